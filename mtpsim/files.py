@@ -1,0 +1,106 @@
+"""Reading and writing files so that a kill, a full disk or a second process loses nothing."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mtpsim.errors import MtpsimError, first_line
+
+LOCK = ".lock"
+PARTIAL = ".partial"
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels and corpora are kept."""
+    if chosen := os.environ.get("MTPSIM_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtpsim"
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` once it is written in full."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise MtpsimError(f"cannot write {path}: {error.strerror}; fix that and run the same command") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Read one of our JSON records, refusing a format that this release does not know."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise MtpsimError(f"cannot read {path}: {first_line(error)}; restore it or use another folder") from error
+    version = record.get("format") if isinstance(record, dict) else None
+    if not isinstance(version, int):
+        raise MtpsimError(f"{path} has no format version, so mtpsim did not write it; use another folder")
+    if version > newest:
+        raise MtpsimError(f"{path} has format {version} and this mtpsim reads up to {newest}; upgrade mtpsim")
+    return dict(record)
+
+
+def contents(folder: Path) -> list[Path]:
+    """What a folder holds, apart from our lock and half-written files."""
+    if not folder.is_dir():
+        return []
+    return sorted(path for path in folder.iterdir() if path.name != LOCK and path.suffix != PARTIAL)
+
+
+def require_ours(folder: Path, *markers: str) -> None:
+    """Refuse a folder that holds files but none of the `markers` that we would have written first."""
+    if contents(folder) and not any((folder / name).exists() for name in markers):
+        raise MtpsimError(f"{folder} holds other files; choose a new or empty folder for --out")
+
+
+def require_writable(folder: Path, remedy: str = "choose another --out") -> None:
+    """Fail now, rather than after the work, if `folder` cannot be made or written. Leaves nothing behind."""
+    try:
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
+        if not nearest.is_dir():
+            raise MtpsimError(f"cannot write to {folder}: {nearest} is not a folder; {remedy}")
+        os.rmdir(tempfile.mkdtemp(dir=nearest))
+    except OSError as error:
+        raise MtpsimError(f"cannot write to {folder}: {error.strerror}; {remedy}") from error
+
+
+@contextmanager
+def owning(folder: Path) -> Iterator[None]:
+    """Make `folder` and keep other mtpsim processes out of it. The system frees the lock after a kill."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise MtpsimError(f"another mtpsim process is writing to {folder}; wait for it to end") from error
+    try:
+        yield
+    finally:
+        lock.release()

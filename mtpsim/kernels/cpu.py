@@ -1,0 +1,67 @@
+"""What this CPU offers, and how kernels are compiled for it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba.core.registry import cpu_target
+
+from mtpsim.files import cache_folder, digest
+
+_TRIPLE, _, _FLAGS = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = {flag[1:] for flag in _FLAGS.split(",") if flag.startswith("+")}
+
+
+def _instruction_set() -> str | None:
+    if numba.config.DISABLE_JIT:
+        return None
+    if _TRIPLE.startswith(("aarch64", "arm64")):
+        return "NEON"
+    if {"avx512f", "avx512bw"} <= FEATURES:
+        return "AVX-512"
+    return "AVX2" if {"avx2", "fma", "f16c"} <= FEATURES else None
+
+
+INSTRUCTION_SET = _instruction_set()
+
+# torch counts physical cores and obeys OMP_NUM_THREADS. Starting numba's pool resets that count where the two
+# share an OpenMP runtime, and teams of two sizes would keep making and ending threads.
+_THREADS = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+numba.set_num_threads(_THREADS)
+torch.set_num_threads(_THREADS)
+
+# NEON's 32 registers of 4 floats hold what AVX2's 16 of 8 do, and LLVM splits each vector in two.
+# It does the same for MTPSIM_LANES=16, which lets any CPU test the AVX-512 layout.
+LANES = int(os.environ.get("MTPSIM_LANES") or (16 if INSTRUCTION_SET == "AVX-512" else 8))
+PANEL = 2 * LANES  # columns that lie together in memory
+BLOCK = 2 * PANEL  # columns that one tile computes
+TILE_ROWS = 6  # rows that one tile computes
+
+# numba checks only a kernel's own file for changes, but kernels inline each other across files.
+_SOURCES = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+_COMPILED = cache_folder() / "kernels" / digest([LANES, _SOURCES])
+
+
+def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """numba's `njit`, with the machine code kept on disk between runs."""
+
+    def compile_later(function: Callable[..., Any]) -> Any:
+        with_defaults = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options}
+        config = numba.config
+        usual, config.CACHE_DIR = config.CACHE_DIR, str(_COMPILED)
+        try:
+            return numba.njit(cache=True, **with_defaults)(function)
+        except RuntimeError:  # no folder can be written
+            return numba.njit(**with_defaults)(function)
+        finally:
+            config.CACHE_DIR = usual
+
+    return compile_later
+
+
+def padded(size: int) -> int:
+    """`size`, rounded up to whole blocks."""
+    return -(-size // BLOCK) * BLOCK

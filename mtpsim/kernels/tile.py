@@ -1,0 +1,136 @@
+"""The inner loop of every product, written in LLVM's vector instructions.
+
+A tile is y[rows, BLOCK] = x[rows, k] @ w[k, BLOCK], for up to TILE_ROWS rows. Weights are widened
+in registers and each sum stays in one lane of one register from first term to last. So a result is
+the same chain of fused multiply-adds whatever the number of rows, threads or lanes.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from mtpsim.kernels.cpu import INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
+
+# How weights are held. INT16 is for training only: its x is rounded to int16 too (see rounded.py).
+FP32, BF16, FP16, INT8, INT16 = range(5)
+# The bytes of one column for one step along k. An INT16 step is a pair of values.
+STEP_BYTES = (4, 2, 2, 1, 4)
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+FLOATS, WORDS, SHORTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES), ir.VectorType(I16, PANEL)
+PAIR_PRODUCTS = {("AVX2", 8): "llvm.x86.avx2.pmadd.wd", ("AVX-512", 16): "llvm.x86.avx512.pmaddw.d.512"}.get(
+    (str(INSTRUCTION_SET), LANES)
+)
+
+
+class _Operands(NamedTuple):
+    """LLVM values. Addresses and strides are in bytes."""
+
+    w: Any
+    panel_stride: Any
+    x: Any
+    x_stride: Any
+    steps: Any
+    y: Any
+    y_stride: Any
+    ahead: Any  # step i prefetches w + ahead + i * pace / 16, for each panel
+    pace: Any
+
+
+def _call(b: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), args)
+
+
+def _pointer(b: Any, kind: Any, base: Any, offset: Any) -> Any:
+    return b.bitcast(b.gep(b.inttoptr(base, I8.as_pointer()), [offset]), kind.as_pointer())
+
+
+def _load(b: Any, kind: Any, base: Any, offset: Any) -> Any:
+    return b.load(_pointer(b, kind, base, offset), align=1)
+
+
+def _panel_step(b: Any, kind: int, panel: Any, step: Any) -> list[Any]:
+    """One step of one panel, as two vectors."""
+    at = b.mul(step, I64(PANEL * STEP_BYTES[kind]))
+    if kind == BF16:  # a word holds columns i and i + LANES, and a bf16 is the top half of a float
+        words = _load(b, WORDS, panel, at)
+        halves = b.shl(words, WORDS([16] * LANES)), b.and_(words, WORDS([-65536] * LANES))
+        return [b.bitcast(half, FLOATS) for half in halves]
+    stored, widen = {
+        FP32: (FLOATS, b.bitcast),
+        FP16: (ir.VectorType(ir.HalfType(), LANES), b.fpext),
+        INT8: (ir.VectorType(I8, LANES), b.sitofp),
+        INT16: (SHORTS, lambda pairs, _: pairs),
+    }[kind]
+    return [widen(_load(b, stored, panel, b.add(at, I64(half * LANES * STEP_BYTES[kind]))), FLOATS) for half in (0, 1)]
+
+
+def _multiply_add(b: Any, kind: int, word: Any, weights: Any, total: Any) -> Any:
+    spread = b.shuffle_vector(b.insert_element(WORDS(None), word, I32(0)), WORDS(None), WORDS([0] * LANES))
+    if kind != INT16:
+        return _call(b, f"llvm.fma.v{LANES}f32", FLOATS, b.bitcast(spread, FLOATS), weights, total)
+    pairs = b.bitcast(spread, SHORTS)
+    if PAIR_PRODUCTS:
+        return b.add(total, _call(b, PAIR_PRODUCTS, WORDS, pairs, weights))
+    wide = ir.VectorType(I32, PANEL)
+    products = b.mul(b.sext(pairs, wide), b.sext(weights, wide))
+    even, odd = (b.shuffle_vector(products, products, WORDS(list(range(first, PANEL, 2)))) for first in (0, 1))
+    return b.add(total, b.add(even, odd))
+
+
+def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: _Operands) -> None:
+    """One loop along k that computes `rows` rows of the given panels."""
+    zero = WORDS([0] * LANES) if kind == INT16 else FLOATS([0.0] * LANES)
+    sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2 * len(panels))] for _ in range(rows)]
+    starts = [b.add(o.w, b.mul(o.panel_stride, I64(panel))) for panel in panels]
+    with cgutils.for_range(b, o.steps) as loop:
+        wanted = b.add(o.ahead, b.lshr(b.mul(loop.index, o.pace), I64(4)))
+        weights = []
+        for start in starts:
+            for line in range(0, PANEL * STEP_BYTES[kind], 64):
+                address = _pointer(b, I8, start, b.add(wanted, I64(line)))
+                _call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+            weights += _panel_step(b, kind, start, loop.index)
+        for row in range(rows):
+            if kind == INT16:  # the rows of a tile are interleaved
+                word = _load(b, I32, o.x, b.add(b.mul(loop.index, I64(4 * TILE_ROWS)), I64(4 * row)))
+            else:
+                word = _load(b, I32, b.add(o.x, b.mul(o.x_stride, I64(row))), b.mul(loop.index, I64(4)))
+            for weight, total in zip(weights, sums[row], strict=True):
+                b.store(_multiply_add(b, kind, word, weight, b.load(total)), total)
+    for row in range(rows):
+        for vector, total in enumerate(sums[row], start=2 * panels[0]):
+            result = b.sitofp(b.load(total), FLOATS) if kind == INT16 else b.load(total)
+            at = b.add(b.mul(o.y_stride, I64(row)), I64(4 * LANES * vector))
+            b.store(result, _pointer(b, FLOATS, o.y, at), align=1)
+
+
+def _tiles_for(*kinds: int) -> Any:
+    """A numba intrinsic `tile(kind, rows, *operands)` with a loop of its own for each kind and row count."""
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        done = b.append_basic_block()
+        cases = b.switch(b.add(b.mul(args[0], I64(8)), args[1]), done)
+        for kind in kinds:
+            for rows in [TILE_ROWS] if kind == INT16 else range(1, TILE_ROWS + 1):
+                b.position_at_end(b.append_basic_block())
+                cases.add_case(I64(8 * kind + rows), b.block)
+                both_fit_in_registers = LANES == 16 or rows <= 2
+                for panels in [[0, 1]] if both_fit_in_registers else [[0], [1]]:
+                    _sweep(b, kind, rows, panels, _Operands(*args[2:]))
+                b.branch(done)
+        b.position_at_end(done)
+
+    def tile(_typing, kind, rows, w, panel_stride, x, x_stride, steps, y, y_stride, ahead, pace):  # type: ignore[no-untyped-def]
+        return types.void(*[types.int64] * 11), emit
+
+    return intrinsic(tile)
+
+
+weight_tile = _tiles_for(FP32, BF16, FP16, INT8)
+cache_tile = _tiles_for(FP32, FP16)
+rounded_tile = _tiles_for(INT16)

@@ -1,0 +1,149 @@
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mtpsim.heads.store import quantise
+from mtpsim.kernels.attention import PanelCache, append, attend
+from mtpsim.kernels.cpu import LANES
+from mtpsim.kernels.linear import Matrix
+from mtpsim.kernels.rounded import rounded_product
+from mtpsim.kernels.rowwise import rms_norm, swiglu
+
+sizes = st.integers(1, 150)
+dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@given(sizes, sizes, sizes, dtypes)
+def test_product_is_right_and_a_row_does_not_depend_on_the_others(m, n, k, dtype):
+    x, weight = normal(0, m, k), torch.from_numpy(normal(1, n, k)).to(dtype)
+    matrix = Matrix.exact(weight)
+    together = matrix(x)
+    np.testing.assert_allclose(together[:, :n], x @ weight.double().numpy().T, atol=1e-4)
+    for rows in range(1, 8):
+        assert np.array_equal(matrix(x[-rows:]), together[-rows:])
+    assert np.array_equal(matrix.rows(np.arange(n)), weight.float().numpy())
+
+
+@given(sizes, sizes, st.integers(0, 1500))
+def test_int8_matrix_can_be_cut_and_extended(n, k, more):
+    (old, old_scales), (new, new_scales) = (quantise(torch.from_numpy(normal(r, r, k))) for r in (n, more + 1))
+    matrix = Matrix.exact(old, old_scales).with_rows(n // 2, new, new_scales)
+    expected = torch.cat([(old * old_scales[:, None])[: n // 2], new * new_scales[:, None]])
+    x = normal(2, 3, k)
+    np.testing.assert_allclose(matrix(x)[:, : matrix.n], x @ expected.numpy().T, atol=1e-4)
+
+
+@given(sizes, sizes, sizes, st.booleans(), st.booleans())
+def test_rounded_product_is_close_in_every_layout(m, n, k, turn_x, turn_w):
+    x = normal(0, k, m).T if turn_x else normal(0, m, k)
+    w = normal(1, k, n).T if turn_w else normal(1, n, k)
+    y = np.full((m, n), np.nan, np.float32)
+    rounded_product(x, w, y)
+    np.testing.assert_allclose(y, x @ w.T, atol=3e-4 * k)
+
+
+@pytest.mark.parametrize("row", [np.ones(8192), np.eye(64)[3] * 1e4, np.zeros(8), np.full(50, -1e-9)])
+def test_rounded_product_cannot_overflow(row):
+    x, y = row[None].astype(np.float32), np.empty((1, 1), np.float32)
+    rounded_product(x, x, y)
+    assert y[0, 0] == pytest.approx(row @ row, rel=5e-3, abs=0)
+
+
+@given(st.integers(1, 140), st.integers(1, 8), st.sampled_from([2, 12, 64, 80]), st.booleans())
+def test_attention_is_right_and_a_row_does_not_depend_on_the_others(length, group, size, half):
+    slots, keys_at = np.array([2, 0]), 2 * group * size
+    x, cache = 2 * normal(0, length, keys_at + 4 * size), PanelCache(3, size, length, half)
+    spans = np.array([cache.span(0, length, 0)])
+    append(x, keys_at, slots, size, spans)
+    together = attend(x, group, slots, size, spans)
+
+    parts = torch.from_numpy(x).unflatten(1, (-1, size)).transpose(0, 1)[None].split([2 * group, 2, 2], 1)
+    queries, keys, values = parts[0], *(part.half().float() if half else part for part in parts[1:])
+    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
+    np.testing.assert_allclose(together, expected[0].transpose(0, 1).flatten(1), atol=1e-4)
+    assert np.array_equal(cache.read(slice(2, 3), length), [keys[0, :1], values[0, :1]])
+    for row in {0, length // 2, length - 1}:
+        alone = attend(x[row : row + 1], group, slots, size, np.array([cache.span(0, 1, row)]))
+        assert np.array_equal(alone[0], together[row])
+
+
+def test_a_span_past_the_cache_is_refused():
+    cache = PanelCache(1, 8, 10)
+    with pytest.raises(ValueError, match="do not fit"):
+        cache.span(0, 2, cache.capacity - 1)
+
+
+def test_swiglu_and_norm_match_torch_over_their_whole_range():
+    gates = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([-1e4, 1e4, 0])])[None]
+    x = torch.cat([gates, torch.full_like(gates, 3)], 1)
+    expected = 3 * torch.nn.functional.silu(gates.double())
+    np.testing.assert_allclose(swiglu(x.numpy(), gates.shape[1]), expected, rtol=6e-7, atol=1e-30)
+    expected = torch.nn.functional.rms_norm(x.double(), x.shape[1:], x[0].double(), 0.5)
+    np.testing.assert_allclose(rms_norm(x.numpy(), x[0].numpy(), 0.5), expected, rtol=1e-5)
+
+
+@pytest.mark.skipif("MTPSIM_LANES" in os.environ, reason="this is the inner run")
+def test_the_other_vector_width_passes_too(request, monkeypatch):
+    monkeypatch.delenv("MTPSIM_CACHE")
+    files = [str(request.path), str(request.path.with_name("test_runners.py"))]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "not machine_code and not other_process", *files]
+    done = subprocess.run(command, env={**os.environ, "MTPSIM_LANES": str(24 - LANES)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+CROSS_COMPILE = """
+import sys
+import llvmlite.binding as llvm
+from llvmlite import ir
+from mtpsim.kernels import cpu
+cpu.INSTRUCTION_SET, triple, processor = sys.argv[1:]
+from mtpsim.kernels import tile
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+module = ir.Module()
+module.triple = triple
+b = ir.IRBuilder(ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * 9), "tile").append_basic_block())
+for kind in (tile.BF16, tile.INT16)[: 1 + bool(tile.PAIR_PRODUCTS)]:
+    tile._sweep(b, kind, 6, [0, 1] if cpu.LANES == 16 else [0], tile._Operands(*b.function.args))
+b.ret_void()
+try:
+    machine = llvm.Target.from_triple(triple).create_target_machine(processor, opt=3)
+except RuntimeError:
+    sys.exit(0)
+parsed, passes = llvm.parse_assembly(str(module)), llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(3))
+passes.getModulePassManager().run(parsed, passes)
+print(machine.emit_assembly(parsed))
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "lanes", "instructions"),
+    [
+        (
+            ["AVX-512", "x86_64-linux-gnu", "icelake-server"],
+            16,
+            {r"vfmadd\w+ps.*zmm": 24, r"vp(madd|dpwss)\w+.*zmm": 24},
+        ),
+        (["AVX2", "x86_64-linux-gnu", "haswell"], 8, {r"vfmadd\w+ps.*ymm": 12, r"vpmaddwd.*ymm": 12}),
+        (["NEON", "aarch64-linux-gnu", "neoverse-n1"], 8, {r"fmla.*\.4s": 24}),
+    ],
+)
+def test_machine_code_for_each_cpu_uses_its_full_vectors(target, lanes, instructions):
+    command, environment = [sys.executable, "-c", CROSS_COMPILE, *target], {**os.environ, "MTPSIM_LANES": str(lanes)}
+    assembly = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    if not assembly:
+        pytest.skip(f"this LLVM cannot compile for {target[1]}")
+    for pattern, least in instructions.items():
+        assert len(re.findall(pattern, assembly)) >= least
