@@ -1,0 +1,1 @@
+"""The model being accelerated: its files, its tokenizer, and the two runners that can compute it."""

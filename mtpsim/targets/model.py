@@ -1,0 +1,75 @@
+"""A model, with the choice of its runner. Nothing is downloaded or loaded until it is needed."""
+
+from functools import cached_property
+
+import torch
+
+from mtpsim.errors import MtpsimError, first_line, notice
+from mtpsim.settings import DEFAULT_MODEL, RUNNERS
+from mtpsim.targets.base import Runner
+from mtpsim.targets.checkpoint import Checkpoint, blaming
+from mtpsim.targets.tokenizer import Tokenizer
+
+
+def _usable(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).cpu()
+    except Exception as error:  # torch raises several kinds, AssertionError among them
+        raise MtpsimError(f"cannot use --device {name}: {first_line(error)}; use --device cpu") from error
+    return device
+
+
+class Model:
+    """A causal language model, by its name on huggingface.co or its folder.
+
+    `runner` is "auto" (the tuned runner where it fits), "tuned" or "transformers".
+    """
+
+    def __init__(self, name: str = DEFAULT_MODEL, *, device: str = "cpu", runner: str = "auto") -> None:
+        if runner not in RUNNERS:
+            raise MtpsimError(f"unknown --runner {runner!r}; choose from {', '.join(RUNNERS)}")
+        self.name, self.device, self.runner_choice = str(name), _usable(device), runner
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.name)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.checkpoint)
+
+    @cached_property
+    def runner(self) -> Runner:
+        return self.load_runner()
+
+    @cached_property
+    def is_tuned(self) -> bool:
+        if self.runner_choice == "transformers" or (self.runner_choice == "auto" and self.device.type != "cpu"):
+            return False
+        try:
+            from mtpsim.targets.tuned import obstacle
+
+            reason = obstacle(self.checkpoint) if self.device.type == "cpu" else "it runs on the CPU only"
+        except (ImportError, OSError) as error:
+            reason = f"numba does not load ({first_line(error)})"
+        if reason and self.runner_choice == "tuned":
+            raise MtpsimError(f"the tuned runner cannot run {self.name}: {reason}; use --runner transformers")
+        if reason:
+            notice(f"The tuned runner cannot run {self.name}: {reason}. Using torch, where drafting gains less speed.")
+        return reason is None
+
+    def load_runner(self, rough: bool = False) -> Runner:
+        """A runner of its own. A `rough` one may round more coarsely, to be faster on large batches."""
+        with blaming(self.name, "weights"):
+            if self.is_tuned:
+                from mtpsim.targets.tuned import TunedRunner
+
+                return TunedRunner(self.checkpoint, rough)
+            from mtpsim.targets.reference import TransformersRunner
+
+            return TransformersRunner(self.checkpoint, self.device)
+
+
+def as_model(model: str | Model) -> Model:
+    return model if isinstance(model, Model) else Model(model)

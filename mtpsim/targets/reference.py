@@ -1,0 +1,105 @@
+"""The transformers runner: the tuned runner's oracle, and the way to other layouts and devices."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache
+from transformers.utils import logging
+
+from mtpsim.errors import MtpsimError
+from mtpsim.targets.base import Cache, Pass, check_truncation
+from mtpsim.targets.checkpoint import Checkpoint
+
+
+def load_module(checkpoint: Checkpoint, **options: Any) -> Any:
+    """The model as transformers builds it. In float32, since bf16 activations change the greedy text."""
+    bars_were_on = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            checkpoint.whole_folder,
+            **{"dtype": torch.float32, **options},
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    finally:
+        if bars_were_on:
+            logging.enable_progress_bar()
+    module, report = loaded
+    if report["missing_keys"]:  # transformers would fill them at random
+        raise MtpsimError(
+            f"{checkpoint.name} lacks the weight {min(report['missing_keys'])}; give a whole causal model"
+        )
+    return module.eval().requires_grad_(False)
+
+
+class TransformersCache:
+    def __init__(self) -> None:
+        # Without a config every layer keeps every position, so even a sliding window can roll back.
+        self.inner: Any = DynamicCache()
+
+    @property
+    def length(self) -> int:
+        return int(self.inner.get_seq_length())
+
+    def truncate(self, length: int) -> None:
+        check_truncation(self, length)
+        if length < self.length:
+            self.inner.crop(length - self.length)
+
+    def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.inner.layers[layer].keys[0], self.inner.layers[layer].values[0]
+
+
+class TransformersRunner:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.device, self._module = device, load_module(checkpoint).to(device)
+        # transformers is renaming this argument.
+        self._cache_argument = (
+            "cache" if "cache" in inspect.signature(self._module.forward).parameters else "past_key_values"
+        )
+        layer_types = set(getattr(checkpoint.config, "layer_types", None) or ())
+        if layer_types - {"full_attention", "sliding_attention"} or not self._caches():
+            raise MtpsimError(
+                f"{checkpoint.name} has no plain KV cache to roll back after a rejected draft; "
+                "give a decoder-only transformer with full or sliding-window attention"
+            )
+
+    def _caches(self) -> bool:
+        cache = self.new_cache(1)
+        self.forward([0], cache, scored=1)
+        return cache.length == 1
+
+    def new_cache(self, capacity: int) -> TransformersCache:
+        return TransformersCache()
+
+    @torch.no_grad()
+    def forward(self, tokens: Sequence[int], cache: Cache, scored: int) -> Pass:
+        assert isinstance(cache, TransformersCache)
+        result = self._module(
+            input_ids=self._tensor(tokens)[None],
+            **{self._cache_argument: cache.inner},
+            use_cache=True,
+            output_hidden_states=True,
+            logits_to_keep=max(scored, 1),
+        )
+        logits = result.logits[0]
+        # Copying to the host waits for the device, so a clock read after this call is fair.
+        return Pass(result.hidden_states[-1][0], logits.cpu().numpy()[len(logits) - scored :])
+
+    def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
+        return [self.forward(tokens, cache, scored=1) for tokens, cache in batch]
+
+    def embed(self, tokens: Sequence[int]) -> torch.Tensor:
+        rows: torch.Tensor = self._module.get_input_embeddings().weight[self._tensor(tokens)]
+        return rows
+
+    def output_rows(self, tokens: Sequence[int]) -> torch.Tensor:
+        rows: torch.Tensor = self._module.get_output_embeddings().weight[self._tensor(tokens)]
+        return rows
+
+    def _tensor(self, tokens: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(tokens, dtype=torch.long, device=self.device)

@@ -1,0 +1,141 @@
+"""The tuned runner: a Llama-style model on the CPU kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from mtpsim.kernels.attention import PanelCache
+from mtpsim.kernels.block import Block, Rotary
+from mtpsim.kernels.cpu import INSTRUCTION_SET
+from mtpsim.kernels.linear import Matrix
+from mtpsim.kernels.rowwise import rms_norm
+from mtpsim.kernels.tile import PAIR_PRODUCTS
+from mtpsim.targets.base import Cache, Pass, check_truncation
+from mtpsim.targets.checkpoint import Checkpoint
+from mtpsim.targets.rotary import rotary_frequencies
+
+ROWS_AT_ONCE = 384  # bounds the memory of a long prompt's pass
+
+
+def obstacle(checkpoint: Checkpoint) -> str | None:
+    """Why the tuned runner cannot run this model here, if it cannot."""
+    config = checkpoint.config
+    if INSTRUCTION_SET is None:
+        return "numba compiles for none of AVX2, AVX-512 and NEON here"
+    if config.model_type != "llama":
+        return f"its layout is {config.model_type}, not llama"
+    if config.hidden_act != "silu" or config.attention_bias or config.mlp_bias:
+        return "it has biases or another activation than SiLU"
+    if rotary_frequencies(config, config.head_dim) is None:
+        return "its rotary scaling is of an unsupported kind"
+    if "model.embed_tokens.weight" not in checkpoint.dtypes or set(checkpoint.dtypes.values()) - {"BF16", "F16", "F32"}:
+        return "its weights are quantised or have unusual names"
+    return None
+
+
+class TunedCache:
+    def __init__(self, panels: PanelCache, kv_heads: int) -> None:
+        self.panels, self.kv_heads, self.length = panels, kv_heads, 0
+
+    def truncate(self, length: int) -> None:
+        check_truncation(self, length)
+        self.length = length
+
+    def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = self.panels.read(slice(layer * self.kv_heads, (layer + 1) * self.kv_heads), self.length)
+        return torch.from_numpy(keys), torch.from_numpy(values)
+
+
+class TunedRunner:
+    """Weights stay as stored and sums are float32. A row's result does not depend on the other rows.
+
+    `rough` gives up exactness for speed in large batches (int16 products on x86, a float16 cache).
+    It is for writing a corpus, never for a measurement.
+    """
+
+    device = torch.device("cpu")
+
+    def __init__(self, checkpoint: Checkpoint, rough: bool = False) -> None:
+        config, self._rough = checkpoint.config, rough
+        self._kv_heads, self._head_size, self._eps = config.num_key_value_heads, config.head_dim, config.rms_norm_eps
+        frequencies = rotary_frequencies(config, config.head_dim)
+        assert frequencies is not None
+        self._rotary = Rotary(frequencies.numpy())
+        pack = Matrix.rounded if rough and PAIR_PRODUCTS else Matrix.exact
+        width, ffn = config.hidden_size, config.intermediate_size
+        queries, keys = config.num_attention_heads * config.head_dim, self._kv_heads * config.head_dim
+
+        def stacked(shape: tuple[int, ...], *names: str) -> torch.Tensor:
+            parts = [checkpoint.tensor(f"{name}.weight") for name in names]
+            weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+            if weight.shape != shape:  # the kernels check no bounds
+                raise ValueError(f"{names[0]} does not have the shape that config.json gives it")
+            return weight
+
+        def norm(name: str) -> np.ndarray:
+            return stacked((width,), name).float().numpy().copy()
+
+        layers = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
+        norms = [norm(f"{layer}.input_layernorm") for layer in layers] + [norm("model.norm")]
+        self._first_norm = norms[0]
+        self._blocks = [
+            Block(
+                attention_in=pack(stacked((queries + 2 * keys, width), *(f"{at}.self_attn.{x}_proj" for x in "qkv"))),
+                attention_out=pack(stacked((width, queries), f"{at}.self_attn.o_proj")),
+                ffn_norm=norm(f"{at}.post_attention_layernorm"),
+                ffn_in=pack(stacked((2 * ffn, width), f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")),
+                ffn_out=pack(stacked((width, ffn), f"{at}.mlp.down_proj")),
+                next_norm=norms[index + 1],
+                slots=np.arange(index * self._kv_heads, (index + 1) * self._kv_heads),
+                head_size=self._head_size,
+                eps=self._eps,
+            )
+            for index, at in enumerate(layers)
+        ]
+        table = (config.vocab_size, width)
+        self._embedding = Matrix.exact(stacked(table, "model.embed_tokens"))
+        # As in transformers, a stored output matrix wins over a config that ties it.
+        tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.dtypes
+        self._output = self._embedding if tied else Matrix.exact(stacked(table, "lm_head"))
+        self._scorer = pack(stacked(table, "model.embed_tokens" if tied else "lm_head")) if rough else self._output
+
+    def new_cache(self, capacity: int) -> TunedCache:
+        slots = len(self._blocks) * self._kv_heads
+        return TunedCache(PanelCache(slots, self._head_size, capacity, half=self._rough), self._kv_heads)
+
+    def embed(self, tokens: Sequence[int]) -> torch.Tensor:
+        return torch.from_numpy(self._embedding.rows(np.asarray(tokens)))
+
+    def output_rows(self, tokens: Sequence[int]) -> torch.Tensor:
+        return torch.from_numpy(self._output.rows(np.asarray(tokens)))
+
+    def forward(self, tokens: Sequence[int], cache: Cache, scored: int) -> Pass:
+        starts = range(0, len(tokens), ROWS_AT_ONCE)
+        states = np.concatenate([self._states([(tokens[at : at + ROWS_AT_ONCE], cache)]) for at in starts])
+        return Pass(torch.from_numpy(states), self._logits(states[len(states) - scored :]))
+
+    def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
+        states, ends = self._states(batch), np.cumsum([len(tokens) for tokens, _ in batch])
+        pairs = zip(np.split(states, ends[:-1]), self._logits(states[ends - 1]), strict=True)
+        return [Pass(torch.from_numpy(own), logits[None]) for own, logits in pairs]
+
+    def _logits(self, states: np.ndarray) -> np.ndarray:
+        return self._scorer(states)[:, : self._scorer.n]
+
+    def _states(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> np.ndarray:
+        rows: list[int] = []
+        positions: list[int] = []
+        table = []
+        for tokens, cache in batch:
+            assert isinstance(cache, TunedCache)
+            table.append(cache.panels.span(len(rows), len(tokens), cache.length))
+            positions += range(cache.length, cache.length + len(tokens))
+            rows += tokens
+            cache.length += len(tokens)
+        spans, turns = np.array(table), self._rotary.at(np.array(positions))
+        stream = self._embedding.rows(np.array(rows))
+        normed: np.ndarray = rms_norm(stream, self._first_norm, self._eps)
+        for block in self._blocks:
+            normed = block.finish(stream, block.project(normed, turns, spans), spans)
+        return normed

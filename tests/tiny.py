@@ -1,0 +1,108 @@
+"""Tiny random models and heads, and the naive decoding that everything is checked against."""
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from mtpsim import Draft
+from mtpsim.heads.module import Design, Head
+from mtpsim.heads.store import save_head
+from mtpsim.targets.rotary import rotary_frequencies
+
+START, END, UNKNOWN = 0, 1, 2
+LETTERS = "abcdefghijklmnopqrstuvwxyz .,?:\n0123456789"
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+# No size is a multiple of a kernel's block, so padding is always in play.
+LLAMA = {
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+}
+
+
+def make_model(
+    folder, seed=0, letters=LETTERS, dtype=torch.bfloat16, layout="llama", template=TEMPLATE, ends=False, **config
+):
+    """A random model with a token for each letter. Unless `ends`, greedy decoding never picks its end token."""
+    pieces = {piece: token for token, piece in enumerate(["<s>", "</s>", "<unk>", *letters])}
+    inner = Tokenizer(models.WordLevel(pieces, unk_token="<unk>"))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.FixedLength(1), decoders.Fuse()
+    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", START)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    shape = {"n_embd": 48, "n_layer": 2, "n_head": 4, "initializer_range": 0.15} if layout == "gpt2" else LLAMA
+    tokens = {"vocab_size": len(pieces), "bos_token_id": START, "eos_token_id": END, "pad_token_id": None}
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        module = AutoModelForCausalLM.from_config(AutoConfig.for_model(layout, **{**shape, **tokens, **config}))
+        for name, weight in module.named_parameters():
+            if "norm" in name:
+                weight += 0.2 * torch.randn_like(weight)
+        if not ends:
+            module.get_output_embeddings().weight[END] = 0
+    module.to(dtype).save_pretrained(folder)
+    return str(folder)
+
+
+def make_head(folder, kind, model, vocabulary=30):
+    """A random head for a model of the LLAMA shape."""
+    layers, kv_heads = ((0, 2), 4) if kind == "mtp" else ((), 2)
+    vocabulary = min(vocabulary, model.tokenizer.size)
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(1)
+        head = Head(Design(kind, 72, 50, 12, kv_heads, 3, layers, vocabulary))
+        for weight in head.parameters():
+            weight += 0.15 * torch.randn_like(weight)
+        head.frequencies.copy_(rotary_frequencies(model.checkpoint.config, 12))
+        head.vocabulary.copy_(torch.randperm(model.tokenizer.size)[:vocabulary])
+    folder.mkdir(parents=True, exist_ok=True)
+    save_head(folder, head, {"target": model.checkpoint.identity()})
+    return folder
+
+
+def stock(model):
+    return AutoModelForCausalLM.from_pretrained(model.checkpoint.whole_folder, dtype=torch.float32).requires_grad_(
+        False
+    )
+
+
+def naive_greedy(model, prompt, count, raw=False):
+    """transformers alone, with no cache: the whole text again for each token."""
+    module, tokens, new = stock(model), model.tokenizer.encode_prompt(prompt, raw), []
+    while len(new) < count and END not in new:
+        logits = module(torch.tensor([tokens + new]), use_cache=False).logits
+        new.append(int(logits[0, -1, : model.tokenizer.size].argmax()))
+    return new
+
+
+class Scripted:
+    """Knows the answer. In each round it gets the next number of `right` drafts right, and the rest wrong."""
+
+    name = "scripted"
+
+    def __init__(self, answer, right=(99,)):
+        self.answer, self.right = answer, right
+
+    def start(self, context):
+        self.prompt_length, self.round = len(context.tokens) - 1, 0
+
+    def propose(self, context, depth, sampler):
+        right = self.right[self.round % len(self.right)]
+        self.round += 1
+        coming = [*self.answer[len(context.tokens) - self.prompt_length :], *[5] * depth][:depth]
+        return [Draft(token if i < right else 3 + (token == 3)) for i, token in enumerate(coming)]
+
+
+def random_logits(seed, *shape):
+    return np.random.default_rng(seed).normal(0, 2, shape).astype(np.float32)
