@@ -1,0 +1,1 @@
+"""The built-in drafters. Each follows the protocol in decoding/drafter.py."""

@@ -1,0 +1,83 @@
+"""From the names and folders that a user gives to drafters. Everything is checked here, before any weights load."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mtpsim.decoding.drafter import Drafter
+from mtpsim.drafters.head import HeadDrafter
+from mtpsim.drafters.lookup import LookupDrafter
+from mtpsim.drafters.separate import ModelDrafter
+from mtpsim.errors import MtpsimError, notice
+from mtpsim.heads.store import SHIPPED, StoredHead
+from mtpsim.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, DRAFTERS, HEAD_KINDS, PLAIN
+from mtpsim.targets.model import Model
+
+Choice = str | os.PathLike[str] | Drafter
+
+
+def require_known(choices: Sequence[Choice]) -> None:
+    for choice in choices:
+        if isinstance(choice, str | os.PathLike):
+            if choice not in (*DRAFTERS, PLAIN) and not (choice and os.path.isdir(os.path.expanduser(choice))):
+                raise MtpsimError(
+                    f"unknown drafter {str(choice)!r}; give one of {', '.join(DRAFTERS)}, {PLAIN}, or a head's folder"
+                )
+        elif isinstance(choice, type) or not isinstance(choice, Drafter) or choice.name == PLAIN:
+            raise MtpsimError(
+                f"{choice!r} is no drafter; give an object with start, propose and a name other than plain"
+            )
+
+
+def build_drafters(choices: Sequence[Choice], target: Model, draft_model: str | Model | None) -> list[Drafter]:
+    drafters = [_build(choice, target, draft_model) for choice in choices if choice != PLAIN]
+    counts = Counter(drafter.name for drafter in drafters)
+    for drafter in drafters:
+        if isinstance(drafter, HeadDrafter) and counts[drafter.name] > 1 and drafter.name not in HEAD_KINDS:
+            drafter.name = f"{drafter.stored.design.kind}:{drafter.stored.folder}"
+    names = [drafter.name for drafter in drafters]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise MtpsimError(f"two drafters are both called {twice}; give each once")
+    return drafters
+
+
+def default_drafters(target: Model, draft_model: str | Model | None) -> list[Drafter]:
+    """The built-in drafters that suit the target, with a notice for each of the others."""
+    drafters = []
+    target.tokenizer  # noqa: B018 - a fault of the target's is no reason to leave a drafter out
+    for name in DRAFTERS:
+        try:
+            drafters.append(_build(name, target, draft_model))
+        except MtpsimError as error:
+            if target.name == DEFAULT_MODEL or (name == "draft" and draft_model is not None):
+                raise
+            notice(f"Leaving out {name}: {error}")
+    return drafters
+
+
+def _build(choice: Choice, target: Model, draft_model: str | Model | None) -> Drafter:
+    if not isinstance(choice, str | os.PathLike):
+        return choice
+    if choice == "lookup":
+        return LookupDrafter()
+    if choice == "draft":
+        if not isinstance(draft_model, Model):
+            name = DEFAULT_DRAFT_MODEL if draft_model is None else draft_model
+            runner = "transformers" if target.runner_choice == "transformers" else "auto"
+            draft_model = Model(name, device=str(target.device), runner=runner)
+        return ModelDrafter(target, draft_model)
+    if choice in HEAD_KINDS:
+        return HeadDrafter(str(choice), StoredHead(SHIPPED / choice), target)
+    stored = StoredHead(Path(choice).expanduser())
+    return HeadDrafter(f"{stored.design.kind}:{stored.folder.resolve().name}", stored, target)
+
+
+def identity(drafter: Drafter) -> dict[str, Any]:
+    """What a run records, to tell this drafter from others of the same name."""
+    if isinstance(drafter, HeadDrafter):
+        return {"name": drafter.name, "head": drafter.stored.record}
+    if isinstance(drafter, ModelDrafter):
+        return {"name": drafter.name, "model": drafter.model.checkpoint.identity()}
+    return {"name": drafter.name, "class": type(drafter).__qualname__}

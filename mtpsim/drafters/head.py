@@ -1,0 +1,59 @@
+"""`mtp` and `eagle`: a trained head drafts from the target's states. heads/module.py shows what lines up with what."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from mtpsim.decoding.drafter import Context
+from mtpsim.decoding.sampling import Draft, Sampler
+from mtpsim.heads.engines import Engine, TorchEngine
+from mtpsim.heads.store import StoredHead, quantise
+from mtpsim.targets.model import Model
+
+
+class HeadDrafter:
+    """It scores only common tokens and the context's own: the whole output matrix would cost more than the block."""
+
+    def __init__(self, name: str, stored: StoredHead, target: Model) -> None:
+        stored.require_fit(target.checkpoint)
+        self.name, self.stored, self._target = name, stored, target
+        self._common = stored.tensors["vocabulary"].numpy()
+
+    @cached_property
+    def _engine(self) -> Engine:
+        engine: Engine
+        if self._target.is_tuned:
+            from mtpsim.heads.tuned import TunedEngine
+
+            engine = TunedEngine(self.stored)
+        else:
+            engine = TorchEngine(self.stored, self._target.device)
+        engine.set_output_rows(0, *quantise(self._target.runner.output_rows(self._common.tolist())))
+        return engine
+
+    def start(self, context: Context) -> None:
+        self._engine.reset(context.capacity)
+        self._vocabulary, self._known = self._common, set(self._common.tolist())
+        self._learn(context.tokens)
+        self._cached = len(context.states) - 1  # rows of the head's own cache that came from the target's states
+        if self.stored.design.own_cache and self._cached:
+            self._engine.step(context.states[:-1], self._target.runner.embed(context.tokens[1:-1]), 0, context.cache)
+
+    def propose(self, context: Context, depth: int, sampler: Sampler) -> list[Draft]:
+        self._learn(context.tokens[self._cached :])
+        # eagle drops the keys of its drafts and makes them anew from the target's states. mtp has none.
+        first = self._cached if self.stored.design.own_cache else len(context.states) - 1
+        self._cached = len(context.states)
+        states, tokens, drafts = context.states[first:], context.tokens[first + 1 :], []
+        for _ in range(depth):
+            states = self._engine.step(states, self._target.runner.embed(tokens), first, context.cache)
+            drafts.append(sampler.draft(self._engine.logits(states)[: len(self._vocabulary)], self._vocabulary))
+            first, tokens = first + len(tokens), [drafts[-1].token]
+        return drafts
+
+    def _learn(self, tokens: Sequence[int]) -> None:
+        if new := [token for token in dict.fromkeys(tokens) if token not in self._known]:
+            self._engine.set_output_rows(len(self._vocabulary), *quantise(self._target.runner.output_rows(new)))
+            self._vocabulary = np.append(self._vocabulary, new)
+            self._known.update(new)
