@@ -1,0 +1,46 @@
+"""How much to train: tokens, minutes, or whichever runs out first."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+from mtpsim.errors import MtpsimError
+from mtpsim.settings import whole_number
+
+DEFAULT_TOKENS, DEFAULT_EPOCHS = 550_000, 3
+LEAST_TOKENS = 2_000
+# With minutes alone the clock decides. These only keep a fast machine from filling its disk or overfitting.
+TOKENS_A_MINUTE, MOST_EPOCHS = 30_000, 8
+CORPUS_SHARE = 0.55
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int  # the corpus's size
+    epochs: int
+    minutes: float | None  # for the corpus and training together
+
+    @classmethod
+    def of(cls, tokens: int | None, epochs: int | None, minutes: float | None) -> "Budget":
+        if minutes is not None and (not isinstance(minutes, Real) or not 0 < minutes < 1e6):
+            raise MtpsimError(f"--minutes is {minutes!r}; give a positive number below a million")
+        if tokens is None and minutes is not None:
+            tokens, epochs = (
+                max(LEAST_TOKENS, int(minutes * TOKENS_A_MINUTE)),
+                MOST_EPOCHS if epochs is None else epochs,
+            )
+        return cls(
+            whole_number("--tokens", DEFAULT_TOKENS if tokens is None else tokens, LEAST_TOKENS),
+            whole_number("--epochs", DEFAULT_EPOCHS if epochs is None else epochs, 1),
+            None if minutes is None else float(minutes),
+        )
+
+    @property
+    def seconds(self) -> float:
+        return math.inf if self.minutes is None else 60 * self.minutes
+
+    @property
+    def conversations_at_once(self) -> int:
+        """Wide batches are faster, but a small budget spread over many would end before any answer began."""
+        expected_tokens = min(self.tokens, 120 * self.seconds)
+        return int(min(84, max(4, expected_tokens // 900)))

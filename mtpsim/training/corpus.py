@@ -1,0 +1,125 @@
+"""The corpus on disk: shards of conversations, in a cache folder named after what decides their content."""
+
+import itertools
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
+
+from mtpsim.errors import MtpsimError, first_line
+from mtpsim.files import cache_folder, digest, owning, read_versioned, require_writable, write_bytes, write_json
+from mtpsim.progress import progress_bar
+from mtpsim.targets.model import Model
+from mtpsim.training.layers import LAYERS_READ, copying_layers
+from mtpsim.training.scripts import OPENERS, Scripts
+from mtpsim.training.writer import Conversation, write_conversations
+
+FORMAT = 1
+SHARD_TOKENS = 16_384
+WIDEST_BATCH = 84
+PER_TOKEN = ("tokens", "roles", "states", "keys", "values")
+ELSEWHERE = "set MTPSIM_CACHE to another folder"
+
+
+class Corpus:
+    """Heads for one model, seed and set of prompts share a corpus. It only ever grows."""
+
+    def __init__(self, model: Model, seed: int, prompts: Sequence[str]) -> None:
+        self._model, self._seed, self._prompts = model, seed, prompts
+        self.name = digest([FORMAT, model.checkpoint.fingerprint, seed, list(prompts), OPENERS])
+        self.folder = cache_folder() / "corpora" / self.name
+
+    @property
+    def layers(self) -> list[int]:
+        """The layers whose keys and values the shards hold."""
+        return list(read_versioned(self.folder / "corpus.json", FORMAT)["layers"])
+
+    def check_disk(self, tokens: int) -> None:
+        require_writable(self.folder, ELSEWHERE)
+        config = self._model.checkpoint.config
+        heads = config.num_attention_heads
+        kv_size = getattr(config, "num_key_value_heads", heads) * getattr(
+            config, "head_dim", config.hidden_size // heads
+        )
+        per_token = 2 * (config.hidden_size + 2 * LAYERS_READ * kv_size) + 9
+        needed = (tokens - sum(self._shards().values())) * per_token
+        require_space(self.folder, needed, f"lower --tokens or --minutes, or {ELSEWHERE}")
+
+    def grow(self, tokens: int, deadline: float, width: int, progress: bool) -> None:
+        """Generate until the corpus holds `tokens`, or until `deadline` on the monotonic clock."""
+        if sum(self._shards().values()) >= tokens:
+            return
+        with owning(self.folder):
+            if not (self.folder / "corpus.json").exists():
+                about = {"target": self._model.checkpoint.identity(), "seed": self._seed, "prompts": len(self._prompts)}
+                write_json(
+                    self.folder / "corpus.json", {"format": FORMAT, **about, "layers": copying_layers(self._model)}
+                )
+            held = sum(self._shards().values())
+            if held and time.monotonic() >= deadline:
+                return
+            written = {talk.index for talk in self.read(held)}
+            with progress_bar("Writing the corpus", tokens, "tokens", progress, done=held) as bar:
+
+                def go_on(new_tokens: int) -> bool:
+                    nonlocal held
+                    held += new_tokens
+                    bar.update(new_tokens)
+                    return held < tokens and time.monotonic() < deadline
+
+                scripts = Scripts(self._model.tokenizer, self._seed, self._prompts)
+                missing = (index for index in itertools.count() if index not in written)
+                waiting: list[Conversation] = []
+                for talk in write_conversations(
+                    self._model, scripts, missing, layers=self.layers, seed=self._seed, width=width, go_on=go_on
+                ):
+                    waiting.append(talk)
+                    if sum(len(talk.tokens) for talk in waiting) >= SHARD_TOKENS:
+                        self._write_shard(waiting)
+                        waiting = []
+                if waiting:
+                    self._write_shard(waiting)
+
+    def read(self, tokens: int) -> list[Conversation]:
+        """The first conversations that add up to `tokens`. Their tensors are mapped, not loaded."""
+        conversations: list[Conversation] = []
+        for path in self._shards():
+            shard = load_file(path)
+            columns = [shard[name].split(shard["lengths"].tolist()) for name in PER_TOKEN]
+            for fields in zip(shard["indices"].tolist(), shard["held_out"].tolist(), *columns, strict=True):
+                if tokens <= 0:
+                    return conversations
+                conversations.append(Conversation(*fields))
+                tokens -= len(conversations[-1].tokens)
+        return conversations
+
+    def _shards(self) -> dict[Path, int]:
+        """Each shard, in order, with its number of tokens."""
+        sizes = {}
+        for path in sorted(self.folder.glob("shard-*.safetensors")):
+            try:
+                with safe_open(path, "pt") as shard:
+                    sizes[path] = shard.get_slice("tokens").get_shape()[0]
+            except (OSError, SafetensorError) as error:
+                raise MtpsimError(
+                    f"cannot read {path}: {first_line(error)}; delete it to have it made again"
+                ) from error
+        return sizes
+
+    def _write_shard(self, conversations: list[Conversation]) -> None:
+        tensors = {name: torch.cat([getattr(talk, name) for talk in conversations]).contiguous() for name in PER_TOKEN}
+        tensors["lengths"] = torch.tensor([len(talk.tokens) for talk in conversations])
+        tensors["indices"] = torch.tensor([talk.index for talk in conversations])
+        tensors["held_out"] = torch.tensor([talk.held_out for talk in conversations])
+        number = max((int(path.stem.split("-")[1]) for path in self.folder.glob("shard-*.safetensors")), default=0) + 1
+        write_bytes(self.folder / f"shard-{number:06}.safetensors", save(tensors, {"format": str(FORMAT)}))
+
+
+def require_space(folder: Path, needed: int, remedy: str) -> None:
+    free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    if needed > free:
+        raise MtpsimError(f"{folder} needs {needed / 1e9:.1f} GB and its disk has {free / 1e9:.1f} GB free; {remedy}")

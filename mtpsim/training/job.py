@@ -1,0 +1,133 @@
+"""`train`: from a model's name to a head's folder."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mtpsim.errors import MtpsimError, notice
+from mtpsim.files import contents, digest, owning, read_versioned, require_ours, require_writable, write_json
+from mtpsim.heads.store import RECORD, StoredHead, as_stored, save_head
+from mtpsim.machine import describe_machine
+from mtpsim.prompts import Prompts, gather_prompts, tokenize_prompts
+from mtpsim.settings import DEFAULT_MODEL, HEAD_KINDS, whole_number
+from mtpsim.targets.model import Model, as_model
+from mtpsim.training.budget import CORPUS_SHARE, Budget
+from mtpsim.training.corpus import Corpus, require_space
+from mtpsim.training.loop import FORMAT, Progress, Trainer, saved_progress
+from mtpsim.training.objective import held_out_acceptance
+from mtpsim.training.products import precision
+from mtpsim.training.recipe import Recipe, design_for, new_head
+from mtpsim.training.scripts import GIVEN
+from mtpsim.training.writer import Conversation
+
+REQUEST, CHECKPOINT = "training.json", "checkpoint.safetensors"
+
+
+def train(
+    drafter: str,
+    out: str | os.PathLike[str],
+    *,
+    model: str | Model = DEFAULT_MODEL,
+    prompts: Prompts | None = None,
+    tokens: int | None = None,
+    epochs: int | None = None,
+    minutes: float | None = None,
+    seed: int = 0,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Train an "mtp" or "eagle" head on the model's own text, save it in `out`, and return its record.
+
+    The same call goes on after a kill, and returns at once if the head is finished.
+    """
+    started, folder = time.monotonic(), Path(out).expanduser()
+    if drafter not in HEAD_KINDS:
+        raise MtpsimError(f"cannot train a drafter {drafter!r}; choose from {', '.join(HEAD_KINDS)}")
+    budget, seed, recipe = Budget.of(tokens, epochs, minutes), whole_number("--seed", seed, 0, 2**63 - 1), Recipe()
+    own_prompts = [] if prompts is None else gather_prompts(prompts)
+    require_writable(folder)
+    target = as_model(model)
+    tokenize_prompts(own_prompts, target, raw=False)
+    corpus = Corpus(target, seed, [prompt.text for prompt in own_prompts])
+    request = {
+        "drafter": drafter,
+        "corpus": corpus.name,
+        "seed": seed,
+        **asdict(budget),
+        "recipe": digest(asdict(recipe)),
+    }
+    if (finished := _finished_head(folder, request)) is not None:
+        return finished
+    corpus.check_disk(budget.tokens)
+    # Two checkpoints stand side by side for a moment, each some 70 matrices of width x width in float32.
+    require_space(folder, 600 * target.checkpoint.config.hidden_size**2, "free some space or choose another --out")
+
+    with owning(folder):
+        write_json(folder / REQUEST, {"format": FORMAT, "request": request})
+        state = saved_progress(folder / CHECKPOINT)
+        if state is None:
+            corpus.grow(budget.tokens, started + CORPUS_SHARE * budget.seconds, budget.conversations_at_once, progress)
+        else:
+            notice(f"Going on from step {state.steps} of the training in {folder}.")
+            corpus.grow(state.corpus_tokens, float("inf"), budget.conversations_at_once, progress)  # if it was deleted
+        conversations = corpus.read(budget.tokens if state is None else state.corpus_tokens)
+        training = [talk for talk in conversations if not talk.held_out and (talk.roles != GIVEN).any()]
+        held_out = [talk for talk in conversations if talk.held_out]
+        if not training:
+            raise MtpsimError("the budget ran out before any text was written; use a new --out and a larger budget")
+
+        head = new_head(design_for(drafter, target, training[0], corpus.layers, recipe), target, training, seed)
+        runner = target.runner
+        # The last check and the saving need a little of the time too.
+        allowed = max(0.96 * budget.seconds - (time.monotonic() - started), 1e-3)
+        trainer = Trainer(head, runner, recipe, state or Progress(_count(conversations), allowed), folder / CHECKPOINT)
+        trainer.run(training, held_out, budget.epochs, seed, progress)
+
+        done = trainer.progress
+        about = {
+            "target": target.checkpoint.identity(),
+            "request": request,
+            "data": {
+                "source": "written by the target",
+                "text": digest([talk.tokens.tolist() for talk in training]),
+                "conversations": len(training),
+                "tokens": _count(training),
+                "held_out_tokens": _count(held_out),
+                "own_prompts": len(own_prompts),
+            },
+            "recipe": {**asdict(recipe), "products": precision(runner.device)},
+            "training": {
+                "steps": done.steps,
+                "tokens": done.tokens,
+                "seconds": round(done.seconds),
+                "curve": done.curve,
+            },
+            "parameters": sum(weight.numel() for weight in head.parameters()),
+            "held_out_acceptance_length": held_out_acceptance(as_stored(head), runner, held_out),
+            "machine": describe_machine(runner.device),
+        }
+        save_head(folder, head, about)
+        for name in (CHECKPOINT, REQUEST):
+            (folder / name).unlink(missing_ok=True)
+    return StoredHead(folder).record
+
+
+def _finished_head(folder: Path, request: dict[str, Any]) -> dict[str, Any] | None:
+    """The record, if `folder` already holds this very head. Refuses a folder that holds anything but this work."""
+    if not contents(folder):
+        return None
+    require_ours(folder, RECORD, REQUEST)
+    finished = (folder / RECORD).exists()
+    record = StoredHead(folder).record if finished else read_versioned(folder / REQUEST, FORMAT)
+    if record.get("request") != request:
+        raise MtpsimError(f"{folder} holds a head with another kind, model, data or budget; choose another --out")
+    if not finished:
+        return None
+    notice(f"{folder} already holds this head.")
+    return record
+
+
+def _count(conversations: Sequence[Conversation]) -> int:
+    return sum(len(talk.tokens) for talk in conversations)

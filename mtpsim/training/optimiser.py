@@ -1,0 +1,65 @@
+"""Adam in the eigenbasis of each matrix's gradients: one-sided SOAP (Vyas et al., 2024).
+
+It needs two products a matrix a step. Muon needs fifteen, which on a CPU cost more than the batch.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mtpsim.training.products import linear
+
+BETAS = 0.9, 0.98
+COVARIANCE_EVERY, BASIS_EVERY = 2, 20
+
+
+class RotatedAdam(torch.optim.Optimizer):
+    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                state, gradient = self.state[weight], weight.grad
+                if weight.ndim == 2 and len(weight) < weight.shape[1]:  # rotate the shorter side
+                    weight, gradient = weight.T, gradient.T
+                if not state:
+                    state.update(count=0, mean=torch.zeros(weight.shape, device=weight.device))
+                    state["square"] = state["mean"].clone()
+                state["count"] += 1
+                if weight.ndim == 2:
+                    _track_basis(state, gradient)
+                    direction = _adam(state, linear(gradient, state["basis"]))
+                    # The product is formed in the weight's own layout, which makes the update a plain sweep.
+                    basis = state["basis"].T
+                    direction = linear(direction, basis) if weight.is_contiguous() else linear(basis, direction).T
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                else:
+                    direction = _adam(state, gradient)
+                weight.sub_(direction, alpha=group["lr"])
+
+
+def _adam(state: dict[str, Any], gradient: Tensor) -> Tensor:
+    state["mean"].lerp_(gradient, 1 - BETAS[0])
+    state["square"].mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
+    first, second = (1 - beta ** state["count"] for beta in BETAS)
+    spread = state["square"].sqrt().add_(1e-10).mul_(first / second**0.5)
+    return torch.div(state["mean"], spread, out=spread)
+
+
+def _track_basis(state: dict[str, Any], gradient: Tensor) -> None:
+    """Keep state["basis"], whose rows are eigenvectors of the gradient's covariance, up to date."""
+    count = state["count"]
+    if count == 1 or count % COVARIANCE_EVERY == 0:
+        covariance = linear(gradient.T, gradient.T)
+        state["covariance"] = state.get("covariance", covariance).lerp(covariance, 0.1)
+    if count in (1, 2, 4, 8) or count % BASIS_EVERY == 0:
+        scaled = state["covariance"] / state["covariance"].trace().clamp(min=1e-30)
+        basis = torch.linalg.eigh(scaled + 1e-9 * torch.eye(len(scaled), device=scaled.device))[1].T.contiguous()
+        if "basis" in state:
+            turn = basis @ state["basis"].T
+            state["mean"], state["square"] = linear(state["mean"], turn), state["square"] @ turn.square().T
+        state["basis"] = basis

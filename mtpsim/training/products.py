@@ -1,0 +1,62 @@
+"""Training's large matrix products, by the fastest means that this machine has."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Product = Callable[[Tensor, Tensor], Tensor]
+
+
+def _bf16(x: Tensor, w: Tensor) -> Tensor:
+    return (x.bfloat16() @ w.bfloat16().T).float()
+
+
+def _int16(x: Tensor, w: Tensor) -> Tensor:
+    from mtpsim.kernels.rounded import rounded_product
+
+    y = x.new_empty(len(x), len(w))
+    rounded_product(x.detach().numpy(), w.detach().numpy(), y.numpy())
+    return y
+
+
+PRODUCTS: dict[str, Product] = {"fp32": lambda x, w: x @ w.T, "bf16": _bf16, "int16": _int16}
+
+
+@cache
+def precision(device: torch.device) -> str:
+    if device.type != "cpu":
+        return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported() else "fp32"
+    try:
+        from mtpsim.kernels.cpu import FEATURES
+        from mtpsim.kernels.tile import PAIR_PRODUCTS
+    except (ImportError, OSError):
+        return "fp32"
+    return "bf16" if "avx512bf16" in FEATURES else "int16" if PAIR_PRODUCTS else "fp32"
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, w: Tensor) -> Tensor:
+        context.save_for_backward(x, w)
+        return PRODUCTS[precision(x.device)](x, w)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, w), (x_needs, w_needs) = context.saved_tensors, context.needs_input_grad
+        product = PRODUCTS[precision(x.device)]
+        return product(gradient, w.T) if x_needs else None, product(gradient.T, x.T) if w_needs else None
+
+
+def linear(x: Tensor, w: Tensor) -> Tensor:
+    """x @ w.T, with gradients."""
+    y: Tensor = _Linear.apply(x, w)
+    return y
+
+
+def use_fast_products(module: nn.Module) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            layer.forward = lambda x, weight=layer.weight: linear(x, weight)  # type: ignore[method-assign,misc]

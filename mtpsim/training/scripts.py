@@ -1,0 +1,91 @@
+"""What each conversation of the corpus is made of: text that we give, and gaps that the target fills."""
+
+import random
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+from mtpsim.targets.tokenizer import Tokenizer
+
+OPENERS = (resources.files("mtpsim") / "data" / "openers.toml").read_text(encoding="utf-8")
+KINDS = {"chat": 30, "fact": 12, "code": 10, "math": 20, "translation": 10, "passage": 18}
+ANSWER_TOKENS = 176
+ANSWER_TEMPERATURE = 0.6
+GIVEN, ASKED, ANSWERED = range(3)  # who wrote a token: we did, the target as the user, or the target as itself
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Up to `most` tokens. From `least` on, an end token or a token that ends in one of `stops` closes it."""
+
+    role: int
+    temperature: float
+    least: int
+    most: int
+    stops: tuple[str, ...] = ()
+
+
+Part = str | Gap
+
+
+def _ask(least: int, most: int, *stops: str) -> Gap:
+    return Gap(ASKED, 0.9, least, most, stops)
+
+
+class Scripts:
+    """Script `index` depends on the seed and the index alone. Every second one takes a prompt while those last."""
+
+    def __init__(self, tokenizer: Tokenizer, seed: int, prompts: Sequence[str]) -> None:
+        self._tokenizer, self._seed, self._lists = tokenizer, seed, tomllib.loads(OPENERS)
+        self._prompts = random.Random(seed).sample(list(prompts), len(prompts))
+        self._start, self._before_answer, self._after_answer = "", "\n\n", "\n\n"
+        if tokenizer.has_chat_template:
+            self._start, self._before_answer = tokenizer.render("@@@").split("@@@")
+            self._after_answer = tokenizer.render("Hello", "@@@", "@@@").split("@@@")[1]
+
+    def script(self, index: int, greedy: bool) -> list[list[int] | Gap]:
+        chance = random.Random(f"{self._seed} {index}")
+        own = index % 2 == 1 and index // 2 < len(self._prompts)
+        turns: list[list[Part]] = [[self._prompts[index // 2]]] if own else self._user_turns(chance)
+        answer = Gap(ANSWERED, 0.0 if greedy else ANSWER_TEMPERATURE, 1, ANSWER_TOKENS)
+        script: list[list[int] | Gap] = []
+        text = self._start
+        for turn in turns:
+            for part in [*turn, self._before_answer, answer, self._after_answer]:
+                if isinstance(part, str):
+                    text += part
+                    continue
+                start_token = not script and not self._tokenizer.has_chat_template
+                script += [self._tokenizer.encode(text, start_token) or self._tokenizer.encode("\n"), part]
+                text = ""
+        return script
+
+    def _user_turns(self, chance: random.Random) -> list[list[Part]]:
+        def pick(table: str, name: str, **given: str) -> str:
+            def word(match: re.Match[str]) -> str:
+                key = match[1]
+                return given.get(key) or (str(chance.randint(10, 99)) if key == "n" else pick("words", key))
+
+            return re.sub(r"\{(\w+)\}", word, chance.choice(self._lists[table][name]))
+
+        def request(name: str) -> list[Part]:
+            text = pick("tasks", name)
+            return [text] if text.endswith((".", "?")) else [text, _ask(3, 30, "?", "\n")]
+
+        kind = chance.choices(list(KINDS), list(KINDS.values()))[0]
+        if kind == "translation":
+            source = chance.choice(["german", "german", "french", "spanish", "english"])
+            target = chance.choice(["German", "French", "Spanish"]) if source == "english" else "English"
+            order = pick("tasks", "translate", source=source.title(), target=target)
+            return [[order + pick("openers", source), _ask(chance.randint(8, 30), 60, ".", "?", "!", "\n")]]
+        if kind == "passage":
+            length = chance.choice([80, 120, 180, 260, 400, 600])
+            passage: list[Part] = [pick("openers", "passage"), _ask(length, length + 40, ".")]
+            first, *later = (request(chance.choice(["on_passage", "question"])) for _ in range(2 + length // 250))
+            if chance.random() < 0.4:
+                return [[pick("tasks", "summary_first"), *passage], *later]
+            return [[pick("tasks", "before_passage"), *passage, chance.choice(["\n", "\n\n"]), *first], *later]
+        gap = {"fact": _ask(4, 24, "?", "\n"), "math": _ask(16, 90, "?")}.get(kind, _ask(6, 90, "?"))
+        return [[pick("openers", kind), gap], *([request("follow_up")] if chance.random() < 0.15 else [])]

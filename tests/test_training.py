@@ -1,0 +1,186 @@
+import json
+import math
+import shutil
+from collections import namedtuple
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import make_model
+
+from mtpsim import Model, MtpsimError, generate, train
+from mtpsim.decoding.loop import Decoder
+from mtpsim.drafters.head import HeadDrafter
+from mtpsim.heads.store import StoredHead
+from mtpsim.settings import Settings
+from mtpsim.training import corpus as corpus_module
+from mtpsim.training import job, loop, objective, products
+from mtpsim.training.corpus import Corpus
+from mtpsim.training.recipe import Recipe
+from mtpsim.training.scripts import ANSWERED, GIVEN
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(job, "Recipe", lambda: Recipe(batch_tokens=256, learning_rate=0.01, draft_vocabulary=35))
+
+
+@pytest.fixture(scope="module")
+def learnable(tmp_path_factory):
+    """Its next token depends mostly on its last, and sharply."""
+    folder = make_model(tmp_path_factory.mktemp("learnable"), initializer_range=0.04)
+    weights = {name: tensor.clone() for name, tensor in load_file(f"{folder}/model.safetensors").items()}
+    weights["model.embed_tokens.weight"] *= 8
+    weights["lm_head.weight"] *= 12
+    save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
+    return Model(folder)
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_at(monkeypatch, owner, name, call):
+    real, calls = getattr(owner, name), []
+
+    def dying(*arguments):
+        calls.append(1)
+        if len(calls) == call:
+            raise Killed
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, dying)
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle"])
+def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_path, kind):
+    record = train(kind, "head", model=learnable, tokens=15_000, epochs=2)
+    assert sorted(path.name for path in (tmp_path / "head").glob("[!.]*")) == ["head.json", "head.safetensors"]
+    assert record["training"]["tokens"] == 2 * record["data"]["tokens"]
+    assert generate("hello", "head", model=learnable).acceptance_length > 3
+
+    stored, tokens, rounds = StoredHead(tmp_path / "head"), 0, 0
+    held_out = [talk for talk in Corpus(learnable, 0, []).read(15_000) if talk.held_out]
+    for talk in held_out:
+        edges = np.flatnonzero(np.diff(np.r_[0, talk.roles == ANSWERED, 0]))
+        for first, end in edges.reshape(-1, 2):
+            decoder = Decoder(learnable, talk.tokens[:first].tolist(), Settings(max_new_tokens=end - first))
+            decoded = decoder.decode(HeadDrafter(kind, stored, learnable))
+            tokens, rounds = tokens + len(decoded.token_ids) - 1, rounds + len(decoded.rounds)
+    assert record["held_out_acceptance_length"] == pytest.approx(tokens / rounds, rel=0.02)
+
+
+def test_both_kinds_get_the_same_text_and_like_size_and_never_see_held_out_text(model, monkeypatch):
+    seen, real = [], loop.Trainer._step
+    monkeypatch.setattr(loop.Trainer, "_step", lambda self, batch, done: seen.extend(batch) or real(self, batch, done))
+    mtp, eagle = (train(kind, kind, model=model, tokens=4000, epochs=1) for kind in ("mtp", "eagle"))
+    assert mtp["data"] == eagle["data"]
+    assert mtp["parameters"] == pytest.approx(eagle["parameters"], rel=0.06)
+    assert mtp["data"]["held_out_tokens"] > 0
+    assert [talk.index for talk in seen[: len(seen) // 2]] == [talk.index for talk in seen[len(seen) // 2 :]]
+    assert not any(talk.held_out for talk in seen)
+
+
+def test_the_corpus_holds_the_targets_own_states_and_cache(either_runner):
+    corpus, runner = Corpus(either_runner, 0, ["what is 12, 34?"]), either_runner.runner
+    corpus.grow(1200, math.inf, width=4, progress=False)
+    conversations = corpus.read(1200)
+    assert any("u:what is 12, 34?a:" in either_runner.tokenizer.decode(talk.tokens.tolist()) for talk in conversations)
+    for talk in conversations:
+        cache = runner.new_cache(len(talk.tokens))
+        np.testing.assert_allclose(talk.states, runner.forward(talk.tokens.tolist(), cache, 0).states, atol=0.08)
+        for stored, part in ((talk.keys, 0), (talk.values, 1)):
+            fresh = torch.cat([cache.read(layer)[part] for layer in corpus.layers]).transpose(0, 1)
+            np.testing.assert_allclose(stored, fresh, atol=0.08)
+        assert talk.roles[0] == GIVEN
+
+
+def test_a_killed_corpus_keeps_its_shards_and_writes_nothing_twice(model, monkeypatch):
+    monkeypatch.setattr(corpus_module, "SHARD_TOKENS", 500)
+    kill_at(monkeypatch, Corpus, "_write_shard", call=3)
+    corpus = Corpus(model, 0, [])
+    with pytest.raises(Killed):
+        corpus.grow(5000, math.inf, width=4, progress=False)
+    kept = {path: path.read_bytes() for path in corpus.folder.glob("shard*")}
+    corpus.grow(5000, math.inf, width=4, progress=False)
+    assert len(kept) == 2
+    assert all(path.read_bytes() == data for path, data in kept.items())
+    conversations = corpus.read(10**9)
+    assert sorted(talk.index for talk in conversations) == list(range(len(conversations)))
+    assert sum(len(talk.tokens) for talk in conversations) >= 5000
+
+
+def test_killed_training_goes_on_to_the_same_weights(model, monkeypatch, caplog):
+    options = {"model": model, "tokens": 5000, "epochs": 3}
+    whole = train("eagle", "whole", **options)
+    monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
+    kill_at(monkeypatch, loop.Trainer, "_step", call=12)
+    with pytest.raises(Killed):
+        train("eagle", "killed", **options)
+    with pytest.raises(MtpsimError, match="another --out"):
+        train("mtp", "killed", **options)
+    resumed = train("eagle", "killed", **options)
+    assert "Going on from step 11" in caplog.text
+    assert (resumed["sha256"], resumed["training"]["curve"]) == (whole["sha256"], whole["training"]["curve"])
+
+
+def test_a_finished_head_is_never_overwritten(model, tmp_path):
+    first = train("mtp", "head", model=model, tokens=2000, epochs=1)
+    written = (tmp_path / "head/head.safetensors").stat().st_mtime_ns
+    assert train("mtp", "head", model=model, tokens=2000, epochs=1) == first
+    with pytest.raises(MtpsimError, match="another --out"):
+        train("mtp", "head", model=model, tokens=2000, epochs=2)
+    assert (tmp_path / "head/head.safetensors").stat().st_mtime_ns == written
+
+
+def test_minutes_stop_the_corpus_and_the_training(model, monkeypatch):
+    """On a clock that moves half a second whenever it is read."""
+    ticks = []
+    clock = namedtuple("Clock", "monotonic")(lambda: ticks.append(1) or len(ticks) / 2)
+    for module in (job, loop, corpus_module):
+        monkeypatch.setattr(module, "time", clock)
+    record = train("mtp", "head", model=model, minutes=2, epochs=1000)
+    assert 1000 < record["data"]["tokens"] < record["request"]["tokens"] / 2
+    assert 0.9 * 120 < record["training"]["seconds"] + 0.55 * 120 <= 120
+
+
+def test_a_full_disk_is_named_before_any_work(model, monkeypatch, tmp_path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(10**8))
+    with pytest.raises(MtpsimError, match=r"needs 0\.4 GB and its disk has 0\.1 GB free; lower --tokens"):
+        train("mtp", "head", model=model, tokens=10**6)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle"])
+def test_the_command_trains_for_a_model_without_rotary_positions_or_template(cli, tmp_path, kind):
+    folder = make_model(tmp_path / "gpt2", layout="gpt2", template=None, max_position_embeddings=128)
+    status, out, err = cli("train", "--drafter", kind, "--model", folder, "--out", "h", "--tokens", 2000, "--json")
+    assert (status, json.loads(out)["design"]["kind"]) == (0, kind)
+    assert "held-out acceptance length" in err
+    assert generate("abc", "h", model=folder, max_new_tokens=20).rounds[0].drafts
+
+
+@pytest.mark.parametrize("precision", products.PRODUCTS)
+def test_every_kind_of_product_gives_torchs_gradients(monkeypatch, precision):
+    monkeypatch.setattr(products, "precision", lambda device: precision)
+    generator = torch.Generator().manual_seed(0)
+    x, w = (torch.randn(rows, 33, generator=generator, requires_grad=True) for rows in (21, 50))
+    ours, theirs = (torch.autograd.grad(y.square().sum(), (x, w)) for y in (products.linear(x, w), x @ w.T))
+    assert all((a - b).norm() < 0.01 * b.norm() for a, b in zip(ours, theirs, strict=True))
+
+
+def test_the_loss_of_a_batch_is_that_of_its_conversations(model, heads):
+    """No round reads or predicts across the join of two conversations."""
+    corpus = Corpus(model, 0, [])
+    corpus.grow(900, math.inf, width=3, progress=False)
+    talks, head = corpus.read(900)[:3], StoredHead(heads["eagle"]).module()
+    head.vocabulary = torch.arange(45)
+
+    def total(conversations):
+        batch = objective.Batch.of(conversations, head, model.runner)
+        mean = objective.loss(head, model.runner, batch, replace(Recipe(), state_weight=0), steps=3)
+        return mean.item() * sum((talk.roles != GIVEN).sum().item() for talk in conversations)
+
+    assert total(talks) == pytest.approx(sum(total([talk]) for talk in talks), rel=1e-4)
