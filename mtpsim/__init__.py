@@ -1,0 +1,63 @@
+"""mtpsim: measure speculative decoding with a multi-token-prediction head and its baselines.
+
+The names in `__all__` are the public API, described in docs/python.md. Each loads on first use,
+so that importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "compare": "runs",
+    "generate": "runs",
+    "train": "training.job",
+    "Model": "targets.model",
+    "Prompt": "prompts",
+    "Run": "results.folder",
+    "Output": "results.records",
+    "Round": "results.records",
+    "Drafter": "decoding.drafter",
+    "Context": "decoding.drafter",
+    "Draft": "decoding.sampling",
+    "Sampler": "decoding.sampling",
+    "MtpsimError": "errors",
+}
+
+__all__ = [
+    "Context",
+    "Draft",
+    "Drafter",
+    "Model",
+    "MtpsimError",
+    "Output",
+    "Prompt",
+    "Round",
+    "Run",
+    "Sampler",
+    "compare",
+    "generate",
+    "train",
+]
+
+if TYPE_CHECKING:
+    from mtpsim.decoding.drafter import Context, Drafter
+    from mtpsim.decoding.sampling import Draft, Sampler
+    from mtpsim.errors import MtpsimError
+    from mtpsim.prompts import Prompt
+    from mtpsim.results.folder import Run
+    from mtpsim.results.records import Output, Round
+    from mtpsim.runs import compare, generate
+    from mtpsim.targets.model import Model
+    from mtpsim.training.job import train
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mtpsim' has no attribute {name!r}")
+    return getattr(import_module(f"mtpsim.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

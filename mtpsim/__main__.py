@@ -1,0 +1,3 @@
+from mtpsim.cli.main import main
+
+main()

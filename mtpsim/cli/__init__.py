@@ -1,0 +1,1 @@
+"""The commands: parse, call, print. Heavy imports wait until a command runs."""

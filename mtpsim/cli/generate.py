@@ -1,0 +1,97 @@
+"""`mtpsim generate`"""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from rich.text import Text
+from typer import Argument, Option
+
+import mtpsim
+from mtpsim.cli import options
+from mtpsim.report.table import figure
+from mtpsim.settings import DEFAULT_DEPTH, DEFAULT_MODEL, GENERATE_TOKENS
+
+ACCEPTED = "green"
+
+
+class Stream:
+    """Prints tokens as they come. A character that spans several tokens waits for its last."""
+
+    def __init__(self, console: Console, decode: Callable[[Sequence[int]], str]) -> None:
+        self._console, self._decode, self._shown = console, decode, 0
+        self._tokens: list[int] = []
+
+    def __call__(self, tokens: Sequence[int]) -> None:
+        for part, style in ((tokens[:-1], ACCEPTED), (tokens[-1:], "")):
+            self._tokens += part
+            self.show(self._decode(self._tokens).rstrip("\ufffd"), style)
+
+    def show(self, text: str, style: str = "") -> None:
+        """Print what `text` adds to what was shown."""
+        self._console.print(Text(text[self._shown :], style), end="")
+        self._shown = max(self._shown, len(text))
+
+
+def generate(
+    prompt: Annotated[str, Argument(help="What to ask the model.")],
+    drafter: Annotated[str, Option(help="mtp, eagle, draft, lookup, plain, or a head's folder.")] = "mtp",
+    model: options.ModelName = DEFAULT_MODEL,
+    draft_model: options.DraftModel = None,
+    device: options.Device = "cpu",
+    runner: options.Runner = "auto",
+    depth: options.Depth = DEFAULT_DEPTH,
+    max_new_tokens: options.MaxNewTokens = GENERATE_TOKENS,
+    temperature: options.Temperature = 0.0,
+    top_p: options.TopP = 1.0,
+    top_k: options.TopK = 0,
+    greedy_drafts: options.GreedyDrafts = False,
+    seed: options.Seed = 0,
+    raw: options.Raw = False,
+    out: Annotated[Path | None, Option(help="Also write a run folder here.", rich_help_panel=options.OUTPUT)] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Answer one prompt, showing which tokens were drafted and accepted."""
+    target, console = mtpsim.Model(model, device=device, runner=runner), Console(soft_wrap=True, highlight=False)
+    stream = Stream(console, lambda tokens: target.tokenizer.decode(tokens))
+    output = mtpsim.generate(
+        prompt,
+        drafter,
+        model=target,
+        draft_model=draft_model,
+        out=out,
+        on_tokens=None if as_json else stream,
+        depth=depth,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        greedy_drafts=greedy_drafts,
+        seed=seed,
+        raw=raw,
+    )
+    if as_json:
+        names = (
+            "text",
+            "token_ids",
+            "acceptance_length",
+            "tokens_per_second",
+            "first_token_seconds",
+            "drafter",
+            "stop",
+        )
+        print(
+            json.dumps({"format": 1, **{name: getattr(output, name) for name in names}, "rounds": len(output.rounds)})
+        )
+        return
+    stream.show(output.text)
+    console.print("\n")
+    if console.is_terminal and output.drafter != "plain":
+        console.print(Text.assemble(("drafted and accepted", ACCEPTED), " / the target's own"))
+    console.print(
+        f"{output.drafter}: acceptance length {figure(output.acceptance_length)} over {len(output.rounds)} rounds, "
+        f"{figure(output.tokens_per_second, '{:.1f}')} tokens/s, first token after {output.first_token_seconds:.2f} s",
+        markup=False,
+    )

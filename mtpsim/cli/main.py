@@ -1,0 +1,50 @@
+"""The `mtpsim` program. Whatever the user can fix ends here as one line on stderr."""
+
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from mtpsim import __version__
+from mtpsim.cli.compare import compare
+from mtpsim.cli.generate import generate
+from mtpsim.cli.train import train
+from mtpsim.errors import MtpsimError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+for command in (compare, generate, train):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _overview(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Measure speculative decoding with a multi-token-prediction head and its baselines."""
+    if version or context.invoked_subcommand is None:
+        print(f"mtpsim {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print("error: " + " ".join(message.split()), file=sys.stderr)
+    sys.exit(status)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # Other libraries' advice would bury a one-line error.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        status = app(arguments, prog_name="mtpsim", standalone_mode=False)
+    except MtpsimError as error:
+        _fail(str(error))
+    except typer.TyperException as error:
+        _fail(f"{error.format_message().rstrip('.')}; see --help", 2)
+    except OSError as error:
+        where = f": {error.filename}" if error.filename else ""
+        _fail(f"{error.strerror or error}{where}; fix that and run the same command")
+    except MemoryError:
+        _fail("out of memory; choose a smaller model or fewer --max-new-tokens")
+    sys.exit(status or 0)

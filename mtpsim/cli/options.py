@@ -1,0 +1,36 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from mtpsim.settings import DEFAULT_DRAFT_MODEL, MAX_DEPTH
+
+MODELS, DECODING, OUTPUT = "Models", "Decoding", "Output"
+
+ModelName = Annotated[
+    str, Option("--model", help="The target: a name on huggingface.co, or a folder.", rich_help_panel=MODELS)
+]
+DraftModel = Annotated[
+    str | None,
+    Option("--draft-model", help="The model behind `draft`.", show_default=DEFAULT_DRAFT_MODEL, rich_help_panel=MODELS),
+]
+Device = Annotated[str, Option("--device", help="A torch device, such as cpu or cuda.", rich_help_panel=MODELS)]
+Runner = Annotated[str, Option("--runner", help="auto, tuned or transformers.", rich_help_panel=MODELS)]
+Depth = Annotated[
+    int, Option("--depth", help=f"Drafts per round, from 0 (plain) to {MAX_DEPTH}.", rich_help_panel=DECODING)
+]
+MaxNewTokens = Annotated[int, Option("--max-new-tokens", help="The longest answer.", rich_help_panel=DECODING)]
+Temperature = Annotated[float, Option("--temperature", help="0 is greedy.", rich_help_panel=DECODING)]
+TopP = Annotated[float, Option("--top-p", help="Sample from this much of the mass.", rich_help_panel=DECODING)]
+TopK = Annotated[int, Option("--top-k", help="Sample from this many tokens; 0 is all.", rich_help_panel=DECODING)]
+GreedyDrafts = Annotated[
+    bool, Option("--greedy-drafts", help="When sampling, propose the drafter's top token.", rich_help_panel=DECODING)
+]
+Seed = Annotated[int, Option("--seed", help="Seeds all chance.", rich_help_panel=DECODING)]
+Raw = Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_panel=DECODING)]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.", rich_help_panel=OUTPUT)]
+PromptFile = Annotated[
+    Path | None, Option("--prompts", help="JSON Lines with `turns` or `prompt`, and an optional `category`.")
+]

@@ -1,0 +1,1 @@
+"""Tables and charts. They read saved results only, and never import torch."""
