@@ -28,9 +28,9 @@ def test_generate_prints_the_answer_and_its_figures(cli, model):
 def test_the_stream_colours_accepted_drafts_and_never_splits_a_character():
     console = Console(file=io.StringIO(), force_terminal=True, color_system="standard", no_color=False)
     stream = Stream(console, lambda tokens: bytes(tokens).decode(errors="replace"))
-    for tokens in (b"a", b"[b]\xc3", b"\xa9", b"cd"):
+    for tokens in (b"a", b"[b]\xc3", b"\xa9", b"c\t"):
         stream(list(tokens))
-    assert console.file.getvalue() == "a\x1b[32m[b]\x1b[0mé\x1b[32mc\x1b[0md"
+    assert console.file.getvalue() == "a\x1b[32m[b]\x1b[0mé\x1b[32mc\x1b[0m\t"
 
 
 def test_compare_prints_only_the_summary_on_stdout(cli, model, tmp_path):

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 from typer import Argument, Option
 
@@ -31,7 +33,7 @@ class Stream:
 
     def show(self, text: str, style: str = "") -> None:
         """Print what `text` adds to what was shown."""
-        self._console.print(Text(text[self._shown :], style), end="")
+        self._console.print(Segments([Segment(text[self._shown :], Style.parse(style or "none"))]), end="")
         self._shown = max(self._shown, len(text))
 
 

@@ -1,5 +1,6 @@
 """The `mtpsim` program. Whatever the user can fix ends here as one line on stderr."""
 
+import io
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -36,6 +37,8 @@ def main(arguments: list[str] | None = None) -> None:
     # Other libraries' advice would bury a one-line error.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack characters that a model writes
+        sys.stdout.reconfigure(errors="replace")
     try:
         status = app(arguments, prog_name="mtpsim", standalone_mode=False)
     except MtpsimError as error:

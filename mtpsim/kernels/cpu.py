@@ -39,6 +39,7 @@ LANES = int(os.environ.get("MTPSIM_LANES") or (16 if INSTRUCTION_SET == "AVX-512
 PANEL = 2 * LANES  # columns that lie together in memory
 BLOCK = 2 * PANEL  # columns that one tile computes
 TILE_ROWS = 6  # rows that one tile computes
+ONE_SWEEP_ROWS = 6 if LANES == 16 else 2  # with more, the registers hold the sums of one panel at a time
 
 # numba checks only a kernel's own file for changes, but kernels inline each other across files.
 _SOURCES = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from numba import prange
 
-from mtpsim.kernels.cpu import BLOCK, LANES, PANEL, TILE_ROWS, kernel, padded
+from mtpsim.kernels.cpu import BLOCK, LANES, ONE_SWEEP_ROWS, PANEL, TILE_ROWS, kernel, padded
 from mtpsim.kernels.rounded import ROWS_IN_CACHE, multiply_rounded, rounded
 from mtpsim.kernels.scalars import floats_at
-from mtpsim.kernels.tile import BF16, FP16, FP32, INT8, INT16, STEP_BYTES, weight_tile
+from mtpsim.kernels.tile import BF16, FP16, FP32, INT8, INT16, STEP_BYTES, lone_weight_tile, weight_tile
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 PREFETCH_BYTES = 128 * LANES
@@ -22,11 +22,14 @@ def _block_times_rows(kind: int, panels: int, row_scales: int, block: int, top: 
     tiles = (bottom - top + TILE_ROWS - 1) // TILE_ROWS
     for tile in range(tiles):
         row, end = top + tile * (bottom - top) // tiles, top + (tile + 1) * (bottom - top) // tiles
-        # Several tiles fetch the next block between them, so that memory is read while the core computes.
-        ahead = PREFETCH_BYTES if tiles == 1 else 2 * panel_bytes + tile * panel_bytes // tiles
+        # Several sweeps fetch the next block between them, so that memory is read while the core computes.
+        ahead = PREFETCH_BYTES if bottom - top <= ONE_SWEEP_ROWS else 2 * panel_bytes + tile * panel_bytes // tiles
         w, pace = panels + 2 * block * panel_bytes, 16 * step_bytes // tiles
         source, result = x.ctypes.data + row * x.strides[0], y.ctypes.data + row * y.strides[0] + 4 * BLOCK * block
-        weight_tile(kind, end - row, w, panel_bytes, source, x.strides[0], k, result, y.strides[0], ahead, pace)
+        if tiles == 1:
+            lone_weight_tile(kind, end - row, w, panel_bytes, source, 4 * k, k, result, y.strides[0], ahead, pace)
+        else:
+            weight_tile(kind, end - row, w, panel_bytes, source, 4 * k, k, result, y.strides[0], ahead, pace)
     if kind == INT8:
         scales = floats_at(row_scales)
         for row in range(top, bottom):

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mtpsim.kernels.cpu import INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
+from mtpsim.kernels.cpu import INSTRUCTION_SET, LANES, ONE_SWEEP_ROWS, PANEL, TILE_ROWS
 
 # How weights are held. INT16 is for training only: its x is rounded to int16 too (see rounded.py).
 FP32, BF16, FP16, INT8, INT16 = range(5)
@@ -82,19 +82,21 @@ def _multiply_add(b: Any, kind: int, word: Any, weights: Any, total: Any) -> Any
     return b.add(total, b.add(even, odd))
 
 
-def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: _Operands) -> None:
+def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: _Operands, two_streams: bool = False) -> None:
     """One loop along k that computes `rows` rows of the given panels."""
     zero = WORDS([0] * LANES) if kind == INT16 else FLOATS([0.0] * LANES)
     sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2 * len(panels))] for _ in range(rows)]
-    starts = [b.add(o.w, b.mul(o.panel_stride, I64(panel))) for panel in panels]
+    starts = [o.w, b.add(o.w, o.panel_stride)]
     with cgutils.for_range(b, o.steps) as loop:
-        wanted = b.add(o.ahead, b.lshr(b.mul(loop.index, o.pace), I64(4)))
-        weights = []
-        for start in starts:
+        if two_streams and len(panels) == 1:  # each of the two sweeps fetches half of both panels
+            fetched, progress = starts, b.lshr(b.mul(b.add(loop.index, b.mul(o.steps, I64(panels[0]))), o.pace), I64(5))
+        else:
+            fetched, progress = [starts[panel] for panel in panels], b.lshr(b.mul(loop.index, o.pace), I64(4))
+        for start in fetched:
             for line in range(0, PANEL * STEP_BYTES[kind], 64):
-                address = _pointer(b, I8, start, b.add(wanted, I64(line)))
+                address = _pointer(b, I8, b.add(start, o.ahead), b.add(progress, I64(line)))
                 _call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
-            weights += _panel_step(b, kind, start, loop.index)
+        weights = [vector for panel in panels for vector in _panel_step(b, kind, starts[panel], loop.index)]
         for row in range(rows):
             if kind == INT16:  # the rows of a tile are interleaved
                 word = _load(b, I32, o.x, b.add(b.mul(loop.index, I64(4 * TILE_ROWS)), I64(4 * row)))
@@ -109,7 +111,7 @@ def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: _Operands) -> Non
             b.store(result, _pointer(b, FLOATS, o.y, at), align=1)
 
 
-def _tiles_for(*kinds: int) -> Any:
+def _tiles_for(*kinds: int, two_streams: bool = False) -> Any:
     """A numba intrinsic `tile(kind, rows, *operands)` with a loop of its own for each kind and row count."""
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
@@ -119,9 +121,8 @@ def _tiles_for(*kinds: int) -> Any:
             for rows in [TILE_ROWS] if kind == INT16 else range(1, TILE_ROWS + 1):
                 b.position_at_end(b.append_basic_block())
                 cases.add_case(I64(8 * kind + rows), b.block)
-                both_fit_in_registers = LANES == 16 or rows <= 2
-                for panels in [[0, 1]] if both_fit_in_registers else [[0], [1]]:
-                    _sweep(b, kind, rows, panels, _Operands(*args[2:]))
+                for panels in [[0, 1]] if rows <= ONE_SWEEP_ROWS else [[0], [1]]:
+                    _sweep(b, kind, rows, panels, _Operands(*args[2:]), two_streams)
                 b.branch(done)
         b.position_at_end(done)
 
@@ -132,5 +133,7 @@ def _tiles_for(*kinds: int) -> Any:
 
 
 weight_tile = _tiles_for(FP32, BF16, FP16, INT8)
+# For a product of one tile, which waits on memory: two streams are served faster than one.
+lone_weight_tile = _tiles_for(FP32, BF16, FP16, INT8, two_streams=True)
 cache_tile = _tiles_for(FP32, FP16)
 rounded_tile = _tiles_for(INT16)

@@ -7,7 +7,7 @@ from numbers import Real
 from mtpsim.errors import MtpsimError
 from mtpsim.settings import whole_number
 
-DEFAULT_TOKENS, DEFAULT_EPOCHS = 550_000, 3
+DEFAULT_TOKENS, DEFAULT_EPOCHS = 500_000, 3
 LEAST_TOKENS = 2_000
 # With minutes alone the clock decides. These only keep a fast machine from filling its disk or overfitting.
 TOKENS_A_MINUTE, MOST_EPOCHS = 30_000, 8

@@ -22,7 +22,7 @@ class Recipe:
     decay_from: float = 0.4
     unroll_from: float = 0.6
     unrolled_steps: int = 3
-    state_weight: float = 1.0
+    state_weight: float = 2.0
     token_weight: float = 0.3
     teacher_temperature: float = 0.7
     scored_vocabulary: int = 4096  # the loss scores this many common tokens, and the batch's own
