@@ -97,6 +97,12 @@ def test_the_corpus_holds_the_targets_own_states_and_cache(either_runner):
         assert talk.roles[0] == GIVEN
 
 
+def test_prompts_that_the_budget_leaves_out_are_counted(model, caplog):
+    record = train("mtp", "head", model=model, prompts=[f"{n}?" for n in range(100)], tokens=2000, epochs=1)
+    assert 0 < record["data"]["own_prompts"] < 100
+    assert f"covers {record['data']['own_prompts']} of your 100 prompts" in caplog.text
+
+
 def test_a_killed_corpus_keeps_its_shards_and_writes_nothing_twice(model, monkeypatch):
     monkeypatch.setattr(corpus_module, "SHARD_TOKENS", 500)
     kill_at(monkeypatch, Corpus, "_write_shard", call=3)

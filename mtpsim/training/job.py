@@ -20,7 +20,7 @@ from mtpsim.training.loop import FORMAT, Progress, Trainer, saved_progress
 from mtpsim.training.objective import held_out_acceptance
 from mtpsim.training.products import precision
 from mtpsim.training.recipe import Recipe, design_for, new_head
-from mtpsim.training.scripts import GIVEN
+from mtpsim.training.scripts import GIVEN, own_prompt
 from mtpsim.training.writer import Conversation
 
 REQUEST, CHECKPOINT = "training.json", "checkpoint.safetensors"
@@ -78,6 +78,10 @@ def train(
         if not training:
             raise MtpsimError("the budget ran out before any text was written; use a new --out and a larger budget")
 
+        answered = sum(own_prompt(talk.index, len(own_prompts)) is not None for talk in conversations)
+        if answered < len(own_prompts):
+            notice(f"The budget covers {answered} of your {len(own_prompts)} prompts; a larger one takes in more.")
+
         head = new_head(design_for(drafter, target, training[0], corpus.layers, recipe), target, training, seed)
         runner = target.runner
         # The last check and the saving need a little of the time too.
@@ -95,7 +99,7 @@ def train(
                 "conversations": len(training),
                 "tokens": _count(training),
                 "held_out_tokens": _count(held_out),
-                "own_prompts": len(own_prompts),
+                "own_prompts": answered,
             },
             "recipe": {**asdict(recipe), "products": precision(runner.device)},
             "training": {

@@ -34,8 +34,13 @@ def _ask(least: int, most: int, *stops: str) -> Gap:
     return Gap(ASKED, 0.9, least, most, stops)
 
 
+def own_prompt(index: int, count: int) -> int | None:
+    """Which of the user's `count` prompts conversation `index` takes. Every second one does, while they last."""
+    return index // 2 if index % 2 == 1 and index // 2 < count else None
+
+
 class Scripts:
-    """Script `index` depends on the seed and the index alone. Every second one takes a prompt while those last."""
+    """Script `index` depends on the seed and the index alone."""
 
     def __init__(self, tokenizer: Tokenizer, seed: int, prompts: Sequence[str]) -> None:
         self._tokenizer, self._seed, self._lists = tokenizer, seed, tomllib.loads(OPENERS)
@@ -47,8 +52,8 @@ class Scripts:
 
     def script(self, index: int, greedy: bool) -> list[list[int] | Gap]:
         chance = random.Random(f"{self._seed} {index}")
-        own = index % 2 == 1 and index // 2 < len(self._prompts)
-        turns: list[list[Part]] = [[self._prompts[index // 2]]] if own else self._user_turns(chance)
+        own = own_prompt(index, len(self._prompts))
+        turns: list[list[Part]] = self._user_turns(chance) if own is None else [[self._prompts[own]]]
         answer = Gap(ANSWERED, 0.0 if greedy else ANSWER_TEMPERATURE, 1, ANSWER_TOKENS)
         script: list[list[int] | Gap] = []
         text = self._start

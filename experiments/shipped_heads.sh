@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Train the two heads that ship in mtpsim/data/heads, into the folder given. Safe to run again after a kill.
+set -euo pipefail
+for kind in mtp eagle; do
+  mtpsim train --drafter "$kind" --tokens 500000 --epochs 3 --out "${1:?give a folder for the heads}/$kind"
+done
