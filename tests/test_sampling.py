@@ -18,7 +18,7 @@ from mtpsim.decoding.loop import Decoder
 from mtpsim.drafters.choice import build_drafters
 from mtpsim.settings import Settings
 
-SAMPLES, LENGTH = 2000, 4  # the first token, then a round with two drafts
+SAMPLES, LENGTH = 3000, 4  # the first token, then a round with two drafts
 PROMPT = [0, 3, 4, 5, 3, 3, 5, 4, 2]
 WARM, CUT = {"temperature": 1.3}, {"temperature": 0.8, "top_k": 4, "top_p": 0.9}
 
