@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "compare": "runs",
-    "generate": "runs",
+    "compare": "jobs.runs",
+    "generate": "jobs.runs",
+    "sweep": "jobs.runs",
     "train": "training.job",
+    "write_report": "report.job",
+    "load_run": "results.run",
     "Model": "targets.model",
     "Prompt": "prompts",
-    "Run": "results.folder",
+    "Run": "results.run",
     "Output": "results.records",
     "Round": "results.records",
     "Drafter": "decoding.drafter",
@@ -38,17 +41,21 @@ __all__ = [
     "Sampler",
     "compare",
     "generate",
+    "load_run",
+    "sweep",
     "train",
+    "write_report",
 ]
 
 if TYPE_CHECKING:
     from mtpsim.decoding.drafter import Context, Drafter
     from mtpsim.decoding.sampling import Draft, Sampler
     from mtpsim.errors import MtpsimError
+    from mtpsim.jobs.runs import compare, generate, sweep
     from mtpsim.prompts import Prompt
-    from mtpsim.results.folder import Run
+    from mtpsim.report.job import write_report
     from mtpsim.results.records import Output, Round
-    from mtpsim.runs import compare, generate
+    from mtpsim.results.run import Run, load_run
     from mtpsim.targets.model import Model
     from mtpsim.training.job import train
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,10 +16,11 @@ from mtpsim.errors import MtpsimError, first_line
 
 LOCK = ".lock"
 PARTIAL = ".partial"
+ELSEWHERE = "set MTPSIM_CACHE to another folder"
 
 
 def cache_folder() -> Path:
-    """Where compiled kernels and corpora are kept."""
+    """Where compiled kernels, corpora, records and public prompts are kept."""
     if chosen := os.environ.get("MTPSIM_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtpsim"
@@ -89,6 +91,19 @@ def require_writable(folder: Path, remedy: str = "choose another --out") -> None
         os.rmdir(tempfile.mkdtemp(dir=nearest))
     except OSError as error:
         raise MtpsimError(f"cannot write to {folder}: {error.strerror}; {remedy}") from error
+
+
+def require_space(folder: Path, needed: int, remedy: str) -> None:
+    free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    if needed > free:
+        raise MtpsimError(f"{folder} needs {needed / 1e9:.1f} GB and its disk has {free / 1e9:.1f} GB free; {remedy}")
+
+
+def write_to_cache(path: Path, data: bytes) -> None:
+    """Two processes that share the cache may come to write the same file. They take turns."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.parent / LOCK):
+        write_bytes(path, data)
 
 
 @contextmanager

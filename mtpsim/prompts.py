@@ -1,4 +1,4 @@
-"""Prompts: the built-in set, a user's JSON Lines file, or strings from Python."""
+"""Prompts: the built-in set, a public set, a user's JSON Lines file, or strings from Python."""
 
 import codecs
 import json
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mtpsim.errors import MtpsimError
+from mtpsim.public_sets import PUBLIC_SETS, fetch_public_set, public_set
 from mtpsim.settings import whole_number
 
 if TYPE_CHECKING:
@@ -30,16 +31,23 @@ class Prompt:
 Prompts = str | os.PathLike[str] | Iterable[str | Prompt]
 
 
-def gather_prompts(source: Prompts | None, limit: int | None = None) -> list[Prompt]:
-    """The first `limit` prompts of a file or a list. With no source, the built-in set's quick part."""
+def gather_prompts(source: Prompts | None, limit: int | None = None, every: int = 1) -> list[Prompt]:
+    """Of a file, a public set or a list: one prompt in `every`, and of those the first `limit`.
+
+    With no source and no choice, the built-in set's quick part.
+    """
+    whole_number("--every", every, 1)
     if limit is not None:
         whole_number("--limit", limit, 1)
     if source is None:
-        source, limit = BUILT_IN, limit or QUICK_LIMIT
-    if isinstance(source, str | os.PathLike):
-        prompts = read_prompts(Path(source).expanduser())[:limit]
+        source, limit = BUILT_IN, limit or (QUICK_LIMIT if every == 1 else None)
+    if name := public_set(source):
+        prompts = parse_prompts(fetch_public_set(name), name)
+    elif isinstance(source, str | os.PathLike):
+        prompts = read_prompts(Path(source).expanduser())
     else:
-        prompts = [item if isinstance(item, Prompt) else Prompt(item) for item in source][:limit]
+        prompts = [item if isinstance(item, Prompt) else Prompt(item) for item in source]
+    prompts = prompts[::every][:limit]
     if not prompts:
         raise MtpsimError("there are no prompts; give at least one")
     named = [Prompt(one.text, one.category, one.origin or f"prompt {index + 1}") for index, one in enumerate(prompts)]
@@ -53,6 +61,15 @@ def gather_prompts(source: Prompts | None, limit: int | None = None) -> list[Pro
         except UnicodeError as error:
             raise MtpsimError(f"{prompt.origin} is not valid Unicode; give it as UTF-8") from error
     return named
+
+
+def describe_source(source: Prompts | None) -> str | None:
+    """How a caption names the prompts."""
+    if name := public_set(source):
+        return PUBLIC_SETS[name].credit
+    if isinstance(source, str | os.PathLike):
+        return Path(source).name
+    return "mtpsim's built-in set" if source is None else None
 
 
 def tokenize_prompts(prompts: Sequence[Prompt], model: "Model", raw: bool) -> list[list[int]]:
@@ -74,9 +91,15 @@ def tokenize_prompts(prompts: Sequence[Prompt], model: "Model", raw: bool) -> li
 
 def read_prompts(path: Path) -> list[Prompt]:
     try:
-        text = _decode(path.read_bytes(), path)
+        data = path.read_bytes()
     except OSError as error:
-        raise MtpsimError(f"cannot read the prompts in {path}: {error.strerror}; give a JSON Lines file") from error
+        remedy = f"give a JSON Lines file, {' or '.join(PUBLIC_SETS)}"
+        raise MtpsimError(f"cannot read the prompts in {path}: {error.strerror}; {remedy}") from error
+    return parse_prompts(data, str(path))
+
+
+def parse_prompts(data: bytes, path: str) -> list[Prompt]:
+    text = _decode(data, path)
     # Not splitlines(), which also breaks at characters that JSON allows inside a string.
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     prompts = []
@@ -92,7 +115,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     return prompts
 
 
-def _decode(data: bytes, path: Path) -> str:
+def _decode(data: bytes, path: str) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeError as error:

@@ -1,6 +1,8 @@
 """How to decode: one value, checked once."""
 
 import math
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -13,8 +15,14 @@ DRAFTERS = (*HEAD_KINDS, "draft", "lookup")
 RUNNERS = ("auto", "tuned", "transformers")
 PLAIN = "plain"
 MAX_DEPTH = 16
-DEFAULT_DEPTH = 5
+DEFAULT_DEPTH, DEFAULT_DEPTHS = 5, "1-5"
 GENERATE_TOKENS, COMPARE_TOKENS = 256, 64
+FIGURE_FORMATS, FIGURE_SIZES = ("png", "svg", "pdf"), ("column", "slide")
+
+
+def names_in(names: str | Iterable[str]) -> list[str]:
+    """A list, or one string with commas."""
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names)
 
 
 def whole_number(flag: str, value: object, least: int, most: float = math.inf) -> int:
@@ -22,6 +30,43 @@ def whole_number(flag: str, value: object, least: int, most: float = math.inf) -
         allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
         raise MtpsimError(f"{flag} is {value!r}; give a whole number {allowed}")
     return int(value)
+
+
+def _temperature(flag: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise MtpsimError(f"{flag} is {value!r}; give 0 for greedy decoding or a positive number")
+    return abs(float(value))  # -0.0 would be written as another temperature than 0.0
+
+
+def depth_list(depths: str | int | Iterable[int]) -> list[int]:
+    """Ascending, from "1-5", "1,3,8" or numbers. Depth 0 is left out: every sweep has plain decoding."""
+    chosen: set[int] = set()
+    if isinstance(depths, str):
+        for part in depths.split(","):
+            match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[-\u2013]\s*(\d{1,9})\s*)?", part)
+            if not match or int(match[1]) > int(match[2] or match[1]):
+                raise MtpsimError(f"--depths is {depths!r}; give depths such as 1-5 or 1,3,8")
+            last = whole_number("a depth in --depths", int(match[2] or match[1]), 0, MAX_DEPTH)
+            chosen.update(range(int(match[1]), last + 1))
+    else:
+        numbers = depths if isinstance(depths, Iterable) else [depths]
+        chosen.update(whole_number("a depth in --depths", depth, 0, MAX_DEPTH) for depth in numbers)
+    if not chosen - {0}:
+        raise MtpsimError(f"--depths has no depth that drafts; give at least one from 1 to {MAX_DEPTH}")
+    return sorted(chosen - {0})
+
+
+def temperature_list(temperatures: str | float | Iterable[float]) -> list[float]:
+    """Ascending, from "0,0.7,1" or numbers."""
+    if isinstance(temperatures, str):
+        try:
+            temperatures = [float(part) for part in temperatures.split(",")]
+        except ValueError as error:
+            raise MtpsimError(f"--temperatures is {temperatures!r}; give numbers such as 0,0.7,1") from error
+    numbers = temperatures if isinstance(temperatures, Iterable) else [temperatures]
+    if not (chosen := {_temperature("a temperature in --temperatures", value) for value in numbers}):
+        raise MtpsimError("--temperatures is empty; give numbers such as 0,0.7,1")
+    return sorted(chosen)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +83,6 @@ class Settings:
     raw: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.temperature, Real) or not 0 <= self.temperature < math.inf:
-            raise MtpsimError(f"--temperature is {self.temperature!r}; give 0 for greedy decoding or a positive number")
         if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
             raise MtpsimError(f"--top-p is {self.top_p!r}; give a number above 0 and at most 1")
         plain_values = {  # numpy's numbers are welcome, but JSON cannot hold them
@@ -47,8 +90,12 @@ class Settings:
             "max_new_tokens": whole_number("--max-new-tokens", self.max_new_tokens, 1),
             "top_k": whole_number("--top-k", self.top_k, 0),
             "seed": whole_number("--seed", self.seed, 0),
-            "temperature": float(self.temperature),
+            "temperature": _temperature("--temperature", self.temperature),
             "top_p": float(self.top_p),
         }
         for name, value in plain_values.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def samples_drafts(self) -> bool:
+        return self.temperature > 0 and not self.greedy_drafts

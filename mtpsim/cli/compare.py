@@ -1,26 +1,16 @@
 """`mtpsim compare`"""
 
-import json
-from pathlib import Path
-from typing import Annotated
-
-from rich.console import Console
-from typer import Option
-
 import mtpsim
 from mtpsim.cli import options
-from mtpsim.report.table import describe_hardware, describe_settings, results_table
-from mtpsim.settings import COMPARE_TOKENS, DEFAULT_DEPTH, DEFAULT_MODEL, DRAFTERS
+from mtpsim.cli.summary import print_summary
+from mtpsim.settings import COMPARE_TOKENS, DEFAULT_DEPTH, DEFAULT_MODEL
 
 
 def compare(
-    drafters: Annotated[
-        str | None, Option(help="Names or heads' folders, separated by commas.", show_default=",".join(DRAFTERS))
-    ] = None,
-    prompts: options.PromptFile = None,
-    limit: Annotated[
-        int | None, Option(help="Take the first N prompts.", show_default="all of a file; 12 of the 60 built in")
-    ] = None,
+    drafters: options.Drafters = None,
+    prompts: options.PromptSource = None,
+    limit: options.Limit = None,
+    every: options.Every = 1,
     model: options.ModelName = DEFAULT_MODEL,
     draft_model: options.DraftModel = None,
     device: options.Device = "cpu",
@@ -33,10 +23,7 @@ def compare(
     greedy_drafts: options.GreedyDrafts = False,
     seed: options.Seed = 0,
     raw: options.Raw = False,
-    out: Annotated[
-        Path | None,
-        Option(help="The run folder.", show_default="a new one under runs/", rich_help_panel=options.OUTPUT),
-    ] = None,
+    out: options.RunFolder = None,
     as_json: options.Json = False,
 ) -> None:
     """Decode prompts plainly and with each drafter; tabulate and chart acceptance and speed."""
@@ -46,6 +33,7 @@ def compare(
         model=mtpsim.Model(model, device=device, runner=runner),
         draft_model=draft_model,
         limit=limit,
+        every=every,
         out=out,
         progress=True,
         depth=depth,
@@ -57,9 +45,4 @@ def compare(
         seed=seed,
         raw=raw,
     )
-    if as_json:
-        print(json.dumps(run.summary))
-        return
-    print(f"\n{describe_settings(run)}\n{describe_hardware(run)}\n")
-    Console().print(results_table(run))
-    print(f"\nCharts and records: {run.folder}")
+    print_summary(run, as_json)

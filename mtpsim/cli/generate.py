@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 import mtpsim
 from mtpsim.cli import options
-from mtpsim.report.table import figure
+from mtpsim.report.words import figure
 from mtpsim.settings import DEFAULT_DEPTH, DEFAULT_MODEL, GENERATE_TOKENS
 
 ACCEPTED = "green"
@@ -94,6 +94,7 @@ def generate(
         console.print(Text.assemble(("drafted and accepted", ACCEPTED), " / the target's own"))
     console.print(
         f"{output.drafter}: acceptance length {figure(output.acceptance_length)} over {len(output.rounds)} rounds, "
-        f"{figure(output.tokens_per_second, '{:.1f}')} tokens/s, first token after {output.first_token_seconds:.2f} s",
+        f"{figure(output.tokens_per_second, '{:.1f}')} tokens/s, "
+        f"first token after {figure(output.first_token_seconds)} s",
         markup=False,
     )

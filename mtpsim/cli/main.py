@@ -10,11 +10,13 @@ import typer
 from mtpsim import __version__
 from mtpsim.cli.compare import compare
 from mtpsim.cli.generate import generate
+from mtpsim.cli.report import report
+from mtpsim.cli.sweep import sweep
 from mtpsim.cli.train import train
 from mtpsim.errors import MtpsimError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for command in (compare, generate, train):
+for command in (compare, sweep, report, generate, train):
     app.command()(command)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from mtpsim.settings import DEFAULT_DRAFT_MODEL, MAX_DEPTH
+from mtpsim.settings import DEFAULT_DRAFT_MODEL, DRAFTERS, MAX_DEPTH
 
 MODELS, DECODING, OUTPUT = "Models", "Decoding", "Output"
 
@@ -33,4 +33,23 @@ Raw = Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.", rich_help_panel=OUTPUT)]
 PromptFile = Annotated[
     Path | None, Option("--prompts", help="JSON Lines with `turns` or `prompt`, and an optional `category`.")
+]
+PromptSource = Annotated[
+    str | None,
+    Option(
+        "--prompts",
+        help="spec-bench, humaneval, or a JSON Lines file with `turns` or `prompt` and an optional `category`.",
+        show_default="the built-in set",
+    ),
+]
+Drafters = Annotated[
+    str | None,
+    Option("--drafters", help="Names or heads' folders, separated by commas.", show_default=",".join(DRAFTERS)),
+]
+Limit = Annotated[
+    int | None, Option("--limit", help="Take the first N prompts.", show_default="all of a file; 12 of the 60 built in")
+]
+Every = Annotated[int, Option("--every", help="Take one prompt in N, before any --limit.")]
+RunFolder = Annotated[
+    Path | None, Option("--out", help="The run folder.", show_default="a new one under runs/", rich_help_panel=OUTPUT)
 ]

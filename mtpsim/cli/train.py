@@ -11,7 +11,7 @@ from typer import Option
 
 import mtpsim
 from mtpsim.cli import options
-from mtpsim.report.table import figure
+from mtpsim.report.words import figure
 from mtpsim.settings import DEFAULT_MODEL
 from mtpsim.training.budget import DEFAULT_EPOCHS, DEFAULT_TOKENS
 

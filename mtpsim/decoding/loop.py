@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from mtpsim.decoding.drafter import Context, Drafter, check_drafts
-from mtpsim.decoding.sampling import Sampler
+from mtpsim.decoding.sampling import Sampler, chance_for, confidence
 from mtpsim.results.records import Decoded, Round
 from mtpsim.settings import Settings
 from mtpsim.targets.model import Model
@@ -15,13 +15,31 @@ from mtpsim.targets.model import Model
 Listener = Callable[[Sequence[int]], None]
 
 
+def capacity_for(model: Model, prompt: Sequence[int], max_new_tokens: int) -> int:
+    """The most tokens that the prompt and its answer can reach."""
+    return min(len(prompt) + max_new_tokens, model.checkpoint.window)
+
+
+def stop_reason(model: Model, prompt: Sequence[int], new: Sequence[int], max_new_tokens: int) -> str | None:
+    if new[-1] in model.tokenizer.end_tokens:
+        return "end"
+    if len(new) == max_new_tokens:
+        return "limit"
+    return "window" if len(prompt) + len(new) == model.checkpoint.window else None
+
+
+def usable_depth(depth: int, length: int, capacity: int) -> int:
+    """Near the limit, a round leaves room for the target's own token."""
+    return min(depth, capacity - length - 1)
+
+
 class Decoder:
     """One prompt. The target reads it once, and every method that decodes it starts from that pass."""
 
-    def __init__(self, model: Model, prompt: Sequence[int], settings: Settings) -> None:
-        self._runner, self._tokenizer, self._settings = model.runner, model.tokenizer, settings
-        self._prompt = list(prompt)
-        self._capacity = min(len(prompt) + settings.max_new_tokens, model.checkpoint.window)
+    def __init__(self, model: Model, prompt: Sequence[int], max_new_tokens: int) -> None:
+        self._model, self._runner, self._tokenizer = model, model.runner, model.tokenizer
+        self._prompt, self._limit = list(prompt), max_new_tokens
+        self._capacity = capacity_for(model, prompt, max_new_tokens)
         started = perf_counter()
         self._cache = self._runner.new_cache(self._capacity)
         states, self._first_logits = self._runner.forward(prompt, self._cache, scored=1)
@@ -29,31 +47,34 @@ class Decoder:
         self._states[: len(prompt)] = states
         self._prompt_seconds = perf_counter() - started
 
-    def decode(self, drafter: Drafter | None, listener: Listener = lambda _: None, repeat: int = 0) -> Decoded:
-        started = perf_counter()
-        # A prompt's chance depends on its text, not its place in the file. `repeat` tells copies apart.
-        chance = np.random.default_rng([self._settings.seed, repeat, len(self._prompt), *self._prompt])
-        sampler = Sampler(self._settings, self._tokenizer.size, chance)
+    def decode(
+        self, drafter: Drafter | None, settings: Settings, listener: Listener = lambda _: None, repeat: int = 0
+    ) -> Decoded:
+        started, size = perf_counter(), self._tokenizer.size
+        sampler = Sampler(settings, size, chance_for(self._prompt, settings.seed, repeat))
         self._cache.truncate(len(self._prompt))
-        tokens = self._prompt + sampler.verify(self._first_logits, [])
+        new = sampler.verify(self._first_logits, [])
+        tokens = self._prompt + new
         if drafter is not None:
             drafter.start(self._context(tokens))
         first_token_seconds = self._prompt_seconds + perf_counter() - started
-        listener(tokens[-1:])
+        listener(new[:])
 
-        rounds = []
-        while tokens[-1] not in self._tokenizer.end_tokens and len(tokens) < self._capacity:
-            rounds.append(self._round(tokens, drafter, sampler))
-            listener(rounds[-1].tokens)
+        rounds, confidences = [], confidence(self._first_logits[:, :size])
+        while not (stop := stop_reason(self._model, self._prompt, new, self._limit)):
+            latest, logits = self._round(tokens, drafter, settings.depth, sampler)
+            rounds.append(latest)
+            new += latest.tokens
+            confidences += confidence(logits[: len(latest.tokens), :size])
+            listener(latest.tokens)
+        return Decoded(new, confidences, rounds, stop, first_token_seconds)
 
-        new = tokens[len(self._prompt) :]
-        ended, full = new[-1] in self._tokenizer.end_tokens, len(new) == self._settings.max_new_tokens
-        return Decoded(new, rounds, "end" if ended else "limit" if full else "window", first_token_seconds)
-
-    def _round(self, tokens: list[int], drafter: Drafter | None, sampler: Sampler) -> Round:
-        """Draft, verify, roll back, record. Extends `tokens`."""
+    def _round(
+        self, tokens: list[int], drafter: Drafter | None, depth: int, sampler: Sampler
+    ) -> tuple[Round, np.ndarray]:
+        """Draft, verify, roll back, record. Extends `tokens`, and also returns the target's logits."""
         started, verified = perf_counter(), len(tokens) - 1
-        depth = min(self._settings.depth, self._capacity - len(tokens) - 1)  # leave room for the target's own token
+        depth = usable_depth(depth, len(tokens), self._capacity)
         drafts = []
         if drafter is not None and depth > 0:
             drafts = list(drafter.propose(self._context(tokens), depth, sampler))
@@ -71,7 +92,7 @@ class Decoder:
         self._cache.truncate(verified + len(emitted))
         self._states[verified : verified + len(emitted)] = states[: len(emitted)]
         tokens += emitted
-        return Round(drafted, emitted, verifying - started, perf_counter() - verifying)
+        return Round(drafted, emitted, len(drafted), verifying - started, perf_counter() - verifying), logits
 
     def _context(self, tokens: list[int]) -> Context:
         return Context(tuple(tokens), self._states[: len(tokens) - 1], self._cache, self._capacity)

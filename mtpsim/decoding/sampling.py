@@ -48,6 +48,23 @@ def residual(target_probs: np.ndarray, draft: Draft) -> np.ndarray:
     return rest if rest.sum() > 0 else target_probs  # only rounding can reject a draft and leave nothing
 
 
+def confidence(logits: np.ndarray) -> list[float]:
+    """Each row's largest probability at temperature 1."""
+    totals = np.exp(logits - logits.max(1, keepdims=True)).sum(1)
+    return [round(1 / total, 4) for total in totals.tolist()]
+
+
+def chance_for(prompt: Sequence[int], seed: int, repeat: int) -> np.random.Generator:
+    """A prompt's chance depends on its text, not its place in the file. `repeat` tells copies apart."""
+    return np.random.default_rng([seed, repeat, len(prompt), *prompt])
+
+
+def draw(weights: np.ndarray, uniform: float) -> int:
+    """The index that a number in [0, 1) picks. It never has weight 0."""
+    mass = weights.cumsum()
+    return int(np.searchsorted(mass, (1 - uniform) * mass[-1]))
+
+
 class Sampler:
     """All the chance in decoding one prompt."""
 
@@ -59,15 +76,14 @@ class Sampler:
         if tokens is None:
             logits = logits[: self._size]
             tokens = np.arange(len(logits))
-        if self._settings.temperature == 0 or self._settings.greedy_drafts:
+        if not self._settings.samples_drafts:
             return Draft(int(tokens[logits.argmax()]))
         probs = np.zeros(self._size)
         probs[tokens] = distribution(logits, self._settings)
         return Draft(self._draw(probs), probs)
 
     def _draw(self, weights: np.ndarray) -> int:
-        mass = weights.cumsum()
-        return int(np.searchsorted(mass, (1 - self._chance.random()) * mass[-1]))  # never a token of weight 0
+        return draw(weights, self._chance.random())
 
     def verify(self, logits: np.ndarray, drafts: Sequence[Draft]) -> list[int]:
         """The accepted drafts, then one token of the target's own. `logits` has a row for each draft and one more."""

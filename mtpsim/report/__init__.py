@@ -1,1 +1,1 @@
-"""Tables and charts. They read saved results only, and never import torch."""
+"""Sentences, tables, figures and the HTML page. They read saved runs only, and never import torch."""

@@ -1,57 +1,169 @@
-"""The summary's rows. docs/results.md defines each figure."""
+"""The summary. docs/metrics.md defines each figure."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations, pairwise
 from statistics import fmean
-from typing import Any
 
-from mtpsim.results.records import Output, Round, ratio
-from mtpsim.settings import PLAIN, Settings
+from mtpsim.files import digest
+from mtpsim.results.intervals import Sums, by_prompt, interval, paired_interval, pooled
+from mtpsim.results.records import Combination, Output, ratio
+from mtpsim.results.run import Row
+from mtpsim.settings import PLAIN
+
+# With fewer, even a drafter that wins on every prompt does so by luck more than one time in twenty.
+LEAST_PROMPTS_TO_TELL = 6
+BY_CATEGORY = (
+    *("prompts", "rounds", "tokens", "acceptance_length", "acceptance_length_ci95", "acceptance_rate"),
+    *("looping_outputs", "acceptance_length_without_loops"),
+)
 
 
-def acceptance(rounds: Sequence[Round], depth: int) -> dict[str, Any]:
-    tokens, accepted = sum(len(one.tokens) for one in rounds), sum(one.accepted for one in rounds)
-    proposed = sum(len(one.drafts) for one in rounds)
-    at_least = [sum(one.accepted >= count for one in rounds) for count in range(depth + 1)]
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """All that the summary needs of an output, so that outputs need not stay in memory."""
+
+    prompt: str  # a digest of its text
+    category: str | None
+    loops: bool
+    lengths: list[int]  # how many rounds emitted 1, 2, ... depth + 1 tokens
+    proposed: int
+    draft_seconds: float
+    verify_seconds: float
+    first_token_seconds: float | None
+    answer: int  # a hash of its tokens
+
+    @classmethod
+    def of(cls, output: Output) -> "Tally":
+        lengths = [0] * (output.depth + 1)
+        for one in output.rounds:
+            lengths[one.accepted] += 1
+        return cls(
+            digest(output.prompt),
+            output.category,
+            output.loops,
+            lengths,
+            sum(one.proposed for one in output.rounds),
+            sum(one.draft_seconds for one in output.rounds),
+            sum(one.verify_seconds for one in output.rounds),
+            output.first_token_seconds,
+            hash(tuple(output.token_ids)),
+        )
+
+
+def _tokens(lengths: Sequence[int]) -> int:
+    return sum(length * count for length, count in enumerate(lengths, start=1))
+
+
+def _sums(tallies: Iterable[Tally]) -> Sums:
+    return by_prompt((one.prompt, _tokens(one.lengths), sum(one.lengths)) for one in tallies)
+
+
+def acceptance(tallies: Sequence[Tally]) -> Row:
+    lengths = [sum(counts) for counts in zip(*(one.lengths for one in tallies), strict=True)]
+    rounds, tokens, proposed = sum(lengths), _tokens(lengths), sum(one.proposed for one in tallies)
+    at_least = [sum(lengths[accepted:]) for accepted in range(len(lengths))]
+    clean = _sums(one for one in tallies if not one.loops)
     return {
-        "rounds": len(rounds),
+        "prompts": len(tallies),
+        "rounds": rounds,
         "tokens": tokens,
         "proposed": proposed,
-        "accepted": accepted,
-        "acceptance_length": ratio(tokens, len(rounds)),
-        "acceptance_rate": ratio(accepted, proposed),
-        "position_acceptance": [passed / len(rounds) for passed in at_least[1:]] if rounds else None,
+        "accepted": tokens - rounds,
+        "acceptance_length": ratio(tokens, rounds),
+        "acceptance_length_ci95": interval(_sums(tallies)),
+        "looping_outputs": sum(one.loops for one in tallies),
+        "acceptance_length_without_loops": pooled(clean),
+        "acceptance_length_without_loops_ci95": interval(clean),
+        "acceptance_rate": ratio(tokens - rounds, proposed),
+        "position_acceptance": [passed / rounds for passed in at_least[1:]] if rounds else None,
         "conditional_acceptance": [ratio(passed, reached) for reached, passed in pairwise(at_least)]
         if rounds
         else None,
+        "round_length_histogram": lengths,
     }
 
 
-def summarise(outputs: Sequence[Output], drafters: Sequence[str], settings: Settings) -> list[dict[str, Any]]:
-    """A row for each name in `drafters`, pooled over the prompts."""
-    plain = {output.prompt_index: output.token_ids for output in outputs if output.drafter == PLAIN}
+def summarise(outputs: Iterable[Output], greedy_drafts: bool, replayed: bool) -> dict[str, list[Row]]:
+    """A row for each combination, in the order in which they first come, and the comparisons between rows."""
+    tallies: dict[Combination, list[Tally]] = defaultdict(list)
+    for output in outputs:
+        tallies[output.combination].append(Tally.of(output))
+    rows = [
+        _row(key, own, tallies.get(Combination(PLAIN, 0, key.temperature)), greedy_drafts, replayed)
+        for key, own in tallies.items()
+    ]
+    return {"results": rows, "differences": _differences(tallies), "best_depths": best_depths(rows)}
+
+
+def _speed(tallies: Sequence[Tally]) -> float | None:
+    seconds = sum(one.draft_seconds + one.verify_seconds for one in tallies)
+    return ratio(sum(_tokens(one.lengths) for one in tallies), seconds)
+
+
+def _row(key: Combination, own: list[Tally], plain: list[Tally] | None, greedy_drafts: bool, replayed: bool) -> Row:
+    figures, waits = acceptance(own), [one.first_token_seconds for one in own if one.first_token_seconds is not None]
+    same = None
+    if plain and key.temperature == 0 and not replayed:  # a replay equals plain decoding by construction
+        same = sum(one.answer == other.answer for one, other in zip(own, plain, strict=True))
+    return {
+        **key._asdict(),
+        "greedy_drafts": greedy_drafts,
+        **figures,
+        "tokens_per_second": _speed(own),
+        "speedup": ratio(_speed(own), _speed(plain or [])),
+        "speedup_estimated": replayed,
+        "first_token_seconds": fmean(waits) if waits else None,
+        "draft_seconds_per_round": ratio(sum(one.draft_seconds for one in own), figures["rounds"]),
+        "verify_seconds_per_round": ratio(sum(one.verify_seconds for one in own), figures["rounds"]),
+        "same_as_plain": same,
+        "by_category": _by_category(own),
+    }
+
+
+def _by_category(tallies: Sequence[Tally]) -> list[Row]:
+    groups: dict[str | None, list[Tally]] = defaultdict(list)
+    for one in tallies:
+        groups[one.category].append(one)
+    if list(groups) == [None]:
+        return []
+    figures = {category: acceptance(own) for category, own in groups.items()}
+    return [{"category": category, **{name: own[name] for name in BY_CATEGORY}} for category, own in figures.items()]
+
+
+def _differences(tallies: dict[Combination, list[Tally]]) -> list[Row]:
+    """Each pair of drafters at each depth and temperature, the one with the greater acceptance length first."""
+    rivals: dict[tuple[int, float], list[tuple[float, str, Sums]]] = defaultdict(list)
+    for key, own in tallies.items():
+        if key.depth and (length := pooled(sums := _sums(own))):
+            rivals[key.depth, key.temperature].append((length, key.drafter, sums))
     rows = []
-    for drafter in drafters:
-        own = [output for output in outputs if output.drafter == drafter]
-        rounds = [one for output in own for one in output.rounds]
-        depth = 0 if drafter == PLAIN else settings.depth
-        figures = acceptance(rounds, depth)
-        same = sum(output.token_ids == plain.get(output.prompt_index) for output in own)
-        rows.append(
-            {
-                "drafter": drafter,
-                "depth": depth,
-                "temperature": settings.temperature,
-                "greedy_drafts": settings.greedy_drafts,
-                "prompts": len(own),
-                **figures,
-                "tokens_per_second": ratio(figures["tokens"], sum(one.seconds for one in rounds)),
-                "speedup": None,
-                "first_token_seconds": fmean(output.first_token_seconds for output in own),
-                "draft_seconds_per_round": ratio(sum(one.draft_seconds for one in rounds), len(rounds)),
-                "verify_seconds_per_round": ratio(sum(one.verify_seconds for one in rounds), len(rounds)),
-                "same_as_plain": same if plain and settings.temperature == 0 else None,
-            }
-        )
-    plain_speed = next((row["tokens_per_second"] for row in rows if row["drafter"] == PLAIN), None)
-    return [{**row, "speedup": ratio(row["tokens_per_second"], plain_speed)} for row in rows]
+    for (depth, temperature), drafters in rivals.items():
+        ranked = sorted(drafters, key=lambda drafter: -drafter[0])
+        for (high, winner, first), (low, loser, second) in combinations(ranked, 2):
+            ends, prompts = paired_interval(first, second), min(len(first), len(second))
+            rows.append(
+                {
+                    "drafter": winner,
+                    "against": loser,
+                    "depth": depth,
+                    "temperature": temperature,
+                    "prompts": prompts,
+                    "difference": high - low,
+                    "difference_ci95": ends,
+                    "within_noise": ends is None or prompts < LEAST_PROMPTS_TO_TELL or ends[0] <= 0,
+                }
+            )
+    return rows
+
+
+def best_depths(rows: Iterable[Row]) -> list[Row]:
+    """For each drafter and temperature, the depth with the greatest speedup."""
+    groups: dict[tuple[str, float], list[Row]] = defaultdict(list)
+    for row in rows:
+        if row["depth"] and row["speedup"] is not None:
+            groups[row["drafter"], row["temperature"]].append(row)
+    names = ("drafter", "temperature", "depth", "speedup", "speedup_estimated")
+    best = (max(own, key=lambda row: row["speedup"]) for own in groups.values())
+    return [{name: row[name] for name in names} for row in best]

@@ -1,18 +1,33 @@
 """Rounds and outputs. Every figure is computed from these."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Combination(NamedTuple):
+    """What a row of the summary stands for."""
+
+    drafter: str
+    depth: int
+    temperature: float
 
 
 @dataclass(frozen=True)
 class Round:
-    drafts: list[int]  # proposed, less any that an end token cut off
+    drafts: list[int]  # less any that an end token cut off. A replay may know none past the first rejected one.
     tokens: list[int]  # emitted: the accepted drafts, then one of the target's own
+    proposed: int
     draft_seconds: float
     verify_seconds: float
 
     @property
     def accepted(self) -> int:
         return len(self.tokens) - 1
+
+    @property
+    def rejected(self) -> int | None:
+        """The draft that the target's own token replaced, if there was one."""
+        return self.drafts[self.accepted] if self.accepted < len(self.drafts) else None
 
     @property
     def seconds(self) -> float:
@@ -22,9 +37,10 @@ class Round:
 @dataclass(frozen=True)
 class Decoded:
     token_ids: list[int]  # the new tokens. The first comes from the prompt pass, the rest from rounds.
+    confidence: list[float]  # at each of them, the target's largest probability at temperature 1
     rounds: list[Round]
     stop: str  # "end", "limit" or "window"
-    first_token_seconds: float
+    first_token_seconds: float | None  # a replay has none
 
     @property
     def acceptance_length(self) -> float | None:
@@ -40,10 +56,21 @@ class Output(Decoded):
     """One method's answer to one prompt."""
 
     drafter: str
+    depth: int
+    temperature: float
+    replayed: bool  # if so, its rounds' seconds are estimates
     prompt_index: int
     category: str | None
     prompt: str
+    prompt_tokens: int
     text: str
+    loops: bool
+    pieces: list[str]  # the text of each token, so that a report needs no tokenizer
+    rejected: list[str | None]  # the text of each round's rejected draft
+
+    @property
+    def combination(self) -> Combination:
+        return Combination(self.drafter, self.depth, self.temperature)
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:

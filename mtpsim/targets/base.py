@@ -37,6 +37,9 @@ class Runner(Protocol):
     def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
         """`forward` for several sequences, scoring the last token of each."""
 
+    def score(self, states: torch.Tensor) -> np.ndarray:
+        """The logits that go with some final states."""
+
     def embed(self, tokens: Sequence[int]) -> torch.Tensor:
         """Rows of the embedding matrix, in float32."""
 

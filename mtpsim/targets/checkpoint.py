@@ -78,6 +78,14 @@ class Checkpoint:
         """The most positions that the model can take."""
         return int(getattr(self.config, "max_position_embeddings", None) or 2**20)
 
+    def values_kept(self, layers: int) -> int:
+        """The numbers in one position's final state, and in its keys and values of `layers` layers."""
+        config, heads = self.config, self.config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return int(
+            config.hidden_size + 2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+        )
+
     def tensor(self, key: str) -> torch.Tensor:
         # The file is mapped afresh each time, so that its pages leave memory with the tensor.
         with safe_open(self._stored[key].file, "pt") as weights:
@@ -92,6 +100,15 @@ class Checkpoint:
             values = self.tensor(key).flatten()
             summary.update(values[:: max(1, len(values) // 61) | 1].float().numpy().tobytes())
         return summary.hexdigest()[:16]
+
+    @cached_property
+    def content_digest(self) -> str:
+        """Of every byte of the config and weights. Unlike the fingerprint, it tells the smallest edit."""
+        summary = hashlib.sha256()
+        for path in (self.folder / "config.json", *weight_files(self.whole_folder)):
+            with path.open("rb") as file:
+                summary.update(hashlib.file_digest(file, "sha256").digest())
+        return summary.hexdigest()
 
     def identity(self) -> dict[str, Any]:
         return {"name": self.name, "revision": self.revision, "fingerprint": self.fingerprint}

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.utils import logging
@@ -92,6 +93,18 @@ class TransformersRunner:
 
     def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
         return [self.forward(tokens, cache, scored=1) for tokens, cache in batch]
+
+    @torch.no_grad()
+    def score(self, states: torch.Tensor) -> np.ndarray:
+        # Some models scale or cap their logits, so the states go through the model's own last steps.
+        def swap(_decoder: Any, _inputs: Any, output: Any) -> None:
+            output["last_hidden_state"] = states[None]
+
+        with self._module.get_decoder().register_forward_hook(swap):
+            logits: np.ndarray = (
+                self._module(input_ids=self._tensor([0])[None], use_cache=False).logits[0].cpu().numpy()
+            )
+        return logits
 
     def embed(self, tokens: Sequence[int]) -> torch.Tensor:
         rows: torch.Tensor = self._module.get_input_embeddings().weight[self._tensor(tokens)]

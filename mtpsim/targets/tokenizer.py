@@ -2,10 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from mtpsim.errors import MtpsimError
 from mtpsim.targets.checkpoint import Checkpoint, blaming
+
+BROKEN = "\ufffd"  # what part of a character decodes to
 
 
 class Tokenizer:
@@ -22,6 +26,7 @@ class Tokenizer:
             raise MtpsimError(f"{checkpoint.name} has no tokenizer files; put them beside its weights")
         # An embedding matrix may have more rows than this. They are padding, never drafted or emitted.
         self.size: int = min(max(self.pieces) + 1, checkpoint.config.vocab_size)
+        self._added_by = lru_cache(2**16)(self._decode_inside)
         self.has_chat_template = bool(self._inner.chat_template)
         named = generation_ends, getattr(checkpoint.config, "eos_token_id", None), self._inner.eos_token_id
         self.end_tokens = frozenset(
@@ -44,6 +49,33 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def spell(self, tokens: Sequence[int]) -> list[str]:
+        """The text of each token, special ones too. A character that spans several tokens goes to its last."""
+        texts: list[str] = []
+        for broken, group in groupby(tokens, lambda token: BROKEN in self._added_by((token,))):
+            run, shown = tuple(group), 0
+            if not broken:
+                texts += [self._added_by((token,)) for token in run]
+                continue
+            for end in range(1, len(run) + 1):
+                whole = self._added_by(run[:end]).rstrip(BROKEN if end < len(run) else "")
+                texts.append(whole[shown:])
+                shown = max(shown, len(whole))
+        return texts
+
+    def label(self, token: int) -> str:
+        """A token's text, or its number if it is only part of a character."""
+        text = self._added_by((token,))
+        return f"<token {token}>" if BROKEN in text else text
+
+    def _decode_inside(self, tokens: tuple[int, ...]) -> str:
+        """Some tokenizers drop a text's first space, so another token goes in front."""
+        front = self.encode("a")
+        alone, joined = (
+            self._inner.decode(ids, clean_up_tokenization_spaces=False) for ids in (front, [*front, *tokens])
+        )
+        return str(joined[len(alone) :])
 
     def require_same(self, draft: "Tokenizer") -> None:
         for token in range(max(self.size, draft.size)):

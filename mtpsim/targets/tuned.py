@@ -120,6 +120,9 @@ class TunedRunner:
         pairs = zip(np.split(states, ends[:-1]), self._logits(states[ends - 1]), strict=True)
         return [Pass(torch.from_numpy(own), logits[None]) for own, logits in pairs]
 
+    def score(self, states: torch.Tensor) -> np.ndarray:
+        return self._logits(states.numpy())
+
     def _logits(self, states: np.ndarray) -> np.ndarray:
         return self._scorer(states)[:, : self._scorer.n]
 

@@ -1,7 +1,6 @@
 """The corpus on disk: shards of conversations, in a cache folder named after what decides their content."""
 
 import itertools
-import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from mtpsim.errors import MtpsimError, first_line
-from mtpsim.files import cache_folder, digest, owning, read_versioned, require_writable, write_bytes, write_json
+from mtpsim.files import (
+    ELSEWHERE,
+    cache_folder,
+    digest,
+    owning,
+    read_versioned,
+    require_space,
+    require_writable,
+    write_bytes,
+    write_json,
+)
 from mtpsim.progress import progress_bar
 from mtpsim.targets.model import Model
 from mtpsim.training.layers import LAYERS_READ, copying_layers
@@ -22,7 +31,6 @@ FORMAT = 1
 SHARD_TOKENS = 16_384
 WIDEST_BATCH = 84
 PER_TOKEN = ("tokens", "roles", "states", "keys", "values")
-ELSEWHERE = "set MTPSIM_CACHE to another folder"
 
 
 class Corpus:
@@ -40,12 +48,7 @@ class Corpus:
 
     def check_disk(self, tokens: int) -> None:
         require_writable(self.folder, ELSEWHERE)
-        config = self._model.checkpoint.config
-        heads = config.num_attention_heads
-        kv_size = getattr(config, "num_key_value_heads", heads) * getattr(
-            config, "head_dim", config.hidden_size // heads
-        )
-        per_token = 2 * (config.hidden_size + 2 * LAYERS_READ * kv_size) + 9
+        per_token = 2 * self._model.checkpoint.values_kept(LAYERS_READ) + 9
         needed = (tokens - sum(self._shards().values())) * per_token
         require_space(self.folder, needed, f"lower --tokens or --minutes, or {ELSEWHERE}")
 
@@ -117,9 +120,3 @@ class Corpus:
         tensors["held_out"] = torch.tensor([talk.held_out for talk in conversations])
         number = max((int(path.stem.split("-")[1]) for path in self.folder.glob("shard-*.safetensors")), default=0) + 1
         write_bytes(self.folder / f"shard-{number:06}.safetensors", save(tensors, {"format": str(FORMAT)}))
-
-
-def require_space(folder: Path, needed: int, remedy: str) -> None:
-    free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
-    if needed > free:
-        raise MtpsimError(f"{folder} needs {needed / 1e9:.1f} GB and its disk has {free / 1e9:.1f} GB free; {remedy}")

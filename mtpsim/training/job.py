@@ -8,14 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from mtpsim.errors import MtpsimError, notice
-from mtpsim.files import contents, digest, owning, read_versioned, require_ours, require_writable, write_json
+from mtpsim.files import (
+    contents,
+    digest,
+    owning,
+    read_versioned,
+    require_ours,
+    require_space,
+    require_writable,
+    write_json,
+)
 from mtpsim.heads.store import RECORD, StoredHead, as_stored, save_head
 from mtpsim.machine import describe_machine
 from mtpsim.prompts import Prompts, gather_prompts, tokenize_prompts
+from mtpsim.public_sets import public_set
 from mtpsim.settings import DEFAULT_MODEL, HEAD_KINDS, whole_number
 from mtpsim.targets.model import Model, as_model
 from mtpsim.training.budget import CORPUS_SHARE, Budget
-from mtpsim.training.corpus import Corpus, require_space
+from mtpsim.training.corpus import Corpus
 from mtpsim.training.loop import FORMAT, Progress, Trainer, saved_progress
 from mtpsim.training.objective import held_out_acceptance
 from mtpsim.training.products import precision
@@ -46,6 +56,10 @@ def train(
     if drafter not in HEAD_KINDS:
         raise MtpsimError(f"cannot train a drafter {drafter!r}; choose from {', '.join(HEAD_KINDS)}")
     budget, seed, recipe = Budget.of(tokens, epochs, minutes), whole_number("--seed", seed, 0, 2**63 - 1), Recipe()
+    if name := public_set(prompts):
+        raise MtpsimError(
+            f"{name} is for measuring, and training on it would inflate the figures; give other --prompts"
+        )
     own_prompts = [] if prompts is None else gather_prompts(prompts)
     require_writable(folder)
     target = as_model(model)

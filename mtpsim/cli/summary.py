@@ -1,0 +1,27 @@
+"""What `compare` and `sweep` print."""
+
+import json
+import shlex
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mtpsim.results.run import Run
+
+
+def print_summary(run: "Run", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(run.summary))
+        return
+    from rich.console import Console
+
+    from mtpsim.report.findings import findings
+    from mtpsim.report.markup import for_terminal
+    from mtpsim.report.overlay import Overlay, describe
+    from mtpsim.report.tables import results_table
+
+    overlay = Overlay([run])
+    print("", *describe(overlay.results, timed=True), "", sep="\n")
+    Console().print(for_terminal(results_table(overlay)))
+    if sentences := findings(overlay, brief=True):
+        print("", *sentences, sep="\n")
+    print(f"\nCharts and records: {run.folder}\nFor a writeup: mtpsim report {shlex.quote(str(run.folder))}")

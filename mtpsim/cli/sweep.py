@@ -1,0 +1,56 @@
+"""`mtpsim sweep`"""
+
+from typing import Annotated
+
+from typer import Option
+
+import mtpsim
+from mtpsim.cli import options
+from mtpsim.cli.summary import print_summary
+from mtpsim.settings import COMPARE_TOKENS, DEFAULT_DEPTHS, DEFAULT_MODEL, MAX_DEPTH
+
+
+def sweep(
+    drafters: options.Drafters = None,
+    depths: Annotated[
+        str, Option("--depths", "--depth", help=f"Such as 1-5 or 1,3,8; up to {MAX_DEPTH}.")
+    ] = DEFAULT_DEPTHS,
+    temperatures: Annotated[str, Option("--temperatures", "--temperature", help="Such as 0,0.7,1; 0 is greedy.")] = "0",
+    live: Annotated[bool, Option("--live", help="Decode every combination for real, and measure its speed.")] = False,
+    prompts: options.PromptSource = None,
+    limit: options.Limit = None,
+    every: options.Every = 1,
+    model: options.ModelName = DEFAULT_MODEL,
+    draft_model: options.DraftModel = None,
+    device: options.Device = "cpu",
+    runner: options.Runner = "auto",
+    max_new_tokens: options.MaxNewTokens = COMPARE_TOKENS,
+    top_p: options.TopP = 1.0,
+    top_k: options.TopK = 0,
+    greedy_drafts: options.GreedyDrafts = False,
+    seed: options.Seed = 0,
+    raw: options.Raw = False,
+    out: options.RunFolder = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run the target once, then replay every drafter and depth against its answers."""
+    run = mtpsim.sweep(
+        drafters,
+        prompts,
+        depths=depths,
+        temperatures=temperatures,
+        live=live,
+        model=mtpsim.Model(model, device=device, runner=runner),
+        draft_model=draft_model,
+        limit=limit,
+        every=every,
+        out=out,
+        progress=True,
+        max_new_tokens=max_new_tokens,
+        top_p=top_p,
+        top_k=top_k,
+        greedy_drafts=greedy_drafts,
+        seed=seed,
+        raw=raw,
+    )
+    print_summary(run, as_json)

@@ -1,0 +1,71 @@
+"""Record the target once, and replay every method against the record."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+
+from mtpsim.files import read_versioned, write_json
+from mtpsim.jobs.plan import Plan
+from mtpsim.progress import progress_bar
+from mtpsim.replay.answer import Question
+from mtpsim.replay.chains import replayer_for
+from mtpsim.replay.costs import Costs, time_costs
+from mtpsim.replay.record import Record, layers_to_keep
+from mtpsim.replay.recorder import record_missing
+from mtpsim.replay.walk import walk
+from mtpsim.results.records import Decoded, Output
+from mtpsim.results.run import FORMAT
+
+COSTS = "costs.json"
+
+
+class Replay:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._record = plan, Record(plan.target, layers_to_keep(plan.target, plan.drafters))
+        self._deepest = max(method.settings.depth for method in plan.methods)
+        plain = [method.settings for method in plan.methods if method.drafter is None]
+        self._questions = [  # by prompt, then by temperature
+            [Question(prompt, repeat, settings) for settings in plain]
+            for prompt, repeat in zip(plan.tokens, plan.repeats, strict=True)
+        ]
+
+    def prompts(self, indices: Sequence[int], folder: Path, progress: bool) -> Iterator[list[Output]]:
+        plan = self._plan
+        record_missing(self._record, self._questions, progress)
+        costs = self._costs(folder / COSTS)
+        replayers = {drafter.name: replayer_for(drafter, plan.target) for drafter in plan.drafters}
+        with progress_bar("Replaying", len(plan.prompts), "prompts", progress, len(plan.prompts) - len(indices)) as bar:
+            for index in indices:
+                decoded = []
+                for question in self._questions[index]:
+                    answer = self._record.load(question)
+                    drafting = {name: replayer(answer, self._deepest) for name, replayer in replayers.items()}
+                    for method in plan.methods:
+                        if method.settings.temperature == question.settings.temperature:
+                            propose = None if method.drafter is None else drafting[method.name]()
+                            rounds = walk(
+                                answer, method.settings.depth, propose, costs.price(method.name, question.settings)
+                            )
+                            decoded.append(Decoded(answer.tokens, answer.confidence, rounds, answer.stop, None))
+                    if answer.grown:
+                        self._record.save(answer)
+                yield plan.outputs(index, decoded, replayed=True)
+                bar.update()
+
+    def _costs(self, path: Path) -> Costs:
+        """Timed once for a run, so that one that was killed goes on with the same."""
+        if not path.exists():
+            plan, text, contexts, weights = self._plan, list[int](), [], []
+            for question in (question for own in self._questions for question in own):
+                tokens = self._record.load(question).tokens
+                contexts.append(len(question.prompt) + len(tokens) / 2)
+                weights.append(len(tokens))
+                if len(text) < 2 * max(contexts):
+                    text += [*question.prompt, *tokens]
+            settings = [question.settings for question in self._questions[0]]
+            costs = time_costs(
+                plan.target, plan.drafters, settings, text, round(fmean(contexts, weights)), self._deepest
+            )
+            write_json(path, {"format": FORMAT, "costs": asdict(costs)})
+        return Costs(**read_versioned(path, FORMAT)["costs"])

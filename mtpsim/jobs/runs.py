@@ -1,0 +1,165 @@
+"""`generate`, `compare` and `sweep`."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mtpsim.decoding.drafter import Drafter
+from mtpsim.decoding.loop import Listener
+from mtpsim.drafters.choice import Choice, build_drafters, default_drafters, require_known
+from mtpsim.errors import MtpsimError, notice
+from mtpsim.files import owning, require_ours, require_writable
+from mtpsim.jobs.live import decode_prompts
+from mtpsim.jobs.plan import Method, Plan, methods_for
+from mtpsim.jobs.replayed import Replay
+from mtpsim.machine import describe_machine
+from mtpsim.prompts import Prompt, Prompts, describe_source, gather_prompts
+from mtpsim.results.folder import RUNS, RunFolder, new_folder
+from mtpsim.results.metrics import summarise
+from mtpsim.results.records import Output
+from mtpsim.results.run import ABOUT, Run, load_run
+from mtpsim.settings import (
+    COMPARE_TOKENS,
+    DEFAULT_DEPTHS,
+    DEFAULT_MODEL,
+    GENERATE_TOKENS,
+    Settings,
+    depth_list,
+    names_in,
+    temperature_list,
+)
+from mtpsim.targets.model import Model, as_model
+
+Folder = str | os.PathLike[str]
+# Yields the outputs of each prompt with one of these indices. It may keep files of its own in the folder.
+Work = Callable[[Sequence[int], Path], Iterator[list[Output]]]
+
+
+def generate(
+    prompt: str,
+    drafter: Choice = "mtp",
+    *,
+    model: str | Model = DEFAULT_MODEL,
+    draft_model: str | Model | None = None,
+    out: Folder | None = None,
+    on_tokens: Listener | None = None,
+    **settings: Any,
+) -> Output:
+    """Answer one prompt with one drafter. It writes a run folder only if `out` is given.
+
+    `settings` are depth, max_new_tokens, temperature, top_p, top_k, greedy_drafts, seed and raw.
+    `on_tokens` gets each round's tokens as they come; all but the last are accepted drafts.
+    """
+    checked = Settings(**{"max_new_tokens": GENERATE_TOKENS, **settings})
+    prompts = gather_prompts([Prompt(prompt, origin="the prompt")])
+    require_known([drafter])
+    if out is not None:
+        require_writable(Path(out).expanduser())
+    target = as_model(model)
+    drafters = build_drafters([drafter] if checked.depth else [], target, draft_model)
+    method: Method = methods_for(drafters, checked, [checked.depth], [checked.temperature])[-1]
+    plan = Plan(target, prompts, [method])
+    if out is None:
+        return next(decode_prompts(plan, [0], False, on_tokens))[0]
+    run = _run(plan, asdict(checked), None, out, lambda left, _: decode_prompts(plan, left, False, on_tokens))
+    return run.outputs[0]
+
+
+def compare(
+    drafters: Sequence[Choice] | None = None,
+    prompts: Prompts | None = None,
+    *,
+    model: str | Model = DEFAULT_MODEL,
+    draft_model: str | Model | None = None,
+    limit: int | None = None,
+    every: int = 1,
+    out: Folder | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Run:
+    """Decode each prompt plainly and with each drafter, and write a run folder.
+
+    `drafters` are names, heads' folders or your own objects. `prompts` is a file's path, a public set's name or a
+    list. `settings` are as for `generate`. With the same `out`, the same call goes on after a kill.
+    """
+    checked = Settings(**{"max_new_tokens": COMPARE_TOKENS, **settings})
+    chosen = gather_prompts(prompts, limit, every)
+    target, built = _prepare(drafters, model, draft_model, out)
+    plan = Plan(target, chosen, methods_for(built, checked, [checked.depth], [checked.temperature]))
+    return _run(
+        plan, asdict(checked), describe_source(prompts), out, lambda left, _: decode_prompts(plan, left, progress)
+    )
+
+
+def sweep(
+    drafters: Sequence[Choice] | None = None,
+    prompts: Prompts | None = None,
+    *,
+    depths: str | int | Iterable[int] = DEFAULT_DEPTHS,
+    temperatures: str | float | Iterable[float] = 0.0,
+    live: bool = False,
+    model: str | Model = DEFAULT_MODEL,
+    draft_model: str | Model | None = None,
+    limit: int | None = None,
+    every: int = 1,
+    out: Folder | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Run:
+    """`compare` for every drafter, depth and temperature, replayed from one record of the target unless `live`."""
+    for name in settings.keys() & {"depth", "temperature"}:
+        raise MtpsimError(f"a sweep has no single {name}; give {name}s")
+    checked = Settings(**{"max_new_tokens": COMPARE_TOKENS, **settings})
+    swept_depths, swept_temperatures = depth_list(depths), temperature_list(temperatures)
+    chosen = gather_prompts(prompts, limit, every)
+    target, built = _prepare(drafters, model, draft_model, out)
+    plan = Plan(target, chosen, methods_for(built, checked, swept_depths, swept_temperatures))
+    shared = {name: value for name, value in asdict(checked).items() if name not in ("depth", "temperature")}
+    asked = {"depths": swept_depths, "temperatures": swept_temperatures, **shared}
+    if live:
+        return _run(plan, asked, describe_source(prompts), out, lambda left, _: decode_prompts(plan, left, progress))
+    replay = Replay(plan)
+    return _run(
+        plan, asked, describe_source(prompts), out, lambda left, path: replay.prompts(left, path, progress), True
+    )
+
+
+def _prepare(
+    drafters: Sequence[Choice] | None, model: str | Model, draft_model: str | Model | None, out: Folder | None
+) -> tuple[Model, list[Drafter]]:
+    if isinstance(drafters, str):
+        drafters = names_in(drafters)
+    require_known(drafters or [])
+    require_writable(RUNS if out is None else Path(out).expanduser())
+    target = as_model(model)
+    if drafters is None:
+        return target, default_drafters(target, draft_model)
+    return target, build_drafters(drafters, target, draft_model)
+
+
+def _run(
+    plan: Plan, settings: dict[str, Any], source: str | None, out: Folder | None, work: Work, replayed: bool = False
+) -> Run:
+    request = {"mode": "replay" if replayed else "live", "settings": settings, **plan.request()}
+    path = new_folder() if out is None else Path(out).expanduser()
+    folder = RunFolder(path)
+    require_ours(path, ABOUT)
+    with owning(path):
+        folder.claim(request, describe_machine(plan.target.device), source)
+        if folder.finished:
+            return load_run(path)
+        try:
+            if left := [index for index in range(len(plan.prompts)) if not folder.has_prompt(index)]:
+                for outputs in work(left, path):
+                    folder.save_prompt(outputs)
+        except KeyboardInterrupt:
+            notice(f"Finished prompts are saved. To go on, run the same command with --out {path}")
+            raise
+        from mtpsim.report.quick import draw_quick_charts
+
+        run = folder.with_summary(summarise(folder.gather(len(plan.prompts)), plan.settings.greedy_drafts, replayed))
+        draw_quick_charts(run)
+        folder.finish(run)
+    return run

@@ -1,0 +1,108 @@
+"""One recorded answer, and the drafts that live decoding would have made on its way to it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from mtpsim.decoding.loop import capacity_for
+from mtpsim.decoding.sampling import chance_for, distribution, draw
+from mtpsim.settings import Settings
+from mtpsim.targets.base import Cache
+from mtpsim.targets.model import Model
+
+SCORED_AT_ONCE, SCORED_KEPT = 48, 4  # positions, and blocks of them
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: list[int]
+    repeat: int  # how many copies of the prompt come before it
+    settings: Settings
+
+
+class Answer:
+    """`tensors` holds the target's states, and some layers of its cache, at every position but the last."""
+
+    def __init__(
+        self,
+        target: Model,
+        question: Question,
+        tokens: list[int],
+        confidence: list[float],
+        stop: str,
+        tensors: dict[str, Tensor],
+    ) -> None:
+        self.question, self.prompt, self.settings = question, question.prompt, question.settings
+        self.tokens, self.confidence, self.stop, self.tensors = tokens, confidence, stop, tensors
+        self.text, self.capacity = self.prompt + tokens, capacity_for(target, self.prompt, self.settings.max_new_tokens)
+        self.grown = False  # whether `tensors` has gained a layer
+        self._target = target
+        self._target_probs: dict[int, list[np.ndarray]] = {}
+
+    @cached_property
+    def states(self) -> Tensor:
+        return self.tensors["states"].to(self._target.device)
+
+    def layer(self, index: int) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [KV heads, positions, head size]. A layer that was not kept costs one pass."""
+        index %= self._target.checkpoint.config.num_hidden_layers
+        if f"keys.{index}" not in self.tensors:
+            self.tensors |= layer_tensors(self._whole_cache, index)
+            self.grown = True
+        device = self._target.device
+        return self.tensors[f"keys.{index}"].to(device), self.tensors[f"values.{index}"].to(device)
+
+    @cached_property
+    def _whole_cache(self) -> Cache:
+        cache = self._target.runner.new_cache(len(self.text))
+        self._target.runner.forward(self.text[:-1], cache, scored=0)
+        return cache
+
+    def draft_for(self, position: int, logits: np.ndarray, tokens: np.ndarray | None = None) -> int:
+        """The draft that these logits gave for `text[position]`, drawn in the knowledge of that token.
+
+        It equals the token if and only if it was accepted. `tokens` is as in `Sampler.draft`.
+        """
+        if tokens is None:
+            logits = logits[: self._target.tokenizer.size]
+            tokens = np.arange(len(logits))
+        if not self.settings.samples_drafts:
+            return int(tokens[logits.argmax()])
+        token, (coin, pick) = self.text[position], self._uniforms[position - len(self.prompt)]
+        target_probs, draft_probs = self._probs_at(position), distribution(logits, self.settings)
+        # The target emits x from an accepted draft with chance min(p, q), out of p in all.
+        if coin * target_probs[token] < draft_probs[tokens == token].sum():
+            return token
+        surplus = np.maximum(draft_probs - target_probs[tokens], 0)
+        surplus[tokens == token] = 0
+        return int(tokens[draw(surplus, pick)]) if surplus.any() else token  # only rounding leaves no surplus
+
+    @cached_property
+    def _uniforms(self) -> np.ndarray:
+        """Two for each token, apart from those that drew it.
+
+        A walk tests a token at most once, so all drafters and depths can share them. Their differences are then
+        less noisy, and none depends on what else is in the sweep.
+        """
+        return self.spare_chance(0).random((len(self.tokens), 2))
+
+    def spare_chance(self, stream: int) -> np.random.Generator:
+        return chance_for(self.prompt, self.settings.seed, self.question.repeat).spawn(stream + 1)[stream]
+
+    def _probs_at(self, position: int) -> np.ndarray:
+        block, row = divmod(position - len(self.prompt), SCORED_AT_ONCE)
+        if block not in self._target_probs:
+            if len(self._target_probs) == SCORED_KEPT:
+                del self._target_probs[next(iter(self._target_probs))]
+            first = position - row - 1
+            logits = self._target.runner.score(self.states[first : first + SCORED_AT_ONCE])
+            size = self._target.tokenizer.size
+            self._target_probs[block] = [distribution(one[:size], self.settings) for one in logits]
+        return self._target_probs[block][row]
+
+
+def layer_tensors(cache: Cache, index: int) -> dict[str, Tensor]:
+    keys, values = cache.read(index)
+    return {f"keys.{index}": keys, f"values.{index}": values}

@@ -1,0 +1,75 @@
+"""The record on disk: a file for each answer, named after everything that decides its content."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from mtpsim.decoding.drafter import Drafter
+from mtpsim.decoding.loop import capacity_for
+from mtpsim.drafters.head import HeadDrafter
+from mtpsim.files import (
+    ELSEWHERE,
+    cache_folder,
+    digest,
+    read_versioned,
+    require_space,
+    require_writable,
+    write_to_cache,
+)
+from mtpsim.heads import store
+from mtpsim.replay.answer import Answer, Question
+from mtpsim.targets.model import Model
+
+FORMAT = 1
+
+
+def layers_to_keep(target: Model, drafters: Sequence[Drafter]) -> list[int]:
+    """Those that the heads read. The shipped one's too, since it is the likeliest to be added later."""
+    layers = {layer for one in drafters if isinstance(one, HeadDrafter) for layer in one.stored.design.layers}
+    shipped = read_versioned(store.SHIPPED / "mtp" / store.RECORD, store.FORMAT)
+    if shipped["target"]["fingerprint"] == target.checkpoint.fingerprint:
+        layers.update(shipped["design"]["layers"])
+    return sorted(layers)
+
+
+class Record:
+    def __init__(self, target: Model, layers: Sequence[int]) -> None:
+        self.target, self.layers = target, layers
+        self._folder = cache_folder() / "records"
+
+    def path(self, question: Question) -> Path:
+        target, settings = self.target, question.settings
+        model = [target.checkpoint.content_digest, target.tokenizer.size, sorted(target.tokenizer.end_tokens)]
+        sampling = [settings.temperature, settings.top_p, settings.top_k, settings.seed, question.repeat]
+        asked = [question.prompt, settings.max_new_tokens, sampling if settings.temperature else None]
+        return (
+            self._folder / digest([FORMAT, model, target.is_tuned, target.device.type]) / f"{digest(asked)}.safetensors"
+        )
+
+    def has(self, question: Question) -> bool:
+        """A file that does not open is as good as none, and is recorded again."""
+        try:
+            with safe_open(self.path(question), "pt") as saved:
+                return "answer" in (saved.metadata() or {})
+        except (OSError, SafetensorError):
+            return False
+
+    def check_disk(self, questions: Iterable[Question]) -> None:
+        positions = sum(capacity_for(self.target, one.prompt, one.settings.max_new_tokens) for one in questions)
+        require_writable(self._folder, ELSEWHERE)
+        needed = 4 * positions * self.target.checkpoint.values_kept(len(self.layers))
+        require_space(self._folder, needed, f"lower --limit or --max-new-tokens, or {ELSEWHERE}")
+
+    def save(self, answer: Answer) -> None:
+        about = json.dumps({"tokens": answer.tokens, "confidence": answer.confidence, "stop": answer.stop})
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in answer.tensors.items()}
+        write_to_cache(self.path(answer.question), save(tensors, {"format": str(FORMAT), "answer": about}))
+
+    def load(self, question: Question) -> Answer:
+        """Its tensors are mapped, not read."""
+        with safe_open(self.path(question), "pt") as saved:
+            tensors = {name: saved.get_tensor(name) for name in saved.offset_keys()}
+            return Answer(self.target, question, **json.loads(saved.metadata()["answer"]), tensors=tensors)

@@ -1,0 +1,74 @@
+"""Replay for any drafter: it is called round by round, as in live decoding, with the record for a target."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from mtpsim.decoding.drafter import Context, Drafter, check_drafts
+from mtpsim.decoding.sampling import Draft, Sampler
+from mtpsim.errors import MtpsimError
+from mtpsim.replay.answer import Answer
+from mtpsim.replay.walk import Propose
+
+
+@dataclass(frozen=True)
+class _RecordedCache:
+    answer: Answer
+    length: int
+
+    def truncate(self, length: int) -> None:
+        raise ValueError("a drafter may only read the target's cache")
+
+    def read(self, layer: int) -> tuple[Tensor, Tensor]:
+        keys, values = self.answer.layer(layer)
+        return keys[:, : self.length], values[:, : self.length]
+
+
+class _Following(Sampler):
+    """Draws each draft in the knowledge of the recorded token, until one leaves the record."""
+
+    def __init__(self, answer: Answer, vocabulary_size: int) -> None:
+        super().__init__(answer.settings, vocabulary_size, answer.spare_chance(1))
+        self._answer = answer
+        self.begin(len(answer.text))
+
+    def begin(self, length: int) -> None:
+        self._position, self.made = length, list[Draft]()
+
+    def draft(self, logits: np.ndarray, tokens: np.ndarray | None = None) -> Draft:
+        draft, text = super().draft(logits, tokens), self._answer.text
+        if draft.probs is None:
+            return draft
+        if self._position < len(text):
+            draft = Draft(self._answer.draft_for(self._position, logits, tokens), draft.probs)
+            self._position = self._position + 1 if draft.token == text[self._position] else len(text)
+        self.made.append(draft)
+        return draft
+
+
+def stepwise(drafter: Drafter, answer: Answer, vocabulary_size: int) -> Propose:
+    def context(length: int) -> Context:
+        cache = _RecordedCache(answer, length - 1)
+        return Context(tuple(answer.text[:length]), answer.states[: length - 1], cache, answer.capacity)
+
+    def propose(length: int, depth: int) -> tuple[list[int], int]:
+        sampler.begin(length)
+        drafts = list(drafter.propose(context(length), depth, sampler))
+        check_drafts(drafter, drafts, depth, vocabulary_size)
+        if answer.settings.temperature and not _drawn_in_order(drafts, sampler.made):
+            raise MtpsimError(
+                f"drafter {drafter.name} cannot be replayed above temperature 0: it must return what sampler.draft "
+                "gave it, in order and before any other drafts; use --live"
+            )
+        return [int(draft.token) for draft in drafts], len(drafts)
+
+    sampler = _Following(answer, vocabulary_size)
+    drafter.start(context(len(answer.prompt) + 1))
+    return propose
+
+
+def _drawn_in_order(drafts: list[Draft], made: list[Draft]) -> bool:
+    """Otherwise a draft was drawn blind to the record, or in the knowledge of the wrong token."""
+    same = all(one.token == own.token and one.probs is own.probs for one, own in zip(drafts, made, strict=False))
+    return same and all(one.probs is None for one in drafts[len(made) :])

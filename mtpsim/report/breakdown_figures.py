@@ -1,0 +1,154 @@
+"""Acceptance at one depth, broken down. A figure that the runs have no data for is None."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+
+from mtpsim.report.canvas import Canvas, Chart
+from mtpsim.report.depth_figures import LENGTH, length_lines, length_row
+from mtpsim.report.diagnosis import CONFIDENCE_BANDS, Diagnosis
+from mtpsim.report.overlay import Overlay, Result
+from mtpsim.report.words import category_name, one_line
+from mtpsim.results.intervals import Sums, interval, pooled
+from mtpsim.results.run import Row
+
+MOST_CATEGORIES = 30
+BANDS = "Bands are 95% intervals over prompts."
+
+
+def position_acceptance(canvas: Canvas, overlay: Overlay) -> Chart | None:
+    if not (results := overlay.focused):
+        return None
+    positions, panels = range(1, overlay.depth + 1), canvas.axes(2)
+    fields = {"position_acceptance": "Cumulative: of all rounds", "conditional_acceptance": "Conditional: if reached"}
+    for axes, (field, title) in zip(panels, fields.items(), strict=True):
+        for one in results:
+            canvas.line(axes, one.series, positions, one[field])
+        axes.set(title=title, ylim=(0, 1))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set(xlabel="Draft position", ylabel="Accepted")
+        axes.label_outer()
+    rows = [
+        {**one.key, "position": at, **{field: one[field][at - 1] for field in fields}}
+        for one in results
+        for at in positions
+    ]
+    explanation = "The share of all rounds that accepted each position, and of the rounds that accepted all before it."
+    return canvas.chart(panels[0], "position_acceptance", "Acceptance by draft position", explanation, results, rows)
+
+
+def round_lengths(canvas: Canvas, overlay: Overlay) -> Chart | None:
+    if not (results := overlay.focused):
+        return None
+    (axes,), lengths, width = canvas.axes(), np.arange(1, overlay.depth + 2), 0.84 / len(results)
+    for index, one in enumerate(results):
+        shares, offset = np.array(one["round_length_histogram"]) / one["rounds"], (index + 0.5) * width - 0.42
+        axes.bar(lengths + offset, shares, 0.9 * width, **canvas.bar_style(one.series))
+    axes.set(xlabel="Tokens emitted by the round", ylabel="Share of rounds", xticks=lengths[:: 1 + len(lengths) // 12])
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    rows = [
+        {**one.key, "round_length": length, "rounds": count, "share": count / one["rounds"]}
+        for one in results
+        for length, count in enumerate(one["round_length_histogram"], start=1)
+    ]
+    key = {one.series.name: Patch(**canvas.bar_style(one.series)) for one in results}
+    explanation = "A round of length 1 accepted no draft."
+    return canvas.chart(axes, "round_lengths", "Round lengths", explanation, results, rows, key)
+
+
+def categories(canvas: Canvas, overlay: Overlay) -> Chart | None:
+    results = [one for one in overlay.focused if one["by_category"]]
+    sizes = {row["category"]: row["prompts"] for one in results for row in one["by_category"]}
+    if not sizes:
+        return None
+    largest = sorted(sizes, key=lambda category: -sizes[category])[:MOST_CATEGORIES]
+    shown = [category for category in sizes if category in largest]
+    (axes,), step = canvas.axes(height=len(shown) / (14 if canvas.size.titled else 9)), 0.7 / len(results)
+    for index, one in enumerate(results):
+        look = canvas.line_style(one.series)
+        for row in one["by_category"]:
+            if row["category"] in shown and row["rounds"]:
+                y = shown.index(row["category"]) + (index + 0.5) * step - 0.35
+                axes.plot(row["acceptance_length"], y, **look, clip_on=False, zorder=3)
+                if ends := row["acceptance_length_ci95"]:
+                    axes.hlines(y, *ends, color=look["color"], lw=0.6 * canvas.unit)
+    for index in range(0, len(shown), 2):
+        axes.axhspan(index - 0.5, index + 0.5, color="#f2f2f2", lw=0, zorder=0)
+    axes.set_yticks(range(len(shown)), [one_line(category_name(category), 22) for category in shown])
+    axes.set(xlabel=LENGTH, ylim=(len(shown) - 0.5, -0.5), xlim=(1, None))
+    axes.grid(False)
+    axes.grid(axis="x")
+    rows = [length_row({**one.key, "category": row["category"]}, row) for one in results for row in one["by_category"]]
+    explanation = "Lines are 95% intervals over prompts; a category of one prompt has none."
+    explanation += f" Of {len(sizes)} categories, the {len(shown)} largest are drawn." * (len(shown) < len(sizes))
+    return canvas.chart(axes, "categories", "Acceptance length by category", explanation, results, rows)
+
+
+def temperature(canvas: Canvas, overlay: Overlay) -> Chart | None:
+    results = overlay.by_temperature
+    if len({one["temperature"] for one in results}) < 2:
+        return None
+    (axes,) = canvas.axes()
+    length_lines(canvas, axes, results, "temperature")
+    axes.set(xlabel="Temperature", ylabel=LENGTH, ylim=(1, None))
+    rows = [length_row(one.key, one) for one in results]
+    return canvas.chart(axes, "temperature", "Acceptance length against temperature", BANDS, results, rows)
+
+
+def context_length(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis]) -> Chart | None:
+    if not diagnoses:
+        return None
+    (axes,), rows = canvas.axes(), []
+    for one, diagnosis in diagnoses.items():
+        own = [
+            {
+                **one.key,
+                "context_from": start,
+                "context_to": 2 * start - 1,
+                **_ratio(sums, "rounds", "acceptance_length"),
+            }
+            for start, sums in diagnosis.by_context().items()
+        ]
+        middles = [row["context_from"] * 2**0.5 for row in own]
+        canvas.line(axes, one.series, middles, [row["acceptance_length"] for row in own], _ends(own))
+        rows += own
+    edges = sorted({edge for row in rows for edge in (row["context_from"], row["context_to"] + 1)})
+    axes.set(xscale="log", xlabel="Tokens of context", ylabel=LENGTH, ylim=(1, None), xlim=(edges[0], edges[-1]))
+    axes.set_xticks(edges, [str(edge) for edge in edges])
+    axes.xaxis.set_minor_locator(NullLocator())
+    explanation = (
+        f"Rounds are grouped by the length of the text before them. {BANDS} "
+        "Long contexts come from other prompts than short ones, so the task changes along with the length."
+    )
+    return canvas.chart(axes, "context_length", "Acceptance against context length", explanation, list(diagnoses), rows)
+
+
+def confidence(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis]) -> Chart | None:
+    if not diagnoses:
+        return None
+    (axes,), rows = canvas.axes(), []
+    for one, diagnosis in diagnoses.items():
+        own = [
+            {**one.key, "confidence": band, **_ratio(diagnosis.drafts(band), "tested", "accepted_share")}
+            for band in CONFIDENCE_BANDS
+        ]
+        canvas.line(axes, one.series, range(len(own)), [row["accepted_share"] for row in own], _ends(own))
+        rows += own
+    axes.set_xticks(range(len(CONFIDENCE_BANDS)), [band.rstrip("%") for band in CONFIDENCE_BANDS])
+    axes.set(xlabel="The target's largest probability (%)", ylabel="Tested drafts accepted", ylim=(0, 1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    explanation = f"Misses on the right are the drafter's; on the left the target itself is unsure. {BANDS}"
+    return canvas.chart(axes, "confidence", "Acceptance by the target's confidence", explanation, list(diagnoses), rows)
+
+
+def _ratio(sums: Sums, count: str, name: str) -> Row:
+    low, high = interval(sums) or (None, None)
+    total = sum(bottom for _, bottom in sums.values())
+    return {"prompts": len(sums), count: total, name: pooled(sums), "ci95_low": low, "ci95_high": high}
+
+
+def _ends(rows: list[Row]) -> list[list[float] | None]:
+    return [None if row["ci95_low"] is None else [row["ci95_low"], row["ci95_high"]] for row in rows]

@@ -1,0 +1,210 @@
+"""How figures look: sizes, each drafter's colour and marker, and the marks that all figures are made of."""
+
+import io
+import textwrap
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from mtpsim.report.overlay import Result, Series, describe
+from mtpsim.report.tables import caption
+from mtpsim.results.run import Row
+from mtpsim.settings import PLAIN
+
+INK, FAINT = "#222222", "#666666"
+
+
+class Look(NamedTuple):
+    colour: str
+    marker: str
+    hatch: str
+
+
+# Okabe and Ito's colours, which the colour-blind can tell apart. Markers and hatches do the same in grey.
+LOOKS = {
+    PLAIN: Look("#999999", "x", ""),
+    "mtp": Look("#0072B2", "o", ""),
+    "eagle": Look("#E69F00", "s", "////"),
+    "draft": Look("#009E73", "^", "\\\\\\\\"),
+    "lookup": Look("#CC79A7", "D", "...."),
+}
+SPARE_COLOURS = ("#D55E00", "#56B4E9", "#000000", "#882255", "#999933")
+SPARE_SHAPES = (("v", "xxxx"), ("P", "----"), ("X", "||||"), ("p", "oo"), ("<", "++++"), (">", "**"), ("h", "OO"))
+DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
+
+
+class Size(NamedTuple):
+    width: float  # inches
+    height: float
+    points: float
+    dpi: int
+    titled: bool  # in a paper, the caption does that job
+
+
+SIZES = {
+    "column": Size(3.3, 2.6, 8, 300, False),
+    "slide": Size(10, 5.625, 15, 192, True),
+    "screen": Size(6.4, 4.0, 10, 160, True),
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    caption: str
+    rows: list[Row]  # the data that it shows
+    figure: Figure
+
+    def render(self, kind: str) -> bytes:
+        """The same data gives the same bytes, so no date goes in."""
+        undated: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+        self.figure.savefig(image := io.BytesIO(), format=kind, metadata=undated.get(kind))
+        self.figure.set_layout_engine("none")  # the other formats keep this layout, which saves half their time
+        return image.getvalue()
+
+
+class Canvas:
+    def __init__(self, size: str, drafters: Iterable[str]) -> None:
+        self.size, self._looks, taken = SIZES[size], dict(LOOKS), set[int]()
+        self.unit = self.size.points / 8  # of line widths and markers
+        for name in sorted(set(drafters) - LOOKS.keys()):  # by its name, so that it looks the same in other reports
+            first = zlib.crc32(name.encode(errors="replace"))
+            turns = range(first, first + len(SPARE_COLOURS))
+            turn = next((one for one in turns if one % len(SPARE_COLOURS) not in taken), first)
+            taken.add(turn % len(SPARE_COLOURS))
+            self._looks[name] = Look(SPARE_COLOURS[turn % len(SPARE_COLOURS)], *SPARE_SHAPES[turn % len(SPARE_SHAPES)])
+
+    @contextmanager
+    def in_style(self) -> Iterator[None]:
+        """Figures are made and rendered in here, where the user's own matplotlib settings do not reach."""
+        points, unit = self.size.points, self.unit
+        settings = {
+            "font.size": points,
+            "axes.titlesize": points,
+            "figure.constrained_layout.h_pad": 0.04 * unit**2,
+            "figure.constrained_layout.w_pad": 0.04 * unit**2,
+            "legend.labelspacing": 0.35,
+            "legend.fontsize": 0.9 * points,
+            "xtick.labelsize": 0.9 * points,
+            "ytick.labelsize": 0.9 * points,
+            "text.parse_math": False,
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "axes.axisbelow": True,
+            "axes.linewidth": 0.6 * unit,
+            "grid.color": "#e5e5e5",
+            "grid.linewidth": 0.5 * unit,
+            "lines.linewidth": 1.1 * unit,
+            "lines.markersize": 3.6 * unit,
+            "hatch.linewidth": 0.5,
+            "pdf.fonttype": 42,  # publishers refuse the default Type 3
+            "svg.hashsalt": "mtpsim",
+        }
+        with style.context(["default", settings]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            yield
+
+    def axes(self, panels: int = 1, height: float = 1) -> list[Axes]:
+        """A new figure. Its panels stand side by side, or one above the other in a column."""
+        size, stacked = self.size, panels > 1 and not self.size.titled
+        shape = (size.width, size.height * max(height, 1.5 if stacked else 1))
+        figure = Figure(figsize=shape, dpi=size.dpi, layout="constrained")
+        grid = figure.subplots(*((panels, 1) if stacked else (1, panels)), squeeze=False, sharex=True)
+        for axes in grid.flat:
+            axes.grid(axis="y")
+        return list(grid.flat)
+
+    def line_style(self, series: Series) -> dict[str, Any]:
+        look = self._looks[series.drafter]
+        fill = "white" if series.group % 2 else look.colour
+        return {"color": look.colour, "marker": look.marker, "mfc": fill, "ls": DASHES[series.group % len(DASHES)]}
+
+    def bar_style(self, series: Series) -> dict[str, Any]:
+        look = self._looks[series.drafter]
+        fill, lines = ("white", look.colour) if series.group % 2 else (look.colour, "white")
+        outline = look.colour if series.group < 2 else INK
+        return {
+            "facecolor": fill,
+            "edgecolor": outline,
+            "hatchcolor": lines,
+            "hatch": look.hatch,
+            "lw": 0.6 * self.unit,
+        }
+
+    def line(
+        self,
+        axes: Axes,
+        series: Series,
+        xs: Sequence[float],
+        ys: Sequence[float | None],
+        ends: Sequence[Sequence[float] | None] = (),
+    ) -> None:
+        """With a band for the intervals, or whiskers where a band has nothing to span."""
+        look = self.line_style(series)
+        axes.plot(xs, np.array(ys, float), **look, clip_on=False, zorder=3)
+        if any(ends):
+            low, high = np.array([one or (None, None) for one in ends], float).T
+            if sum(map(bool, ends)) > 1:
+                axes.fill_between(xs, low, high, color=look["color"], alpha=0.16, lw=0)
+            else:
+                axes.vlines(xs, low, high, color=look["color"], lw=0.8 * self.unit)
+
+    def guide(self) -> dict[str, Any]:
+        """For a line that is no data."""
+        return {"color": FAINT, "lw": 0.7 * self.unit, "ls": (0, (3, 2))}
+
+    def key(self, series: Iterable[Series]) -> dict[str, Any]:
+        return {one.name: Line2D([], [], **self.line_style(one)) for one in dict.fromkeys(series)}
+
+    def wrapped(self, text: str, share: float = 1, scale: float = 1) -> str:
+        """To fit a share of the figure's width, at a scale of its font."""
+        return textwrap.fill(text, int(share * self.size.width * 72 / (0.56 * scale * self.size.points)))
+
+    def chart(
+        self,
+        axes: Axes,
+        name: str,
+        title: str,
+        explanation: str,
+        results: Sequence[Result],
+        rows: list[Row],
+        key: dict[str, Any] | None = None,
+        timed: bool = False,
+        credit: str = "",
+    ) -> Chart:
+        """Finish a figure with its legend, its title where the size has one, and its caption."""
+        figure = axes.get_figure(root=True)
+        assert figure is not None
+        key = self.key(one.series for one in results) if key is None else key
+        notes = [*(describe(results, timed) if self.size.titled else []), *[credit] * bool(credit)]
+        spare = 0.0  # lines of text that the axes would otherwise pay for
+        if key:
+            labels = [self.wrapped(label, 0.26 if self.size.titled else 0.38, 0.9) for label in key]
+            if self.size.titled:
+                options: dict[str, Any] = {"loc": "outside right center"}
+            else:
+                widest = max(len(line) for label in labels for line in label.splitlines() or [""])
+                columns = max(1, min(len(key), int(self.size.width * 72 / (self.size.points * (0.52 * widest + 2.7)))))
+                options = {"loc": "outside upper center", "ncols": columns, "columnspacing": 0.8, "handletextpad": 0.4}
+                spare += max(0, sum(label.count("\n") + 1 for label in labels) / columns - 2)
+            legend = figure.legend(list(key.values()), ["?"] * len(key), frameon=False, handlelength=1.8, **options)
+            for text, label in zip(legend.get_texts(), labels, strict=True):
+                text.set_text(label)  # matplotlib would drop a label that starts with an underscore
+        if self.size.titled:
+            figure.suptitle(title, fontweight="bold", fontsize=1.2 * self.size.points)
+        if notes:
+            footer = "\n".join(self.wrapped(note, 1, 0.72) for note in notes)
+            figure.supxlabel(footer, fontsize=0.72 * self.size.points, color=FAINT)
+            spare += max(0, footer.count("\n") - 3)
+        figure.set_figheight(figure.get_figheight() + spare * 1.3 * self.size.points / 72)
+        return Chart(name, title, caption(f"{title}. {explanation} {credit}".strip(), results, timed), rows, figure)

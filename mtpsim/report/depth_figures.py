@@ -1,0 +1,149 @@
+"""The headline figures: acceptance length and speedup against depth, or as bars if there is one depth."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from mtpsim.report.canvas import DASHES, FAINT, INK, Canvas, Chart
+from mtpsim.report.findings import best_of
+from mtpsim.report.overlay import Overlay, Result, by_series, speed_word
+from mtpsim.report.words import one_line
+from mtpsim.results.run import Row
+
+PUBLISHED = Path(__file__).parent.parent / "data" / "published_acceptance.json"
+LENGTH = "Acceptance length"
+MEANING = "Tokens per pass of the target, its own token included."
+
+
+def length_row(key: Row, figures: Any) -> Row:
+    low, high = figures["acceptance_length_ci95"] or (None, None)
+    names = ("prompts", "rounds", "acceptance_length")
+    row = {**key, **{name: figures[name] for name in names}, "ci95_low": low, "ci95_high": high}
+    return row | {"acceptance_length_without_loops": figures["acceptance_length_without_loops"]}
+
+
+def length_lines(canvas: Canvas, axes: Axes, results: Sequence[Result], along: str) -> None:
+    for series, own in by_series(results).items():
+        lengths, ends = ([one[name] for one in own] for name in ("acceptance_length", "acceptance_length_ci95"))
+        canvas.line(axes, series, [one[along] for one in own], lengths, ends)
+
+
+def acceptance_length(canvas: Canvas, overlay: Overlay, published: bool = False) -> Chart:
+    results = overlay.by_depth
+    if len({one["depth"] for one in results}) < 2 and not published:
+        results = results or overlay.plain or overlay.results
+        axes = _bars(canvas, results, "acceptance_length", "{:.2f}", "Tokens per pass of the target")
+        explanation = f"{MEANING} Whiskers are 95% intervals over prompts."
+        rows = [length_row(one.key, one) for one in results]
+        return canvas.chart(axes, "acceptance_length", LENGTH, explanation, results, rows, {})
+    (axes,), key, credit = canvas.axes(), canvas.key(one.series for one in results), ""
+    rows = [length_row(one.key, one) for one in results]
+    length_lines(canvas, axes, results, "depth")
+    if published:
+        about = json.loads(PUBLISHED.read_bytes())
+        credit = f"Grey: other models on other prompts, from {about['source']}."
+        for index, (name, lengths) in enumerate(about["curves_by_depth"].items()):
+            look: dict[str, Any] = {"color": FAINT, "lw": 0.7 * canvas.unit, "ls": DASHES[index % len(DASHES)]}
+            (key[name],) = axes.plot(range(1, len(lengths) + 1), lengths, marker="1234"[index % 4], **look)
+            named = {"run": about["source"], "drafter": name}
+            rows += [{**named, "depth": at, "acceptance_length": one} for at, one in enumerate(lengths, start=1)]
+    top, depths = max(axes.get_ylim()[1], 2.1), [row["depth"] for row in rows]
+    ideal = [min(depths) - 0.2, max(depths) + 0.2]
+    (key["ideal"],) = axes.plot(ideal, [depth + 1 for depth in ideal], color=INK, lw=0.6 * canvas.unit)
+    axes.set(xlabel="Draft depth", ylabel=LENGTH, ylim=(1, max(top, min(depths) + 1.2)))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    explanation = f"{MEANING} Bands are 95% intervals over prompts. The ideal line, depth + 1, accepts every draft."
+    title = "Acceptance length against depth"
+    return canvas.chart(axes, "acceptance_length", title, explanation, results, rows, key, credit=credit)
+
+
+def speedup(canvas: Canvas, overlay: Overlay) -> Chart | None:
+    results = [one for one in overlay.by_depth if one["speedup"] is not None]
+    if not (results := results or [one for one in overlay.plain if one["depth"] == 0 and not overlay.by_depth]):
+        return None
+    title = f"{speed_word(results).capitalize()} speedup"
+    explanation = "Tokens per second after the prompt pass, relative to plain decoding in the same run."
+    best = [best_of(own) for own in by_series(results).values()]
+    names = ("tokens_per_second", "speedup", "speedup_estimated")
+    rows = [{**one.key, **{name: one[name] for name in names}, "best": one in best} for one in results]
+    if len({one["depth"] for one in results}) < 2:
+        axes = _bars(canvas, results, "speedup", "{:.2f}x", f"{title} over plain decoding")
+        return canvas.chart(axes, "speedup", title, explanation, results, rows, {}, timed=True)
+    (axes,) = canvas.axes()
+    for series, own in by_series(results).items():
+        canvas.line(axes, series, [one["depth"] for one in own], [one["speedup"] for one in own])
+    ring: dict[str, Any] = {"marker": "o", "ms": 8 * canvas.unit, "mfc": "none", "mew": 0.7 * canvas.unit}
+    ring |= {"ls": "", "color": INK}
+    axes.plot(*zip(*((one["depth"], one["speedup"]) for one in best if one), strict=True), **ring, zorder=4)
+    key = _speed_key(canvas, results) | {
+        "best depth": Line2D([], [], **ring),
+        "plain": axes.axhline(1, **canvas.guide()),
+    }
+    axes.set(xlabel="Draft depth", ylabel=title if len(title) < 20 else "Speedup")
+    axes.margins(y=0.1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter("{x:.3g}x")
+    return canvas.chart(axes, "speedup", f"{title} against depth", explanation, results, rows, key, timed=True)
+
+
+def drafting_cost(canvas: Canvas, overlay: Overlay) -> Chart | None:
+    costs = {}
+    for one in overlay.by_depth:
+        if one["speedup"] and one["draft_seconds_per_round"]:
+            plain_step = one["speedup"] / one["tokens_per_second"]
+            costs[one] = one["draft_seconds_per_round"] / plain_step
+    if not (results := list(costs)):
+        return None
+    (axes,) = canvas.axes()
+    for series, own in by_series(results).items():
+        canvas.line(axes, series, [costs[one] for one in own], [one["acceptance_length"] for one in own])
+    word = speed_word(results).capitalize()
+    axes.set(xscale="log", ylabel=LENGTH, xlabel=canvas.wrapped(f"{word} drafting time a round, in plain steps", 0.9))
+    axes.set_ylim(bottom=1)
+    low, high = axes.get_xlim()
+    axes.set_xlim(min(low, high / 30), max(high, min(1.2, 30 * low)))  # room for two labelled ticks
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    rows = [
+        length_row(one.key, one) | {"drafting_cost": costs[one], "cost_estimated": one["speedup_estimated"]}
+        for one in results
+    ]
+    explanation = "Each point is a depth, and deeper ones lie higher. Up and to the left is better."
+    title = "Acceptance against the cost of drafting"
+    return canvas.chart(
+        axes, "drafting_cost", title, explanation, results, rows, _speed_key(canvas, results), timed=True
+    )
+
+
+def _speed_name(one: Result, results: Sequence[Result]) -> str:
+    """Where estimates stand beside measurements, each estimate is marked."""
+    return one.series.name + ", est." * (one["speedup_estimated"] and speed_word(results) != "estimated")
+
+
+def _speed_key(canvas: Canvas, results: Sequence[Result]) -> dict[str, Any]:
+    return {_speed_name(one, results): Line2D([], [], **canvas.line_style(one.series)) for one in results}
+
+
+def _bars(canvas: Canvas, results: Sequence[Result], field: str, template: str, label: str) -> Axes:
+    (axes,), reach = canvas.axes(height=len(results) / 7), 1.0
+    for index, one in enumerate(results):
+        value, ends = one[field] or 0, one.row.get(f"{field}_ci95")
+        axes.barh(index, value, height=0.62, **canvas.bar_style(one.series))
+        if ends:
+            axes.plot(ends, [index] * 2, color=INK, marker="|", lw=0.8 * canvas.unit)
+        tip = max(value, *(ends or [0]))
+        backed = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+        text = template.format(value) if value else "no rounds"
+        axes.annotate(text, (tip, index), (4 * canvas.unit, 0), textcoords="offset points", va="center", bbox=backed)
+        reach = max(reach, tip)
+    names = [_speed_name(one, results) if field == "speedup" else one.series.name for one in results]
+    axes.axvline(1, **canvas.guide())
+    axes.set_yticks(range(len(results)), [canvas.wrapped(one_line(name, 60), 0.3) for name in names])
+    axes.set(xlim=(0, 1.22 * reach), ylim=(len(results) - 0.4, -0.6), xlabel=canvas.wrapped(label, 0.72))
+    axes.grid(False)
+    return axes

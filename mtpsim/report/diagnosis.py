@@ -1,0 +1,70 @@
+"""Where a drafter loses: its drafts and rounds, counted by what the target was writing."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from mtpsim.files import digest
+from mtpsim.results.intervals import Sums, by_prompt
+from mtpsim.results.records import Output
+
+CONFIDENCE_EDGES = (0.0, 0.3, 0.5, 0.7, 0.9, 0.99, 1.0)
+CONFIDENCE_BANDS = [f"{100 * low:g}-{100 * high:g}%" for low, high in pairwise(CONFIDENCE_EDGES)]
+KINDS = ("word start", "rest of a word", "number", "punctuation", "white space", "end of answer")
+NOVELTIES = ("repeats the context", "new")
+
+
+def kind_of(piece: str, before: str) -> str:
+    if piece.isspace():
+        return "white space"
+    if piece.strip().isdigit():
+        return "number"
+    if piece and not any(character.isalnum() for character in piece):
+        return "punctuation"
+    # An empty piece is the start of a character that spans several tokens.
+    return "rest of a word" if not piece or (piece[0].isalnum() and before[-1:].isalpha()) else "word start"
+
+
+class Diagnosis:
+    """For one drafter, depth and temperature. A draft is tested if all before it in its round were accepted."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str | int, list[tuple[str, int, int]]] = defaultdict(list)
+        self.misses: Counter[tuple[str, str]] = Counter()  # (drafted, the target's)
+
+    def add(self, output: Output) -> None:
+        tops: Counter[str | int] = Counter()
+        bottoms: Counter[str | int] = Counter()
+        at = 1
+        for one, rejected in zip(output.rounds, output.rejected, strict=True):
+            octave = (output.prompt_tokens + at).bit_length() - 1
+            tops[octave] += len(one.tokens)
+            bottoms[octave] += 1
+            for step in range(one.accepted + (rejected is not None)):
+                for group in _groups(output, at + step):
+                    tops[group] += step < one.accepted
+                    bottoms[group] += 1
+            if rejected is not None:
+                self.misses[rejected, output.pieces[at + one.accepted]] += 1
+            at += len(one.tokens)
+        prompt = digest(output.prompt)
+        for key, bottom in bottoms.items():
+            self._parts[key].append((prompt, tops[key], bottom))
+
+    def drafts(self, group: str) -> Sums:
+        """Accepted and tested drafts, where the target's token was in this confidence band, kind or novelty."""
+        return by_prompt(self._parts.get(group, []))
+
+    def by_context(self) -> dict[int, Sums]:
+        """Tokens and rounds, by the power of two at or below the length of the text before the round."""
+        octaves = sorted(key for key in self._parts if isinstance(key, int))
+        return {2**octave: by_prompt(self._parts[octave]) for octave in octaves}
+
+
+def _groups(output: Output, at: int) -> tuple[str, str, str]:
+    band = CONFIDENCE_BANDS[bisect_right(CONFIDENCE_EDGES[1:-1], output.confidence[at])]
+    piece, before = output.pieces[at], output.pieces[at - 1]
+    ends = output.stop == "end" and at == len(output.pieces) - 1
+    stretch = "".join(output.pieces[max(0, at - 2) : at + 1]).strip()
+    repeats = stretch in output.prompt or stretch in "".join(output.pieces[: max(0, at - 1)])
+    return band, KINDS[-1] if ends else kind_of(piece, before), NOVELTIES[not repeats]

@@ -1,0 +1,156 @@
+"""The rows of one or more runs, sorted into the series that a figure draws."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mtpsim.errors import MtpsimError
+from mtpsim.report import words
+from mtpsim.results.run import Row, Run, combination_of
+from mtpsim.settings import DEFAULT_DEPTH, PLAIN
+
+SWEPT = ("depth", "depths", "temperature", "temperatures")
+
+
+class Series(NamedTuple):
+    """One drafter in one group of runs."""
+
+    drafter: str
+    group: int
+    label: str  # the group's; empty if there is only one
+
+    @property
+    def name(self) -> str:
+        return words.one_line(f"{self.drafter} ({self.label})" if self.label else self.drafter)
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    series: Series
+    run: Run
+    row: Row
+
+    def __getitem__(self, name: str) -> Any:
+        return self.row[name]
+
+    @property
+    def key(self) -> Row:
+        """The columns that name it in a CSV file."""
+        return {"run": self.series.label or self.run.name, **combination_of(self.row)._asdict()}
+
+
+class Overlay:
+    """Runs that differ only in their drafters, depths or temperatures form one group, as if they were one sweep.
+
+    `depth` and `temperature` are the focus: what a figure shows when it has room for only one.
+    """
+
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        labels: Sequence[str] | None = None,
+        depth: int | None = None,
+        temperature: float | None = None,
+    ) -> None:
+        if labels is not None and (len(set(labels)) != len(runs) or len(labels) != len(runs) or not all(labels)):
+            raise MtpsimError(f"--labels does not fit {words.counted(len(runs), 'run')}; give each its own label")
+        groups = _grouped(runs) if labels is None else [[run] for run in runs]
+        results: dict[tuple[Any, ...], Result] = {}
+        for index, (group, label) in enumerate(zip(groups, labels or _labels(groups), strict=True)):
+            for run in group:
+                for row in run.results:  # every run has a plain row; a group keeps its first
+                    result = Result(Series(row["drafter"], index, label), run, row)
+                    results.setdefault((index, *combination_of(row)), result)
+        order = list(dict.fromkeys(one.series for one in results.values()))
+        self.results = sorted(
+            results.values(), key=lambda one: (one["temperature"], order.index(one.series), one["depth"])
+        )
+        self.runs = list(runs)
+        self.drafting = [one for one in self.results if one["depth"] and one["rounds"]]
+        self.temperature = _focus("temperature", temperature, self.drafting or self.results, lambda value: -value)
+        self.by_depth = [one for one in self.drafting if one["temperature"] == self.temperature]
+        self.depth = _focus("depth", depth, self.by_depth or self.results, lambda at: (at == DEFAULT_DEPTH, at))
+        self.by_temperature = [one for one in self.drafting if one["depth"] == self.depth]
+        self.focused = [one for one in self.by_depth if one["depth"] == self.depth]
+        self.plain = [one for one in self.results if (one["drafter"], one["temperature"]) == (PLAIN, self.temperature)]
+
+
+def by_series(results: Iterable[Result]) -> dict[Series, list[Result]]:
+    series: dict[Series, list[Result]] = {}
+    for one in results:
+        series.setdefault(one.series, []).append(one)
+    return series
+
+
+def by_group(results: Iterable[Result]) -> list[list[Result]]:
+    groups: dict[int, list[Result]] = {}
+    for one in results:
+        groups.setdefault(one.series.group, []).append(one)
+    return list(groups.values())
+
+
+def describe(results: Iterable[Result], timed: bool = False) -> list[str]:
+    """The model, prompts and settings behind some results, and the hardware if they are `timed`."""
+    lines = []
+    for own in by_group(results):
+        run, label = own[0].run, words.one_line(own[0].series.label)
+        settings = words.describe_settings(run, [one["depth"] for one in own], [one["temperature"] for one in own])
+        lines += [f"{label}: {settings}" if label else settings, *[words.describe_hardware(run)] * timed]
+    return lines
+
+
+def speed_word(results: Iterable[Result]) -> str:
+    estimated = {one["speedup_estimated"] for one in results}
+    return "estimated" if estimated == {True} else "measured or estimated" if True in estimated else "measured"
+
+
+def _focus(name: str, asked: Any, results: Sequence[Result], preference: Callable[[Any], Any]) -> Any:
+    counts = Counter(one[name] for one in results)
+    if asked is None:
+        return max(counts, key=lambda value: (counts[value], preference(value)))
+    if asked not in counts:
+        present = ", ".join(f"{value:g}" for value in sorted(counts))
+        raise MtpsimError(f"the runs have nothing at --{name} {asked}; choose from {present}")
+    return asked
+
+
+def _grouped(runs: Sequence[Run]) -> list[list[Run]]:
+    groups: list[list[Run]] = []
+    for run in runs:
+        group = next((own for own in groups if all(_one_sweep(run, other) for other in own)), None)
+        if group is None:
+            groups.append([run])
+        else:
+            group.append(run)
+    return groups
+
+
+def _one_sweep(first: Run, second: Run) -> bool:
+    def fixed(run: Run) -> list[Any]:
+        request = run.about["request"]
+        settings = {name: value for name, value in request["settings"].items() if name not in SWEPT}
+        return [{**request, "settings": settings, "drafters": None}, run.about["machine"]]
+
+    ours, theirs = ({one["name"]: one for one in run.about["request"]["drafters"]} for run in (first, second))
+    cells = [{combination_of(row) for row in run.results if row["depth"]} for run in (first, second)]
+    same_drafters = all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
+    return fixed(first) == fixed(second) and same_drafters and not cells[0] & cells[1]
+
+
+def _labels(groups: list[list[Run]]) -> list[str]:
+    """The first thing that tells all the groups apart."""
+    if len(groups) == 1:
+        return [""]
+    ways: list[Callable[[Run], str]] = [
+        words.model_name,
+        lambda run: run.about["prompt_source"] or "",
+        lambda run: "replayed" if run.replayed else "live",
+        lambda run: run.name,
+        lambda run: str(run.folder),
+    ]
+    for way in ways:
+        labels = [way(group[0]) for group in groups]
+        if all(labels) and len(set(labels)) == len(labels):
+            return labels
+    raise MtpsimError("a run is given twice; give each once")

@@ -1,0 +1,74 @@
+"""report.html: one file that loads nothing from elsewhere."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from mtpsim import __version__
+from mtpsim.report.canvas import Chart
+from mtpsim.report.diagnosis import Diagnosis
+from mtpsim.report.findings import findings, reasons
+from mtpsim.report.overlay import Overlay, Result, describe
+from mtpsim.report.tables import Table
+from mtpsim.report.words import describe_temperatures, model_name
+from mtpsim.results.records import Output
+
+
+class Viewer:
+    """Every output, in the compact form that viewer.js draws. Methods that gave the same answer share it."""
+
+    def __init__(self) -> None:
+        self._prompts: dict[tuple[str, str | None], int] = {}
+        self._answers: dict[tuple[tuple[str, ...], tuple[int, ...], bool], int] = {}
+        self._outputs: dict[Result, list[Any]] = {}
+
+    def add(self, result: Result, output: Output) -> None:
+        prompt = self._prompts.setdefault((output.prompt, output.category), len(self._prompts))
+        text = tuple(output.pieces), tuple(round(100 * one) for one in output.confidence), output.loops
+        lengths = [len(one.tokens) for one in output.rounds]
+        entry = [prompt, self._answers.setdefault(text, len(self._answers)), lengths, output.rejected]
+        self._outputs.setdefault(result, []).append(entry)
+
+    def data(self, overlay: Overlay) -> dict[str, Any] | None:
+        if not (shown := [one for one in overlay.results if one in self._outputs]):
+            return None
+        methods = [
+            {
+                "name": f"{one.series.name}, depth {one['depth']}, {describe_temperatures([one['temperature']])}",
+                "outputs": self._outputs[one],
+            }
+            for one in shown
+        ]
+        first = next((index for index, one in enumerate(shown) if one in overlay.focused), 0)
+        return {"prompts": list(self._prompts), "answers": list(self._answers), "methods": methods, "first": first}
+
+
+def render_page(
+    overlay: Overlay,
+    charts: Sequence[Chart],
+    drawings: Mapping[str, bytes],
+    tables: Sequence[Table],
+    diagnosis_tables: Sequence[Table],
+    diagnoses: Mapping[Result, Diagnosis],
+    viewer: Viewer,
+) -> bytes:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    page = environment.get_template("report.html").render(
+        models=", ".join(dict.fromkeys(map(model_name, overlay.runs))),
+        settings=describe(overlay.results, timed=True),
+        findings=findings(overlay),
+        charts=charts,
+        drawings={name: base64.b64encode(svg).decode() for name, svg in drawings.items()},
+        tables=tables,
+        reasons=reasons(diagnoses),
+        diagnosis_tables=diagnosis_tables,
+        viewer=viewer.data(overlay),
+        version=__version__,
+    )
+    return page.encode(errors="replace")

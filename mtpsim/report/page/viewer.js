@@ -1,0 +1,62 @@
+"use strict";
+// Text only ever enters the page through textContent.
+const data = JSON.parse(document.getElementById("data").textContent);
+const [method, order, list, tip] = ["method", "order", "list", "tip"].map((id) => document.getElementById(id));
+
+function add(parent, tag, text = "", className = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+}
+
+function acceptanceLength(lengths) {
+  return lengths.reduce((total, length) => total + length, 0) / lengths.length;
+}
+
+function drawAnswer(parent, pieces, confidence, lengths, rejected) {
+  let at = 0;
+  function token(kind, story) {
+    const span = add(parent, "span", pieces[at], kind);
+    span.classList.toggle("line-break", pieces[at].startsWith("\n"));
+    span.dataset.tip = `${story}\nThe target wrote ${JSON.stringify(pieces[at])}\nIts confidence: ${confidence[at]}%`;
+    at += 1;
+  }
+  token("own", "From the prompt pass");
+  lengths.forEach((length, round) => {
+    for (let draft = 1; draft < length; draft += 1) token("accepted", `Draft ${draft} was accepted`);
+    if (rejected[round] === null) token("own", "No draft was rejected here");
+    else token("corrected", `Rejected draft: ${JSON.stringify(rejected[round])}`);
+  });
+}
+
+function draw() {
+  const outputs = data.methods[method.value].outputs.map((output, index) => [index + 1, ...output]);
+  outputs.sort((a, b) => order.value * ((acceptanceLength(a[3]) || 0) - (acceptanceLength(b[3]) || 0)));
+  const articles = document.createDocumentFragment();
+  for (const [number, prompt, answer, lengths, rejected] of outputs) {
+    const [text, category] = data.prompts[prompt];
+    const [pieces, confidence, loops] = data.answers[answer];
+    const article = add(articles, "article");
+    const length = lengths.length ? `acceptance length ${acceptanceLength(lengths).toFixed(2)}` : "no rounds";
+    add(article, "strong", `Prompt ${number}${category ? ` (${category})` : ""}: ${length}`);
+    if (loops) add(article, "strong", ", loops", "loops");
+    if (text.length > 200) {
+      const whole = add(article, "details");
+      add(whole, "summary", `${Array.from(text).slice(0, 160).join("")}\u2026`);
+      add(whole, "div", text, "prompt");
+    } else add(article, "p", text, "prompt note");
+    drawAnswer(add(article, "div", "", "answer"), pieces, confidence, lengths, rejected);
+  }
+  list.replaceChildren(articles);
+}
+
+document.addEventListener("pointerover", ({ target, clientX, clientY }) => {
+  tip.hidden = !target.dataset?.tip;
+  if (tip.hidden) return;
+  Object.assign(tip, { textContent: target.dataset.tip }).style.left = "0";
+  const below = clientY + 20 + tip.offsetHeight < innerHeight;
+  tip.style.left = `${Math.max(0, Math.min(clientX, document.documentElement.clientWidth - tip.offsetWidth))}px`;
+  tip.style.top = `${below ? clientY + 20 : clientY - 12 - tip.offsetHeight}px`;
+});
+data.methods.forEach(({ name }, index) => method.add(new Option(name, index)));
+method.value = data.first;
+method.onchange = order.onchange = draw;
+draw();

@@ -1,0 +1,66 @@
+"""95% bootstrap intervals over prompts, for a pooled ratio and for the paired difference of two."""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from statistics import NormalDist
+
+import numpy as np
+
+RESAMPLES, AT_ONCE = 4000, 250
+
+Sums = dict[str, tuple[int, int]]  # for each prompt, a ratio's numerator and denominator
+
+
+def by_prompt(parts: Iterable[tuple[str, int, int]]) -> Sums:
+    """Copies of a prompt are not independent, so they are drawn as one."""
+    sums: Sums = {}
+    for prompt, top, bottom in parts:
+        if bottom:
+            tops, bottoms = sums.get(prompt, (0, 0))
+            sums[prompt] = tops + top, bottoms + bottom
+    return sums
+
+
+def pooled(sums: Sums) -> float | None:
+    return sum(top for top, _ in sums.values()) / sum(bottom for _, bottom in sums.values()) if sums else None
+
+
+def interval(sums: Sums) -> list[float] | None:
+    if len(sums) < 2:
+        return None
+    tops, bottoms = _resampled([sums[prompt] for prompt in sorted(sums)])
+    return _ends(tops / bottoms, len(sums))
+
+
+def paired_interval(first: Sums, second: Sums) -> list[float] | None:
+    """For `pooled(first) - pooled(second)`. Each resample takes the same prompts from both."""
+    prompts = sorted(first.keys() | second.keys())
+    if min(len(first), len(second)) < 2:
+        return None
+    totals = _resampled([(*first.get(prompt, (0, 0)), *second.get(prompt, (0, 0))) for prompt in prompts])
+    totals = totals[:, (totals[1] > 0) & (totals[3] > 0)]  # a sampled answer may have no rounds on one side
+    return _ends(totals[0] / totals[1] - totals[2] / totals[3], len(prompts))
+
+
+def _resampled(rows: list[tuple[int, ...]]) -> np.ndarray:
+    """[columns, RESAMPLES]: each column's total in each resample of the rows."""
+    values = np.array(rows, np.float64)
+    return np.concatenate([np.einsum("rp,pc->rc", counts, values) for counts in _draws(len(rows))]).T
+
+
+@lru_cache(maxsize=8)
+def _draws(count: int) -> list[np.ndarray]:
+    """How often each resample takes each prompt. The same data always gets the same interval."""
+    chance = np.random.default_rng(count)
+    even = np.full(count, 1 / count)
+    return [chance.multinomial(count, even, AT_ONCE).astype(np.uint8) for _ in range(RESAMPLES // AT_ONCE)]
+
+
+def _ends(estimates: np.ndarray, count: int) -> list[float]:
+    """The expanded percentile interval. Plain 2.5% tails are too narrow for a few dozen prompts."""
+    normal, freedom = NormalDist(), count - 1
+    z = normal.inv_cdf(0.975)
+    student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)  # Cornish-Fisher
+    tail = normal.cdf(-student * math.sqrt(count / freedom))
+    return [float(end) for end in np.quantile(estimates, [tail, 1 - tail])]

@@ -1,0 +1,123 @@
+"""A finished run, read from its folder. docs/results.md describes the files."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from mtpsim.errors import MtpsimError, first_line
+from mtpsim.files import read_versioned
+from mtpsim.results.records import Combination, Output, Round
+from mtpsim.results.shapes import check_shapes
+
+FORMAT = 1
+ABOUT, SUMMARY, OUTPUTS, ROUNDS = "run.json", "summary.json", "outputs.jsonl", "rounds.jsonl"
+_OUTPUT_FIELDS, _ROUND_FIELDS = ([one.name for one in fields(record)] for record in (Output, Round))
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    about: dict[str, Any]  # run.json: the request and the machine
+    summary: dict[str, Any]  # summary.json
+    _absolute: Path = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_absolute", self.folder.absolute())  # outputs are read later, perhaps from elsewhere
+
+    @property
+    def name(self) -> str:
+        return self._absolute.resolve().name
+
+    @property
+    def replayed(self) -> bool:
+        return bool(self.about["request"]["mode"] == "replay")
+
+    @property
+    def results(self) -> list[Row]:
+        return list(self.summary["results"])
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        return list(self.read_outputs())
+
+    @property
+    def has_outputs(self) -> bool:
+        """run.json and summary.json may be shared without the large files."""
+        return any((self._absolute / name).exists() for name in (OUTPUTS, ROUNDS))
+
+    def read_outputs(self) -> Iterator[Output]:
+        """One at a time, prompt by prompt. They are checked against the summary."""
+        left = {combination_of(row): [row["prompts"], row["rounds"]] for row in self.results}
+        try:
+            rounds = _read_lines(self._absolute / ROUNDS)
+            for line in _read_lines(self._absolute / OUTPUTS):
+                own = list(islice(rounds, line["rounds"]))
+                output = output_from(line, own)
+                strays = any(
+                    (one["prompt_index"], one["drafter"]) != (output.prompt_index, output.drafter) for one in own
+                )
+                if strays or [token for one in output.rounds for token in one.tokens] != output.token_ids[1:]:
+                    raise ValueError(f"{ROUNDS} does not match {OUTPUTS}")
+                left[output.combination][0] -= 1
+                left[output.combination][1] -= len(own)
+                yield output
+            if any(counts != [0, 0] for counts in left.values()):
+                raise ValueError(f"{OUTPUTS} does not match {SUMMARY}")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise damaged(self.folder, error) from error
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """The finished run in a folder that `compare`, `sweep` or `generate` wrote."""
+    path = Path(folder).expanduser()
+    if path.name in (ABOUT, SUMMARY) and path.is_file():
+        path = path.parent
+    if not (path / ABOUT).is_file():
+        inside = sorted(path.glob(f"*/{ABOUT}")) if path.is_dir() else []
+        remedy = (
+            f"give one inside it, such as {inside[-1].parent}" if inside else "give one that compare or sweep wrote"
+        )
+        raise MtpsimError(f"{path} {'is no run folder' if path.exists() else 'does not exist'}; {remedy}")
+    about = read_versioned(path / ABOUT, FORMAT)
+    if not (path / SUMMARY).exists():
+        raise MtpsimError(f"the run in {path} is unfinished; run its command again with --out {path}")
+    summary = read_versioned(path / SUMMARY, FORMAT)
+    try:
+        check_shapes(about, summary)
+    except ValueError as error:
+        raise damaged(path, error) from error
+    return Run(path, about, summary)
+
+
+def damaged(folder: Path, error: Exception) -> MtpsimError:
+    cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
+    return MtpsimError(f"the run in {folder} is damaged: {cause}; restore it, or make it again in another folder")
+
+
+def combination_of(row: Row) -> Combination:
+    return Combination(row["drafter"], row["depth"], row["temperature"])
+
+
+def output_from(line: dict[str, Any], rounds: Iterable[dict[str, Any]]) -> Output:
+    own = {name: line[name] for name in _OUTPUT_FIELDS}
+    own["rounds"] = [Round(*[one[name] for name in _ROUND_FIELDS]) for one in rounds]
+    return Output(**own)
+
+
+def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    with path.open(encoding=encoding) as file:
+        for number, line in enumerate(file, start=1):
+            if line.strip():
+                try:
+                    yield json.loads(line)
+                except json.JSONDecodeError as error:
+                    raise ValueError(f"line {number} of {path.name} is not JSON") from error
