@@ -4,6 +4,7 @@ from tiny import make_head, make_model
 
 from mtpsim import Model
 from mtpsim.cli.main import main
+from mtpsim.drafters.choice import build_drafters
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -55,3 +56,14 @@ def cli(capsys):
         return ending.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def parts(tmp_path_factory):
+    """A target with six tokens, so that every output can be counted, and a drafter of each kind."""
+    folder = tmp_path_factory.mktemp("six_tokens")
+    target = Model(make_model(folder / "target", letters="abc", ends=True, initializer_range=0.1))
+    heads = [make_head(folder / kind, kind, target, vocabulary=4) for kind in ("mtp", "eagle")]
+    small = make_model(folder / "small", seed=3, letters="abc", num_hidden_layers=1, initializer_range=0.1)
+    drafters = build_drafters([*heads, "draft", "lookup"], target, small)
+    return target, dict(zip(["mtp", "eagle", "draft", "lookup"], drafters, strict=True))

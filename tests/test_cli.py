@@ -51,8 +51,9 @@ def test_compare_prints_only_the_summary_on_stdout(cli, model, tmp_path):
 
 def test_compare_on_a_model_without_heads_runs_the_rest_and_says_how_to_train(cli, model, small_folder, caplog):
     status, out, _ = cli("compare", "--model", model.name, "--draft-model", small_folder, "--limit", 1)
-    rows = [line.split()[0] for line in out.splitlines() if line.rstrip().endswith("1/1")]
+    rows = [line.split()[0] for line in out.splitlines() if line.rstrip().endswith(" s")]
     assert (status, rows) == (0, ["plain", "draft", "lookup"])
+    assert "Every greedy output equals plain decoding's" in out
     assert f"mtpsim train --drafter eagle --model {model.name}" in caplog.text
 
 
@@ -91,6 +92,16 @@ def no_long_work(monkeypatch):
         (["compare", "--out", "file/run"], "file is not a folder"),
         (["generate", "a", "--out", "file"], "file is not a folder"),
         (["compare", "--out", "x" * 300], "cannot write"),
+        (["compare", "--every", 0], "--every"),
+        (["sweep", "--depths", "5-1"], "such as 1-5"),
+        (["sweep", "--depths", "1,,2"], "such as 1-5"),
+        (["sweep", "--depths", "1-999999999"], "from 0 to 16"),
+        (["sweep", "--depths", "0"], "no depth that drafts"),
+        (["sweep", "--temperatures", "0,warm"], "such as 0,0.7,1"),
+        (["sweep", "--temperatures", "0,nan"], "--temperatures"),
+        (["sweep", "--drafters", "medusa"], "unknown drafter"),
+        (["sweep", "--out", "file"], "file is not a folder"),
+        (["train", "--out", "h", "--prompts", "humaneval"], "is for measuring"),
         (["compare", "--colour"], "No such option"),
         (["train"], "--out"),
         (["train", "--out", "file"], "file is not a folder"),
@@ -163,8 +174,8 @@ def test_a_model_that_cannot_be_had_gets_one_line(tmp_path, up, cause):
     assert cause in done.stderr
 
 
-def test_help_and_charts_need_no_torch():
-    program = "import sys, mtpsim.cli.main, mtpsim.report.charts; sys.exit('torch' in sys.modules)"
+def test_help_loads_nothing_heavy():
+    program = "import sys, mtpsim.cli.main; sys.exit(bool({'torch', 'numpy', 'matplotlib'} & sys.modules.keys()))"
     assert subprocess.call([sys.executable, "-c", program]) == 0
 
 

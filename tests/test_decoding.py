@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from tiny import LETTERS, Scripted, make_model, naive_greedy
 
 from mtpsim import Context, Draft, Model, MtpsimError, compare, generate
 from mtpsim.drafters.lookup import LookupDrafter
-from mtpsim.results.metrics import acceptance
+from mtpsim.results.metrics import Tally, acceptance
 
 PROMPT = "the cat sat on the mat"
 
@@ -44,11 +45,12 @@ def test_each_round_accepts_just_the_right_drafts_and_stops_at_the_limit(model, 
 
 def test_figures_of_a_worked_example(model, answer):
     output = generate(PROMPT, Scripted(answer, [3, 0, 1, 2]), model=model, depth=3, max_new_tokens=30)
-    figures = acceptance(output.rounds[:4], depth=3)
+    figures = acceptance([Tally.of(replace(output, rounds=output.rounds[:4]))])
     assert (figures["rounds"], figures["tokens"]) == (4, 10)
     assert (figures["acceptance_length"], figures["acceptance_rate"]) == (2.5, 0.5)
     assert figures["position_acceptance"] == [0.75, 0.5, 0.25]
     assert figures["conditional_acceptance"] == [0.75, 2 / 3, 0.5]
+    assert figures["round_length_histogram"] == [1, 1, 1, 1]
 
 
 def test_a_round_without_drafts_still_counts(model, answer):
@@ -58,7 +60,7 @@ def test_a_round_without_drafts_still_counts(model, answer):
             return drafts if self.round % 2 else []
 
     output = generate(PROMPT, EverySecondRound(answer), model=model, depth=2, max_new_tokens=9)
-    figures = acceptance(output.rounds, depth=2)
+    figures = acceptance([Tally.of(output)])
     assert (figures["rounds"], figures["acceptance_length"], figures["acceptance_rate"]) == (4, 2, 1)
 
 
@@ -100,7 +102,7 @@ def test_a_draft_model_with_a_shorter_window_stops_drafting(model, answer, tmp_p
 def test_a_model_that_drafts_for_itself_is_always_right(model, sampling):
     output = generate(PROMPT, "draft", model=model, draft_model=model, max_new_tokens=60, seed=1, **sampling)
     assert len(output.rounds) > 2
-    assert acceptance(output.rounds, depth=5)["acceptance_rate"] == 1
+    assert acceptance([Tally.of(output)])["acceptance_rate"] == 1
 
 
 def test_a_draft_model_forgets_its_rejected_drafts(model, small_folder):

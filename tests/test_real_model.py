@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import stock
+from tiny import rounds_of, stock
 
-from mtpsim import Model, compare
+from mtpsim import Model, compare, sweep
 
 pytestmark = pytest.mark.real
 ROOT = Path(__file__).parent.parent
@@ -22,6 +22,9 @@ def test_every_drafter_helps_and_gives_transformers_own_tokens():
     lengths = {row["drafter"]: row["acceptance_length"] for row in run.results}
     assert lengths["plain"] == 1 < lengths["lookup"]
     assert min(lengths["mtp"], lengths["eagle"], lengths["draft"]) > 1.5
+
+    replayed = sweep(prompts=[prompt], model=model, depths=5, max_new_tokens=48)
+    assert [rounds_of(output) for output in replayed.outputs] == [rounds_of(output) for output in run.outputs]
 
 
 @pytest.mark.parametrize("page", ["docs/python.md", "docs/drafters.md"])

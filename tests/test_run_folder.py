@@ -3,16 +3,14 @@ import json
 
 import pytest
 from matplotlib.image import imread
-from tiny import make_model
+from tiny import make_model, snapshot
 
-from mtpsim import MtpsimError, Prompt, compare, generate, runs
+from mtpsim import MtpsimError, Prompt, compare, generate, load_run
+from mtpsim.decoding.loop import Decoder
 from mtpsim.files import owning, write_bytes
+from mtpsim.jobs import live
 
 PROMPTS = [Prompt("the cat sat", "chat"), "abc abc abc", "1, 2, 3"]
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_the_summary_follows_from_the_rounds_on_disk(model, heads, tmp_path):
@@ -20,6 +18,7 @@ def test_the_summary_follows_from_the_rounds_on_disk(model, heads, tmp_path):
     assert run.folder.parent.resolve() == tmp_path / "runs"
     summary = json.loads((run.folder / "summary.json").read_text())
     assert summary == run.summary
+    assert load_run(run.folder) == run
     assert [(row["drafter"], row["depth"]) for row in run.results] == [
         ("plain", 0),
         ("mtp:mtp", 3),
@@ -45,9 +44,9 @@ def test_the_summary_follows_from_the_rounds_on_disk(model, heads, tmp_path):
 
 
 def test_methods_take_turns_at_going_first(model, monkeypatch):
-    order, real = [], runs.Decoder.decode
-    monkeypatch.setattr(runs._Job, "warm_up", lambda self: None)
-    monkeypatch.setattr(runs.Decoder, "decode", lambda self, d, *_: order.append(d and d.name) or real(self, d))
+    order, real = [], Decoder.decode
+    monkeypatch.setattr(live, "_warm_up", lambda plan: None)
+    monkeypatch.setattr(Decoder, "decode", lambda self, d, *rest: order.append(d and d.name) or real(self, d, *rest))
     compare(["lookup"], PROMPTS, model=model, max_new_tokens=3)
     assert order == [None, "lookup", "lookup", None, None, "lookup"]
 
@@ -79,15 +78,15 @@ def test_a_folder_of_other_files_is_left_alone(model, tmp_path):
 
 def test_a_killed_run_goes_on_with_the_prompts_that_are_left(model, monkeypatch):
     options = {"drafters": ["lookup"], "prompts": PROMPTS, "model": model, "temperature": 1.0}
-    whole, decoded, real = compare(**options), [], runs._Job.decode
+    whole, decoded, real = compare(**options), [], live._decode
 
-    def dying(self, index):
+    def dying(plan, index, listener):
         decoded.append(index)
         if decoded == [0, 1, 2]:
             raise KeyboardInterrupt
-        return real(self, index)
+        return real(plan, index, listener)
 
-    monkeypatch.setattr(runs._Job, "decode", dying)
+    monkeypatch.setattr(live, "_decode", dying)
     with pytest.raises(KeyboardInterrupt):
         compare(**options, out="run")
     with monkeypatch.context() as elsewhere:

@@ -23,16 +23,6 @@ PROMPT = [0, 3, 4, 5, 3, 3, 5, 4, 2]
 WARM, CUT = {"temperature": 1.3}, {"temperature": 0.8, "top_k": 4, "top_p": 0.9}
 
 
-@pytest.fixture(scope="module")
-def parts(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("six_tokens")
-    target = Model(make_model(folder / "target", letters="abc", ends=True, initializer_range=0.1))
-    heads = [make_head(folder / kind, kind, target, vocabulary=4) for kind in ("mtp", "eagle")]
-    small = make_model(folder / "small", seed=3, letters="abc", num_hidden_layers=1, initializer_range=0.1)
-    drafters = build_drafters([*heads, "draft", "lookup"], target, small)
-    return target, dict(zip(["mtp", "eagle", "draft", "lookup"], drafters, strict=True))
-
-
 def stock_distribution(logits, settings):
     scores = TemperatureLogitsWarper(settings.temperature)(None, logits.double())
     if settings.top_k:
@@ -54,8 +44,8 @@ def exact_chances(target, settings):
 def p_value(target, drafter, **options):
     settings = Settings(max_new_tokens=LENGTH, **options)
     chances = exact_chances(target, settings)
-    decoder = Decoder(target, PROMPT, settings)
-    seen = Counter(tuple(decoder.decode(drafter, repeat=n).token_ids) for n in range(SAMPLES))
+    decoder = Decoder(target, PROMPT, LENGTH)
+    seen = Counter(tuple(decoder.decode(drafter, settings, repeat=n).token_ids) for n in range(SAMPLES))
     if seen.keys() - chances.keys():
         return 0.0
     cells = np.array([(seen[text], SAMPLES * chance) for text, chance in chances.items()])

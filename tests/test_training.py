@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import make_model
+from tiny import Killed, kill_at, make_model
 
 from mtpsim import Model, MtpsimError, generate, train
 from mtpsim.decoding.loop import Decoder
@@ -38,22 +38,6 @@ def learnable(tmp_path_factory):
     return Model(folder)
 
 
-class Killed(BaseException):
-    pass
-
-
-def kill_at(monkeypatch, owner, name, call):
-    real, calls = getattr(owner, name), []
-
-    def dying(*arguments):
-        calls.append(1)
-        if len(calls) == call:
-            raise Killed
-        return real(*arguments)
-
-    monkeypatch.setattr(owner, name, dying)
-
-
 @pytest.mark.parametrize("kind", ["mtp", "eagle"])
 def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_path, kind):
     record = train(kind, "head", model=learnable, tokens=15_000, epochs=2)
@@ -66,8 +50,8 @@ def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_
     for talk in held_out:
         edges = np.flatnonzero(np.diff(np.r_[0, talk.roles == ANSWERED, 0]))
         for first, end in edges.reshape(-1, 2):
-            decoder = Decoder(learnable, talk.tokens[:first].tolist(), Settings(max_new_tokens=end - first))
-            decoded = decoder.decode(HeadDrafter(kind, stored, learnable))
+            decoder = Decoder(learnable, talk.tokens[:first].tolist(), int(end - first))
+            decoded = decoder.decode(HeadDrafter(kind, stored, learnable), Settings(max_new_tokens=end - first))
             tokens, rounds = tokens + len(decoded.token_ids) - 1, rounds + len(decoded.rounds)
     assert record["held_out_acceptance_length"] == pytest.approx(tokens / rounds, rel=0.02)
 

@@ -106,3 +106,28 @@ class Scripted:
 
 def random_logits(seed, *shape):
     return np.random.default_rng(seed).normal(0, 2, shape).astype(np.float32)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_at(monkeypatch, owner, name, call):
+    real, calls = getattr(owner, name), []
+
+    def dying(*arguments):
+        calls.append(1)
+        if len(calls) == call:
+            raise Killed
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, dying)
+
+
+def rounds_of(output):
+    """All that a replay can know of each round."""
+    return [(tuple(one.tokens), one.proposed, one.rejected) for one in output.rounds]

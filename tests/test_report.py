@@ -1,0 +1,229 @@
+import csv
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from made_up import make_run, output
+from matplotlib.image import imread
+from tiny import Killed, kill_at, snapshot
+
+from mtpsim import MtpsimError, load_run, write_report
+from mtpsim.report import depth_figures, destination
+from mtpsim.report.canvas import Canvas
+from mtpsim.report.diagnosis import Diagnosis
+from mtpsim.report.findings import findings
+from mtpsim.report.overlay import Overlay
+
+FIGURES = [
+    *("acceptance_length", "speedup", "position_acceptance", "round_lengths", "categories", "temperature"),
+    *("context_length", "drafting_cost", "confidence"),
+]
+HOSTILE = '=1+1 $\\bad{$ <img src=x onerror="alert(1)"></script> a|b & 50% #_^~[x]\x00\n'
+
+
+def rows_of(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def drawn(tmp_path_factory):
+    """By the real program, which must not load torch."""
+    run = make_run(tmp_path_factory.mktemp("drawn") / "run", temperatures=(0.0, 1.0))
+    program = "import sys, atexit, os; atexit.register(lambda: 'torch' in sys.modules and os._exit(9)); import mtpsim.__main__"
+    subprocess.run([sys.executable, "-c", program, "report", run.folder, "--published"], check=True)
+    return run, run.folder / "report"
+
+
+@pytest.mark.parametrize("name", FIGURES)
+def test_every_figure_comes_in_three_formats_with_its_data_and_caption(drawn, name):
+    folder = drawn[1]
+    image = imread(folder / f"{name}.png")
+    assert (image.shape[1], image.std() > 0.05) == (990, True)
+    assert ElementTree.parse(folder / f"{name}.svg").getroot().tag.endswith("svg")
+    assert b"/Type3" not in (folder / f"{name}.pdf").read_bytes()
+    assert {"mtp", "lookup"} <= {row["drafter"] for row in rows_of(folder / f"{name}.csv")}
+    assert "tiny, 8 prompts of questions.jsonl, up to 40 new tokens" in (folder / f"{name}.txt").read_text()
+
+
+def test_the_data_of_a_figure_is_the_summarys(drawn):
+    run, folder = drawn
+    greedy = [row for row in run.results if row["depth"] and not row["temperature"]]
+    ours, published = rows_of(folder / "acceptance_length.csv")[:6], rows_of(folder / "acceptance_length.csv")[6:]
+    assert [[float(row[name]) for name in ("acceptance_length", "ci95_low", "ci95_high")] for row in ours] == [
+        [row["acceptance_length"], *row["acceptance_length_ci95"]] for row in greedy
+    ]
+    assert len(published) == 32
+    assert "SemiAnalysisAI/InferenceX" in (folder / "acceptance_length.txt").read_text()
+    best = [(row["drafter"], int(row["depth"])) for row in rows_of(folder / "speedup.csv") if row["best"] == "True"]
+    assert best == [(row["drafter"], row["depth"]) for row in run.summary["best_depths"][:2]]
+    assert [float(row["drafting_cost"]) for row in rows_of(folder / "drafting_cost.csv")] == pytest.approx([0.1, 0.2, 0.3] * 2)
+    by_context = [row for row in rows_of(folder / "context_length.csv") if row["drafter"] == "mtp"]
+    tokens = sum(int(row["rounds"]) * float(row["acceptance_length"]) for row in by_context)
+    assert tokens == pytest.approx(greedy[2]["tokens"])
+
+
+def test_the_lines_drawn_are_the_data_and_a_drafter_keeps_its_look(tmp_path):
+    looks = []
+    for name, chances in (("a", {"mtp": 0.7, "mine": 0.5}), ("b", {"mine": 0.4, "lookup": 0.1, "mtp": 0.2})):
+        run = make_run(tmp_path / name, chances)
+        lines = depth_figures.acceptance_length(Canvas("slide", chances), Overlay([run])).figure.axes[0].lines
+        for drafter, line in zip(chances, lines, strict=False):
+            assert list(line.get_ydata()) == [row["acceptance_length"] for row in run.results if row["drafter"] == drafter]
+        looks.append({drafter: (line.get_color(), line.get_marker()) for drafter, line in zip(chances, lines, strict=False)})
+    assert looks[0].items() <= looks[1].items()
+    assert len({marker for _, marker in looks[1].values()}) == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["speedup.txt", "speedup.svg", "speedup.csv", "drafting_cost.svg", "table_results.md", "table_best_depths.tex"]
+)
+def test_a_replayed_speedup_is_marked_as_an_estimate(drawn, name):
+    assert re.search(r"Estimated|est\. speedup|speedup_estimated", (drawn[1] / name).read_text(encoding="utf-8"))
+
+
+def test_runs_that_continue_each_other_are_one_sweep_and_others_are_told_apart(tmp_path):
+    first, deeper = make_run("first", depths=(1, 2)), make_run("deeper", depths=(3,))
+    other, live = make_run("other", model="org/big"), make_run("live", replayed=False)
+
+    def names(*runs, labels=None):
+        return [one.series.name for one in Overlay(runs, labels).by_depth if one["drafter"] == "mtp"]
+
+    assert names(deeper, first) == ["mtp"] * 3
+    assert names(first, other) == ["mtp (tiny)"] * 2 + ["mtp (big)"] * 3
+    assert names(first, deeper, labels=["x", "y"]) == ["mtp (x)", "mtp (x)", "mtp (y)"]
+    folder = write_report([first, live], formats="svg", size="slide")
+    assert (folder.parent, list(folder.glob("*.png"))) == (Path("runs"), [])
+    lines = (folder / "table_results.md").read_text().splitlines()
+    assert all(("est." in line) == ("(replayed)" in line) for line in lines if line.startswith("|"))
+    assert "mtp (replayed), est." in (folder / "speedup.svg").read_text()
+
+
+def test_findings_say_what_is_within_noise_and_what_loops():
+    close = findings(Overlay([make_run("close", {"mtp": 0.5, "eagle": 0.5}, loops=True)]))
+    clear = findings(Overlay([make_run("clear")]))
+    assert any("leads" in one and one.endswith("within noise.") for one in close)
+    assert "8 of 8 outputs loop, which makes drafting easy." in close
+    assert any("mtp leads lookup" in one for one in clear)
+    assert not any("noise" in one or "loop" in one for one in clear)
+
+
+def test_misses_are_counted_where_they_fell():
+    diagnosis = Diagnosis()
+    pieces = ["A", " cat", "s", ",", "7", " cat", "s", ",", "<end>"]
+    diagnosis.add(output([1, 2, 0, 1], depth=2, pieces=pieces, stop="end", confidence=[0.4] * 6 + [1.0] * 3))
+
+    def counts(group):
+        return next(iter(diagnosis.drafts(group).values()), None)
+
+    assert diagnosis.misses == {(" dog", "s"): 2, (" dog", "<end>"): 1}
+    assert [counts(kind) for kind in ("word start", "rest of a word", "punctuation", "number", "end of answer")] == [
+        *[(1, 1), (0, 2), (2, 2), (1, 1), (0, 1)]
+    ]
+    assert [counts(group) for group in ("30-50%", "99-100%", "repeats the context")] == [(3, 4), (1, 3), (1, 1)]
+
+
+def test_text_stays_text(tmp_path):
+    run = make_run("run", {"_" + HOSTILE: 0.5}, category=HOSTILE, prompt=HOSTILE, pieces=[HOSTILE], model=HOSTILE[:14])
+    folder = write_report(run, size="slide")
+    for path in folder.glob("*.svg"):
+        ElementTree.parse(path)
+    assert "_=1+1" in (folder / "round_lengths.svg").read_text(encoding="utf-8")
+    cells = [cell for path in tmp_path.rglob("*.csv") for row in rows_of(path) for cell in row.values()]
+    assert "'" + HOSTILE in cells
+    assert not any(cell.startswith("=") for cell in cells)
+    assert "<img src=x" not in (folder / "report.html").read_text(encoding="utf-8")
+    for path in folder.glob("*.md"):
+        lines = path.read_text(encoding="utf-8").splitlines()[:-2]
+        assert len({len(re.findall(r"(?<!\\)\|", line)) for line in lines}) == 1
+        assert "<img" not in "".join(lines)
+    latex = (folder / "table_categories.tex").read_text(encoding="utf-8")
+    assert r"=1+1 \$\textbackslash{}bad\{\$ \textless{}img" in latex
+    assert r"a\textbar{}b \& 50\% \#\_\textasciicircum{}\textasciitilde{}{[}x{]}" in latex
+    if shutil.which("pdflatex"):
+        tables = "".join(rf"\input{{{path.name}}}\clearpage" for path in folder.glob("*.tex"))
+        (folder / "paper.tex").write_text(rf"\documentclass{{article}}\begin{{document}}{tables}\end{{document}}")
+        subprocess.run(["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"], cwd=folder, check=True)
+
+
+def test_a_report_replaces_its_own_files_and_no_others(tmp_path, monkeypatch):
+    folder = tmp_path / "paper"
+    destination.write_files(folder, {"a.png": b"1", "b.png": b"1", "c.png": b"1"})
+    (folder / "main.tex").write_text("mine")
+    (folder / "c.png").write_text("edited")
+    before = snapshot(folder)
+    for name in ("main.tex", "c.png"):
+        with pytest.raises(MtpsimError, match=f"{name} was edited"):
+            destination.write_files(folder, {"a.png": b"2", name: b"2"})
+    assert snapshot(folder) == before
+    kill_at(monkeypatch, destination, "write_bytes", call=2)
+    with pytest.raises(Killed):
+        destination.write_files(folder, {"a.png": b"2", "d.png": b"2"})
+    destination.write_files(folder, {"a.png": b"3"})
+    assert {path.name: path.read_bytes() for path in folder.glob("*.*[gx]")} == {
+        **{"a.png": b"3", "c.png": b"edited", "main.tex": b"mine"}
+    }
+
+
+def test_the_two_small_files_are_enough_for_most_figures(caplog):
+    run = make_run("run")
+    for name in ("outputs.jsonl", "rounds.jsonl"):
+        (run.folder / name).unlink()
+    drawn = {path.stem for path in write_report("run", formats="svg").glob("*.svg")}
+    assert drawn == set(FIGURES) - {"temperature", "context_length", "confidence"}
+    assert "leaves out" in caplog.text
+
+
+def edit(name, change):
+    path = Path("run", name)
+    record = json.loads(path.read_text())
+    change(record)
+    path.write_text(json.dumps(record))
+
+
+def cut(name, keep):
+    path = Path("run", name)
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:keep]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "damage", "cause"),
+    [
+        (["nowhere"], None, "does not exist"),
+        (["."], None, "give one inside it"),
+        (["run", "run"], None, "given twice"),
+        (["run", "--labels", "a,b"], None, "--labels"),
+        (["run", "--depth", 9], None, "choose from 1, 2, 3"),
+        (["run", "--temperature", 1], None, "choose from 0"),
+        (["run", "--formats", "gif"], None, "choose from png"),
+        (["run", "--size", "poster"], None, "choose from column"),
+        (["run", "--out", "run/run.json"], None, "not a folder"),
+        (["run"], lambda: Path("run/summary.json").unlink(), "unfinished"),
+        (["run"], lambda: edit("summary.json", lambda own: own.update(format=2)), "upgrade"),
+        (["run"], lambda: edit("summary.json", lambda own: own["results"][1].pop("depth")), "results[1].depth"),
+        (["run"], lambda: edit("summary.json", lambda own: own["results"][1].update(depth=2)), "do not fit"),
+        (["run"], lambda: edit("run.json", lambda own: own.update(machine=[])), "run.json: machine"),
+        (["run"], lambda: cut("rounds.jsonl", -1), "does not match"),
+        (["run"], lambda: cut("outputs.jsonl", -1), "does not match"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, arguments, damage, cause):
+    make_run("run", prompts=2)
+    if damage:
+        damage()
+    status, out, err = cli("report", *arguments)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert cause in err
+    assert not Path("run/report").exists()
+
+
+@pytest.mark.parametrize("folder", sorted((Path(__file__).parent / "stored").glob("run-*")), ids=lambda path: path.name)
+def test_runs_stored_by_earlier_releases_open_whole(folder):
+    run = load_run(folder)
+    assert sum(len(one.rounds) for one in run.outputs) == sum(row["rounds"] for row in run.results) > 0
+    assert (write_report(run, "out", formats="svg") / "confidence.svg").exists()
