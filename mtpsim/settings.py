@@ -12,6 +12,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD_KINDS = ("mtp", "eagle")
 DRAFTERS = (*HEAD_KINDS, "draft", "lookup")
+HYBRID = "+lookup"  # after a head's name or folder
 RUNNERS = ("auto", "tuned", "transformers")
 PLAIN = "plain"
 MAX_DEPTH = 16

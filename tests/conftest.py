@@ -65,5 +65,5 @@ def parts(tmp_path_factory):
     target = Model(make_model(folder / "target", letters="abc", ends=True, initializer_range=0.1))
     heads = [make_head(folder / kind, kind, target, vocabulary=4) for kind in ("mtp", "eagle")]
     small = make_model(folder / "small", seed=3, letters="abc", num_hidden_layers=1, initializer_range=0.1)
-    drafters = build_drafters([*heads, "draft", "lookup"], target, small)
-    return target, dict(zip(["mtp", "eagle", "draft", "lookup"], drafters, strict=True))
+    drafters = build_drafters([*heads, "draft", "lookup", f"{heads[0]}+lookup"], target, small)
+    return target, dict(zip(["mtp", "eagle", "draft", "lookup", "mtp+lookup"], drafters, strict=True))

@@ -36,8 +36,8 @@ def assert_same_rounds(drafters, prompts, **options):
 def test_greedy_replay_gives_the_live_rounds(either_runner, heads, small_folder, monkeypatch):
     monkeypatch.setattr(chains, "ROUNDS_AT_ONCE", 11)
     options = {"model": either_runner, "draft_model": small_folder, "depths": "1,3,16", "max_new_tokens": 30}
-    run = assert_same_rounds([*heads.values(), "draft", "lookup"], PROMPTS, **options)
-    assert len(run.results) == 13
+    run = assert_same_rounds([*heads.values(), "draft", "lookup", f"{heads['eagle']}+lookup"], PROMPTS, **options)
+    assert len(run.results) == 16
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
@@ -146,6 +146,7 @@ def p_value(parts, samples, name, options, stepwise=False):
         ("draft", CUT, False),
         ("draft", {**WARM, "greedy_drafts": True}, False),
         ("lookup", WARM, False),
+        ("mtp+lookup", WARM, False),
     ],
 )
 def test_sampled_replay_gives_the_live_distribution(parts, samples, name, options, stepwise):

@@ -65,6 +65,7 @@ def p_value(target, drafter, **options):
         ("mtp", {**CUT, "greedy_drafts": True}),
         ("eagle", WARM),
         ("lookup", WARM),
+        ("mtp+lookup", WARM),
     ],
 )
 def test_output_follows_the_targets_distribution(parts, drafter, options):

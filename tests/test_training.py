@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import Killed, kill_at, make_model
+from tiny import Killed, kill_at, make_model, snapshot
 
 from mtpsim import Model, MtpsimError, generate, train
 from mtpsim.decoding.loop import Decoder
@@ -54,6 +54,18 @@ def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_
             decoded = decoder.decode(HeadDrafter(kind, stored, learnable), Settings(max_new_tokens=end - first))
             tokens, rounds = tokens + len(decoded.token_ids) - 1, rounds + len(decoded.rounds)
     assert record["held_out_acceptance_length"] == pytest.approx(tokens / rounds, rel=0.02)
+
+
+def test_a_continued_head_starts_where_its_parent_stopped_and_leaves_it_alone(learnable, tmp_path):
+    parent = train("eagle", "parent", model=learnable, tokens=4000, epochs=1)
+    before, options = snapshot(tmp_path / "parent"), {"model": learnable, "tokens": 4000, "epochs": 1, "seed": 1}
+    child, fresh = train(None, "child", from_head="parent", **options), train("eagle", "fresh", **options)
+    assert (child["design"], child["continued_from"]["sha256"]) == (parent["design"], parent["sha256"])
+    assert child["held_out_acceptance_length"] > child["continued_from"]["held_out_acceptance_length"]
+    assert child["held_out_acceptance_length"] > fresh["held_out_acceptance_length"]
+    with pytest.raises(MtpsimError, match="another --out"):
+        train(None, "parent", from_head="parent", **options)
+    assert snapshot(tmp_path / "parent") == before
 
 
 def test_both_kinds_get_the_same_text_and_like_size_and_never_see_held_out_text(model, monkeypatch):

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 import mtpsim
 from mtpsim.cli import options
-from mtpsim.report.words import figure
+from mtpsim.report.words import drafter_name, figure
 from mtpsim.settings import DEFAULT_DEPTH, DEFAULT_MODEL, GENERATE_TOKENS
 
 ACCEPTED = "green"
@@ -39,7 +39,7 @@ class Stream:
 
 def generate(
     prompt: Annotated[str, Argument(help="What to ask the model.")],
-    drafter: Annotated[str, Option(help="mtp, eagle, draft, lookup, plain, or a head's folder.")] = "mtp",
+    drafter: Annotated[str, Option(help="mtp, eagle, draft, lookup, mtp+lookup, plain, or a head's folder.")] = "mtp",
     model: options.ModelName = DEFAULT_MODEL,
     draft_model: options.DraftModel = None,
     device: options.Device = "cpu",
@@ -93,8 +93,8 @@ def generate(
     if console.is_terminal and output.drafter != "plain":
         console.print(Text.assemble(("drafted and accepted", ACCEPTED), " / the target's own"))
     console.print(
-        f"{output.drafter}: acceptance length {figure(output.acceptance_length)} over {len(output.rounds)} rounds, "
-        f"{figure(output.tokens_per_second, '{:.1f}')} tokens/s, "
+        f"{drafter_name(output.drafter)}: acceptance length {figure(output.acceptance_length)} "
+        f"over {len(output.rounds)} rounds, {figure(output.tokens_per_second, '{:.1f}')} tokens/s, "
         f"first token after {figure(output.first_token_seconds)} s",
         markup=False,
     )

@@ -44,7 +44,7 @@ PromptSource = Annotated[
 ]
 Drafters = Annotated[
     str | None,
-    Option("--drafters", help="Names or heads' folders, separated by commas.", show_default=",".join(DRAFTERS)),
+    Option("--drafters", help="Names or heads' folders, separated by commas. mtp+lookup is a hybrid.", show_default=",".join(DRAFTERS)),
 ]
 Limit = Annotated[
     int | None, Option("--limit", help="Take the first N prompts.", show_default="all of a file; 12 of the 60 built in")

@@ -26,7 +26,10 @@ def _keep_freed_memory() -> None:
 
 def train(
     out: Annotated[Path, Option(help="The head's folder. The same command goes on in it after a kill.")],
-    drafter: Annotated[str, Option(help="mtp or eagle.")] = "mtp",
+    drafter: Annotated[str | None, Option(help="mtp or eagle.", show_default="mtp, or the kind of --from")] = None,
+    from_head: Annotated[
+        str | None, Option("--from", help="Continue this head: a folder, mtp or eagle. It is left as it is.")
+    ] = None,
     prompts: options.PromptFile = None,
     tokens: Annotated[int | None, Option(help="The corpus's size.", show_default=str(DEFAULT_TOKENS))] = None,
     epochs: Annotated[int | None, Option(help="Passes over the corpus.", show_default=str(DEFAULT_EPOCHS))] = None,
@@ -43,6 +46,7 @@ def train(
         drafter,
         out,
         model=mtpsim.Model(model, device=device, runner=runner),
+        from_head=from_head,
         prompts=prompts,
         tokens=tokens,
         epochs=epochs,
@@ -53,8 +57,10 @@ def train(
     if as_json:
         print(json.dumps(record))
         return
+    parent = record.get("continued_from")
+    before = f", from {figure(parent['held_out_acceptance_length'])}" if parent else ""
     print(
-        f"{drafter} head in {out}: {record['training']['tokens']:,} tokens trained, "
-        f"held-out acceptance length {figure(record['held_out_acceptance_length'])} (greedy, depth 5)\n"
+        f"{record['design']['kind']} head in {out}: {record['training']['tokens']:,} tokens trained, "
+        f"held-out acceptance length {figure(record['held_out_acceptance_length'])}{before} (greedy, depth 5)\n"
         f"Measure it: mtpsim compare --model {shlex.quote(model)} --drafters {shlex.quote(str(out.absolute()))},lookup"
     )

@@ -8,23 +8,38 @@ from typing import Any
 
 from mtpsim.decoding.drafter import Drafter
 from mtpsim.drafters.head import HeadDrafter
+from mtpsim.drafters.hybrid import LOOKUP_WEIGHTS, HybridDrafter
 from mtpsim.drafters.lookup import LookupDrafter
 from mtpsim.drafters.separate import ModelDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.heads.store import SHIPPED, StoredHead
-from mtpsim.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, DRAFTERS, HEAD_KINDS, PLAIN
+from mtpsim.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, DRAFTERS, HEAD_KINDS, HYBRID, PLAIN
 from mtpsim.targets.model import Model
 
 Choice = str | os.PathLike[str] | Drafter
 
 
+def is_head(name: str | os.PathLike[str]) -> bool:
+    return name in HEAD_KINDS or bool(name and os.path.isdir(os.path.expanduser(name)))
+
+
+def stored_head(name: str | os.PathLike[str]) -> StoredHead:
+    """A shipped head by its name, or the one in a folder."""
+    return StoredHead(SHIPPED / name if name in HEAD_KINDS else Path(name).expanduser())
+
+
+def _without_hybrid(choice: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], str]:
+    if str(choice).endswith(HYBRID) and not is_head(choice):
+        return str(choice).removesuffix(HYBRID), HYBRID
+    return choice, ""
+
+
 def require_known(choices: Sequence[Choice]) -> None:
     for choice in choices:
         if isinstance(choice, str | os.PathLike):
-            if choice not in (*DRAFTERS, PLAIN) and not (choice and os.path.isdir(os.path.expanduser(choice))):
-                raise MtpsimError(
-                    f"unknown drafter {str(choice)!r}; give one of {', '.join(DRAFTERS)}, {PLAIN}, or a head's folder"
-                )
+            if choice not in (*DRAFTERS, PLAIN) and not is_head(_without_hybrid(choice)[0]):
+                names = ", ".join([*DRAFTERS, f"mtp{HYBRID}", PLAIN])
+                raise MtpsimError(f"unknown drafter {str(choice)!r}; give one of {names}, or a head's folder")
         elif isinstance(choice, type) or not isinstance(choice, Drafter) or choice.name == PLAIN:
             raise MtpsimError(
                 f"{choice!r} is no drafter; give an object with start, propose and a name other than plain"
@@ -35,8 +50,9 @@ def build_drafters(choices: Sequence[Choice], target: Model, draft_model: str | 
     drafters = [_build(choice, target, draft_model) for choice in choices if choice != PLAIN]
     counts = Counter(drafter.name for drafter in drafters)
     for drafter in drafters:
-        if isinstance(drafter, HeadDrafter) and counts[drafter.name] > 1 and drafter.name not in HEAD_KINDS:
-            drafter.name = f"{drafter.stored.design.kind}:{drafter.stored.folder}"
+        if isinstance(drafter, HeadDrafter) and counts[drafter.name] > 1 and ":" in drafter.name:
+            suffix = HYBRID * isinstance(drafter, HybridDrafter)
+            drafter.name = f"{drafter.stored.design.kind}:{drafter.stored.folder}{suffix}"
     names = [drafter.name for drafter in drafters]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise MtpsimError(f"two drafters are both called {twice}; give each once")
@@ -68,16 +84,19 @@ def _build(choice: Choice, target: Model, draft_model: str | Model | None) -> Dr
             runner = "transformers" if target.runner_choice == "transformers" else "auto"
             draft_model = Model(name, device=str(target.device), runner=runner)
         return ModelDrafter(target, draft_model)
-    if choice in HEAD_KINDS:
-        return HeadDrafter(str(choice), StoredHead(SHIPPED / choice), target)
-    stored = StoredHead(Path(choice).expanduser())
-    return HeadDrafter(f"{stored.design.kind}:{stored.folder.resolve().name}", stored, target)
+    head, suffix = _without_hybrid(choice)
+    stored = stored_head(head)
+    name = str(head)
+    if head not in HEAD_KINDS:  # the suffix alone marks a hybrid, so a folder's name may not end in it
+        name = f"{stored.design.kind}:{stored.folder.resolve().name.replace(HYBRID, '-lookup')}"
+    return (HybridDrafter if suffix else HeadDrafter)(name + suffix, stored, target)
 
 
 def identity(drafter: Drafter) -> dict[str, Any]:
     """What a run records, to tell this drafter from others of the same name."""
     if isinstance(drafter, HeadDrafter):
-        return {"name": drafter.name, "head": drafter.stored.record}
+        weights = {"lookup_weights": list(LOOKUP_WEIGHTS)} if isinstance(drafter, HybridDrafter) else {}
+        return {"name": drafter.name, "head": drafter.stored.record, **weights}
     if isinstance(drafter, ModelDrafter):
         return {"name": drafter.name, "model": drafter.model.checkpoint.identity()}
     return {"name": drafter.name, "class": type(drafter).__qualname__}

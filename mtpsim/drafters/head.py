@@ -46,11 +46,18 @@ class HeadDrafter:
         first = self._cached if self.stored.design.own_cache else len(context.states) - 1
         self._cached = len(context.states)
         states, tokens, drafts = context.states[first:], context.tokens[first + 1 :], []
+        text, vocabulary = list(context.tokens), self._vocabulary
         for _ in range(depth):
             states = self._engine.step(states, self._target.runner.embed(tokens), first, context.cache)
-            drafts.append(sampler.draft(self._engine.logits(states)[: len(self._vocabulary)], self._vocabulary))
+            logits = self.weigh(self._engine.logits(states)[: len(vocabulary)], vocabulary, text)
+            drafts.append(sampler.draft(logits, vocabulary))
             first, tokens = first + len(tokens), [drafts[-1].token]
+            text += tokens
         return drafts
+
+    def weigh(self, logits: np.ndarray, vocabulary: np.ndarray, text: Sequence[int]) -> np.ndarray:
+        """The logits to draft from after `text`, given the head's own. Replay calls this too, so it keeps no state."""
+        return logits
 
     def _learn(self, tokens: Sequence[int]) -> None:
         if new := [token for token in dict.fromkeys(tokens) if token not in self._known]:

@@ -1,32 +1,32 @@
 """`lookup`: propose what followed the last few tokens the last time that they appeared."""
 
+from collections.abc import Sequence
+
 from mtpsim.decoding.drafter import Context
 from mtpsim.decoding.sampling import Draft, Sampler
 
 LONGEST_MATCH = 6
 
 
-class LookupDrafter:
-    """The longest match wins, and among equals the latest. With no match, even of one token, it proposes nothing."""
+def longest_match(tokens: Sequence[int]) -> tuple[int, int]:
+    """How many of the last tokens appeared before, and where the token that then followed them is.
 
+    The longest match wins, and among equals the latest. With no match, the count is 0.
+    """
+    text = "".join(map(chr, tokens))  # a string search runs in C
+    for size in range(min(LONGEST_MATCH, len(text) - 1), 0, -1):
+        if (start := text.rfind(text[-size:], 0, -1)) >= 0:
+            return size, start + size
+    return 0, 0
+
+
+class LookupDrafter:
     name = "lookup"
 
     def start(self, context: Context) -> None:
-        self._follower: dict[tuple[int, ...], int] = {}  # n-gram -> position of the token that last followed it
-        self._indexed = 0
-        self._index(context)
+        pass
 
     def propose(self, context: Context, depth: int, sampler: Sampler) -> list[Draft]:
-        self._index(context)
-        tokens = context.tokens
-        for size in range(LONGEST_MATCH, 0, -1):
-            if (position := self._follower.get(tuple(tokens[-size:]))) is not None:
-                source = tokens[position:]  # a copy that catches up with the present goes on to copy itself
-                return [Draft(source[step % len(source)]) for step in range(depth)]
-        return []
-
-    def _index(self, context: Context) -> None:
-        for position in range(self._indexed, len(context.tokens)):
-            for size in range(1, min(LONGEST_MATCH, position) + 1):
-                self._follower[tuple(context.tokens[position - size : position])] = position
-        self._indexed = len(context.tokens)
+        size, position = longest_match(context.tokens)
+        source = context.tokens[position:]  # a copy that catches up with the present goes on to copy itself
+        return [Draft(source[step % len(source)]) for step in range(depth if size else 0)]

@@ -25,7 +25,7 @@ Replayer = Callable[[Answer, int], Callable[[], Propose]]
 
 
 def replayer_for(drafter: Drafter, target: Model) -> Replayer:
-    if type(drafter) is HeadDrafter:
+    if isinstance(drafter, HeadDrafter):
         return _HeadChains(drafter, target)
     if type(drafter) is ModelDrafter:
         return _ModelChains(drafter.model)
@@ -37,7 +37,7 @@ class _HeadChains:
 
     def __init__(self, drafter: HeadDrafter, target: Model) -> None:
         self._head, self._runner = drafter.stored.module().to(target.device), target.runner
-        self._common = self._head.vocabulary.tolist()
+        self._common, self._weigh = self._head.vocabulary.tolist(), drafter.weigh
         self._common_rows = self._output_rows(self._common)
 
     def _output_rows(self, tokens: list[int]) -> Tensor:
@@ -75,7 +75,8 @@ class _HeadChains:
                 going_on = []
                 for length, own in zip((rounds.starts + 2).tolist(), logits, strict=True):
                     position, size = length + rounds.depth - 1, sizes[length]
-                    chains[length].append(answer.draft_for(position, own[:size], vocabulary[:size]))
+                    weighed = self._weigh(own[:size], vocabulary[:size], text[:position])
+                    chains[length].append(answer.draft_for(position, weighed, vocabulary[:size]))
                     going_on.append(chains[length][-1] == text[position] and position + 1 < len(text))
                 rounds.keep(torch.tensor(going_on, device=device))
         return chains

@@ -18,7 +18,7 @@ from matplotlib.lines import Line2D
 from mtpsim.report.overlay import Result, Series, describe
 from mtpsim.report.tables import caption
 from mtpsim.results.run import Row
-from mtpsim.settings import PLAIN
+from mtpsim.settings import HYBRID, PLAIN
 
 INK, FAINT = "#222222", "#666666"
 
@@ -36,9 +36,10 @@ LOOKS = {
     "eagle": Look("#E69F00", "s", "////"),
     "draft": Look("#009E73", "^", "\\\\\\\\"),
     "lookup": Look("#CC79A7", "D", "...."),
+    f"mtp{HYBRID}": Look("#D55E00", "v", "xxxx"),
 }
-SPARE_COLOURS = ("#D55E00", "#56B4E9", "#000000", "#882255", "#999933")
-SPARE_SHAPES = (("v", "xxxx"), ("P", "----"), ("X", "||||"), ("p", "oo"), ("<", "++++"), (">", "**"), ("h", "OO"))
+SPARE_COLOURS = ("#56B4E9", "#000000", "#882255", "#999933", "#332288")
+SPARE_SHAPES = (("P", "----"), ("X", "||||"), ("p", "oo"), ("<", "++++"), (">", "**"), ("h", "OO"))
 DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
 
 

@@ -10,6 +10,7 @@ from mtpsim.report.words import (
     counted,
     describe_depths,
     describe_temperatures,
+    drafter_name,
     listed,
     one_line,
     span,
@@ -73,7 +74,7 @@ def _where(one: Result) -> str:
 def _ranking(ranked: list[Result]) -> str:
     def entry(one: Result) -> str:
         ends = one["acceptance_length_ci95"]
-        return f"{one['acceptance_length']:.2f} for {one['drafter']}" + (f" ({span(ends)})" if ends else "")
+        return f"{one['acceptance_length']:.2f} for {one.drafter}" + (f" ({span(ends)})" if ends else "")
 
     brackets = " Brackets hold 95% intervals." * any(one["acceptance_length_ci95"] for one in ranked)
     return f"At {_where(ranked[0])}, the tokens per pass of the target are {listed(map(entry, ranked))}.{brackets}"
@@ -88,7 +89,7 @@ def _categories(ranked: list[Result]) -> Iterator[str]:
                 f"({counted(row['prompts'], 'prompt')})"
                 for row in (rows[0], rows[-1])
             )
-            yield f"By category, {one['drafter']} ranges from {low} to {high}."
+            yield f"By category, {one.drafter} ranges from {low} to {high}."
 
 
 def _differences(ranked: list[Result]) -> Iterator[str]:
@@ -100,8 +101,8 @@ def _differences(ranked: list[Result]) -> Iterator[str]:
             return
         if row["within_noise"] or (row["drafter"], row["against"]) in neighbours:
             yield (
-                f"At {_where(one)}, {row['drafter']} leads {row['against']} by {row['difference']:.2f} tokens a pass "
-                f"(paired 95% interval {span(row['difference_ci95'])})"
+                f"At {_where(one)}, {one.drafter} leads {drafter_name(row['against'])} by {row['difference']:.2f} "
+                f"tokens a pass (paired 95% interval {span(row['difference_ci95'])})"
                 + (": within noise." if row["within_noise"] else ".")
             )
 
@@ -114,7 +115,7 @@ def _best_depths(results: list[Result], brief: bool) -> Iterator[str]:
                 continue
             speed = f"{'an estimated' if best['speedup_estimated'] else 'a measured'} {best['speedup']:.2f}x"
             speed += ", so slower than plain decoding" * (best["speedup"] < 1)
-            name = best["drafter"] + f" ({describe_temperatures([temperature])})" * (len(temperatures) > 1)
+            name = best.drafter + f" ({describe_temperatures([temperature])})" * (len(temperatures) > 1)
             if len(own) == 1:
                 yield f"The speedup of {name} at depth {best['depth']} is {speed}."
             else:
@@ -131,7 +132,7 @@ def _loops(ranked: list[Result]) -> Iterator[str]:
     verb = "loops" if counts == [1] else "loop"
     opening = f"{amount} of {counted(looping[0]['prompts'], 'output')} {verb}, which makes drafting easy."
     clean = [
-        f"{one['acceptance_length_without_loops']:.2f} for {one['drafter']}"
+        f"{one['acceptance_length_without_loops']:.2f} for {one.drafter}"
         for one in looping
         if one["acceptance_length_without_loops"] is not None
     ]
@@ -142,7 +143,7 @@ def _sameness(results: list[Result]) -> Iterator[str]:
     checked = [one for one in results if one["depth"] and one["same_as_plain"] is not None]
     for one in (differing := [one for one in checked if one["same_as_plain"] < one["prompts"]]):
         yield (
-            f"With {one['drafter']} at depth {one['depth']}, only {one['same_as_plain']} of "
+            f"With {one.drafter} at depth {one['depth']}, only {one['same_as_plain']} of "
             f"{counted(one['prompts'], 'greedy output')} equal plain decoding's."
         )
     if checked and not differing:

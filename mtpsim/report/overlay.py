@@ -22,7 +22,7 @@ class Series(NamedTuple):
 
     @property
     def name(self) -> str:
-        return words.one_line(f"{self.drafter} ({self.label})" if self.label else self.drafter)
+        return words.drafter_name(self.drafter) + f" ({words.one_line(self.label)})" * bool(self.label)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,10 @@ class Result:
 
     def __getitem__(self, name: str) -> Any:
         return self.row[name]
+
+    @property
+    def drafter(self) -> str:
+        return words.drafter_name(self.series.drafter)
 
     @property
     def key(self) -> Row:

@@ -7,7 +7,7 @@ from typing import Any
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
 from mtpsim.report.findings import best_of, differences_of
 from mtpsim.report.overlay import Overlay, Result, by_series, describe, speed_word
-from mtpsim.report.words import category_name, figure, one_line, span
+from mtpsim.report.words import category_name, drafter_name, figure, one_line, span
 from mtpsim.results.intervals import pooled
 
 COMMONEST = 10
@@ -93,7 +93,7 @@ def _differences(overlay: Overlay) -> Table:
     pairs = sorted(differences_of(overlay.drafting), key=lambda pair: (pair[1]["temperature"], pair[1]["depth"]))
     rows = [
         [
-            *(one.series.name, one_line(row["against"]), f"{row['temperature']:g}", str(row["depth"])),
+            *(one.series.name, drafter_name(row["against"]), f"{row['temperature']:g}", str(row["depth"])),
             *(figure(row["difference"]), span(row["difference_ci95"]), "yes" if row["within_noise"] else "no"),
         ]
         for one, row in pairs

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from mtpsim.results.run import Run
+from mtpsim.settings import HYBRID
 
 
 def figure(value: float | None, template: str = "{:.2f}") -> str:
@@ -29,6 +30,10 @@ def one_line(text: str, longest: int | None = None) -> str:
     kept = ("\ufffd" if unicodedata.category(one) in ("Cc", "Cs", "Cn") else one for one in " ".join(text.split()))
     line = "".join(kept)
     return line if longest is None or len(line) <= longest else line[: longest - 3] + "..."
+
+
+def drafter_name(drafter: str) -> str:
+    return one_line(drafter) + " hybrid" * drafter.endswith(HYBRID)
 
 
 def category_name(category: str | None) -> str:

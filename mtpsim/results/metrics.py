@@ -10,7 +10,7 @@ from mtpsim.files import digest
 from mtpsim.results.intervals import Sums, by_prompt, interval, paired_interval, pooled
 from mtpsim.results.records import Combination, Output, ratio
 from mtpsim.results.run import Row
-from mtpsim.settings import PLAIN
+from mtpsim.settings import HYBRID, PLAIN
 
 # With fewer, even a drafter that wins on every prompt does so by luck more than one time in twenty.
 LEAST_PROMPTS_TO_TELL = 6
@@ -109,6 +109,7 @@ def _row(key: Combination, own: list[Tally], plain: list[Tally] | None, greedy_d
         same = sum(one.answer == other.answer for one, other in zip(own, plain, strict=True))
     return {
         **key._asdict(),
+        "hybrid": key.drafter.endswith(HYBRID),
         "greedy_drafts": greedy_drafts,
         **figures,
         "tokens_per_second": _speed(own),

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mtpsim.drafters.choice import stored_head
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import (
     contents,
@@ -29,7 +30,7 @@ from mtpsim.training.corpus import Corpus
 from mtpsim.training.loop import FORMAT, Progress, Trainer, saved_progress
 from mtpsim.training.objective import held_out_acceptance
 from mtpsim.training.products import precision
-from mtpsim.training.recipe import Recipe, design_for, new_head
+from mtpsim.training.recipe import Recipe, continued_head, design_for, new_head
 from mtpsim.training.scripts import GIVEN, own_prompt
 from mtpsim.training.writer import Conversation
 
@@ -37,10 +38,11 @@ REQUEST, CHECKPOINT = "training.json", "checkpoint.safetensors"
 
 
 def train(
-    drafter: str,
+    drafter: str | None,
     out: str | os.PathLike[str],
     *,
     model: str | Model = DEFAULT_MODEL,
+    from_head: str | os.PathLike[str] | None = None,
     prompts: Prompts | None = None,
     tokens: int | None = None,
     epochs: int | None = None,
@@ -50,12 +52,16 @@ def train(
 ) -> dict[str, Any]:
     """Train an "mtp" or "eagle" head on the model's own text, save it in `out`, and return its record.
 
-    The same call goes on after a kill, and returns at once if the head is finished.
+    `from_head`, a head's folder or a shipped head's name, is the head to start from. It is left as it is.
+    With no `drafter`, the kind is that head's, or else mtp. The same call goes on after a kill, and returns at
+    once if the head is finished.
     """
     started, folder = time.monotonic(), Path(out).expanduser()
-    if drafter not in HEAD_KINDS:
-        raise MtpsimError(f"cannot train a drafter {drafter!r}; choose from {', '.join(HEAD_KINDS)}")
+    parent = None if from_head is None else stored_head(from_head)
+    drafter = _kind(drafter, parent)
     budget, seed, recipe = Budget.of(tokens, epochs, minutes), whole_number("--seed", seed, 0, 2**63 - 1), Recipe()
+    if parent:
+        recipe = recipe.for_continuing()
     if name := public_set(prompts):
         raise MtpsimError(
             f"{name} is for measuring, and training on it would inflate the figures; give other --prompts"
@@ -63,6 +69,8 @@ def train(
     own_prompts = [] if prompts is None else gather_prompts(prompts)
     require_writable(folder)
     target = as_model(model)
+    if parent:
+        parent.require_fit(target.checkpoint)
     tokenize_prompts(own_prompts, target, raw=False)
     corpus = Corpus(target, seed, [prompt.text for prompt in own_prompts])
     request = {
@@ -71,9 +79,12 @@ def train(
         "seed": seed,
         **asdict(budget),
         "recipe": digest(asdict(recipe)),
+        **({"from": parent.record["sha256"]} if parent else {}),
     }
     if (finished := _finished_head(folder, request)) is not None:
         return finished
+    if parent and (before := parent.record.get("request", {})).get("corpus") == corpus.name:
+        notice(f"That head has trained on up to {before['tokens']:,} tokens of this corpus. Another --seed is all new.")
     corpus.check_disk(budget.tokens)
     # Two checkpoints stand side by side for a moment, each some 70 matrices of width x width in float32.
     require_space(folder, 600 * target.checkpoint.config.hidden_size**2, "free some space or choose another --out")
@@ -96,8 +107,12 @@ def train(
         if answered < len(own_prompts):
             notice(f"The budget covers {answered} of your {len(own_prompts)} prompts; a larger one takes in more.")
 
-        head = new_head(design_for(drafter, target, training[0], corpus.layers, recipe), target, training, seed)
-        runner = target.runner
+        runner, lineage = target.runner, None
+        if parent:
+            lineage = _lineage(parent, held_out_acceptance(parent.module().to(runner.device), runner, held_out))
+            head = continued_head(parent, target, training, corpus.layers)
+        else:
+            head = new_head(design_for(drafter, target, training[0], corpus.layers, recipe), target, training, seed)
         # The last check and the saving need a little of the time too.
         allowed = max(0.96 * budget.seconds - (time.monotonic() - started), 1e-3)
         trainer = Trainer(head, runner, recipe, state or Progress(_count(conversations), allowed), folder / CHECKPOINT)
@@ -107,6 +122,7 @@ def train(
         about = {
             "target": target.checkpoint.identity(),
             "request": request,
+            "continued_from": lineage,
             "data": {
                 "source": "written by the target",
                 "text": digest([talk.tokens.tolist() for talk in training]),
@@ -130,6 +146,21 @@ def train(
         for name in (CHECKPOINT, REQUEST):
             (folder / name).unlink(missing_ok=True)
     return StoredHead(folder).record
+
+
+def _kind(drafter: str | None, parent: StoredHead | None) -> str:
+    natural = parent.design.kind if parent else "mtp"
+    if drafter is not None and drafter not in HEAD_KINDS:
+        raise MtpsimError(f"cannot train a drafter {drafter!r}; choose from {', '.join(HEAD_KINDS)}")
+    if parent and drafter not in (None, natural):
+        raise MtpsimError(f"--from names an {natural} head, which cannot become {drafter}; leave out --drafter")
+    return drafter or natural
+
+
+def _lineage(parent: StoredHead, length: float | None) -> dict[str, Any]:
+    """`length` is the parent's on the new corpus's held-out text."""
+    kept = {name: parent.record.get(name) for name in ("sha256", "data", "training", "continued_from")}
+    return {**kept, "held_out_acceptance_length": length}
 
 
 def _finished_head(folder: Path, request: dict[str, Any]) -> dict[str, Any] | None:

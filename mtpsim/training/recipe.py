@@ -1,12 +1,15 @@
 """The choices that training makes, the same for every kind of head, and the head that it starts from."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
+from mtpsim.errors import MtpsimError
 from mtpsim.heads.module import Design, Head
+from mtpsim.heads.store import StoredHead
 from mtpsim.targets.model import Model
 from mtpsim.targets.rotary import rotary_frequencies
 from mtpsim.training.scripts import GIVEN
@@ -27,6 +30,10 @@ class Recipe:
     teacher_temperature: float = 0.7
     scored_vocabulary: int = 4096  # the loss scores this many common tokens, and the batch's own
     draft_vocabulary: int = 8192
+
+    def for_continuing(self) -> "Recipe":
+        """A trained head is past the stage of single steps, and the full rate would undo much of what it knows."""
+        return replace(self, learning_rate=self.learning_rate / 4, warm_up=0.1, unroll_from=0.0)
 
     def rate(self, done: float) -> float:
         return self.learning_rate * min(0.05 + done / self.warm_up, 1, (1 - done) / (1 - self.decay_from))
@@ -65,8 +72,27 @@ def new_head(design: Design, model: Model, conversations: Sequence[Conversation]
     elif design.own_cache:
         head.frequencies.copy_(10_000 ** -(torch.arange(0, design.head_size, 2) / design.head_size))
 
-    written = torch.cat([talk.tokens[talk.roles != GIVEN] for talk in conversations])
-    counts = torch.bincount(written, minlength=model.tokenizer.size)
-    # Ties go to the lower id, which in a BPE vocabulary is the commoner token.
-    head.vocabulary.copy_(counts.argsort(descending=True, stable=True)[: design.vocabulary_size])
+    head.vocabulary.copy_(_commonest(_token_counts(model, conversations), design))
     return head
+
+
+@torch.no_grad()
+def continued_head(parent: StoredHead, model: Model, conversations: Sequence[Conversation], layers: list[int]) -> Head:
+    """The parent's weights. Its vocabulary takes in the new text's common tokens, in place of its own rarest."""
+    if not parent.design.own_cache and list(parent.design.layers) != layers:
+        raise MtpsimError(f"the head in {parent.folder} reads other layers than the corpus holds; train without --from")
+    head, counts = copy.deepcopy(parent.module()).requires_grad_(True), _token_counts(model, conversations).double()
+    zipf = 1 / torch.arange(1, len(head.vocabulary) + 1, dtype=torch.float64)  # stands in for the old counts
+    shares = (counts / counts.sum()).index_add(0, head.vocabulary, zipf / zipf.sum())
+    head.vocabulary.copy_(_commonest(shares, head.design))
+    return head
+
+
+def _token_counts(model: Model, conversations: Sequence[Conversation]) -> torch.Tensor:
+    written = torch.cat([talk.tokens[talk.roles != GIVEN] for talk in conversations])
+    return torch.bincount(written, minlength=model.tokenizer.size)
+
+
+def _commonest(counts: torch.Tensor, design: Design) -> torch.Tensor:
+    """Ties go to the lower id, which in a BPE vocabulary is the commoner token."""
+    return counts.argsort(descending=True, stable=True)[: design.vocabulary_size]
