@@ -100,13 +100,14 @@ def main(folder: Path, prompts: str = "spec-bench", every: int = 10, live_every:
     part = ["--prompts", prompts, "--every", every * live_every]
     results = {
         "replay": sweep("replay", "--prompts", prompts, "--every", every),
-        "transformers": once(folder / "transformers.json", lambda: transformers_run(chosen)),
         "replay_part": sweep("replay_part", *part),
         "live_part": sweep("live_part", *part, "--live"),
         "built_in_6": sweep("built_in_6", "--limit", 6),
         "built_in_60": sweep("built_in_60", "--limit", 60),
         "report": once(folder / "report.json", lambda: timed("report", folder / "replay")),
         "help": once(folder / "help.json", lambda: timed("--help")),
+        # Last, since a child's peak memory starts from this process's.
+        "transformers": once(folder / "transformers.json", lambda: transformers_run(chosen)),
     }
 
     def ratio(top: str, bottom: str, of: str = "seconds") -> float:
@@ -122,7 +123,12 @@ def main(folder: Path, prompts: str = "spec-bench", every: int = 10, live_every:
     replayed, live = mtpsim.load_run(folder / "replay_part"), mtpsim.load_run(folder / "live_part")
     about = {"format": 1, "model": live.about["request"]["model"], "machine": live.about["machine"]}
     counts = {"prompts": len(chosen), "prompts_in_the_part": len(chosen[::live_every])}
-    print(json.dumps({**about, **counts, **results, **ratios, "agreement": agreement(replayed, live)}, indent=2))
+    measured = {
+        "seconds": {name: own["seconds"] for name, own in results.items()},
+        "peak_gib": {name: results[name]["peak_gib"] for name in ("replay", "built_in_6", "built_in_60")},
+        "transformers_dtype": results["transformers"]["dtype"],
+    }
+    print(json.dumps({**about, **counts, **measured, **ratios, "agreement": agreement(replayed, live)}, indent=2))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ _HOMES = {
     "sweep": "jobs.runs",
     "train": "training.job",
     "write_report": "report.job",
+    "project": "projection.job",
+    "import_log": "importing.job",
     "load_run": "results.run",
     "Model": "targets.model",
     "Prompt": "prompts",
@@ -41,7 +43,9 @@ __all__ = [
     "Sampler",
     "compare",
     "generate",
+    "import_log",
     "load_run",
+    "project",
     "sweep",
     "train",
     "write_report",
@@ -51,6 +55,8 @@ if TYPE_CHECKING:
     from mtpsim.decoding.drafter import Context, Drafter
     from mtpsim.decoding.sampling import Draft, Sampler
     from mtpsim.errors import MtpsimError
+    from mtpsim.importing.job import import_log
+    from mtpsim.projection.job import project
     from mtpsim.jobs.runs import compare, generate, sweep
     from mtpsim.prompts import Prompt
     from mtpsim.report.job import write_report

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from mtpsim.errors import MtpsimError, first_line
 
 LOCK = ".lock"
 PARTIAL = ".partial"
+MOST_SETTINGS_BYTES = 2**24
 ELSEWHERE = "set MTPSIM_CACHE to another folder"
 
 
@@ -67,6 +69,23 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     if version > newest:
         raise MtpsimError(f"{path} has format {version} and this mtpsim reads up to {newest}; upgrade mtpsim")
     return dict(record)
+
+
+def read_user_object(path: Path) -> dict[str, Any]:
+    """A user's small file of named values: JSON, or TOML if it does not open with a bracket."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_SETTINGS_BYTES + 1)
+        if len(data) > MOST_SETTINGS_BYTES:
+            raise ValueError(f"it is over {MOST_SETTINGS_BYTES // 2**20} MiB")
+        text = data.decode(json.detect_encoding(data), errors="replace")
+        is_json = path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
+        values = json.loads(text) if is_json else tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        if not isinstance(values, dict):
+            raise ValueError("it holds no named values")
+    except (OSError, ValueError, RecursionError) as error:
+        raise MtpsimError(f"cannot read {path}: {first_line(error)}; give one JSON object, or TOML") from error
+    return values
 
 
 def contents(folder: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -19,6 +19,14 @@ MAX_DEPTH = 16
 DEFAULT_DEPTH, DEFAULT_DEPTHS = 5, "1-5"
 GENERATE_TOKENS, COMPARE_TOKENS = 256, 64
 FIGURE_FORMATS, FIGURE_SIZES = ("png", "svg", "pdf"), ("column", "slide")
+PRESETS = ("glm-5", "glm-5.2", "deepseek-r1", "llama-3.1-8b", "qwen3-8b")
+PRECISIONS, COST_KINDS = ("bf16", "fp8", "fp4"), ("mtp", "nextn", "eagle", "draft", "lookup")
+
+
+def one_of(flag: str, value: object, choices: Sequence[str]) -> str:
+    if str(value).lower() not in choices:
+        raise MtpsimError(f"{flag} is {value!r}; choose from {', '.join(choices)}")
+    return str(value).lower()
 
 
 def names_in(names: str | Iterable[str]) -> list[str]:

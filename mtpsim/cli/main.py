@@ -10,14 +10,17 @@ import typer
 from mtpsim import __version__
 from mtpsim.cli.compare import compare
 from mtpsim.cli.generate import generate
+from mtpsim.cli.importing import import_log
+from mtpsim.cli.project import project
 from mtpsim.cli.report import report
 from mtpsim.cli.sweep import sweep
 from mtpsim.cli.train import train
 from mtpsim.errors import MtpsimError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for command in (compare, sweep, report, generate, train):
+for command in (compare, sweep, report, generate, train, project):
     app.command()(command)
+app.command("import")(import_log)
 
 
 @app.callback(invoke_without_command=True)

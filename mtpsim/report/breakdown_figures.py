@@ -19,7 +19,7 @@ BANDS = "Bands are 95% intervals over prompts."
 
 
 def position_acceptance(canvas: Canvas, overlay: Overlay) -> Chart | None:
-    if not (results := overlay.focused):
+    if not (results := [one for one in overlay.focused if one["position_acceptance"]]):
         return None
     positions, panels = range(1, overlay.depth + 1), canvas.axes(2)
     fields = {"position_acceptance": "Cumulative: of all rounds", "conditional_acceptance": "Conditional: if reached"}
@@ -41,7 +41,7 @@ def position_acceptance(canvas: Canvas, overlay: Overlay) -> Chart | None:
 
 
 def round_lengths(canvas: Canvas, overlay: Overlay) -> Chart | None:
-    if not (results := overlay.focused):
+    if not (results := [one for one in overlay.focused if one["round_length_histogram"]]):
         return None
     (axes,), lengths, width = canvas.axes(), np.arange(1, overlay.depth + 2), 0.84 / len(results)
     for index, one in enumerate(results):

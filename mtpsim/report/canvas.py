@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from mtpsim.report.overlay import Result, Series, describe
-from mtpsim.report.tables import caption
 from mtpsim.results.run import Row
+from mtpsim.results.spreadsheet import as_csv
 from mtpsim.settings import HYBRID, PLAIN
 
 INK, FAINT = "#222222", "#666666"
@@ -73,6 +73,10 @@ class Chart:
         self.figure.set_layout_engine("none")  # the other formats keep this layout, which saves half their time
         return image.getvalue()
 
+    def files(self, kinds: Iterable[str]) -> dict[str, bytes]:
+        images = {f"{self.name}.{kind}": self.render(kind) for kind in kinds}
+        return images | {f"{self.name}.csv": as_csv(self.rows), f"{self.name}.txt": f"{self.caption}\n".encode()}
+
 
 class Canvas:
     def __init__(self, size: str, drafters: Iterable[str]) -> None:
@@ -115,12 +119,12 @@ class Canvas:
             warnings.filterwarnings("ignore", "Glyph .* missing from")
             yield
 
-    def axes(self, panels: int = 1, height: float = 1) -> list[Axes]:
+    def axes(self, panels: int = 1, height: float = 1, shared: bool = True) -> list[Axes]:
         """A new figure. Its panels stand side by side, or one above the other in a column."""
         size, stacked = self.size, panels > 1 and not self.size.titled
         shape = (size.width, size.height * max(height, 1.5 if stacked else 1))
         figure = Figure(figsize=shape, dpi=size.dpi, layout="constrained")
-        grid = figure.subplots(*((panels, 1) if stacked else (1, panels)), squeeze=False, sharex=True)
+        grid = figure.subplots(*((panels, 1) if stacked else (1, panels)), squeeze=False, sharex=shared)
         for axes in grid.flat:
             axes.grid(axis="y")
         return list(grid.flat)
@@ -164,6 +168,12 @@ class Canvas:
         """For a line that is no data."""
         return {"color": FAINT, "lw": 0.7 * self.unit, "ls": (0, (3, 2))}
 
+    def ring(self, axes: Axes, points: Sequence[tuple[float, float]]) -> dict[str, Any]:
+        """Mark the best depths, and return the legend's entry."""
+        look: dict[str, Any] = {"marker": "o", "ms": 8 * self.unit, "mfc": "none", "mew": 0.7 * self.unit, "ls": ""}
+        (line,) = axes.plot([x for x, _ in points], [y for _, y in points], **look, color=INK, zorder=4)
+        return {"best depth": line}
+
     def key(self, series: Iterable[Series]) -> dict[str, Any]:
         return {one.name: Line2D([], [], **self.line_style(one)) for one in dict.fromkeys(series)}
 
@@ -183,11 +193,25 @@ class Canvas:
         timed: bool = False,
         credit: str = "",
     ) -> Chart:
-        """Finish a figure with its legend, its title where the size has one, and its caption."""
+        """`finish` for a figure of some results."""
+        key = self.key(one.series for one in results) if key is None else key
+        return self.finish(axes, name, title, explanation, describe(results, timed), rows, key, credit)
+
+    def finish(
+        self,
+        axes: Axes,
+        name: str,
+        title: str,
+        explanation: str,
+        settings: Sequence[str],
+        rows: list[Row],
+        key: dict[str, Any],
+        credit: str = "",
+    ) -> Chart:
+        """Give a figure its legend, its caption, and its title and settings where the size has those."""
         figure = axes.get_figure(root=True)
         assert figure is not None
-        key = self.key(one.series for one in results) if key is None else key
-        notes = [*(describe(results, timed) if self.size.titled else []), *[credit] * bool(credit)]
+        notes = [*(settings if self.size.titled else []), *[credit] * bool(credit)]
         spare = 0.0  # lines of text that the axes would otherwise pay for
         if key:
             labels = [self.wrapped(label, 0.26 if self.size.titled else 0.38, 0.9) for label in key]
@@ -208,4 +232,5 @@ class Canvas:
             figure.supxlabel(footer, fontsize=0.72 * self.size.points, color=FAINT)
             spare += max(0, footer.count("\n") - 3)
         figure.set_figheight(figure.get_figheight() + spare * 1.3 * self.size.points / 72)
-        return Chart(name, title, caption(f"{title}. {explanation} {credit}".strip(), results, timed), rows, figure)
+        caption = " ".join(filter(None, [f"{title}.", explanation, credit, *(f"{line}." for line in settings)]))
+        return Chart(name, title, caption, rows, figure)

@@ -1,21 +1,19 @@
 """The headline figures: acceptance length and speedup against depth, or as bars if there is one depth."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from mtpsim.published import published_curves
 from mtpsim.report.canvas import DASHES, FAINT, INK, Canvas, Chart
 from mtpsim.report.findings import best_of
 from mtpsim.report.overlay import Overlay, Result, by_series, speed_word
 from mtpsim.report.words import one_line
 from mtpsim.results.run import Row
 
-PUBLISHED = Path(__file__).parent.parent / "data" / "published_acceptance.json"
 LENGTH = "Acceptance length"
 MEANING = "Tokens per pass of the target, its own token included."
 
@@ -35,7 +33,7 @@ def length_lines(canvas: Canvas, axes: Axes, results: Sequence[Result], along: s
 
 def acceptance_length(canvas: Canvas, overlay: Overlay, published: bool = False) -> Chart:
     results = overlay.by_depth
-    if len({one["depth"] for one in results}) < 2 and not published:
+    if len({one["depth"] for one in results} - {None}) < 2 and not published:
         results = results or overlay.plain or overlay.results
         axes = _bars(canvas, results, "acceptance_length", "{:.2f}", "Tokens per pass of the target")
         explanation = f"{MEANING} Whiskers are 95% intervals over prompts."
@@ -43,16 +41,20 @@ def acceptance_length(canvas: Canvas, overlay: Overlay, published: bool = False)
         return canvas.chart(axes, "acceptance_length", LENGTH, explanation, results, rows, {})
     (axes,), key, credit = canvas.axes(), canvas.key(one.series for one in results), ""
     rows = [length_row(one.key, one) for one in results]
-    length_lines(canvas, axes, results, "depth")
+    length_lines(canvas, axes, [one for one in results if one["depth"]], "depth")
+    for one in (one for one in results if not one["depth"]):
+        look = canvas.line_style(one.series) | {"marker": ""}
+        key.pop(one.series.name, None)
+        key[f"{one.series.name}, depth not given"] = axes.axhline(one["acceptance_length"], **look)
     if published:
-        about = json.loads(PUBLISHED.read_bytes())
-        credit = f"Grey: other models on other prompts, from {about['source']}."
-        for index, (name, lengths) in enumerate(about["curves_by_depth"].items()):
-            look: dict[str, Any] = {"color": FAINT, "lw": 0.7 * canvas.unit, "ls": DASHES[index % len(DASHES)]}
+        source, curves = published_curves()
+        credit = f"Grey: other models on other prompts, from {source}."
+        for index, (name, lengths) in enumerate(curves.items()):
+            look = {"color": FAINT, "lw": 0.7 * canvas.unit, "ls": DASHES[index % len(DASHES)]}
             (key[name],) = axes.plot(range(1, len(lengths) + 1), lengths, marker="1234"[index % 4], **look)
-            named = {"run": about["source"], "drafter": name}
+            named = {"run": source, "drafter": name}
             rows += [{**named, "depth": at, "acceptance_length": one} for at, one in enumerate(lengths, start=1)]
-    top, depths = max(axes.get_ylim()[1], 2.1), [row["depth"] for row in rows]
+    top, depths = max(axes.get_ylim()[1], 2.1), [row["depth"] for row in rows if row["depth"]]
     ideal = [min(depths) - 0.2, max(depths) + 0.2]
     (key["ideal"],) = axes.plot(ideal, [depth + 1 for depth in ideal], color=INK, lw=0.6 * canvas.unit)
     axes.set(xlabel="Draft depth", ylabel=LENGTH, ylim=(1, max(top, min(depths) + 1.2)))
@@ -77,13 +79,8 @@ def speedup(canvas: Canvas, overlay: Overlay) -> Chart | None:
     (axes,) = canvas.axes()
     for series, own in by_series(results).items():
         canvas.line(axes, series, [one["depth"] for one in own], [one["speedup"] for one in own])
-    ring: dict[str, Any] = {"marker": "o", "ms": 8 * canvas.unit, "mfc": "none", "mew": 0.7 * canvas.unit}
-    ring |= {"ls": "", "color": INK}
-    axes.plot(*zip(*((one["depth"], one["speedup"]) for one in best if one), strict=True), **ring, zorder=4)
-    key = _speed_key(canvas, results) | {
-        "best depth": Line2D([], [], **ring),
-        "plain": axes.axhline(1, **canvas.guide()),
-    }
+    key = _speed_key(canvas, results) | canvas.ring(axes, [(one["depth"], one["speedup"]) for one in best if one])
+    key["plain"] = axes.axhline(1, **canvas.guide())
     axes.set(xlabel="Draft depth", ylabel=title if len(title) < 20 else "Speedup")
     axes.margins(y=0.1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -138,7 +135,7 @@ def _bars(canvas: Canvas, results: Sequence[Result], field: str, template: str, 
             axes.plot(ends, [index] * 2, color=INK, marker="|", lw=0.8 * canvas.unit)
         tip = max(value, *(ends or [0]))
         backed = {"facecolor": "white", "edgecolor": "none", "pad": 1}
-        text = template.format(value) if value else "no rounds"
+        text = template.format(value) if value else "not given" if one.run.imported else "no rounds"
         axes.annotate(text, (tip, index), (4 * canvas.unit, 0), textcoords="offset points", va="center", bbox=backed)
         reach = max(reach, tip)
     names = [_speed_name(one, results) if field == "speedup" else one.series.name for one in results]

@@ -24,6 +24,8 @@ def findings(overlay: Overlay, brief: bool = False) -> list[str]:
     sentences = []
     for results in by_group(overlay.results):
         series, own = results[0].series, []
+        if results[0].run.imported:
+            own += [f"The figures of {one.drafter} at {_where(one)} are from {one['method']}." for one in results]
         ranked = sorted((one for one in overlay.focused if one in results), key=lambda one: -one["acceptance_length"])
         if ranked and not brief:
             own += [_ranking(ranked), *_categories(ranked)]
@@ -68,7 +70,7 @@ def differences_of(results: list[Result]) -> list[tuple[Result, Row]]:
 
 
 def _where(one: Result) -> str:
-    return f"depth {one['depth']}, {describe_temperatures([one['temperature']])}"
+    return f"{describe_depths([one['depth']])}, {describe_temperatures([one['temperature']])}"
 
 
 def _ranking(ranked: list[Result]) -> str:
@@ -108,7 +110,7 @@ def _differences(ranked: list[Result]) -> Iterator[str]:
 
 
 def _best_depths(results: list[Result], brief: bool) -> Iterator[str]:
-    temperatures = sorted({one["temperature"] for one in results})
+    temperatures = dict.fromkeys(one["temperature"] for one in results)
     for temperature in temperatures:
         for own in by_series(one for one in results if one["depth"] and one["temperature"] == temperature).values():
             if (best := best_of(own)) is None or (brief and len(own) == 1):

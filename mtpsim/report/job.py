@@ -1,5 +1,6 @@
 """`write_report`: from saved runs to a folder of figures, tables and one HTML page."""
 
+import json
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,17 +11,17 @@ from mtpsim.report import breakdown_figures, depth_figures
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.destination import write_files
 from mtpsim.report.diagnosis import Diagnosis
-from mtpsim.report.markup import as_latex, as_markdown
-from mtpsim.report.overlay import Overlay, Result
+from mtpsim.report.markup import table_files
+from mtpsim.report.overlay import Overlay, Result, by_series
 from mtpsim.report.page import Viewer, render_page
 from mtpsim.report.tables import diagnosis_tables, summary_tables
+from mtpsim.report.words import describe_depths, describe_temperatures, listed
 from mtpsim.results.folder import RUNS, new_folder
-from mtpsim.results.run import OUTPUTS, ROUNDS, Run, combination_of, damaged, load_run
-from mtpsim.results.spreadsheet import as_csv
-from mtpsim.settings import FIGURE_FORMATS, FIGURE_SIZES, names_in
+from mtpsim.results.run import OUTPUTS, ROUNDS, Row, Run, combination_of, damaged, load_run
+from mtpsim.settings import FIGURE_FORMATS, FIGURE_SIZES, names_in, one_of
 
 Source = Run | str | os.PathLike[str]
-PAGE = "report.html"
+PAGE, SYNTHETIC = "report.html", "vllm_synthetic_acceptance.json"
 
 
 def write_report(
@@ -35,11 +36,8 @@ def write_report(
     formats: str | Sequence[str] = FIGURE_FORMATS,
 ) -> Path:
     """Draw one or more finished runs, and return the report's folder."""
-    kinds = [kind.lower() for kind in names_in(formats)]
-    if not kinds or set(kinds) - set(FIGURE_FORMATS):
-        raise MtpsimError(f"--formats is {formats!r}; choose from {', '.join(FIGURE_FORMATS)}")
-    if size not in FIGURE_SIZES:
-        raise MtpsimError(f"--size is {size!r}; choose from {', '.join(FIGURE_SIZES)}")
+    kinds = [one_of("a format in --formats", kind, FIGURE_FORMATS) for kind in names_in(formats)]
+    size = one_of("--size", size, FIGURE_SIZES)
     sources = [runs] if isinstance(runs, Run | str | os.PathLike) else list(runs)
     if not (loaded := [one if isinstance(one, Run) else load_run(one) for one in sources]):
         raise MtpsimError("there are no runs; give at least one run folder")
@@ -52,24 +50,31 @@ def write_report(
     with canvas.in_style():
         charts, drawings = _charts(canvas, overlay, diagnoses, published), {}
         for chart in charts:
-            images = {kind: chart.render(kind) for kind in dict.fromkeys(["svg", *kinds])}
-            drawings[chart.name] = images["svg"]
-            files |= {f"{chart.name}.{kind}": images[kind] for kind in kinds}
-            files |= {f"{chart.name}.csv": as_csv(chart.rows), f"{chart.name}.txt": f"{chart.caption}\n".encode()}
+            files |= chart.files(kinds)
+            drawings[chart.name] = files.get(f"{chart.name}.svg") or chart.render("svg")
     tables, reasons = summary_tables(overlay), diagnosis_tables(diagnoses)
-    for table in (*tables, *reasons):
-        files[f"table_{table.name}.md"] = as_markdown(table).encode()
-        files[f"table_{table.name}.tex"] = as_latex(table).encode()
+    files |= table_files([*tables, *reasons])
+    if rates := _synthetic_rates(overlay):
+        files[SYNTHETIC] = (json.dumps({"format": 1, "results": rates}, indent=2) + "\n").encode()
     files[PAGE] = render_page(overlay, charts, drawings, tables, reasons, diagnoses, viewer)
     folder = folder or new_folder("report-")
     write_files(folder, files)
     return folder
 
 
+def _synthetic_rates(overlay: Overlay) -> list[Row]:
+    """vLLM can accept drafts by chance at given rates, to time a server without a real drafter."""
+    return [
+        {**one.key, "num_speculative_tokens": one["depth"], "synthetic_acceptance_rates": one.rounded_positions}
+        for one in overlay.drafting
+        if one["position_acceptance"]
+    ]
+
+
 def _read_outputs(overlay: Overlay) -> tuple[dict[Result, Diagnosis], Viewer]:
     """One pass over each run's large files."""
     diagnoses, viewer = {one: Diagnosis() for one in overlay.focused if one.run.has_outputs}, Viewer()
-    for run in overlay.runs:
+    for run in (run for run in overlay.runs if not run.imported):
         if not run.has_outputs:
             notice(f"{run.folder} has no {OUTPUTS} or {ROUNDS}, so the report leaves out what needs them.")
             continue
@@ -97,13 +102,8 @@ def _charts(canvas: Canvas, overlay: Overlay, diagnoses: dict[Result, Diagnosis]
         depth_figures.drafting_cost(canvas, overlay),
         breakdown_figures.confidence(canvas, diagnoses),
     ]
-    if left_out := [
-        one.name
-        for one in dict.fromkeys(one.series for one in overlay.drafting)
-        if one not in {own.series for own in overlay.focused}
-    ]:
-        notice(
-            f"Figures of depth {overlay.depth} or temperature {overlay.temperature:g} lack {', '.join(left_out)}. "
-            "--depth and --temperature choose others."
-        )
+    shown = by_series(overlay.focused)
+    if left_out := [series.name for series in by_series(overlay.drafting) if series not in shown]:
+        focus = f"{describe_depths([overlay.depth])}, {describe_temperatures([overlay.temperature])}"
+        notice(f"Figures of one depth ({focus}) lack {listed(left_out)}. --depth and --temperature choose another.")
     return [chart for chart in charts if chart]

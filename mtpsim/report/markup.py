@@ -1,6 +1,7 @@
 """A table as Markdown, as LaTeX and for the terminal. In each, text stays text."""
 
 import re
+from collections.abc import Iterable
 
 from rich import box
 from rich.table import Table as RichTable
@@ -49,6 +50,11 @@ def as_latex(table: Table) -> str:
         *(r"\end{tabular}", r"\end{table}"),
     ]
     return "\n".join(lines) + "\n"
+
+
+def table_files(tables: Iterable[Table]) -> dict[str, bytes]:
+    kinds = {"md": as_markdown, "tex": as_latex}
+    return {f"table_{one.name}.{kind}": write(one).encode() for one in tables for kind, write in kinds.items()}
 
 
 def for_terminal(table: Table) -> RichTable:

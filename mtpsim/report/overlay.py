@@ -39,6 +39,10 @@ class Result:
         return words.drafter_name(self.series.drafter)
 
     @property
+    def rounded_positions(self) -> list[float]:
+        return [round(share, 4) for share in self.row["position_acceptance"] or []]
+
+    @property
     def key(self) -> Row:
         """The columns that name it in a CSV file."""
         return {"run": self.series.label or self.run.name, **combination_of(self.row)._asdict()}
@@ -68,15 +72,16 @@ class Overlay:
                     results.setdefault((index, *combination_of(row)), result)
         order = list(dict.fromkeys(one.series for one in results.values()))
         self.results = sorted(
-            results.values(), key=lambda one: (one["temperature"], order.index(one.series), one["depth"])
+            results.values(), key=lambda one: (one["temperature"] or 0, order.index(one.series), one["depth"] or 0)
         )
         self.runs = list(runs)
-        self.drafting = [one for one in self.results if one["depth"] and one["rounds"]]
+        self.drafting = [one for one in self.results if one["depth"] != 0 and one["acceptance_length"]]
+        # An imported row that does not know its temperature or depth is shown at any.
         self.temperature = _focus("temperature", temperature, self.drafting or self.results, lambda value: -value)
-        self.by_depth = [one for one in self.drafting if one["temperature"] == self.temperature]
+        self.by_depth = [one for one in self.drafting if one["temperature"] in (self.temperature, None)]
         self.depth = _focus("depth", depth, self.by_depth or self.results, lambda at: (at == DEFAULT_DEPTH, at))
-        self.by_temperature = [one for one in self.drafting if one["depth"] == self.depth]
-        self.focused = [one for one in self.by_depth if one["depth"] == self.depth]
+        self.by_temperature = [one for one in self.drafting if one["depth"] == self.depth and one["temperature"] is not None]
+        self.focused = [one for one in self.by_depth if one["depth"] in (self.depth, None)]
         self.plain = [one for one in self.results if (one["drafter"], one["temperature"]) == (PLAIN, self.temperature)]
 
 
@@ -100,7 +105,7 @@ def describe(results: Iterable[Result], timed: bool = False) -> list[str]:
     for own in by_group(results):
         run, label = own[0].run, words.one_line(own[0].series.label)
         settings = words.describe_settings(run, [one["depth"] for one in own], [one["temperature"] for one in own])
-        lines += [f"{label}: {settings}" if label else settings, *[words.describe_hardware(run)] * timed]
+        lines += [f"{label}: {settings}" if label else settings, *([words.describe_hardware(run)] if timed and not run.imported else [])]
     return lines
 
 
@@ -110,9 +115,9 @@ def speed_word(results: Iterable[Result]) -> str:
 
 
 def _focus(name: str, asked: Any, results: Sequence[Result], preference: Callable[[Any], Any]) -> Any:
-    counts = Counter(one[name] for one in results)
-    if asked is None:
-        return max(counts, key=lambda value: (counts[value], preference(value)))
+    counts = Counter(one[name] for one in results if one[name] is not None)
+    if asked is None or not counts:
+        return max(counts, key=lambda value: (counts[value], preference(value)), default=None)
     if asked not in counts:
         present = ", ".join(f"{value:g}" for value in sorted(counts))
         raise MtpsimError(f"the runs have nothing at --{name} {asked}; choose from {present}")
@@ -133,11 +138,13 @@ def _grouped(runs: Sequence[Run]) -> list[list[Run]]:
 def _one_sweep(first: Run, second: Run) -> bool:
     def fixed(run: Run) -> list[Any]:
         request = run.about["request"]
+        if run.imported:
+            return [request["source"], request["model"]]
         settings = {name: value for name, value in request["settings"].items() if name not in SWEPT}
         return [{**request, "settings": settings, "drafters": None}, run.about["machine"]]
 
-    ours, theirs = ({one["name"]: one for one in run.about["request"]["drafters"]} for run in (first, second))
-    cells = [{combination_of(row) for row in run.results if row["depth"]} for run in (first, second)]
+    ours, theirs = ({one["name"]: one for one in run.about["request"].get("drafters", [])} for run in (first, second))
+    cells = [{combination_of(row) for row in run.results if row["depth"] != 0} for run in (first, second)]
     same_drafters = all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
     return fixed(first) == fixed(second) and same_drafters and not cells[0] & cells[1]
 
@@ -147,9 +154,9 @@ def _labels(groups: list[list[Run]]) -> list[str]:
     if len(groups) == 1:
         return [""]
     ways: list[Callable[[Run], str]] = [
-        words.model_name,
+        lambda run: run.about["request"]["model"]["name"] and words.model_name(run),
         lambda run: run.about["prompt_source"] or "",
-        lambda run: "replayed" if run.replayed else "live",
+        lambda run: "replayed" if run.replayed else "imported" if run.imported else "live",
         lambda run: run.name,
         lambda run: str(run.folder),
     ]

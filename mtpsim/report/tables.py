@@ -78,7 +78,7 @@ def results_table(overlay: Overlay) -> Table:
 def _best_depths(overlay: Overlay) -> Table:
     groups = (
         own
-        for temperature in sorted({one["temperature"] for one in overlay.drafting})
+        for temperature in dict.fromkeys(one["temperature"] for one in overlay.drafting)
         for own in by_series(one for one in overlay.drafting if one["temperature"] == temperature).values()
     )
     best = [one for own in groups if len(own) > 1 and (one := best_of(own))]
@@ -125,10 +125,11 @@ def _positions(overlay: Overlay) -> Table:
     rows = [
         [one.series.name, way, *(figure(share, "{:.1%}") for share in one[name])]
         for one in overlay.focused
+        if one["position_acceptance"]
         for way, name in (("cumulative", "position_acceptance"), ("conditional", "conditional_acceptance"))
     ]
     note = "The share that accepted each draft position: of all rounds (cumulative), and of those that reached it."
-    headings = ["drafter", "share", *(str(position + 1) for position in range(overlay.depth))]
+    headings = ["drafter", "share", *(str(position + 1) for position in range(overlay.depth or 0))]
     return Table("positions", "By draft position", caption(note, overlay.focused), headings, rows, names=2)
 
 

@@ -40,22 +40,25 @@ def category_name(category: str | None) -> str:
     return one_line(category or "") or "(none)"
 
 
-def describe_depths(depths: Iterable[int]) -> str:
-    ascending = sorted(set(depths))
+def describe_depths(depths: Iterable[int | None]) -> str:
+    if not (ascending := sorted({depth for depth in depths if depth is not None})):
+        return "depth not given"
     stretches = [[depth for _, depth in own] for _, own in groupby(enumerate(ascending), lambda at: at[1] - at[0])]
     parts = [f"{own[0]}-{own[-1]}" if len(own) > 1 else str(own[0]) for own in stretches]
     return f"depth{'s' * (len(ascending) > 1)} {', '.join(parts)}"
 
 
-def describe_temperatures(temperatures: Iterable[float]) -> str:
-    ascending = sorted(set(temperatures))
+def describe_temperatures(temperatures: Iterable[float | None]) -> str:
+    if not (ascending := sorted({one for one in temperatures if one is not None})):
+        return "temperature not given"
     if ascending == [0]:
         return "greedy"
     return f"temperature{'s' * (len(ascending) > 1)} {listed(f'{one:g}' for one in ascending)}"
 
 
 def model_name(run: Run) -> str:
-    return one_line(run.about["request"]["model"]["name"].replace("\\", "/").rstrip("/").split("/")[-1])
+    name = run.about["request"]["model"]["name"] or "model not given"
+    return one_line(name.replace("\\", "/").rstrip("/").split("/")[-1])
 
 
 def describe_prompts(run: Run) -> str:
@@ -63,8 +66,11 @@ def describe_prompts(run: Run) -> str:
     return counted(run.about["request"]["prompts"]["count"], "prompt") + (f" of {one_line(source)}" if source else "")
 
 
-def describe_settings(run: Run, depths: Iterable[int], temperatures: Sequence[float]) -> str:
+def describe_settings(run: Run, depths: Iterable[int | None], temperatures: Sequence[float | None]) -> str:
     """A figure may show only some of a run's depths and temperatures, so those are given."""
+    if run.imported:
+        source = f"imported from the {run.about['request']['source']} {run.about['prompt_source']}"
+        return one_line(", ".join([model_name(run), source, describe_temperatures(temperatures), describe_depths(depths)]))
     settings, parts = run.about["request"]["settings"], [model_name(run), describe_prompts(run)]
     parts += ["no chat template"] * settings["raw"]
     parts += [f"up to {counted(settings['max_new_tokens'], 'new token')}", describe_temperatures(temperatures)]

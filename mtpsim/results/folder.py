@@ -49,7 +49,7 @@ class RunFolder:
     def finished(self) -> bool:
         return (self.path / SUMMARY).exists()
 
-    def claim(self, request: dict[str, Any], machine: dict[str, Any], source: str | None) -> None:
+    def claim(self, request: dict[str, Any], machine: dict[str, Any] | None, source: str | None) -> None:
         """Start a run in an empty folder, or make sure that the run in it is this one."""
         if not contents(self.path):
             started = datetime.now(UTC).isoformat(timespec="seconds")

@@ -123,6 +123,12 @@ def _row(key: Combination, own: list[Tally], plain: list[Tally] | None, greedy_d
     }
 
 
+def empty_row() -> Row:
+    """Every field of a row, for a source that gives only some."""
+    names = _row(Combination(PLAIN, 0, 0.0), [], None, False, False)
+    return {**dict.fromkeys(names), "speedup_estimated": False, "by_category": []}
+
+
 def _by_category(tallies: Sequence[Tally]) -> list[Row]:
     groups: dict[str | None, list[Tally]] = defaultdict(list)
     for one in tallies:

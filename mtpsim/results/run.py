@@ -40,6 +40,11 @@ class Run:
         return bool(self.about["request"]["mode"] == "replay")
 
     @property
+    def imported(self) -> bool:
+        """From another engine's log. Any figure, and the depth and temperature, may then be None."""
+        return bool(self.about["request"]["mode"] == "import")
+
+    @property
     def results(self) -> list[Row]:
         return list(self.summary["results"])
 
@@ -54,6 +59,8 @@ class Run:
 
     def read_outputs(self) -> Iterator[Output]:
         """One at a time, prompt by prompt. They are checked against the summary."""
+        if self.imported:
+            return
         left = {combination_of(row): [row["prompts"], row["rounds"]] for row in self.results}
         try:
             rounds = _read_lines(self._absolute / ROUNDS)

@@ -17,7 +17,7 @@ _ROW = {
     **_LENGTHS,
     **dict.fromkeys(("acceptance_rate", "tokens_per_second", "speedup", "same_as_plain"), _NUMBER),
     **dict.fromkeys(("first_token_seconds", "draft_seconds_per_round"), _NUMBER),
-    **dict.fromkeys(("position_acceptance", "conditional_acceptance"), ([_NUMBER], None)),
+    **{"position_acceptance": ([float], None), "conditional_acceptance": ([_NUMBER], None)},
     **{"looping_outputs": int, "round_length_histogram": [int], "speedup_estimated": bool},
     "by_category": [{"category": (str, None), **_LENGTHS}],
 }
@@ -32,16 +32,24 @@ _ABOUT = {
     },
     "machine": {"processor": str, "threads": int, "vector_instructions": (str, None), "accelerator": (str, None)},
 }
+_IMPORTED_ABOUT = {"prompt_source": str, "request": {"source": str, "model": {"name": (str, None)}}, "machine": None}
+_IMPORTED_ROW = {
+    **{name: (shape, None) for name, shape in _ROW.items()},
+    **{"drafter": str, "method": str, "speedup": None, "by_category": [None]},
+}
+_IMPORTED_SUMMARY = {"results": [_IMPORTED_ROW], "differences": [None]}
 
 
 def check_shapes(about: dict[str, Any], summary: dict[str, Any]) -> None:
     """Raises ValueError. Fields that are not named here may hold anything."""
-    if where := _misfit(about, _ABOUT, "run.json:") or _misfit(summary, _SUMMARY, "summary.json:"):
+    imported = isinstance(about.get("request"), dict) and about["request"].get("mode") == "import"
+    about_shape, summary_shape = (_IMPORTED_ABOUT, _IMPORTED_SUMMARY) if imported else (_ABOUT, _SUMMARY)
+    if where := _misfit(about, about_shape, "run.json:") or _misfit(summary, summary_shape, "summary.json:"):
         raise ValueError(f"{where.replace(':.', ': ', 1)} is missing or of the wrong type")
     if not summary["results"]:
         raise ValueError("summary.json has no results")
     for index, row in enumerate(summary["results"]):
-        if not _consistent(row):
+        if not (_consistent_import(row) if imported else _consistent(row)):
             raise ValueError(f"summary.json: the figures of results[{index}] do not fit together")
 
 
@@ -55,6 +63,12 @@ def _consistent(row: dict[str, Any]) -> bool:
         and all(len(part["acceptance_length_ci95"] or "lh") == 2 for part in parts)
         and (not row["speedup"] or bool(row["tokens_per_second"]))
     )
+
+
+def _consistent_import(row: dict[str, Any]) -> bool:
+    shares, conditional, counts = (row[name] for name in ("position_acceptance", "conditional_acceptance", "round_length_histogram"))
+    by_position = shares is None or len(shares) == len(conditional or []) == row["depth"]
+    return by_position and (counts is None or (len(counts) - 1, sum(counts) or -1) == (row["depth"], row["rounds"]))
 
 
 def _misfit(value: Any, shape: Any, where: str) -> str | None:

@@ -64,6 +64,7 @@ def render_page(
         settings=describe(overlay.results, timed=True),
         findings=findings(overlay),
         charts=charts,
+        rates={one.series.name: one.rounded_positions for one in overlay.focused if one.rounded_positions},
         drawings={name: base64.b64encode(svg).decode() for name, svg in drawings.items()},
         tables=tables,
         reasons=reasons(diagnoses),

@@ -1,0 +1,23 @@
+"""`mtpsim import`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import mtpsim
+from mtpsim.cli import options
+from mtpsim.cli.summary import print_summary
+
+
+def import_log(
+    file: Annotated[Path, Argument(help="A vLLM log or Prometheus dump, an SGLang log, or a llama.cpp server log.")],
+    drafter: Annotated[str | None, Option(help="Its label in charts.", show_default="the engine's name")] = None,
+    model: Annotated[str | None, Option(help="The model's name. In a dump of several, the one to take.")] = None,
+    depth: Annotated[int | None, Option(help="Drafts per round, where the file does not say.")] = None,
+    temperature: Annotated[float | None, Option(help="The requests' temperature, if you know it.")] = None,
+    out: options.RunFolder = None,
+    as_json: options.Json = False,
+) -> None:
+    """Read another engine's speculative-decoding figures into a run folder."""
+    print_summary(mtpsim.import_log(file, out, drafter=drafter, model=model, depth=depth, temperature=temperature), as_json)

@@ -1,0 +1,68 @@
+"""`mtpsim project`"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import mtpsim
+from mtpsim.cli import options
+from mtpsim.settings import COST_KINDS, PRESETS
+
+
+def _in(panel: str, text: str, default: str | bool = True) -> Any:
+    return Option(help=text, show_default=default, rich_help_panel=panel)
+
+
+SERVER, LOAD, ACCEPTANCE = "Model and GPUs", "Load", "Acceptance"
+
+
+def project(
+    run: Annotated[Path | None, Argument(help="A run folder to take acceptance from.")] = None,
+    model: Annotated[str, _in(SERVER, f"{', '.join(PRESETS)}, or a config.json.")] = PRESETS[0],
+    gpu: Annotated[str, _in(SERVER, "a100, h100, h200, b200, gb300, rtx4090, or a file of figures.")] = "gb300",
+    gpus: Annotated[int | None, _in(SERVER, "In tensor parallel.", "the fewest that do")] = None,
+    weights: Annotated[str | None, _in(SERVER, "bf16, fp8 or fp4.", "fp8 with experts, else bf16")] = None,
+    kv_cache: Annotated[str, _in(SERVER, "bf16 or fp8.")] = "bf16",
+    cost_as: Annotated[
+        str | None, _in(SERVER, f"The drafter's design: {', '.join(COST_KINDS)}.", "by its name, or the model's own")
+    ] = None,
+    draft_model: Annotated[str | None, _in(SERVER, "A separate draft: a preset or a config.json.")] = None,
+    batch: Annotated[str, _in(LOAD, "Sequences at once, separated by commas.")] = "1,8,32",
+    context: Annotated[str, _in(LOAD, "Tokens in each, such as 2048 or 8k,128k.")] = "2048",
+    depths: Annotated[str, Option("--depths", "--depth", help="Such as 1-8 or 1,3,8.", rich_help_panel=LOAD)] = "1-8",
+    tree: Annotated[int | None, _in(LOAD, "Tokens verified a round, if acceptance was measured on a tree.")] = None,
+    rollouts: Annotated[int | None, _in(LOAD, "Also time a draining batch of this many generations.")] = None,
+    rollout_length: Annotated[int, _in(LOAD, "Their median length.")] = 4096,
+    drafter: Annotated[str | None, _in(ACCEPTANCE, "Which of the run's drafters.", "mtp, or its first")] = None,
+    temperature: Annotated[float | None, _in(ACCEPTANCE, "Which of the run's temperatures.", "its lowest")] = None,
+    acceptance_length: Annotated[float | None, _in(ACCEPTANCE, "Tokens a pass, at one depth.")] = None,
+    at_depth: Annotated[int | None, _in(ACCEPTANCE, "That depth.", "the only one in --depths, or 5")] = None,
+    position_acceptance: Annotated[str | None, _in(ACCEPTANCE, "Shares of all rounds, such as 0.8,0.6,0.4.")] = None,
+    curve: Annotated[
+        str | None, _in(ACCEPTANCE, "glm-5.2, glm-5.3, deepseek-v4-pro or qwen3.5-397b.", "glm-5.2, if nothing else is given")
+    ] = None,
+    out: Annotated[Path | None, _in(options.OUTPUT, "Also write charts and tables here.")] = None,
+    size: Annotated[str, _in(options.OUTPUT, "Of the charts: column or slide.")] = "column",
+    as_json: options.Json = False,
+) -> None:
+    """Project acceptance to a large model on real GPUs: throughput, best depth and memory."""
+    answer = mtpsim.project(**{name: value for name, value in locals().items() if name != "as_json"})
+    if as_json:
+        print(json.dumps(answer))
+        return
+    from rich.console import Console
+
+    from mtpsim.projection.text import conclusions, describe_setup, tables_of
+    from mtpsim.report.markup import for_terminal
+
+    print(describe_setup(answer))
+    throughput, *others = tables_of(answer)
+    print()
+    Console().print(for_terminal(throughput))
+    print("", *conclusions(answer), sep="\n")
+    for table in others:
+        print(f"\n{table.title}\n")
+        Console().print(for_terminal(table))
+    print("", *answer["notes"], f"Charts and tables: {out}" if out else "--out DIR draws charts.", sep="\n")

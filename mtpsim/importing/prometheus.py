@@ -1,0 +1,69 @@
+"""vLLM's Prometheus counters: one scrape, or several one after another."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import pairwise
+
+from mtpsim.importing.figures import NUMBER, BadLineError, Figures, Line
+
+NAME = r"vllm[:_]spec_decode_num_(drafts|draft_tokens|accepted_tokens|accepted_tokens_per_pos)(?:_total)?(?=[{\s])"
+SAMPLE = re.compile(rf"{NAME}(?:\{{(.*)\}})?\s+{NUMBER}(?:\s+\d+)?\s*$")
+LABEL = re.compile(r'(\w+)\s*=\s*"((?:[^"\\]|\\.)*)"')
+TOTALS = ("drafts", "draft_tokens", "accepted_tokens")
+
+Scrape = dict[str | int, float]  # by counter, or by position
+
+
+def read_prometheus(lines: Iterable[Line]) -> list[Figures]:
+    scrapes: dict[tuple[tuple[str, str], ...], list[tuple[Line, Scrape]]] = defaultdict(list)
+    for line in lines:
+        match = SAMPLE.search(line.text)
+        labels = dict(LABEL.findall(match[2] or "")) if match else {}
+        position = labels.pop("position", "")
+        if not match or not float(match[3]) < 2**63 or (match[1] not in TOTALS and not re.fullmatch(r"\d{1,3}", position)):
+            raise BadLineError(line, "is cut off or in an unknown form")
+        key, own = match[1] if match[1] in TOTALS else int(position), scrapes[tuple(sorted(labels.items()))]
+        if not own or key in own[-1][1]:
+            own.append((line, {}))
+        own[-1][1][key] = float(match[3])
+
+    totals: dict[tuple[str | None, int], Counter[str | int]] = defaultdict(Counter)
+    for series, own in scrapes.items():
+        for line, scrape in own:
+            _check(line, scrape)
+        # A restart sets all of an engine's counters back, though some may have caught up by the next scrape.
+        for (_, scrape), (_, following) in pairwise([*own, (own[-1][0], {})]):
+            if scrape.keys() != following.keys() or any(following[key] < value for key, value in scrape.items()):
+                depth = sum(isinstance(key, int) for key in scrape)
+                totals[dict(series).get("model_name"), depth].update({key: round(value) for key, value in scrape.items()})
+    return [_figures(model, depth, counts) for (model, depth), counts in totals.items() if counts["draft_tokens"]]
+
+
+def _check(line: Line, scrape: Scrape) -> None:
+    positions = sorted(key for key in scrape if isinstance(key, int))
+    if not scrape.keys() >= {*TOTALS[1:]} or positions != list(range(len(positions))):
+        raise BadLineError(line, "starts a scrape that lacks some of its counters")
+    passed = [scrape.get("drafts", float("inf")), *(scrape[at] for at in positions)]
+    accepted = scrape["accepted_tokens"]
+    # Counters are not read at one instant, so a busy server's may be slightly apart.
+    adds_up = not positions or abs(sum(passed[1:]) - accepted) <= 0.01 * accepted
+    if accepted > scrape["draft_tokens"] or not adds_up or any(later > earlier for earlier, later in pairwise(passed)):
+        raise BadLineError(line, "starts a scrape whose counters do not fit together")
+
+
+def _figures(model: str | None, depth: int, counts: Counter[str | int]) -> Figures:
+    rounds, proposed, accepted = (counts[name] for name in TOTALS)
+    at_least = [rounds, *(counts[at] for at in range(depth)), 0]
+    return Figures(
+        method="its counters, summed over engines and restarts",
+        model=model,
+        depth=depth or None,
+        rounds=rounds or None,
+        proposed=proposed,
+        accepted=accepted,
+        acceptance_length=1 + accepted / rounds if rounds else None,
+        acceptance_rate=accepted / proposed,
+        position_acceptance=[passed / rounds for passed in at_least[1:-1]] if rounds and depth else None,
+        round_length_histogram=[more - less for more, less in pairwise(at_least)] if rounds and depth else None,
+    )

@@ -1,0 +1,111 @@
+"""Acceptance length at any depth, from what was measured at some."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from numbers import Real
+
+from mtpsim.errors import MtpsimError
+from mtpsim.published import published_curves
+from mtpsim.report import words
+from mtpsim.results.run import Row, Run
+from mtpsim.settings import MAX_DEPTH, names_in
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    source: str
+    lengths: dict[int, float]  # by depth, where there is data
+
+    def extrapolated(self, depth: int) -> bool:
+        return not min(self.lengths) <= depth <= max(self.lengths)
+
+    def length(self, depth: int) -> float:
+        if depth in self.lengths:
+            return self.lengths[depth]
+        deepest = max(self.lengths)
+        if depth < deepest:
+            below = max((known for known in self.lengths if known < depth), default=0)
+            above = min(known for known in self.lengths if known > depth)
+            low, high = self.lengths.get(below, 1.0), self.lengths[above]
+            # Between two depths, follow the curve of a drafter that is equally good at every position.
+            rate = _steady_rate(high, above)
+            start, middle, end = (_steady_length(rate, at) for at in (below, depth, above))
+            return low + (high - low) * ((middle - start) / (end - start) if end > start else 0)
+        lengths = [0.0, 1.0, *map(self.length, range(1, deepest + 1))]
+        gains = [max(0.0, deeper - shallower) for shallower, deeper in pairwise(lengths)][-4:]
+        rate = min(1.0, sum(gains[1:]) / sum(gains[:-1])) if sum(gains[:-1]) else 0.0
+        return lengths[-1] + min(1.0, gains[-1]) * (_steady_length(rate, depth - deepest) - 1)
+
+
+def _steady_length(rate: float, depth: int) -> float:
+    return sum(rate**position for position in range(depth + 1))
+
+
+def _steady_rate(length: float, depth: int) -> float:
+    low, high = 0.0, 1.0
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _steady_length(middle, depth) < length else (low, middle)
+    return low
+
+
+def from_length(length: float, depth: int) -> Acceptance:
+    if not isinstance(length, Real) or not 1 <= length <= depth + 1:
+        raise MtpsimError(
+            f"--acceptance-length is {length!r}, and depth {depth} allows 1 to {depth + 1}; "
+            "correct it, or give its depth with --at-depth"
+        )
+    return Acceptance(f"the given length, {length:g} at depth {depth}", {depth: float(length)})
+
+
+def _by_depth(shares: Sequence[float]) -> dict[int, float]:
+    return {depth: 1 + total for depth, total in enumerate(accumulate(shares), start=1)}
+
+
+def from_positions(shares: str | Iterable[float]) -> Acceptance:
+    try:
+        values = [float(one) for one in (names_in(shares.strip("[] ")) if isinstance(shares, str) else shares)]
+    except (TypeError, ValueError):
+        values = [math.nan]
+    if not 0 < len(values) <= MAX_DEPTH or not all(0 <= b <= a for a, b in pairwise([1.0, *values])):
+        raise MtpsimError(
+            f"--position-acceptance is {shares!r}; give up to {MAX_DEPTH} shares of all rounds that never rise, "
+            "such as 0.8,0.6,0.4"
+        )
+    return Acceptance(f"the given shares by position, {', '.join(f'{one:g}' for one in values)}", _by_depth(values))
+
+
+def from_curve(name: str) -> Acceptance:
+    source, curves = published_curves()
+    short = {full.split()[0].lower(): full for full in curves}
+    if (full := short.get(name.lower())) is None:
+        raise MtpsimError(f"unknown --curve {name!r}; choose from {', '.join(short)}")
+    return Acceptance(f"the published curve of {full}, from {source}", dict(enumerate(curves[full], start=1)))
+
+
+def rows_for(run: Run, drafter: str | None, temperature: float | None) -> list[Row]:
+    """One drafter's rows at one temperature: by default mtp or the first, at the lowest."""
+    rows = [row for row in run.results if row["depth"] != 0 and row["acceptance_length"] is not None]
+    if not (names := list(dict.fromkeys(row["drafter"] for row in rows))):
+        raise MtpsimError(f"the run in {run.folder} has no acceptance length; give another, or --acceptance-length")
+    drafter = drafter or ("mtp" if "mtp" in names else names[0])
+    if drafter not in names:
+        raise MtpsimError(f"the run in {run.folder} has no drafter {drafter}; choose from {', '.join(names)}")
+    rows = [row for row in rows if row["drafter"] == drafter]
+    present = sorted({row["temperature"] for row in rows}, key=lambda value: value or 0)
+    if temperature is not None and temperature not in present:
+        raise MtpsimError(f"the run in {run.folder} has no --temperature {temperature}; choose from {present}")
+    return [row for row in rows if row["temperature"] == (present[0] if temperature is None else temperature)]
+
+
+def from_rows(run: Run, rows: list[Row], assumed_depth: int | None) -> Acceptance:
+    """A depth that was not run takes its length from the positions of the next deeper one."""
+    lengths: dict[int, float] = {}
+    for row in sorted(rows, key=lambda row: -(row["depth"] or 0)):
+        if not (depth := row["depth"] or assumed_depth) or row["acceptance_length"] > depth + 1:
+            raise MtpsimError(f"the depth of the run in {run.folder} is unknown or too small; give it with --at-depth")
+        lengths |= _by_depth(row["position_acceptance"] or []) | {depth: row["acceptance_length"]}
+    settings = words.describe_settings(run, [row["depth"] or assumed_depth for row in rows], [rows[0]["temperature"]])
+    return Acceptance(f"{words.drafter_name(rows[0]['drafter'])} in {run.folder} ({settings})", lengths)

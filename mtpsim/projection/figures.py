@@ -1,0 +1,142 @@
+"""A projection's folder: figures in the report's style, tables, and the answer as JSON."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator, PercentFormatter
+
+from mtpsim.projection.architecture import Attention, Indexer
+from mtpsim.projection.results import Projection
+from mtpsim.projection.text import Answer, describe_setup, tables_of
+from mtpsim.report.canvas import Canvas, Chart
+from mtpsim.report.destination import write_files
+from mtpsim.report.markup import table_files
+from mtpsim.settings import FIGURE_FORMATS, FIGURE_SIZES, one_of
+
+CONTEXTS = [2**power for power in range(10, 18)]
+MARKERS = "os^DvPX<>"
+PART_LOOKS = {
+    "weights": ("#0072B2", ""),
+    "experts": ("#56B4E9", "////"),
+    "attention": ("#009E73", "\\\\\\\\"),
+    "indexer": ("#000000", ""),
+    "communication": ("#E69F00", "...."),
+    "overhead": ("#BBBBBB", ""),
+    "drafting": ("#D55E00", "xxxx"),
+}
+
+
+def write_figures(projection: Projection, answer: Answer, folder: Path, size: str) -> None:
+    canvas, files = Canvas(one_of("--size", size, FIGURE_SIZES), []), table_files(tables_of(answer))
+    with canvas.in_style():
+        for draw in (_speedup, _context_cost, _round_time):
+            files |= draw(canvas, projection, answer).files(FIGURE_FORMATS)
+    write_files(folder, files | {"projection.json": (json.dumps(answer, indent=2) + "\n").encode()})
+
+
+def _settings(answer: Answer, where: str, acceptance: bool = True) -> list[str]:
+    return [f"{describe_setup(answer)}, {where}", *(note.rstrip(".") for note in answer["notes"][: 2 * acceptance])]
+
+
+def _line(axes: Axes, xs: list[int], ys: list[float], hollow: list[bool], look: dict[str, Any]) -> Line2D:
+    axes.plot(xs, ys, **look, zorder=3)
+    doubtful = [(x, y) for x, y, is_hollow in zip(xs, ys, hollow, strict=True) if is_hollow]
+    axes.plot([x for x, _ in doubtful], [y for _, y in doubtful], **look, ls="", mfc="white", zorder=3)
+    return Line2D([], [], **look)
+
+
+def _speedup(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
+    (axes,), context, key = canvas.axes(), projection.contexts[0], {}
+    rows = [_flat(row) for row in projection.rows if row["fits"] and row["context"] == context]
+    batches = list(dict.fromkeys(row["batch"] for row in rows))
+    for index, batch in enumerate(batches):
+        own = [row for row in rows if row["batch"] == batch]
+        look = {"color": colormaps["viridis"](0.8 * index / max(1, len(batches) - 1)), "marker": MARKERS[index % len(MARKERS)]}
+        depths, speedups, beyond = ([row[name] for row in own] for name in ("depth", "speedup", "extrapolated"))
+        key[f"batch {batch}"] = _line(axes, depths, speedups, beyond, look)
+    best = [row for row in answer["best_depths"] if row["depth"] and row["context"] == context]
+    key |= canvas.ring(axes, [(row["depth"], row["speedup"]) for row in best])
+    if any(row["extrapolated"] for row in rows):
+        key["extrapolated"] = Line2D([], [], ls="", marker="o", color="grey", mfc="white")
+    key["plain"] = axes.axhline(1, **canvas.guide())
+    axes.set(xlabel="Draft depth", ylabel="Projected speedup")
+    axes.margins(y=0.1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter("{x:.3g}x")
+    title, explanation = "Projected speedup over depth and batch", "Throughput relative to plain decoding at the same batch."
+    settings = _settings(answer, f"context {context:,}")
+    return canvas.finish(axes, "projected_speedup", title, explanation, settings, rows, key)
+
+
+def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
+    """The model's own attention stands for its kind. The other kinds get GLM-5's sizes, or Llama's grouping."""
+    server, model = projection.server, projection.server.target.model
+    own, heads = model.attention, model.heads
+    is_latent = own.operations != 2 * own.cached * heads // own.shards
+    head_size = 128 if is_latent else own.cached // (2 * own.shards)
+    latent = own if is_latent else Attention.latent(heads, 512, 64)
+    grouped = own if not is_latent and own.shards < heads else Attention.grouped(heads, max(1, min(8, heads // 4)), head_size)
+    variants = {
+        "full": (Attention.grouped(heads, heads, head_size), None, "#999999"),
+        "grouped": (grouped, None, "#E69F00"),
+        "latent": (latent, None, "#009E73"),
+        "latent and sparse": (latent, model.indexer or Indexer(model.layers, 32, 128, 2048, 0), "#0072B2"),
+    }
+    batch = max(row["batch"] for row in projection.rows if row["fits"])
+    (axes,), rows, key = canvas.axes(), [], {}
+    for marker, (name, (attention, indexer, colour)) in zip(MARKERS, variants.items(), strict=False):
+        changed = replace(model, attention=attention, indexer=indexer, sliding_layers=0)
+        variant = replace(server, target=replace(server.target, model=changed), kind="lookup")
+        costs = [1000 / variant.tokens_per_second(batch, context, 0, 1) for context in CONTEXTS]
+        full = [variant.largest_batch(context) < batch for context in CONTEXTS]
+        key[name] = _line(axes, CONTEXTS, costs, full, {"color": colour, "marker": marker})
+        rows += [
+            {"attention": name, "batch": batch, "context": context, "milliseconds_per_token": cost, "fits": not is_full}
+            for context, cost, is_full in zip(CONTEXTS, costs, full, strict=True)
+        ]
+    if not all(row["fits"] for row in rows):
+        key["would not fit"] = Line2D([], [], ls="", marker="o", color="grey", mfc="white")
+    axes.set(xscale="log", yscale="log", xlabel="Tokens of context", ylabel="Projected ms per token")
+    axes.set_xticks(CONTEXTS, [f"{context // 1024}k" for context in CONTEXTS])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    explanation = "A plain step's time over the batch, for the same weights with each kind of attention."
+    settings = _settings(answer, f"batch {batch:,}", acceptance=False)
+    return canvas.finish(axes, "context_cost", "Cost per token against context", explanation, settings, rows, key)
+
+
+def _round_time(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
+    server, context, rows = projection.server, projection.contexts[0], []
+    for best in (row for row in answer["best_depths"] if row["context"] == context):
+        batch, drafting = best["batch"], best["depth"] or projection.depths[0]
+        for depth, length, tree in ((0, 1.0, None), (drafting, projection.lengths[drafting], projection.tree)):
+            rows.append({"batch": batch, "depth": depth, **server.round_seconds(batch, context, depth, length, tree)})
+    (axes,), key, ends = canvas.axes(height=len(rows) / (12 if canvas.size.titled else 7)), {}, [0.0] * len(rows)
+    totals = [sum(row[part] for part in PART_LOOKS) for row in rows]
+    for part, (colour, hatch) in PART_LOOKS.items():
+        if any(shares := [row[part] / total for row, total in zip(rows, totals, strict=True)]):
+            look: dict[str, Any] = {"facecolor": colour, "hatch": hatch, "hatchcolor": "white", "ec": "white", "lw": 0.3}
+            axes.barh(range(len(rows)), shares, 0.7, ends, **look)
+            ends, key[part] = [end + share for end, share in zip(ends, shares, strict=True)], Patch(**look)
+    for index, total in enumerate(totals):
+        axes.annotate(f" {1000 * total:.3g} ms", (1, index), va="center", fontsize="small", annotation_clip=False)
+    names = [f"batch {row['batch']}, " + (f"depth {row['depth']}" if row["depth"] else "plain") for row in rows]
+    axes.set_yticks(range(len(rows)), names)
+    axes.set(xlabel="Share of the projected time", xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(False)
+    explanation = "A plain step, and a round at each batch's best depth. The data is in seconds."
+    settings = _settings(answer, f"context {context:,}")
+    return canvas.finish(axes, "round_time", "Where a round's time goes", explanation, settings, rows, key)
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name != "round_seconds"}

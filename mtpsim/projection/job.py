@@ -1,0 +1,162 @@
+"""`project`: check a request, and answer it."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mtpsim.errors import MtpsimError
+from mtpsim.files import require_writable
+from mtpsim.projection import acceptance as sources
+from mtpsim.projection.acceptance import Acceptance
+from mtpsim.projection.architecture import Architecture
+from mtpsim.projection.configs import load_architecture
+from mtpsim.projection.hardware import load_gpu
+from mtpsim.projection.passes import Placed, fitted_constants
+from mtpsim.projection.results import LARGEST_BATCH, Projection
+from mtpsim.projection.rollouts import time_rollouts
+from mtpsim.projection.server import MOST_GPUS, Server
+from mtpsim.projection.text import notes_on, why_no_room
+from mtpsim.results.run import Run, load_run
+from mtpsim.settings import (
+    COST_KINDS,
+    DEFAULT_DEPTH,
+    HYBRID,
+    MAX_DEPTH,
+    PRECISIONS,
+    depth_list,
+    names_in,
+    one_of,
+    whole_number,
+)
+
+FORMAT = 1
+DEFAULT_CURVE = "glm-5.2"
+LONGEST_CONTEXT, MOST_ROLLOUTS = 2**24, 100_000
+
+PathLike = str | os.PathLike[str]
+Numbers = str | int | Iterable[int]
+
+
+def project(
+    run: Run | PathLike | None = None,
+    *,
+    model: PathLike = "glm-5",
+    gpu: PathLike = "gb300",
+    gpus: int | None = None,
+    weights: str | None = None,
+    kv_cache: str = "bf16",
+    batch: Numbers = "1,8,32",
+    context: Numbers = 2048,
+    depths: Numbers = "1-8",
+    drafter: str | None = None,
+    temperature: float | None = None,
+    acceptance_length: float | None = None,
+    at_depth: int | None = None,
+    position_acceptance: str | Iterable[float] | None = None,
+    curve: str | None = None,
+    cost_as: str | None = None,
+    draft_model: PathLike | None = None,
+    tree: int | None = None,
+    rollouts: int | None = None,
+    rollout_length: int = 4096,
+    out: PathLike | None = None,
+    size: str = "column",
+) -> dict[str, Any]:
+    """What `mtpsim project --json` prints. Each argument is the flag of the same name; `out` asks for charts."""
+    batches, contexts = _numbers("--batch", batch, LARGEST_BATCH), _numbers("--context", context, LONGEST_CONTEXT)
+    swept = depth_list(depths)
+    if at_depth is not None:
+        whole_number("--at-depth", at_depth, 1, MAX_DEPTH)
+    if sum(one is not None for one in (run, acceptance_length, position_acceptance, curve)) > 1:
+        raise MtpsimError("acceptance has two sources; give one of RUN, --acceptance-length, --position-acceptance, --curve")
+    if run is not None:
+        loaded = run if isinstance(run, Run) else load_run(run)
+        rows = sources.rows_for(loaded, drafter, temperature)
+        acceptance, drafter = sources.from_rows(loaded, rows, at_depth), rows[0]["drafter"]
+    else:
+        if temperature is not None:
+            raise MtpsimError("--temperature picks among a run's rows; give a RUN, or leave it out")
+        if drafter is not None:
+            one_of("--drafter", drafter, COST_KINDS)
+        depth = at_depth or (swept[0] if len(swept) == 1 else DEFAULT_DEPTH)
+        acceptance = _given(acceptance_length, depth, position_acceptance, curve)
+    if tree is not None and (len(swept) > 1 or whole_number("--tree", tree, 2, 1024) <= swept[0]):
+        raise MtpsimError("--tree needs one depth in --depths, and more tokens than that depth; correct either")
+    if out is not None:
+        require_writable(Path(out).expanduser())
+
+    target = load_architecture(model)
+    weights = one_of("--weights", weights or ("fp8" if target.experts.layers else "bf16"), PRECISIONS)
+    placed = Placed(target, load_gpu(gpu), 1, weights, one_of("--kv-cache", kv_cache, PRECISIONS[:2]), fitted_constants())
+    kind = _kind(cost_as, drafter, target, draft_model)
+    server = Server(placed, kind, None if draft_model is None else load_architecture(draft_model))
+    projection = Projection(_spread(server, gpus, batches, contexts), acceptance, contexts, batches, swept, tree)
+    answer = _answer(projection)
+    if rollouts is not None:
+        count = whole_number("--rollouts", rollouts, 1, MOST_ROLLOUTS)
+        median = whole_number("--rollout-length", rollout_length, 1, LONGEST_CONTEXT)
+        answer["rollouts"] = time_rollouts(projection.server, projection.lengths, tree, count, median, contexts[0])
+    if out is not None:
+        from mtpsim.projection.figures import write_figures
+
+        write_figures(projection, answer, Path(out).expanduser(), size)
+    return answer
+
+
+def _numbers(flag: str, given: Numbers, most: int) -> list[int]:
+    """Ascending. "8k" is 8,192."""
+    values: list[Any] = [*names_in(given)] if isinstance(given, str) else [*given] if isinstance(given, Iterable) else [given]
+    for index, value in enumerate(values):
+        if isinstance(value, str) and (match := re.fullmatch(r"(0|[1-9]\d{0,11})([kK]?)", value)):
+            values[index] = int(match[1]) * (1024 if match[2] else 1)
+    return sorted({whole_number(f"a number in {flag}", value, 1, most) for value in values or [None]})
+
+
+def _given(length: float | None, depth: int, positions: str | Iterable[float] | None, curve: str | None) -> Acceptance:
+    if length is not None:
+        return sources.from_length(length, depth)
+    return sources.from_curve(curve or DEFAULT_CURVE) if positions is None else sources.from_positions(positions)
+
+
+def _kind(cost_as: str | None, drafter: str | None, target: Architecture, draft_model: PathLike | None) -> str:
+    named = (drafter or "").removesuffix(HYBRID).partition(":")[0]
+    usual = target.own_drafter if draft_model is None else "draft"
+    kind = one_of("--cost-as", cost_as or (named if named in COST_KINDS else usual), COST_KINDS)
+    if kind == "draft" and draft_model is None:
+        raise MtpsimError("a separate draft needs a size; give --draft-model, a preset or a config.json")
+    if kind != "draft" and draft_model is not None:
+        raise MtpsimError(f"--draft-model is given but the drafter is {kind}; add --cost-as draft, or leave it out")
+    return kind
+
+
+def _spread(server: Server, gpus: int | None, batches: list[int], contexts: list[int]) -> Server:
+    """On the GPUs asked for, or on the fewest that hold everything."""
+    if gpus is None:
+        gpus = server.gpus_needed(batches[-1], contexts[-1]) or server.gpus_needed(batches[0], contexts[0]) or 1
+    server = server.on(whole_number("--gpus", gpus, 1, MOST_GPUS))
+    if server.largest_batch(contexts[0]) < batches[0]:
+        raise MtpsimError(why_no_room(server, batches[0], contexts[0]))
+    if gpus > 1 and not server.target.gpu.link_gb_s:
+        raise MtpsimError(f"{gpus} GPUs need the speed of their link; add link_gb_s to the GPU's file")
+    return server
+
+
+def _answer(projection: Projection) -> dict[str, Any]:
+    server, target = projection.server, projection.server.target
+    return {
+        "format": FORMAT,
+        "model": {name: getattr(target.model, name) for name in ("name", "parameters", "active_parameters")},
+        "setup": {
+            **{"gpu": asdict(target.gpu), "gpus": target.gpus, "weights": target.weights, "kv_cache": target.cache},
+            **{"drafter": server.kind, "tree": projection.tree, "weights_gb_per_gpu": server.weight_bytes() / 1e9},
+            "constants": asdict(target.constants),
+        },
+        "acceptance_source": projection.acceptance.source,
+        "results": projection.rows,
+        "best_depths": projection.best_depths(),
+        "break_even": [projection.break_even(context) for context in projection.contexts],
+        "notes": notes_on(projection),
+    }

@@ -1,0 +1,75 @@
+"""A reinforcement-learning batch: generations of long-tailed lengths, in a batch that drains as they finish."""
+
+import heapq
+import math
+import random
+from collections import Counter, deque
+from collections.abc import Mapping
+from statistics import NormalDist
+from typing import Any
+
+from mtpsim.errors import MtpsimError
+from mtpsim.projection.server import Server
+
+SPREAD, LONGEST = 1.0, 8  # the deviation of the lengths' logarithm; the cap, in medians
+GRID = 1.03  # batches and contexts are priced to within this ratio
+
+
+def rollout_lengths(count: int, median: int) -> list[int]:
+    """Evenly spaced quantiles of a log-normal distribution, so that no seed changes the answer."""
+    quantiles = (NormalDist(0, SPREAD).inv_cdf((index + 0.5) / count) for index in range(count))
+    lengths = [max(1, round(median * min(math.exp(one), LONGEST))) for one in quantiles]
+    random.Random(0).shuffle(lengths)
+    return lengths
+
+
+def _gridded(value: float) -> int:
+    return round(GRID ** round(math.log(value, GRID)))
+
+
+def schedule(server: Server, lengths: list[int], prompt: int) -> Counter[tuple[int, int]]:
+    """The tokens written at each batch size and mean context. A generation starts once its whole cache has room."""
+    tokens: Counter[tuple[int, int]] = Counter()
+    waiting, running = deque(lengths), list[tuple[int, int]]()  # a heap of (the step at which it ends, its length)
+    free, step, starts = server.free_bytes(), 0, 0
+    while waiting or running:
+        while waiting and (needed := server.cache_bytes(prompt + waiting[0])) <= free:
+            heapq.heappush(running, (step + waiting[0], waiting.popleft()))
+            free, starts = free - needed, starts + step
+        if not running:
+            raise MtpsimError(f"a rollout of {waiting[0]:,} tokens does not fit; add --gpus or lower --rollout-length")
+        batch, (end, length) = len(running), heapq.heappop(running)
+        if end > step:
+            tokens[_gridded(batch), _gridded(prompt + (step + end) / 2 - starts / batch)] += batch * (end - step)
+        free, starts, step = free + server.cache_bytes(prompt + length), starts - (end - length), end
+    return tokens
+
+
+def time_rollouts(
+    server: Server, lengths_by_depth: Mapping[int, float], tree: int | None, count: int, median: int, prompt: int
+) -> dict[str, Any]:
+    lengths, ways = rollout_lengths(count, median), {0: 1.0, **lengths_by_depth}
+    seconds, adaptive, plan = dict.fromkeys(ways, 0.0), 0.0, schedule(server, lengths, prompt)
+    chosen: Counter[int] = Counter()
+    for (batch, context), tokens in plan.items():
+        times = {
+            depth: tokens / server.tokens_per_second(batch, context, depth, length, tree if depth else None)
+            for depth, length in ways.items()
+        }
+        best = min(times, key=times.__getitem__)
+        seconds = {depth: total + times[depth] for depth, total in seconds.items()}
+        adaptive, chosen[best] = adaptive + times[best], chosen[best] + tokens
+
+    def row(strategy: str, depth: int | None, time: float) -> dict[str, Any]:
+        speeds = {"tokens_per_second": sum(lengths) / time, "speedup": seconds[0] / time}
+        return {"strategy": strategy, "depth": depth, "seconds": time, **speeds}
+
+    return {
+        **{"count": count, "median_length": median, "longest": max(lengths), "tokens": sum(lengths), "prompt": prompt},
+        "largest_batch": min(count, max(batch for batch, _ in plan)),
+        "results": [
+            *(row("fixed" if depth else "plain", depth, time) for depth, time in seconds.items()),
+            row("adaptive", None, adaptive),
+        ],
+        "adaptive_tokens_by_depth": [{"depth": depth, "tokens": tokens} for depth, tokens in sorted(chosen.items())],
+    }

@@ -1,0 +1,84 @@
+"""A target with its drafter: what a round costs, and what fits in memory."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from mtpsim.projection.architecture import NO_EXPERTS, Architecture
+from mtpsim.projection.passes import Placed, Seconds
+
+USABLE_MEMORY = 0.9  # the rest is for activations and the engine
+EAGLE_VOCABULARY = 32_000
+MOST_GPUS = 1024
+
+
+@dataclass(frozen=True)
+class Server:
+    target: Placed
+    kind: str  # of drafter
+    draft_model: Architecture | None = None
+
+    @cached_property
+    def drafter(self) -> Placed | None:
+        """Published fp4 checkpoints leave their drafters in bf16."""
+        if self.kind == "lookup":
+            return None
+        weights = "bf16" if self.target.weights == "fp4" else self.target.weights
+        return replace(self.target, model=self.draft_model or _head(self.target.model, self.kind), weights=weights)
+
+    def round_seconds(self, batch: int, context: float, depth: int, length: float, rows: int | None = None) -> Seconds:
+        """Depth 0 is a plain step. A tree verifies `rows` tokens where a chain verifies depth + 1."""
+        rows, constants = rows or depth + 1, self.target.constants
+        parts = self.target.seconds(batch, rows, context)
+        parts["overhead"] += batch * rows * constants.row_seconds
+        parts["drafting"] = 0.0
+        if depth and self.drafter:
+            # A head's own cache must first take in the last round's tokens.
+            first = self.drafter.seconds(batch, length if self.kind in ("nextn", "eagle") else 1, context)
+            later = self.drafter.seconds(batch, 1, context)
+            steps = sum(first.values()) + (depth - 1) * sum(later.values())
+            parts["drafting"] = steps + depth * constants.draft_step_seconds
+        return parts
+
+    def tokens_per_second(self, batch: int, context: float, depth: int, length: float, rows: int | None = None) -> float:
+        return batch * length / sum(self.round_seconds(batch, context, depth, length, rows).values())
+
+    def drafter_cache_bytes(self, context: float) -> float:
+        return self.drafter.cache_bytes(context) if self.drafter and self.kind != "mtp" else 0.0
+
+    def cache_bytes(self, context: float) -> float:
+        """On each GPU, for one sequence."""
+        return self.target.cache_bytes(context) + self.drafter_cache_bytes(context)
+
+    def weight_bytes(self) -> float:
+        """On each GPU."""
+        if self.drafter is None:
+            return self.target.weight_bytes()
+        own = self.drafter.model
+        if self.kind in ("mtp", "nextn"):  # the output matrix is the target's
+            own = replace(own, vocabulary=0)
+        return self.target.weight_bytes() + replace(self.drafter, model=own).weight_bytes()
+
+    def free_bytes(self) -> float:
+        """On each GPU, for caches."""
+        return 1e9 * self.target.gpu.memory_gb * USABLE_MEMORY - self.weight_bytes()
+
+    def largest_batch(self, context: float) -> int:
+        return max(0, int(self.free_bytes() // self.cache_bytes(context)))
+
+    def on(self, gpus: int) -> "Server":
+        return replace(self, target=replace(self.target, gpus=gpus))
+
+    def gpus_needed(self, batch: int, context: float) -> int | None:
+        """The smallest power of two that would do. None may: a latent cache is copied to every GPU."""
+        counts = (2**power for power in range(MOST_GPUS.bit_length()))
+        return next((gpus for gpus in counts if self.on(gpus).largest_batch(context) >= batch), None)
+
+
+def _head(target: Architecture, kind: str) -> Architecture:
+    """One block of the target's, behind a projection of the state and the embedding."""
+    attention_weights = target.attention_weights + 2 * target.width**2
+    block = replace(target, layers=1, attention_weights=attention_weights, embedding_weights=0, sliding_layers=0)
+    if kind == "eagle":
+        return replace(block, experts=NO_EXPERTS, indexer=None, vocabulary=min(target.vocabulary, EAGLE_VOCABULARY))
+    indexer = target.indexer and replace(target.indexer, layers=int(kind == "nextn"))  # mtp reuses the target's indices
+    return replace(block, experts=replace(target.experts, layers=min(1, target.experts.layers)), indexer=indexer)

@@ -1,0 +1,106 @@
+"""A projection in sentences and tables."""
+
+from typing import Any
+
+from mtpsim.projection.results import Projection
+from mtpsim.projection.server import USABLE_MEMORY, Server
+from mtpsim.report.tables import Table
+from mtpsim.report.words import describe_depths, figure, one_line
+
+CALIBRATED_GPUS, CALIBRATED_ON, CALIBRATED_BATCH, CALIBRATED_CONTEXT = 8, ("b200", "gb300"), 32, 8192
+KINDS = {
+    "mtp": "an MTP block that reads the target's cache",
+    "nextn": "an MTP block with its own cache",
+    "eagle": "an EAGLE head",
+    "draft": "a separate draft model",
+    "lookup": "n-gram lookup",
+}
+
+Answer = dict[str, Any]
+
+
+def why_no_room(server: Server, batch: int, context: int) -> str:
+    target, needed = server.target, server.gpus_needed(batch, context)
+    size = (server.weight_bytes() + batch * server.cache_bytes(context)) / 1e9
+    remedy = f"{needed} GPUs would do" if needed else "no number of GPUs would do, so lower the batch or the context"
+    return one_line(
+        f"{target.model.name} in {target.weights} at batch {batch:,} and context {context:,} does not fit on "
+        f"{target.gpus} x {target.gpu.name}: it needs {size:,.0f} GB on each, where "
+        f"{USABLE_MEMORY * target.gpu.memory_gb:,.0f} GB are usable; {remedy}"
+    )
+
+
+def notes_on(projection: Projection) -> list[str]:
+    server, acceptance, target = projection.server, projection.acceptance, projection.server.target
+    notes = [
+        f"Acceptance comes from {acceptance.source}.",
+        "Acceptance measured on one model and set of prompts is an assumption for another.",
+    ]
+    if beyond := [depth for depth in projection.depths if acceptance.extrapolated(depth)]:
+        notes.append(f"Acceptance is extrapolated (*) at {describe_depths(beyond)}.")
+    full = dict.fromkeys((row["batch"], row["context"]) for row in projection.rows if not row["fits"])
+    notes += [f"{why_no_room(server, batch, context)}." for batch, context in full]
+    outside = {
+        "this GPU": target.gpu.name not in CALIBRATED_ON,
+        f"more than {CALIBRATED_GPUS} GPUs": target.gpus > CALIBRATED_GPUS,
+        f"batches above {CALIBRATED_BATCH}": max(projection.batches) > CALIBRATED_BATCH,
+        "long contexts": max(projection.contexts) > CALIBRATED_CONTEXT,
+        "this kind of drafter": server.kind in ("draft", "lookup"),
+    }
+    if unchecked := [name for name, applies in outside.items() if applies]:
+        notes.append(f"The published runs behind the cost model do not cover {' or '.join(unchecked)}.")
+    return [one_line(note) for note in notes]
+
+
+def describe_setup(answer: Answer) -> str:
+    model, setup = answer["model"], answer["setup"]
+    size = f"{model['parameters'] / 1e9:,.1f}B parameters, {model['active_parameters'] / 1e9:,.1f}B active"
+    tree = f", a tree of {setup['tree']} tokens" if setup["tree"] else ""
+    return one_line(
+        f"Projected, not measured: {model['name']} ({size}) on {setup['gpus']} x {setup['gpu']['name']}, "
+        f"{setup['weights']} weights, {setup['kv_cache']} cache, drafting with {KINDS[setup['drafter']]}{tree}"
+    )
+
+
+def conclusions(answer: Answer) -> list[str]:
+    sentences = []
+    for limit in (own for own in answer["break_even"] if own["largest_batch"]):
+        where = f"At context {limit['context']:,}"
+        for row in (row for row in answer["best_depths"] if row["context"] == limit["context"]):
+            best = f"the best depth is {row['depth']}{'*' * row['extrapolated']}: {row['speedup']:.2f}x"
+            sentences.append(f"{where} and batch {row['batch']:,}, {best if row['depth'] else 'no depth pays'}.")
+        if limit["batch"]:
+            sentences.append(f"{where}, drafting stops paying from batch {limit['batch']:,}, of {limit['largest_batch']:,} that fit.")
+        else:
+            sentences.append(f"{where}, drafting still pays at batch {limit['largest_batch']:,}, the largest that fits.")
+    return sentences
+
+
+def tables_of(answer: Answer) -> list[Table]:
+    caption = " ".join([f"{describe_setup(answer)}.", *answer["notes"]])
+    rows = [
+        [
+            *(f"{row['context']:,}", f"{row['batch']:,}", str(row["depth"])),
+            figure(row["acceptance_length"]) + "*" * row["extrapolated"],
+            *(figure(row[name], "{:,.0f}") for name in ("plain_tokens_per_second", "tokens_per_second")),
+            figure(row["speedup"], "{:.2f}x") if row["fits"] else "no room",
+            figure(row["cache_gb_per_gpu"]),
+        ]
+        for row in answer["results"]
+    ]
+    headings = ["context", "batch", "depth", "accept. length", "plain tokens/s", "drafting tokens/s", "speedup", "cache GB/GPU"]
+    tables = [Table("projection", "Projected throughput", caption, headings, rows, names=0)]
+    if batch := answer.get("rollouts"):
+        plain, *fixed, adaptive = batch["results"]
+        best = min(fixed, key=lambda row: row["seconds"])
+        named = {"plain": plain, f"depth {best['depth']}, the best fixed one": best, "the best depth at each moment": adaptive}
+        rows = [
+            [name, f"{row['seconds']:,.0f}", f"{row['tokens_per_second']:,.0f}", f"{row['speedup']:.2f}x"]
+            for name, row in named.items()
+        ]
+        title = (
+            f"{batch['count']:,} rollouts after prompts of {batch['prompt']:,} tokens: median {batch['median_length']:,} "
+            f"tokens, longest {batch['longest']:,}, up to about {batch['largest_batch']:,} at once"
+        )
+        tables.append(Table("rollouts", title, f"{title}. {caption}", ["decoding", "seconds", "tokens/s", "speedup"], rows))
+    return tables

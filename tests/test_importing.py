@@ -1,0 +1,157 @@
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from made_up import make_run
+from tiny import snapshot
+
+from mtpsim import MtpsimError, import_log, load_run, project, write_report
+from mtpsim.importing.figures import Line
+from mtpsim.importing.logs import read_vllm
+
+SGLANG = "[2026-01-01 10:00:00] Decode batch. #running-req: 3, accept len: {}, accept rate: {}, cuda graph: True\n"
+LLAMA_CPP = "slot print_timing: draft acceptance = 0.50000 ({:5} accepted / {:5} generated), mean len = {:5.2f}\n"
+
+
+def vllm(rounds, passed, proposed=None):
+    accepted, proposed = sum(passed), proposed or rounds * len(passed)
+    return (
+        f"\x1b[1;36m(APIServer pid=7)\x1b[0m INFO 01-01 [metrics.py:96] SpecDecoding metrics: Mean acceptance length: "
+        f"{1 + accepted / rounds:.2f}, Accepted throughput: 6.00 tokens/s, Drafted throughput: 9.00 tokens/s, "
+        f"Accepted: {accepted} tokens, Drafted: {proposed} tokens, Per-position acceptance rate: "
+        f"{', '.join(f'{one / rounds:.3f}' for one in passed)}, Avg Draft acceptance rate: {accepted / proposed:.1%}\n"
+    )
+
+
+def scrape(rounds, passed, engine=0, model="org/big"):
+    name, labels = "vllm:spec_decode_num", f'engine="{engine}",model_name="{model}"'
+    totals = {"drafts": rounds, "draft_tokens": rounds * len(passed), "accepted_tokens": sum(passed)}
+    lines = [f"# TYPE {name}_drafts_total counter", f"{name}_drafts_created{{{labels}}} 1.7e+09"]
+    lines += [f"{name}_{key}_total{{{labels}}} {value:e}" for key, value in totals.items()]
+    lines += [f'{name}_accepted_tokens_per_pos_total{{{labels},position="{at}"}} {n}.0 17000' for at, n in enumerate(passed)]
+    return "\n".join(lines) + "\n"
+
+
+def rows(text, **options):
+    Path("log").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return import_log("log", **options).results
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda run: None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "starting\n" + vllm(100, [100, 100, 100]) + "GET /health\n" + vllm(300, [200, 100, 0]),
+        scrape(100, [100, 100, 100]) + scrape(300, [200, 100, 0], engine=1),
+        scrape(9, [9, 9, 9]) + scrape(100, [100, 100, 100]) + scrape(5, [0, 0, 0]) + scrape(300, [200, 100, 0]),
+        scrape(100, [100, 100, 100]) + scrape(300, [200, 100, 0]),
+    ],
+    ids=["log", "two-engines", "reset", "reset-that-only-one-counter-shows"],
+)
+def test_vllms_figures_are_pooled_by_their_counts(no_charts, text):
+    (row,) = rows(text)
+    assert [row[name] for name in ("depth", "rounds", "tokens", "proposed", "accepted")] == [3, 400, 1000, 1200, 600]
+    assert (row["acceptance_length"], row["acceptance_rate"]) == (2.5, 0.5)
+    assert row["position_acceptance"] == pytest.approx([0.75, 0.5, 0.25], abs=1e-3)
+    assert row["conditional_acceptance"] == pytest.approx([0.75, 2 / 3, 0.5], abs=1e-3)
+    assert row["round_length_histogram"] == (None if "SpecDecoding" in text else [100] * 4)
+    assert {row[name] for name in ("temperature", "speedup", "acceptance_length_ci95", "prompts")} == {None}
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 4)), min_size=1, max_size=60), min_size=1, max_size=5))
+def test_a_vllm_log_with_short_drafts_still_gives_the_true_length(intervals):
+    intervals = [[(drafts, min(drafts, right)) for drafts, right in [(4, 1), *own]] for own in intervals]
+    lines = [
+        Line(1, vllm(len(own), [sum(right > at for _, right in own) for at in range(4)], sum(n for n, _ in own)))
+        for own in intervals
+    ]
+    accepted = [right for own in intervals for _, right in own]
+    assert read_vllm(lines)[0].acceptance_length == pytest.approx(1 + sum(accepted) / len(accepted), abs=0.01)
+
+
+def test_sglang_and_llama_cpp_leave_empty_what_they_do_not_give(no_charts):
+    (sglang,) = rows(SGLANG.format("2.00", "0.40") + SGLANG.format("3.00", "0.60"))
+    assert [sglang[name] for name in ("acceptance_length", "acceptance_rate", "rounds", "depth")] == [2.5, 0.5, None, None]
+    (llama,) = rows(LLAMA_CPP.format(300, 300, 4) + LLAMA_CPP.format(300, 600, 2.5) + LLAMA_CPP.format(0, 300, 1), depth=3)
+    assert [llama[name] for name in ("acceptance_length", "acceptance_rate", "rounds", "depth")] == [2.5, 0.5, 400, 3]
+    (old,) = rows("draft acceptance rate = 0.50000 (  600 accepted /  1200 generated)\n")
+    assert (old["acceptance_length"], old["acceptance_rate"], llama["position_acceptance"]) == (None, 0.5, None)
+
+
+def test_other_depths_and_models_are_never_pooled(no_charts):
+    assert [row["depth"] for row in rows(vllm(9, [5, 3]) + vllm(9, [5]))] == [1, 2]
+    two = scrape(10, [5]) + scrape(10, [9], model="small")
+    assert [(row["drafter"], row["acceptance_length"]) for row in rows(two)] == [("vllm:org/big", 1.5), ("vllm:small", 1.9)]
+    assert [(row["drafter"], row["acceptance_length"]) for row in rows(two, model="small")] == [("vllm", 1.9)]
+
+
+@pytest.mark.parametrize("text", [vllm(400, [300, 200, 100]), scrape(400, [300, 200, 100])], ids=["log", "dump"])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: gzip.compress(b"caf\xe9 " + b"x" * 10**5 + b"\n" + text.encode()),
+    ],
+)
+def test_how_a_file_was_saved_changes_nothing(no_charts, text, saved):
+    assert rows(saved(text)) == rows(text)
+
+
+def test_a_log_that_is_still_being_written_loses_only_its_last_line(no_charts, caplog):
+    assert rows(vllm(10, [5, 5]) + vllm(10, [9, 0])[:-45])[0]["rounds"] == 10
+    assert "line 2 is cut off" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "cause"),
+    [
+        ("hello\n", [], "no speculative-decoding figures"),
+        (scrape(0, [0]), [], "no drafted token"),
+        (vllm(9, [5]) + SGLANG.format(2, 0.5), [], "mixes a vLLM log (line 1) and a SGLang log (line 2)"),
+        ("\n" + vllm(9, [5])[:120] + "\n", [], "line 2 is cut off"),
+        (vllm(9, [3, 5]), [], "do not fit together"),
+        (scrape(9, [5, 3]).replace("8.0", "1.0"), [], "do not fit together"),
+        (scrape(9, [5, 3]).replace('position="0"', 'position="2"'), [], "lacks some of its counters"),
+        (vllm(9, [5]), ["--depth", 4], "shows depth 1"),
+        (SGLANG.format(3.5, 0.5), ["--depth", 2], "a length of 3.50"),
+        (SGLANG.format(3.5, 0.5), ["--temperature", -1], "--temperature"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_input_gets_one_line_and_no_folder(cli, text, flags, cause):
+    Path("log").write_text(text)
+    status, out, err = cli("import", "log", "--out", "run", *flags)
+    assert (status, out, err.count("\n"), Path("run").exists()) == (1, "", 1, False)
+    assert cause in err
+
+
+def test_imports_sit_on_the_same_charts_and_feed_a_projection(cli):
+    texts = {"a": scrape(400, [300, 200, 100]), "b": SGLANG.format(2.2, 0.4), "c": "draft acceptance = 1 (1 accepted / 1 generated)"}
+    for name, text in texts.items():
+        Path(f"{name}.log").write_text(text)
+        assert cli("import", f"{name}.log", "--out", name)[0] == 0
+        assert (write_report(name, formats="svg") / "table_results.md").exists()
+    before, ours = snapshot(Path("a")), make_run("ours")
+    assert "another --out" in cli("import", "b.log", "--out", "a")[2]
+    assert snapshot(Path("a")) == before
+    assert load_run("a").results[0].keys() >= ours.results[0].keys()
+
+    folder = write_report([ours, *texts], formats="svg")
+    assert all(name in (folder / "acceptance_length.svg").read_text() for name in ("mtp", "vllm", "sglang"))
+    assert "imported from the vLLM Prometheus dump a.log" in (folder / "position_acceptance.txt").read_text()
+    rates = json.loads((folder / "vllm_synthetic_acceptance.json").read_text())["results"]
+    assert (rates[-1]["num_speculative_tokens"], rates[-1]["synthetic_acceptance_rates"]) == (3, [0.75, 0.5, 0.25])
+    assert rates[2]["synthetic_acceptance_rates"] == pytest.approx(ours.results[3]["position_acceptance"], abs=1e-4)
+
+    assert [row["acceptance_length"] for row in project("a", batch=1, depths="1-3")["results"]] == [1.75, 2.25, 2.5]
+    assert project("b", batch=1, depths=4, at_depth=4)["results"][0]["acceptance_length"] == 2.2
+    with pytest.raises(MtpsimError, match="--at-depth"):
+        project("b")

@@ -1,0 +1,244 @@
+import json
+import runpy
+import subprocess
+import sys
+from dataclasses import astuple, replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from made_up import make_run
+from matplotlib.image import imread
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from mtpsim import project
+from mtpsim.projection import rollouts
+from mtpsim.projection.acceptance import from_length, from_positions
+from mtpsim.projection.architecture import Architecture, Attention, Experts
+from mtpsim.projection.configs import load_architecture
+from mtpsim.projection.hardware import GPUS, Gpu
+from mtpsim.projection.passes import COMPUTE_SHARE, Constants, Placed, fitted_constants
+from mtpsim.projection.server import Server
+
+GLM = load_architecture("glm-5")
+
+
+def server(model=GLM, kind="mtp", gpus=4):
+    return Server(Placed(model, GPUS["gb300"], gpus, "fp8", "bf16", fitted_constants()), kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "total", "active"),
+    [("glm-5", 744, 40), ("glm-5.2", 744, 40), ("deepseek-r1", 671, 37), ("llama-3.1-8b", 8.03, 7.5), ("qwen3-8b", 8.2, 7.6)],
+)
+def test_presets_have_the_published_sizes(name, total, active):
+    model = load_architecture(name)
+    assert model.parameters == pytest.approx(total * 1e9, rel=0.01)
+    assert model.active_parameters == pytest.approx(active * 1e9, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes"),
+    [
+        *[(name, {}) for name in ("llama", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "gpt_neox", "starcoder2")],
+        *[(name, {}) for name in ("mixtral", "qwen2_moe", "gpt_oss", "llama4_text", "deepseek_v3", "glm4_moe", "falcon")],
+        ("gpt2", {"n_embd": 1600, "n_head": 25, "n_layer": 48}),
+        ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [1]}),
+        ("deepseek_v3", {"q_lora_rank": None}),
+        ("glm_moe_dsa", {"index_topk_freq": 4}),
+    ],
+    ids=str,
+)
+def test_a_configs_parameters_are_those_that_transformers_builds(tmp_path, layout, changes):
+    config = AutoConfig.for_model(layout, **changes)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        built = AutoModelForCausalLM.from_config(config).num_parameters()
+    assert load_architecture(tmp_path).parameters == pytest.approx(built, rel=0.002)
+
+
+def test_a_pass_worked_by_hand():
+    model = Architecture("toy", 2, 10, 4, 50, Attention.grouped(4, 2, 5), 600, 900, 0, Experts(1, 4, 1, 300, 0))
+    gpu = Gpu("slow", 1, 1e-12, 1e-11 / COMPUTE_SHARE, link_gb_s=1e-8)  # 1 byte and 10 operations a second; 10 by link
+    placed = Placed(model, gpu, 2, "bf16", "bf16", Constants(1, 7, 3, 0, 0, 0))
+    assert placed.seconds(batch=1, each=2, context=8) == pytest.approx(
+        {
+            "weights": 2 * (2 * 600 + 40 + 900 + 500) / 2,
+            "experts": 2 * 1.75 * 300 / 2,
+            "attention": 2 * 2 * 8 * 20 / 2,
+            "indexer": 0,
+            "communication": 2 * 2 * 2 * (3 + 2 * 10 * 2 / 2 / 10),
+            "overhead": 14,
+        }
+    )
+    assert placed.seconds(batch=100, each=1, context=8)["weights"] == pytest.approx(2 * 100 * 2640 / 2 / 10)
+
+
+def test_the_experts_touched_are_those_of_random_routing():
+    chosen = np.random.default_rng(0).random((400, 24, 256)).argsort()[..., :8]
+    assert GLM.experts.touched(24) == pytest.approx(np.mean([len(np.unique(rows)) for rows in chosen]), rel=0.01)
+
+
+def test_sparse_attention_stops_growing_and_shared_indices_cost_less():
+    short, long, longer = (server().target.seconds(8, 1, context) for context in (1024, 2048, 131072))
+    assert 2 * short["attention"] == long["attention"] == longer["attention"]
+    assert longer["indexer"] == pytest.approx(64 * long["indexer"])
+    shared = server(load_architecture("glm-5.2")).target.seconds(8, 1, 131072)
+    assert shared["indexer"] == pytest.approx(longer["indexer"] * 21 / 78)
+    drafting = {kind: [server(kind=kind).round_seconds(8, at, 5, 3)["drafting"] for at in (8192, 131072)] for kind in ("mtp", "nextn", "lookup")}
+    assert drafting["lookup"] == [0, 0]
+    assert drafting["mtp"][0] == drafting["mtp"][1] < drafting["nextn"][0] < drafting["nextn"][1]
+
+
+def test_caches_are_as_large_as_their_kind_of_attention_makes_them():
+    llama = load_architecture("llama-3.1-8b")
+    assert [server(llama, "mtp", gpus).cache_bytes(1) for gpus in (1, 8, 16)] == [131072, 16384, 16384]
+    assert server(llama, "eagle", 1).drafter_cache_bytes(1) == 4096
+    assert server(gpus=1).cache_bytes(1) == server(gpus=8).cache_bytes(1) == 78 * (2 * 576 + 128)
+    assert server(replace(llama, sliding_layers=16, window=10), "mtp", 1).cache_bytes(100) == 16 * 110 * 4096
+
+
+@given(st.floats(0, 1), st.integers(1, 16))
+def test_one_length_extends_as_a_steady_drafter_would(rate, depth):
+    steady = [sum(rate**at for at in range(own + 1)) for own in range(17)]
+    acceptance = from_length(steady[depth], depth)
+    assert [acceptance.length(own) for own in range(1, 17)] == pytest.approx(steady[1:], abs=1e-6)
+    assert [own for own in range(1, 17) if not acceptance.extrapolated(own)] == [depth]
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=8))
+def test_positions_give_exact_lengths_and_a_tail_that_never_steepens(shares):
+    shares.sort(reverse=True)
+    lengths = [1, *map(from_positions(shares).length, range(1, 17))]
+    gains = [deeper - shallower for shallower, deeper in pairwise(lengths)]
+    assert gains[: len(shares)] == pytest.approx(shares, abs=1e-9)
+    assert all(-1e-9 <= later <= earlier + 1e-9 for earlier, later in pairwise(gains))
+
+
+def test_a_run_gives_its_own_lengths_and_says_so():
+    run = make_run("run", depths=(1, 3))
+    answer = project("run", model="llama-3.1-8b", gpu="h100", batch=1, depths="1-4", drafter="lookup")
+    one, three = (row for row in run.results if row["drafter"] == "lookup")
+    lengths = [one["acceptance_length"], 1 + sum(three["position_acceptance"][:2]), three["acceptance_length"]]
+    assert [row["acceptance_length"] for row in answer["results"][:3]] == pytest.approx(lengths)
+    assert [row["extrapolated"] for row in answer["results"]] == [False, False, False, True]
+    assert answer["setup"]["drafter"] == "lookup"
+    assert "lookup in run (tiny, 8 prompts" in answer["notes"][0]
+    assert "an assumption for another" in answer["notes"][1]
+
+
+@pytest.mark.parametrize("options", [{"model": "llama-3.1-8b", "gpu": "h100"}, {"gpus": 8, "acceptance_length": 1.8}])
+def test_best_depths_and_the_break_even_batch_follow_from_the_rows(options):
+    (limit,) = project(context=256, **options)["break_even"]
+    answer = project(context=256, batch=[limit["batch"] - 1, limit["batch"], limit["largest_batch"]], **options)
+    assert [row["depth"] > 0 for row in answer["best_depths"]] == [True, False, False]
+    assert answer["best_depths"][0]["speedup"] == max(row["speedup"] for row in answer["results"][:8])
+    for row in answer["results"]:
+        assert row["speedup"] == pytest.approx(row["tokens_per_second"] / row["plain_tokens_per_second"])
+
+
+def test_what_does_not_fit_gets_no_speed_but_the_gpus_that_would_do():
+    options = {"model": "llama-3.1-8b", "gpu": "rtx4090", "context": "8k", "depths": 3}
+    small, large = project(gpus=1, batch="1,64", **options)["results"]
+    assert (small["fits"], large["fits"], large["speedup"], large["gpus_needed"]) == (True, False, None, 8)
+    assert [project(gpus=gpus, batch="1,64", **options)["results"][1]["fits"] for gpus in (4, 8)] == [False, True]
+
+
+def test_rollouts_take_the_time_that_a_token_by_token_simulation_gives():
+    answer = project(gpus=4, batch=1, context=500, depths="1,6", rollouts=40, rollout_length=60)
+    lengths, machine = rollouts.rollout_lengths(40, 60), server()
+    acceptance = {0: 1, **{row["depth"]: row["acceptance_length"] for row in answer["results"]}}
+    steps = [(sum(length > step for length in lengths), 500 + step) for step in range(max(lengths))]
+    times = np.array([[batch / machine.tokens_per_second(batch, at, *way) for way in acceptance.items()] for batch, at in steps])
+    seconds = [row["seconds"] for row in answer["rollouts"]["results"]]
+    assert seconds == pytest.approx([*times.sum(0), times.min(1).sum()], rel=0.01)
+    assert max(lengths) > 5 * np.median(lengths)
+
+
+def test_rollouts_that_do_not_all_fit_wait_their_turn():
+    lengths = rollouts.rollout_lengths(3000, 4096)
+    plan = rollouts.schedule(server(), lengths, 2048)
+    assert plan.total() == sum(lengths)
+    assert all(batch * server().cache_bytes(context) < 1.04 * server().free_bytes() for batch, context in plan)
+
+
+def test_the_constants_are_the_fit_and_predict_runs_that_were_left_out():
+    script = runpy.run_path(str(Path(__file__).parent.parent / "experiments/calibrate.py"))
+    points = script["read_points"]()
+    assert astuple(fitted_constants()) == pytest.approx(astuple(script["fit"](points)), rel=0.02)
+    errors = script["errors"](points, script["left_out"](points, script["task_or_depth"]))
+    assert errors["speedup_median"] <= 0.10
+    assert errors["speedup_worst"] <= 0.25
+    assert errors["plain_worst"] <= 0.20
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("gpu.json", '{"memory_gb": 80, "Bandwidth_TB_s": 3.35, "bf16_tflops": 989}'.encode("utf-16")),
+        ("gpu.toml", b"\xef\xbb\xbfmemory_gb = 80\r\nbandwidth_tb_s = 3.35\r\nbf16_tflops = 989\r\n"),
+    ],
+)
+def test_a_file_of_figures_stands_for_a_gpu(name, data):
+    Path(name).write_bytes(data)
+    assert project(model="qwen3-8b", gpu=name)["results"] == project(model="qwen3-8b", gpu="h100")["results"]
+
+
+def test_the_command_prints_its_answer_and_draws_it(cli):
+    status, out, _ = cli("project", "--gpus", 4, "--depths", "1-9", "--batch", "1,8,9999", "--rollouts", 64, "--out", "p")
+    assert status == 0
+    for phrase in ("not measured", "published curve of GLM-5.2", "extrapolated (*) at depth 9", "no room", "each moment"):
+        assert phrase in out
+    for name in ("projected_speedup", "context_cost", "round_time"):
+        assert imread(f"p/{name}.png").std() > 0.05
+        assert "glm-5" in Path(f"p/{name}.txt").read_text()
+    assert json.loads(Path("p/projection.json").read_text()) == project(gpus=4, depths="1-9", batch="1,8,9999", rollouts=64)
+
+
+def test_an_answer_loads_nothing_heavy():
+    program = "import sys, mtpsim; mtpsim.project(rollouts=9); sys.exit(bool({'torch', 'matplotlib'} & sys.modules.keys()))"
+    assert subprocess.call([sys.executable, "-c", program]) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "file", "cause"),
+    [
+        (["--gpu", "h100", "--gpus", 8], "", "16 GPUs would do"),
+        (["--batch", 64, "--context", "128k"], "", "no number of GPUs would do"),
+        (["--model", "gpt-9"], "", "unknown model"),
+        (["--gpu", "tpu"], "", "unknown GPU"),
+        (["--gpus", 0], "", "--gpus"),
+        (["--weights", "int3"], "", "choose from bf16"),
+        (["--batch", "1,many"], "", "--batch"),
+        (["--context", "2,048"], "", "--context"),
+        (["--acceptance-length", 4.5, "--depths", 2], "", "depth 2 allows 1 to 3"),
+        (["--acceptance-length", "nan"], "", "--acceptance-length"),
+        (["--position-acceptance", "0.5,0.7"], "", "never rise"),
+        (["--position-acceptance", "80,60"], "", "never rise"),
+        (["--acceptance-length", 3, "--curve", "glm-5.2"], "", "two sources"),
+        (["--curve", "glm-1"], "", "choose from glm-5.3"),
+        (["--drafter", "draft"], "", "give --draft-model"),
+        (["--tree", 10], "", "one depth"),
+        (["--rollouts", 0], "", "--rollouts"),
+        (["nowhere"], "", "does not exist"),
+        (["--model", "file"], "{", "cannot read"),
+        (["--model", "file"], "[" * 10**5, "cannot read"),
+        (["--model", "file"], "{}", "has no num_hidden_layers"),
+        (["--model", "file"], '{"n_layer": "9"}', "has n_layer 9"),
+        (["--model", "file"], '{"n_layer": 1, "layer_types": ["linear_attention"]}', "does not cover"),
+        (["--gpu", "file"], "memory_gb = 80", "lacks bandwidth_tb_s and bf16_tflops"),
+        (["--gpu", "file"], "memory = 80", "unknown field 'memory'"),
+        (["--gpu", "file"], "memory_gb = -1", "positive number"),
+        (["--gpu", "file"], "memory_gb = 300\nbandwidth_tb_s = 1\nbf16_tflops = 1", "add link_gb_s"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_gets_one_line(cli, arguments, file, cause):
+    Path("file").write_text(file)
+    status, out, err = cli("project", *arguments)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert cause in err
