@@ -62,7 +62,9 @@ class Point(NamedTuple):
 
 def read_points() -> list[Point]:
     _, *rows = csv.reader((HERE / "published_throughput.csv").read_text().splitlines())
-    return [Point(row[0], row[1], int(row[2]), int(row[3]), float(row[4]), float(row[5]), float(row[6])) for row in rows]
+    return [
+        Point(row[0], row[1], int(row[2]), int(row[3]), float(row[4]), float(row[5]), float(row[6])) for row in rows
+    ]
 
 
 def predict(point: Point, constants: Constants) -> tuple[float, float]:
@@ -108,7 +110,9 @@ def chart(points: Sequence[Point], predicted: Sequence[tuple[float, float]]) -> 
     with canvas.in_style():
         panels = canvas.axes(2, shared=False)
         for column, (axes, title) in enumerate(zip(panels, ("Plain tokens per second", "Speedup"), strict=True)):
-            pairs = np.array([((one.plain, one.speedup)[column], own[column]) for one, own in zip(points, predicted, strict=True)])
+            pairs = np.array(
+                [((one.plain, one.speedup)[column], own[column]) for one, own in zip(points, predicted, strict=True)]
+            )
             for name, colour, marker in zip(SETUPS, ("#E69F00", "#0072B2", "#009E73"), "so^", strict=True):
                 look: dict[str, Any] = {"color": colour, "marker": marker, "ls": "", "mfc": "none"}
                 axes.plot(*pairs[[one.model == name for one in points]].T, **look)
@@ -122,7 +126,9 @@ def chart(points: Sequence[Point], predicted: Sequence[tuple[float, float]]) -> 
                 axes.xaxis.set_minor_formatter(NullFormatter())
             axes.grid(False)
         settings = ["Each point is predicted from a fit that leaves out its task, or for DeepSeek-R1 its depth"]
-        return canvas.finish(panels[0], "calibration", "Predicted against published", "", settings, [], key).render("png")
+        return canvas.finish(panels[0], "calibration", "Predicted against published", "", settings, [], key).render(
+            "png"
+        )
 
 
 def main(write: bool = False) -> None:
@@ -133,7 +139,11 @@ def main(write: bool = False) -> None:
         "task_or_depth_left_out": unseen,
         "model_left_out": left_out(points, lambda point: point.model),
     }
-    results = {"format": 1, "constants": asdict(constants), "errors": {way: errors(points, own) for way, own in ways.items()}}
+    results = {
+        "format": 1,
+        "constants": asdict(constants),
+        "errors": {way: errors(points, own) for way, own in ways.items()},
+    }
     print(json.dumps(results, indent=2))
     if write:
         rows = [

@@ -31,7 +31,10 @@ def main(tokens: int = 200_000) -> None:
     for talk in (talk for talk in corpus.read(tokens) if talk.held_out):
         batch, text = Batch.of([talk], head, model.runner), talk.tokens.tolist()
         vocabulary, answered = torch.cat([head.vocabulary, batch.tokens]).unique(), batch.roles == ANSWERED
-        output, matches = model.runner.output_rows(vocabulary.tolist()), [longest_match(text[:at]) for at in range(len(text))]
+        output, matches = (
+            model.runner.output_rows(vocabulary.tolist()),
+            [longest_match(text[:at]) for at in range(len(text))],
+        )
         rounds = Unrolling(head, batch.text, (answered[1:-1] & answered[2:]).nonzero()[:, 0])
         while rounds.depth < JUDGED_DEPTH and len(rounds.starts):
             probs, drafted = (rounds.step() @ output.T).softmax(1), rounds.starts + rounds.depth + 1

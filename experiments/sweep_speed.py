@@ -50,7 +50,7 @@ def timed(*arguments: object) -> dict[str, float]:
 
 def transformers_run(prompts: list[mtpsim.Prompt]) -> dict[str, Any]:
     """One plain `generate` call for each prompt, in the dtype that is faster on the first. Loading is not timed."""
-    model = mtpsim.Model()
+    model = mtpsim.Model(device="cpu")
     encoded = [model.tokenizer.encode_prompt(prompt.text) for prompt in prompts]
     modules = {name: load_module(model.checkpoint, dtype=getattr(torch, name)) for name in ("float32", "bfloat16")}
 
@@ -93,7 +93,18 @@ def main(folder: Path, prompts: str = "spec-bench", every: int = 10, live_every:
     def sweep(name: str, *flags: object) -> Any:
         def measure() -> dict[str, float]:
             shutil.rmtree(folder / name, ignore_errors=True)
-            return timed("sweep", "--depths", "1-8", "--max-new-tokens", NEW_TOKENS, "--out", folder / name, *flags)
+            return timed(
+                "sweep",
+                "--device",
+                "cpu",
+                "--depths",
+                "1-8",
+                "--max-new-tokens",
+                NEW_TOKENS,
+                "--out",
+                folder / name,
+                *flags,
+            )
 
         return once(folder / f"{name}.json", measure)
 

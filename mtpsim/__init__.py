@@ -15,6 +15,7 @@ _HOMES = {
     "sweep": "jobs.runs",
     "train": "training.job",
     "write_report": "report.job",
+    "check": "checking.job",
     "project": "projection.job",
     "import_log": "importing.job",
     "load_run": "results.run",
@@ -41,6 +42,7 @@ __all__ = [
     "Round",
     "Run",
     "Sampler",
+    "check",
     "compare",
     "generate",
     "import_log",
@@ -52,12 +54,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from mtpsim.checking.job import check
     from mtpsim.decoding.drafter import Context, Drafter
     from mtpsim.decoding.sampling import Draft, Sampler
     from mtpsim.errors import MtpsimError
     from mtpsim.importing.job import import_log
-    from mtpsim.projection.job import project
     from mtpsim.jobs.runs import compare, generate, sweep
+    from mtpsim.projection.job import project
     from mtpsim.prompts import Prompt
     from mtpsim.report.job import write_report
     from mtpsim.results.records import Output, Round

@@ -46,7 +46,14 @@ def make_run(path, chances=None, depths=(1, 2, 3), temperatures=(0.0,), prompts=
         own = {"category": ("chat", "code")[index % 2], **fields}
         folder.save_prompt(
             [
-                output(np.minimum(random.geometric(1 - chance, 15) - 1, depth).tolist(), name, depth, index, temperature=at, **own)
+                output(
+                    np.minimum(random.geometric(1 - chance, 15) - 1, depth).tolist(),
+                    name,
+                    depth,
+                    index,
+                    temperature=at,
+                    **own,
+                )
                 for at in temperatures
                 for name, depth, chance in ways
             ]

@@ -43,6 +43,11 @@ def test_each_round_accepts_just_the_right_drafts_and_stops_at_the_limit(model, 
     assert left == 0
 
 
+@pytest.mark.parametrize("limit", [1, 2, 7])
+def test_the_limit_is_met_exactly(model, answer, limit):
+    assert generate(PROMPT, Scripted(answer), model=model, max_new_tokens=limit).token_ids == answer[:limit]
+
+
 def test_figures_of_a_worked_example(model, answer):
     output = generate(PROMPT, Scripted(answer, [3, 0, 1, 2]), model=model, depth=3, max_new_tokens=30)
     figures = acceptance([Tally.of(replace(output, rounds=output.rounds[:4]))])

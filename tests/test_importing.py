@@ -31,7 +31,9 @@ def scrape(rounds, passed, engine=0, model="org/big"):
     totals = {"drafts": rounds, "draft_tokens": rounds * len(passed), "accepted_tokens": sum(passed)}
     lines = [f"# TYPE {name}_drafts_total counter", f"{name}_drafts_created{{{labels}}} 1.7e+09"]
     lines += [f"{name}_{key}_total{{{labels}}} {value:e}" for key, value in totals.items()]
-    lines += [f'{name}_accepted_tokens_per_pos_total{{{labels},position="{at}"}} {n}.0 17000' for at, n in enumerate(passed)]
+    lines += [
+        f'{name}_accepted_tokens_per_pos_total{{{labels},position="{at}"}} {n}.0 17000' for at, n in enumerate(passed)
+    ]
     return "\n".join(lines) + "\n"
 
 
@@ -65,7 +67,9 @@ def test_vllms_figures_are_pooled_by_their_counts(no_charts, text):
     assert {row[name] for name in ("temperature", "speedup", "acceptance_length_ci95", "prompts")} == {None}
 
 
-@given(st.lists(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 4)), min_size=1, max_size=60), min_size=1, max_size=5))
+@given(
+    st.lists(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 4)), min_size=1, max_size=60), min_size=1, max_size=5)
+)
 def test_a_vllm_log_with_short_drafts_still_gives_the_true_length(intervals):
     intervals = [[(drafts, min(drafts, right)) for drafts, right in [(4, 1), *own]] for own in intervals]
     lines = [
@@ -78,8 +82,15 @@ def test_a_vllm_log_with_short_drafts_still_gives_the_true_length(intervals):
 
 def test_sglang_and_llama_cpp_leave_empty_what_they_do_not_give(no_charts):
     (sglang,) = rows(SGLANG.format("2.00", "0.40") + SGLANG.format("3.00", "0.60"))
-    assert [sglang[name] for name in ("acceptance_length", "acceptance_rate", "rounds", "depth")] == [2.5, 0.5, None, None]
-    (llama,) = rows(LLAMA_CPP.format(300, 300, 4) + LLAMA_CPP.format(300, 600, 2.5) + LLAMA_CPP.format(0, 300, 1), depth=3)
+    assert [sglang[name] for name in ("acceptance_length", "acceptance_rate", "rounds", "depth")] == [
+        2.5,
+        0.5,
+        None,
+        None,
+    ]
+    (llama,) = rows(
+        LLAMA_CPP.format(300, 300, 4) + LLAMA_CPP.format(300, 600, 2.5) + LLAMA_CPP.format(0, 300, 1), depth=3
+    )
     assert [llama[name] for name in ("acceptance_length", "acceptance_rate", "rounds", "depth")] == [2.5, 0.5, 400, 3]
     (old,) = rows("draft acceptance rate = 0.50000 (  600 accepted /  1200 generated)\n")
     assert (old["acceptance_length"], old["acceptance_rate"], llama["position_acceptance"]) == (None, 0.5, None)
@@ -88,7 +99,10 @@ def test_sglang_and_llama_cpp_leave_empty_what_they_do_not_give(no_charts):
 def test_other_depths_and_models_are_never_pooled(no_charts):
     assert [row["depth"] for row in rows(vllm(9, [5, 3]) + vllm(9, [5]))] == [1, 2]
     two = scrape(10, [5]) + scrape(10, [9], model="small")
-    assert [(row["drafter"], row["acceptance_length"]) for row in rows(two)] == [("vllm:org/big", 1.5), ("vllm:small", 1.9)]
+    assert [(row["drafter"], row["acceptance_length"]) for row in rows(two)] == [
+        ("vllm:org/big", 1.5),
+        ("vllm:small", 1.9),
+    ]
     assert [(row["drafter"], row["acceptance_length"]) for row in rows(two, model="small")] == [("vllm", 1.9)]
 
 
@@ -134,7 +148,11 @@ def test_bad_input_gets_one_line_and_no_folder(cli, text, flags, cause):
 
 
 def test_imports_sit_on_the_same_charts_and_feed_a_projection(cli):
-    texts = {"a": scrape(400, [300, 200, 100]), "b": SGLANG.format(2.2, 0.4), "c": "draft acceptance = 1 (1 accepted / 1 generated)"}
+    texts = {
+        "a": scrape(400, [300, 200, 100]),
+        "b": SGLANG.format(2.2, 0.4),
+        "c": "draft acceptance = 1 (1 accepted / 1 generated)",
+    }
     for name, text in texts.items():
         Path(f"{name}.log").write_text(text)
         assert cli("import", f"{name}.log", "--out", name)[0] == 0

@@ -60,21 +60,22 @@ def test_rounded_product_cannot_overflow(row):
     assert y[0, 0] == pytest.approx(row @ row, rel=5e-3, abs=0)
 
 
-@given(st.integers(1, 140), st.integers(1, 8), st.sampled_from([2, 12, 64, 80]), st.booleans())
-def test_attention_is_right_and_a_row_does_not_depend_on_the_others(length, group, size, half):
+@given(st.integers(1, 140), st.integers(1, 8), st.sampled_from([2, 12, 64, 80]), st.booleans(), st.integers(1, 300))
+def test_attention_is_right_and_a_row_does_not_depend_on_the_others(length, group, size, half, window):
     slots, keys_at = np.array([2, 0]), 2 * group * size
     x, cache = 2 * normal(0, length, keys_at + 4 * size), PanelCache(3, size, length, half)
     spans = np.array([cache.span(0, length, 0)])
     append(x, keys_at, slots, size, spans)
-    together = attend(x, group, slots, size, spans)
+    together = attend(x, group, slots, size, spans, window)
 
     parts = torch.from_numpy(x).unflatten(1, (-1, size)).transpose(0, 1)[None].split([2 * group, 2, 2], 1)
     queries, keys, values = parts[0], *(part.half().float() if half else part for part in parts[1:])
-    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
+    visible = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
     np.testing.assert_allclose(together, expected[0].transpose(0, 1).flatten(1), atol=1e-4)
     assert np.array_equal(cache.read(slice(2, 3), length), [keys[0, :1], values[0, :1]])
     for row in {0, length // 2, length - 1}:
-        alone = attend(x[row : row + 1], group, slots, size, np.array([cache.span(0, 1, row)]))
+        alone = attend(x[row : row + 1], group, slots, size, np.array([cache.span(0, 1, row)]), window)
         assert np.array_equal(alone[0], together[row])
 
 

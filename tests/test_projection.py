@@ -33,7 +33,13 @@ def server(model=GLM, kind="mtp", gpus=4):
 
 @pytest.mark.parametrize(
     ("name", "total", "active"),
-    [("glm-5", 744, 40), ("glm-5.2", 744, 40), ("deepseek-r1", 671, 37), ("llama-3.1-8b", 8.03, 7.5), ("qwen3-8b", 8.2, 7.6)],
+    [
+        ("glm-5", 744, 40),
+        ("glm-5.2", 744, 40),
+        ("deepseek-r1", 671, 37),
+        ("llama-3.1-8b", 8.03, 7.5),
+        ("qwen3-8b", 8.2, 7.6),
+    ],
 )
 def test_presets_have_the_published_sizes(name, total, active):
     model = load_architecture(name)
@@ -44,8 +50,14 @@ def test_presets_have_the_published_sizes(name, total, active):
 @pytest.mark.parametrize(
     ("layout", "changes"),
     [
-        *[(name, {}) for name in ("llama", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "gpt_neox", "starcoder2")],
-        *[(name, {}) for name in ("mixtral", "qwen2_moe", "gpt_oss", "llama4_text", "deepseek_v3", "glm4_moe", "falcon")],
+        *[
+            (name, {})
+            for name in ("llama", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "gpt_neox", "starcoder2")
+        ],
+        *[
+            (name, {})
+            for name in ("mixtral", "qwen2_moe", "gpt_oss", "llama4_text", "deepseek_v3", "glm4_moe", "falcon")
+        ],
         ("gpt2", {"n_embd": 1600, "n_head": 25, "n_layer": 48}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [1]}),
         ("deepseek_v3", {"q_lora_rank": None}),
@@ -89,7 +101,10 @@ def test_sparse_attention_stops_growing_and_shared_indices_cost_less():
     assert longer["indexer"] == pytest.approx(64 * long["indexer"])
     shared = server(load_architecture("glm-5.2")).target.seconds(8, 1, 131072)
     assert shared["indexer"] == pytest.approx(longer["indexer"] * 21 / 78)
-    drafting = {kind: [server(kind=kind).round_seconds(8, at, 5, 3)["drafting"] for at in (8192, 131072)] for kind in ("mtp", "nextn", "lookup")}
+    drafting = {
+        kind: [server(kind=kind).round_seconds(8, at, 5, 3)["drafting"] for at in (8192, 131072)]
+        for kind in ("mtp", "nextn", "lookup")
+    }
     assert drafting["lookup"] == [0, 0]
     assert drafting["mtp"][0] == drafting["mtp"][1] < drafting["nextn"][0] < drafting["nextn"][1]
 
@@ -153,7 +168,9 @@ def test_rollouts_take_the_time_that_a_token_by_token_simulation_gives():
     lengths, machine = rollouts.rollout_lengths(40, 60), server()
     acceptance = {0: 1, **{row["depth"]: row["acceptance_length"] for row in answer["results"]}}
     steps = [(sum(length > step for length in lengths), 500 + step) for step in range(max(lengths))]
-    times = np.array([[batch / machine.tokens_per_second(batch, at, *way) for way in acceptance.items()] for batch, at in steps])
+    times = np.array(
+        [[batch / machine.tokens_per_second(batch, at, *way) for way in acceptance.items()] for batch, at in steps]
+    )
     seconds = [row["seconds"] for row in answer["rollouts"]["results"]]
     assert seconds == pytest.approx([*times.sum(0), times.min(1).sum()], rel=0.01)
     assert max(lengths) > 5 * np.median(lengths)
@@ -189,18 +206,30 @@ def test_a_file_of_figures_stands_for_a_gpu(name, data):
 
 
 def test_the_command_prints_its_answer_and_draws_it(cli):
-    status, out, _ = cli("project", "--gpus", 4, "--depths", "1-9", "--batch", "1,8,9999", "--rollouts", 64, "--out", "p")
+    status, out, _ = cli(
+        "project", "--gpus", 4, "--depths", "1-9", "--batch", "1,8,9999", "--rollouts", 64, "--out", "p"
+    )
     assert status == 0
-    for phrase in ("not measured", "published curve of GLM-5.2", "extrapolated (*) at depth 9", "no room", "each moment"):
+    for phrase in (
+        "not measured",
+        "published curve of GLM-5.2",
+        "extrapolated (*) at depth 9",
+        "no room",
+        "each moment",
+    ):
         assert phrase in out
     for name in ("projected_speedup", "context_cost", "round_time"):
         assert imread(f"p/{name}.png").std() > 0.05
         assert "glm-5" in Path(f"p/{name}.txt").read_text()
-    assert json.loads(Path("p/projection.json").read_text()) == project(gpus=4, depths="1-9", batch="1,8,9999", rollouts=64)
+    assert json.loads(Path("p/projection.json").read_text()) == project(
+        gpus=4, depths="1-9", batch="1,8,9999", rollouts=64
+    )
 
 
 def test_an_answer_loads_nothing_heavy():
-    program = "import sys, mtpsim; mtpsim.project(rollouts=9); sys.exit(bool({'torch', 'matplotlib'} & sys.modules.keys()))"
+    program = (
+        "import sys, mtpsim; mtpsim.project(rollouts=9); sys.exit(bool({'torch', 'matplotlib'} & sys.modules.keys()))"
+    )
     assert subprocess.call([sys.executable, "-c", program]) == 0
 
 

@@ -12,7 +12,9 @@ from mtpsim.prompts import gather_prompts
 from mtpsim.public_sets import PUBLIC_SETS
 
 FILES = {
-    "spec-bench": "".join(json.dumps({"turns": [f"ask {n}", "again"], "category": "qa"}) + "\n" for n in range(5)).encode(),
+    "spec-bench": "".join(
+        json.dumps({"turns": [f"ask {n}", "again"], "category": "qa"}) + "\n" for n in range(5)
+    ).encode(),
     "humaneval": gzip.compress(b'{"task_id": "0", "prompt": "def f():\\n"}\n'),
 }
 
@@ -47,7 +49,9 @@ def test_a_set_is_downloaded_once(publisher):
 
 
 def test_a_run_credits_the_set(publisher, cli, model):
-    status, out, _ = cli("sweep", "--model", model.name, "--drafters", "lookup", "--prompts", "spec-bench", "--every", 2)
+    status, out, _ = cli(
+        "sweep", "--model", model.name, "--drafters", "lookup", "--prompts", "spec-bench", "--every", 2
+    )
     assert status == 0
     assert "3 prompts of Spec-Bench (Xia et al., 2024)" in out
 

@@ -1,15 +1,17 @@
-"""A few runs on the default models. The first downloads about 1 GB."""
+"""A few runs on real models. They download about 2 GB."""
 
+import os
 import re
 from pathlib import Path
 
 import pytest
 import torch
-from tiny import rounds_of, stock
+from tiny import naive_greedy, rounds_of, stock
 
-from mtpsim import Model, compare, sweep
+from mtpsim import Model, check, compare, sweep
 
 pytestmark = pytest.mark.real
+LARGE = pytest.mark.skipif(not os.environ.get("MTPSIM_TEST_LARGE"), reason="3.4 GB; set MTPSIM_TEST_LARGE=1")
 ROOT = Path(__file__).parent.parent
 
 
@@ -32,3 +34,25 @@ def test_the_examples_in_the_docs_run(page, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     exec(example, {})
     assert re.search(r"\d\.\d", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("name", "draft", "runner"),
+    [
+        ("openai-community/gpt2", "distilbert/distilgpt2", "transformers"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", None, "tuned"),
+        pytest.param(
+            "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct", "tuned", marks=LARGE
+        ),
+    ],
+)
+def test_other_models_give_transformers_own_tokens_and_pass_the_checks(name, draft, runner):
+    model, prompt, drafters = (
+        Model(name, device="cpu"),
+        "The three largest planets are",
+        ["lookup", *["draft"] * bool(draft)],
+    )
+    run = compare(drafters, [prompt], model=model, draft_model=draft, max_new_tokens=10)
+    assert [output.token_ids for output in run.outputs] == [naive_greedy(model, prompt, 10)] * (1 + len(drafters))
+    assert run.about["request"]["runner"] == runner
+    assert check(drafters, [prompt], model=model, draft_model=draft, max_new_tokens=8, samples=16, depth=2)["passed"]

@@ -35,7 +35,7 @@ def rows_of(path):
 def drawn(tmp_path_factory):
     """By the real program, which must not load torch."""
     run = make_run(tmp_path_factory.mktemp("drawn") / "run", temperatures=(0.0, 1.0))
-    program = "import sys, atexit, os; atexit.register(lambda: 'torch' in sys.modules and os._exit(9)); import mtpsim.__main__"
+    program = "import sys; sys.modules['torch'] = None; import mtpsim.__main__"
     subprocess.run([sys.executable, "-c", program, "report", run.folder, "--published"], check=True)
     return run, run.folder / "report"
 
@@ -62,7 +62,9 @@ def test_the_data_of_a_figure_is_the_summarys(drawn):
     assert "SemiAnalysisAI/InferenceX" in (folder / "acceptance_length.txt").read_text()
     best = [(row["drafter"], int(row["depth"])) for row in rows_of(folder / "speedup.csv") if row["best"] == "True"]
     assert best == [(row["drafter"], row["depth"]) for row in run.summary["best_depths"][:2]]
-    assert [float(row["drafting_cost"]) for row in rows_of(folder / "drafting_cost.csv")] == pytest.approx([0.1, 0.2, 0.3] * 2)
+    assert [float(row["drafting_cost"]) for row in rows_of(folder / "drafting_cost.csv")] == pytest.approx(
+        [0.1, 0.2, 0.3] * 2
+    )
     by_context = [row for row in rows_of(folder / "context_length.csv") if row["drafter"] == "mtp"]
     tokens = sum(int(row["rounds"]) * float(row["acceptance_length"]) for row in by_context)
     assert tokens == pytest.approx(greedy[2]["tokens"])
@@ -74,14 +76,19 @@ def test_the_lines_drawn_are_the_data_and_a_drafter_keeps_its_look(tmp_path):
         run = make_run(tmp_path / name, chances)
         lines = depth_figures.acceptance_length(Canvas("slide", chances), Overlay([run])).figure.axes[0].lines
         for drafter, line in zip(chances, lines, strict=False):
-            assert list(line.get_ydata()) == [row["acceptance_length"] for row in run.results if row["drafter"] == drafter]
-        looks.append({drafter: (line.get_color(), line.get_marker()) for drafter, line in zip(chances, lines, strict=False)})
+            assert list(line.get_ydata()) == [
+                row["acceptance_length"] for row in run.results if row["drafter"] == drafter
+            ]
+        looks.append(
+            {drafter: (line.get_color(), line.get_marker()) for drafter, line in zip(chances, lines, strict=False)}
+        )
     assert looks[0].items() <= looks[1].items()
     assert len({marker for _, marker in looks[1].values()}) == 3
 
 
 @pytest.mark.parametrize(
-    "name", ["speedup.txt", "speedup.svg", "speedup.csv", "drafting_cost.svg", "table_results.md", "table_best_depths.tex"]
+    "name",
+    ["speedup.txt", "speedup.svg", "speedup.csv", "drafting_cost.svg", "table_results.md", "table_best_depths.tex"],
 )
 def test_a_replayed_speedup_is_marked_as_an_estimate(drawn, name):
     assert re.search(r"Estimated|est\. speedup|speedup_estimated", (drawn[1] / name).read_text(encoding="utf-8"))

@@ -25,6 +25,9 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
         {"dtype": torch.float32, "num_key_value_heads": 6, "head_dim": 70},
         {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}},
+        {"layout": "qwen2", "use_sliding_window": True, "sliding_window": 70, "max_window_layers": 2},
+        {"layout": "qwen3", "sliding_window": 70},
+        {"layout": "mistral", "sliding_window": 70},
     ],
 )
 def test_tuned_runner_agrees_with_its_oracle(tmp_path, options):
@@ -75,7 +78,6 @@ def test_a_batch_gives_each_sequence_its_own_result(model, rough, tolerance):
     [
         ({"layout": "gpt2"}, "gpt2"),
         ({"attention_bias": True}, "biases"),
-        ({"layout": "mistral", "sliding_window": 8}, "mistral"),
     ],
 )
 def test_other_layouts_fall_back_with_a_notice_and_stay_lossless(tmp_path, caplog, options, reason):
@@ -86,6 +88,12 @@ def test_other_layouts_fall_back_with_a_notice_and_stay_lossless(tmp_path, caplo
     assert reason in caplog.text
     with pytest.raises(MtpsimError, match=reason):
         generate("a", "plain", model=Model(model.name, runner="tuned"))
+
+
+def test_a_sliding_window_rolls_back(tmp_path, small_folder):
+    model = Model(make_model(tmp_path / "model", layout="mistral", sliding_window=8), runner="transformers")
+    output = generate("abab abab", "draft", model=model, draft_model=small_folder, max_new_tokens=20)
+    assert output.token_ids == naive_greedy(model, "abab abab", 20)
 
 
 def test_a_state_that_cannot_roll_back_is_refused(tmp_path):

@@ -9,13 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
-from tiny import END, make_head, make_model, random_logits, stock
+from tiny import END, random_logits, stock
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from mtpsim import Draft, Model
+from mtpsim import Draft
 from mtpsim.decoding import sampling
 from mtpsim.decoding.loop import Decoder
-from mtpsim.drafters.choice import build_drafters
 from mtpsim.settings import Settings
 
 SAMPLES, LENGTH = 3000, 4  # the first token, then a round with two drafts
@@ -119,3 +118,8 @@ def test_accepting_and_redrawing_add_up_to_the_target_exactly(seed, target_setti
 def test_extreme_settings_pick_the_top_token(options):
     logits = random_logits(0, 30)
     assert sampling.distribution(logits, Settings(max_new_tokens=1, **options))[logits.argmax()] == 1
+
+
+def test_a_residual_of_nothing_falls_back_to_the_target():
+    probs = np.array([0.0, 0.25, 0.75])
+    assert sampling.residual(probs, Draft(1, probs)).tolist() == probs.tolist()

@@ -20,7 +20,9 @@ def counts(run):
     return [(output.combination, output.token_ids, rounds_of(output)) for output in run.outputs]
 
 
-@pytest.mark.parametrize(("text", "depths"), [("1-5", [1, 2, 3, 4, 5]), ("8, 1,3", [1, 3, 8]), ("0-2,2,16", [1, 2, 16])])
+@pytest.mark.parametrize(
+    ("text", "depths"), [("1-5", [1, 2, 3, 4, 5]), ("8, 1,3", [1, 3, 8]), ("0-2,2,16", [1, 2, 16])]
+)
 def test_depths_are_read(text, depths):
     assert depth_list(text) == depths
 
@@ -61,7 +63,7 @@ def test_timed_costs_are_what_each_pass_and_draft_took(model, monkeypatch):
         return real(self, tokens, cache, scored)
 
     monkeypatch.setattr(TunedRunner, "forward", forward)
-    monkeypatch.setattr(costs, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(model, "clock", lambda: now[0])
     run = sweep(["draft"], PROMPTS, model=model, draft_model=model, depths="1-3", max_new_tokens=9)
     timed = json.loads((run.folder / "costs.json").read_text())["costs"]
     assert (timed["passes"], timed["drafting"]) == ([11, 12, 13, 14], {"draft": {"greedy": [11, 33]}})
@@ -78,7 +80,9 @@ def test_another_drafter_or_depth_generates_nothing_again(model, heads, monkeypa
     assert counts(sweep([heads["mtp"], "lookup"], depths="2,4", **options)) == counts(later)
 
 
-@pytest.mark.parametrize("change", [{"seed": 1}, {"top_k": 3}, {"top_p": 0.5}, {"raw": True}, {"max_new_tokens": 9}, {}])
+@pytest.mark.parametrize(
+    "change", [{"seed": 1}, {"top_k": 3}, {"top_p": 0.5}, {"raw": True}, {"max_new_tokens": 9}, {}]
+)
 def test_a_record_serves_only_the_question_that_made_it(tmp_path, change):
     options = {"drafters": [], "prompts": PROMPTS, "model": make_model(tmp_path / "model"), "max_new_tokens": 12}
     sweep(temperatures=0.9, **options)

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from mtpsim import Draft
 from mtpsim.heads.module import Design, Head
 from mtpsim.heads.store import save_head
-from mtpsim.targets.rotary import rotary_frequencies
+from mtpsim.targets.rotary import cached_frequencies
 
 START, END, UNKNOWN = 0, 1, 2
 LETTERS = "abcdefghijklmnopqrstuvwxyz .,?:\n0123456789"
@@ -47,7 +47,7 @@ def make_model(
         torch.manual_seed(seed)
         module = AutoModelForCausalLM.from_config(AutoConfig.for_model(layout, **{**shape, **tokens, **config}))
         for name, weight in module.named_parameters():
-            if "norm" in name:
+            if "norm" in name or name.endswith("_proj.bias"):
                 weight += 0.2 * torch.randn_like(weight)
         if not ends:
             module.get_output_embeddings().weight[END] = 0
@@ -57,14 +57,15 @@ def make_model(
 
 def make_head(folder, kind, model, vocabulary=30):
     """A random head for a model of the LLAMA shape."""
-    layers, kv_heads = ((0, 2), 4) if kind == "mtp" else ((), 2)
+    layers, own = (0, 2) if kind == "mtp" else (), model.checkpoint.kv_shape[0]
+    kv_heads = own * (len(layers) or 1)
     vocabulary = min(vocabulary, model.tokenizer.size)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(1)
-        head = Head(Design(kind, 72, 50, 12, kv_heads, 3, layers, vocabulary))
+        head = Head(Design(kind, 72, 50, 12, kv_heads, 6 // own, layers, vocabulary))
         for weight in head.parameters():
             weight += 0.15 * torch.randn_like(weight)
-        head.frequencies.copy_(rotary_frequencies(model.checkpoint.config, 12))
+        head.frequencies.copy_(cached_frequencies(model.checkpoint.config, 12))
         head.vocabulary.copy_(torch.randperm(model.tokenizer.size)[:vocabulary])
     folder.mkdir(parents=True, exist_ok=True)
     save_head(folder, head, {"target": model.checkpoint.identity()})

@@ -42,7 +42,7 @@ def generate(
     drafter: Annotated[str, Option(help="mtp, eagle, draft, lookup, mtp+lookup, plain, or a head's folder.")] = "mtp",
     model: options.ModelName = DEFAULT_MODEL,
     draft_model: options.DraftModel = None,
-    device: options.Device = "cpu",
+    device: options.Device = "auto",
     runner: options.Runner = "auto",
     depth: options.Depth = DEFAULT_DEPTH,
     max_new_tokens: options.MaxNewTokens = GENERATE_TOKENS,

@@ -20,4 +20,6 @@ def import_log(
     as_json: options.Json = False,
 ) -> None:
     """Read another engine's speculative-decoding figures into a run folder."""
-    print_summary(mtpsim.import_log(file, out, drafter=drafter, model=model, depth=depth, temperature=temperature), as_json)
+    print_summary(
+        mtpsim.import_log(file, out, drafter=drafter, model=model, depth=depth, temperature=temperature), as_json
+    )

@@ -16,7 +16,9 @@ DraftModel = Annotated[
     str | None,
     Option("--draft-model", help="The model behind `draft`.", show_default=DEFAULT_DRAFT_MODEL, rich_help_panel=MODELS),
 ]
-Device = Annotated[str, Option("--device", help="A torch device, such as cpu or cuda.", rich_help_panel=MODELS)]
+Device = Annotated[
+    str, Option("--device", help="A torch device. auto is cuda if there is one.", rich_help_panel=MODELS)
+]
 Runner = Annotated[str, Option("--runner", help="auto, tuned or transformers.", rich_help_panel=MODELS)]
 Depth = Annotated[
     int, Option("--depth", help=f"Drafts per round, from 0 (plain) to {MAX_DEPTH}.", rich_help_panel=DECODING)
@@ -31,20 +33,21 @@ GreedyDrafts = Annotated[
 Seed = Annotated[int, Option("--seed", help="Seeds all chance.", rich_help_panel=DECODING)]
 Raw = Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_panel=DECODING)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.", rich_help_panel=OUTPUT)]
-PromptFile = Annotated[
-    Path | None, Option("--prompts", help="JSON Lines with `turns` or `prompt`, and an optional `category`.")
-]
 PromptSource = Annotated[
     str | None,
     Option(
         "--prompts",
-        help="spec-bench, humaneval, or a JSON Lines file with `turns` or `prompt` and an optional `category`.",
+        help="spec-bench, humaneval, a file (text, JSON, CSV, TSV or Parquet), or - for standard input.",
         show_default="the built-in set",
     ),
 ]
 Drafters = Annotated[
     str | None,
-    Option("--drafters", help="Names or heads' folders, separated by commas. mtp+lookup is a hybrid.", show_default=",".join(DRAFTERS)),
+    Option(
+        "--drafters",
+        help="Names, heads' folders or module:Class, between commas. mtp+lookup is a hybrid.",
+        show_default=",".join(DRAFTERS),
+    ),
 ]
 Limit = Annotated[
     int | None, Option("--limit", help="Take the first N prompts.", show_default="all of a file; 12 of the 60 built in")
@@ -53,3 +56,5 @@ Every = Annotated[int, Option("--every", help="Take one prompt in N, before any 
 RunFolder = Annotated[
     Path | None, Option("--out", help="The run folder.", show_default="a new one under runs/", rich_help_panel=OUTPUT)
 ]
+PromptField = Annotated[str | None, Option("--prompt-field", help="The column or field that holds the prompt.")]
+Turns = Annotated[str, Option("--turns", help="first, or all: later turns follow the model's own answers.")]

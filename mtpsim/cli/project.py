@@ -41,7 +41,8 @@ def project(
     at_depth: Annotated[int | None, _in(ACCEPTANCE, "That depth.", "the only one in --depths, or 5")] = None,
     position_acceptance: Annotated[str | None, _in(ACCEPTANCE, "Shares of all rounds, such as 0.8,0.6,0.4.")] = None,
     curve: Annotated[
-        str | None, _in(ACCEPTANCE, "glm-5.2, glm-5.3, deepseek-v4-pro or qwen3.5-397b.", "glm-5.2, if nothing else is given")
+        str | None,
+        _in(ACCEPTANCE, "glm-5.2, glm-5.3, deepseek-v4-pro or qwen3.5-397b.", "glm-5.2, if nothing else is given"),
     ] = None,
     out: Annotated[Path | None, _in(options.OUTPUT, "Also write charts and tables here.")] = None,
     size: Annotated[str, _in(options.OUTPUT, "Of the charts: column or slide.")] = "column",

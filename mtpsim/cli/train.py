@@ -30,13 +30,14 @@ def train(
     from_head: Annotated[
         str | None, Option("--from", help="Continue this head: a folder, mtp or eagle. It is left as it is.")
     ] = None,
-    prompts: options.PromptFile = None,
+    prompts: Annotated[str | None, Option(help="A file of your own prompts, to add to the corpus.")] = None,
+    prompt_field: options.PromptField = None,
     tokens: Annotated[int | None, Option(help="The corpus's size.", show_default=str(DEFAULT_TOKENS))] = None,
     epochs: Annotated[int | None, Option(help="Passes over the corpus.", show_default=str(DEFAULT_EPOCHS))] = None,
     minutes: Annotated[float | None, Option(help="Time for the corpus and training together.")] = None,
     seed: Annotated[int, Option(help="Seeds the corpus and the head.")] = 0,
     model: options.ModelName = DEFAULT_MODEL,
-    device: options.Device = "cpu",
+    device: options.Device = "auto",
     runner: options.Runner = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -48,6 +49,7 @@ def train(
         model=mtpsim.Model(model, device=device, runner=runner),
         from_head=from_head,
         prompts=prompts,
+        prompt_field=prompt_field,
         tokens=tokens,
         epochs=epochs,
         minutes=minutes,

@@ -1,7 +1,6 @@
 """The one decoding loop. Plain decoding is the same loop with no drafts."""
 
 from collections.abc import Callable, Sequence
-from time import perf_counter
 
 import numpy as np
 
@@ -40,24 +39,24 @@ class Decoder:
         self._model, self._runner, self._tokenizer = model, model.runner, model.tokenizer
         self._prompt, self._limit = list(prompt), max_new_tokens
         self._capacity = capacity_for(model, prompt, max_new_tokens)
-        started = perf_counter()
+        started = self._model.clock()
         self._cache = self._runner.new_cache(self._capacity)
         states, self._first_logits = self._runner.forward(prompt, self._cache, scored=1)
         self._states = states.new_empty(self._capacity, states.shape[1])
         self._states[: len(prompt)] = states
-        self._prompt_seconds = perf_counter() - started
+        self._prompt_seconds = self._model.clock() - started
 
     def decode(
         self, drafter: Drafter | None, settings: Settings, listener: Listener = lambda _: None, repeat: int = 0
     ) -> Decoded:
-        started, size = perf_counter(), self._tokenizer.size
+        started, size = self._model.clock(), self._tokenizer.size
         sampler = Sampler(settings, size, chance_for(self._prompt, settings.seed, repeat))
         self._cache.truncate(len(self._prompt))
         new = sampler.verify(self._first_logits, [])
         tokens = self._prompt + new
         if drafter is not None:
             drafter.start(self._context(tokens))
-        first_token_seconds = self._prompt_seconds + perf_counter() - started
+        first_token_seconds = self._prompt_seconds + self._model.clock() - started
         listener(new[:])
 
         rounds, confidences = [], confidence(self._first_logits[:, :size])
@@ -73,14 +72,14 @@ class Decoder:
         self, tokens: list[int], drafter: Drafter | None, depth: int, sampler: Sampler
     ) -> tuple[Round, np.ndarray]:
         """Draft, verify, roll back, record. Extends `tokens`, and also returns the target's logits."""
-        started, verified = perf_counter(), len(tokens) - 1
+        started, verified = self._model.clock(), len(tokens) - 1
         depth = usable_depth(depth, len(tokens), self._capacity)
         drafts = []
         if drafter is not None and depth > 0:
             drafts = list(drafter.propose(self._context(tokens), depth, sampler))
             check_drafts(drafter, drafts, depth, self._tokenizer.size)
         drafted = [int(draft.token) for draft in drafts]
-        verifying = perf_counter()
+        verifying = self._model.clock()
 
         states, logits = self._runner.forward([tokens[-1], *drafted], self._cache, scored=len(drafts) + 1)
         emitted = [int(token) for token in sampler.verify(logits, drafts)]
@@ -92,7 +91,7 @@ class Decoder:
         self._cache.truncate(verified + len(emitted))
         self._states[verified : verified + len(emitted)] = states[: len(emitted)]
         tokens += emitted
-        return Round(drafted, emitted, len(drafted), verifying - started, perf_counter() - verifying), logits
+        return Round(drafted, emitted, len(drafted), verifying - started, self._model.clock() - verifying), logits
 
     def _context(self, tokens: list[int]) -> Context:
         return Context(tuple(tokens), self._states[: len(tokens) - 1], self._cache, self._capacity)

@@ -9,12 +9,13 @@ from typing import Any
 from mtpsim.decoding.drafter import Drafter
 from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.hybrid import LOOKUP_WEIGHTS, HybridDrafter
+from mtpsim.drafters.imported import import_drafter, names_a_class, require_drafter
 from mtpsim.drafters.lookup import LookupDrafter
 from mtpsim.drafters.separate import ModelDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.heads.store import SHIPPED, StoredHead
-from mtpsim.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, DRAFTERS, HEAD_KINDS, HYBRID, PLAIN
-from mtpsim.targets.model import Model
+from mtpsim.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, DRAFTERS, HEAD_KINDS, HYBRID, PLAIN, names_in
+from mtpsim.targets.model import Model, as_model
 
 Choice = str | os.PathLike[str] | Drafter
 
@@ -36,14 +37,23 @@ def _without_hybrid(choice: str | os.PathLike[str]) -> tuple[str | os.PathLike[s
 
 def require_known(choices: Sequence[Choice]) -> None:
     for choice in choices:
-        if isinstance(choice, str | os.PathLike):
-            if choice not in (*DRAFTERS, PLAIN) and not is_head(_without_hybrid(choice)[0]):
-                names = ", ".join([*DRAFTERS, f"mtp{HYBRID}", PLAIN])
-                raise MtpsimError(f"unknown drafter {str(choice)!r}; give one of {names}, or a head's folder")
-        elif isinstance(choice, type) or not isinstance(choice, Drafter) or choice.name == PLAIN:
-            raise MtpsimError(
-                f"{choice!r} is no drafter; give an object with start, propose and a name other than plain"
-            )
+        if not isinstance(choice, str | os.PathLike):
+            require_drafter(choice, repr(choice))
+        elif not (choice in (*DRAFTERS, PLAIN) or is_head(_without_hybrid(choice)[0]) or names_a_class(choice)):
+            names = ", ".join([*DRAFTERS, f"mtp{HYBRID}", PLAIN])
+            raise MtpsimError(f"unknown drafter {str(choice)!r}; give one of {names}, a head's folder, or module:Class")
+
+
+def choose_drafters(
+    choices: Sequence[Choice] | None, model: str | Model, draft_model: str | Model | None
+) -> tuple[Model, list[Drafter]]:
+    """The target and its drafters: those named, in a list or between commas, or else the default ones."""
+    choices = names_in(choices) if isinstance(choices, str) else choices
+    require_known(choices or [])
+    target = as_model(model)
+    return target, default_drafters(target, draft_model) if choices is None else build_drafters(
+        choices, target, draft_model
+    )
 
 
 def build_drafters(choices: Sequence[Choice], target: Model, draft_model: str | Model | None) -> list[Drafter]:
@@ -76,6 +86,8 @@ def default_drafters(target: Model, draft_model: str | Model | None) -> list[Dra
 def _build(choice: Choice, target: Model, draft_model: str | Model | None) -> Drafter:
     if not isinstance(choice, str | os.PathLike):
         return choice
+    if names_a_class(choice):
+        return import_drafter(str(choice))
     if choice == "lookup":
         return LookupDrafter()
     if choice == "draft":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mtpsim.heads.store import StoredHead
-from mtpsim.targets.base import Cache
+from mtpsim.targets.base import Cache, read_layers
 
 
 class Engine(Protocol):
@@ -43,11 +43,11 @@ class TorchEngine:
         stream, queries, keys, values = head.begin(states, embeddings, positions)
         if head.design.own_cache:
             self._cache[0, first:end], self._cache[1, first:end] = keys, values
-            keys, values = self._cache[:, :end]
+            (keys, values), visible = self._cache[:, :end], None
         else:
-            layers = [target_cache.read(layer) for layer in head.design.layers]
-            keys, values = (torch.cat(part).transpose(0, 1) for part in zip(*layers, strict=True))
-        return head.finish(stream[-1:], head.attend(queries[-1:], keys, values))
+            keys, values, chosen = read_layers(target_cache, head.design.layers)
+            visible = None if chosen is None else head.sparse_mask(chosen[-1:], len(keys))
+        return head.finish(stream[-1:], head.attend(queries[-1:], keys, values, visible))
 
     def set_output_rows(self, first: int, rows: Tensor, scales: Tensor) -> None:
         self._output = torch.cat([self._output[:first], rows * scales[:, None]])

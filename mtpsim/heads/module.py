@@ -4,7 +4,7 @@ Step i of a round that starts at position t (the last that the target has run):
 
     input     the target's state h[t] if i = 0, else the head's last output; and the token x[t+1+i]
     position  t + 1 + i
-    reads     mtp:   the target's keys and values at positions 0..t
+    reads     mtp:   the target's keys and values at positions 0..t; with sparse attention, at those chosen for t
               eagle: its own, made from (h[j], x[j+1]) for j = 0..t, and from steps 1..i
     output    a guess at h[t+1+i], which the target's output matrix turns into a draft of x[t+2+i]
 """
@@ -76,6 +76,12 @@ class Head(nn.Module):
         """[rows, query size], for one sequence. Keys and values are [positions, heads, head size]."""
         q, k, v = (part.transpose(0, 1)[None] for part in (queries, keys, values))
         return functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1).flatten(1)
+
+    def sparse_mask(self, chosen: Tensor, length: int) -> Tensor:
+        """[query heads, rows, length], from each row's positions in each layer that is read: [rows, layers, top k]."""
+        inside = torch.where((chosen >= 0) & (chosen < length), chosen, length).long()
+        mask = chosen.new_zeros(*chosen.shape[:2], length + 1, dtype=torch.bool).scatter_(2, inside, True)[..., :length]
+        return mask.transpose(0, 1).repeat_interleave(self.design.kv_heads * self.design.group // chosen.shape[1], 0)
 
     def finish(self, stream: Tensor, attended: Tensor) -> Tensor:
         stream = stream + self.attention_out(attended)

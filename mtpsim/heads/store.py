@@ -90,9 +90,9 @@ class StoredHead:
             )
         # An edited record could otherwise send the kernels, which check no bounds, outside the target's cache.
         config, layers = target.config, design.layers
-        kv_heads = len(layers) * getattr(config, "num_key_value_heads", config.num_attention_heads)
+        kv_heads = len(layers) * target.kv_shape[0]
         suits = all(layer in range(config.num_hidden_layers) for layer in layers) and design.kv_heads == kv_heads
-        if not (suits or design.own_cache) or (design.own_cache and layers):
+        if not (suits or design.own_cache) or design.head_size != target.kv_shape[1] or (design.own_cache and layers):
             raise MtpsimError(f"the record in {self.folder} does not suit {target.name}; copy or train the head again")
 
     def module(self) -> Head:

@@ -17,6 +17,7 @@ class Recorded(NamedTuple):
     states: Tensor  # [positions, width]
     keys: Tensor | None  # [positions, KV heads, head size], from the target's cache; None for eagle
     values: Tensor | None
+    chosen: Tensor | None = None  # [positions, layers, top k], by the target's indexer; each counts within its sequence
 
 
 class Unrolling:
@@ -67,6 +68,9 @@ class Unrolling:
             if len(starts) == 0:
                 continue
             visible = torch.arange(len(keys), device=starts.device) <= starts[:, None]
+            if self._text.chosen is not None:
+                first = int(self._ends[sequence]) - len(keys)
+                visible = visible & self._head.sparse_mask(self._text.chosen[first + starts], len(keys))
             if drafted:  # a round sees its own drafts and no other round's
                 keys = torch.cat([keys, *(step[0][sequence] for step in drafted)])
                 values = torch.cat([values, *(step[1][sequence] for step in drafted)])

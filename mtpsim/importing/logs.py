@@ -16,7 +16,9 @@ VLLM = re.compile(
     r"Per-position acceptance rate: ((?:(?:\d\.\d+|nan)(?:, |\s*$))*)(Avg)?"
 )
 SGLANG = re.compile(rf"accept len: {NUMBER}(?:, accept rate: {NUMBER})?")
-LLAMA_CPP = re.compile(rf"\(\s*(\d+) accepted /\s*(\d+) generated\)(?:, mean (?:acceptance )?len(?:gth)? =\s*{NUMBER})?")
+LLAMA_CPP = re.compile(
+    rf"\(\s*(\d+) accepted /\s*(\d+) generated\)(?:, mean (?:acceptance )?len(?:gth)? =\s*{NUMBER})?"
+)
 
 
 class _Interval(NamedTuple):
@@ -47,7 +49,7 @@ def read_vllm(lines: Iterable[Line]) -> list[Figures]:
         if not match[5] and "Draft acceptance rate" not in line.text:  # older versions print that rate first
             raise BadLineError(line, "is cut off or in an unknown form")
         rounds = proposed / len(shares)  # exact if every round had the full depth
-        if abs(1 + accepted / rounds - length) > 0.0051 and sum(shares):
+        if abs(1 + accepted / rounds - length) > 0.0051 and any(shares):
             rounds = accepted / sum(shares)
         by_depth[len(shares)].append(_Interval(accepted, proposed, rounds, shares))
     return [_pooled(own, depth) for depth, own in sorted(by_depth.items())]
@@ -61,7 +63,9 @@ def read_llama_cpp(lines: Iterable[Line]) -> list[Figures]:
         if proposed and (accepted > proposed or length < 1):
             raise BadLineError(line, "has figures that do not fit together")
         if proposed:
-            requests.append(_Interval(accepted, proposed, accepted / (length - 1) if accepted and length > 1 else None, []))
+            requests.append(
+                _Interval(accepted, proposed, accepted / (length - 1) if accepted and length > 1 else None, [])
+            )
     return [_pooled(requests, None)] if requests else []
 
 

@@ -21,7 +21,11 @@ def read_prometheus(lines: Iterable[Line]) -> list[Figures]:
         match = SAMPLE.search(line.text)
         labels = dict(LABEL.findall(match[2] or "")) if match else {}
         position = labels.pop("position", "")
-        if not match or not float(match[3]) < 2**63 or (match[1] not in TOTALS and not re.fullmatch(r"\d{1,3}", position)):
+        if (
+            not match
+            or not float(match[3]) < 2**63
+            or (match[1] not in TOTALS and not re.fullmatch(r"\d{1,3}", position))
+        ):
             raise BadLineError(line, "is cut off or in an unknown form")
         key, own = match[1] if match[1] in TOTALS else int(position), scrapes[tuple(sorted(labels.items()))]
         if not own or key in own[-1][1]:
@@ -36,7 +40,9 @@ def read_prometheus(lines: Iterable[Line]) -> list[Figures]:
         for (_, scrape), (_, following) in pairwise([*own, (own[-1][0], {})]):
             if scrape.keys() != following.keys() or any(following[key] < value for key, value in scrape.items()):
                 depth = sum(isinstance(key, int) for key in scrape)
-                totals[dict(series).get("model_name"), depth].update({key: round(value) for key, value in scrape.items()})
+                totals[dict(series).get("model_name"), depth].update(
+                    {key: round(value) for key, value in scrape.items()}
+                )
     return [_figures(model, depth, counts) for (model, depth), counts in totals.items() if counts["draft_tokens"]]
 
 

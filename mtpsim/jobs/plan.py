@@ -44,11 +44,11 @@ class Plan:
         self.target, self.prompts, self.methods, self.settings = target, prompts, methods, methods[0].settings
         self.drafters = list({one.name: one.drafter for one in methods if one.drafter is not None}.values())
         self.tokens = tokenize_prompts(prompts, target, self.settings.raw)
-        seen: Counter[str] = Counter()
+        seen: Counter[tuple[str, ...]] = Counter()
         self.repeats = []  # for each prompt, how many copies of it come before
         for prompt in prompts:
-            self.repeats.append(seen[prompt.text])
-            seen[prompt.text] += 1
+            self.repeats.append(seen[prompt.texts])
+            seen[prompt.texts] += 1
         self._read = lru_cache(8)(self._read_answer)  # most methods give the same answer
         if not any(one.settings.temperature for one in methods) and (self.settings.top_p < 1 or self.settings.top_k):
             notice("--top-p and --top-k change nothing at temperature 0.")
@@ -58,10 +58,10 @@ class Plan:
         target, names = self.target, {one.name: one.drafter for one in self.methods}
         return {
             "model": target.checkpoint.identity(),
-            "runner": "tuned" if target.is_tuned else "transformers",
+            "runner": target.runner_name,
             "device": str(target.device),
             "drafters": [{"name": PLAIN} if drafter is None else identity(drafter) for drafter in names.values()],
-            "prompts": {"count": len(self.prompts), "digest": digest([[p.text, p.category] for p in self.prompts])},
+            "prompts": {"count": len(self.prompts), "digest": digest([[*p.texts, p.category] for p in self.prompts])},
         }
 
     def outputs(self, index: int, decoded: list[Decoded], replayed: bool) -> list[Output]:
@@ -79,6 +79,8 @@ class Plan:
                 prompt_index=index,
                 category=prompt.category,
                 prompt=prompt.text,
+                turn=len(prompt.history) // 2,
+                opening=prompt.history[0] if prompt.history else None,
                 prompt_tokens=len(self.tokens[index]),
                 **self._read(tuple(one.token_ids), one.stop),
                 rejected=[None if each.rejected is None else label(each.rejected) for each in one.rounds],

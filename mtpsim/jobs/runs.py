@@ -8,14 +8,16 @@ from typing import Any
 
 from mtpsim.decoding.drafter import Drafter
 from mtpsim.decoding.loop import Listener
-from mtpsim.drafters.choice import Choice, build_drafters, default_drafters, require_known
+from mtpsim.drafters.choice import Choice, build_drafters, choose_drafters, require_known
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import owning, require_ours, require_writable
 from mtpsim.jobs.live import decode_prompts
 from mtpsim.jobs.plan import Method, Plan, methods_for
 from mtpsim.jobs.replayed import Replay
+from mtpsim.jobs.turns import with_turns
 from mtpsim.machine import describe_machine
 from mtpsim.prompts import Prompt, Prompts, describe_source, gather_prompts
+from mtpsim.replay.record import Record, layers_to_keep
 from mtpsim.results.folder import RUNS, RunFolder, new_folder
 from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Output
@@ -25,9 +27,10 @@ from mtpsim.settings import (
     DEFAULT_DEPTHS,
     DEFAULT_MODEL,
     GENERATE_TOKENS,
+    TURNS,
     Settings,
     depth_list,
-    names_in,
+    one_of,
     temperature_list,
 )
 from mtpsim.targets.model import Model, as_model
@@ -75,6 +78,8 @@ def compare(
     draft_model: str | Model | None = None,
     limit: int | None = None,
     every: int = 1,
+    prompt_field: str | None = None,
+    turns: str = "first",
     out: Folder | None = None,
     progress: bool = False,
     **settings: Any,
@@ -85,9 +90,9 @@ def compare(
     list. `settings` are as for `generate`. With the same `out`, the same call goes on after a kill.
     """
     checked = Settings(**{"max_new_tokens": COMPARE_TOKENS, **settings})
-    chosen = gather_prompts(prompts, limit, every)
+    chosen, turns = gather_prompts(prompts, limit, every, prompt_field), one_of("--turns", turns, TURNS)
     target, built = _prepare(drafters, model, draft_model, out)
-    plan = Plan(target, chosen, methods_for(built, checked, [checked.depth], [checked.temperature]))
+    plan = _plan(target, chosen, turns, methods_for(built, checked, [checked.depth], [checked.temperature]), progress)
     return _run(
         plan, asdict(checked), describe_source(prompts), out, lambda left, _: decode_prompts(plan, left, progress)
     )
@@ -104,6 +109,8 @@ def sweep(
     draft_model: str | Model | None = None,
     limit: int | None = None,
     every: int = 1,
+    prompt_field: str | None = None,
+    turns: str = "first",
     out: Folder | None = None,
     progress: bool = False,
     **settings: Any,
@@ -113,9 +120,9 @@ def sweep(
         raise MtpsimError(f"a sweep has no single {name}; give {name}s")
     checked = Settings(**{"max_new_tokens": COMPARE_TOKENS, **settings})
     swept_depths, swept_temperatures = depth_list(depths), temperature_list(temperatures)
-    chosen = gather_prompts(prompts, limit, every)
+    chosen, turns = gather_prompts(prompts, limit, every, prompt_field), one_of("--turns", turns, TURNS)
     target, built = _prepare(drafters, model, draft_model, out)
-    plan = Plan(target, chosen, methods_for(built, checked, swept_depths, swept_temperatures))
+    plan = _plan(target, chosen, turns, methods_for(built, checked, swept_depths, swept_temperatures), progress)
     shared = {name: value for name, value in asdict(checked).items() if name not in ("depth", "temperature")}
     asked = {"depths": swept_depths, "temperatures": swept_temperatures, **shared}
     if live:
@@ -129,14 +136,15 @@ def sweep(
 def _prepare(
     drafters: Sequence[Choice] | None, model: str | Model, draft_model: str | Model | None, out: Folder | None
 ) -> tuple[Model, list[Drafter]]:
-    if isinstance(drafters, str):
-        drafters = names_in(drafters)
-    require_known(drafters or [])
     require_writable(RUNS if out is None else Path(out).expanduser())
-    target = as_model(model)
-    if drafters is None:
-        return target, default_drafters(target, draft_model)
-    return target, build_drafters(drafters, target, draft_model)
+    return choose_drafters(drafters, model, draft_model)
+
+
+def _plan(target: Model, prompts: list[Prompt], turns: str, methods: list[Method], progress: bool) -> Plan:
+    if any(prompt.later for prompt in prompts):
+        record = Record(target, layers_to_keep(target, [one.drafter for one in methods if one.drafter]))
+        prompts = with_turns(prompts, turns, record, methods[0].settings, progress)
+    return Plan(target, prompts, methods)
 
 
 def _run(

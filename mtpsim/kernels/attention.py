@@ -18,6 +18,7 @@ from mtpsim.kernels.scalars import exp, floats_at, store_half
 from mtpsim.kernels.tile import FP16, FP32, STEP_BYTES, cache_tile
 
 FIRST_ROW, ROWS, POSITION, ADDRESS, CAPACITY, KIND = range(6)
+EVERYTHING = 2**40  # as a window
 
 
 class PanelCache:
@@ -108,7 +109,9 @@ def _sum(x: Any) -> Any:
 
 
 @kernel()
-def _attend_tile(x: Any, head: int, group: int, slot: int, size: int, span: Any, first: int, out: Any) -> None:
+def _attend_tile(
+    x: Any, head: int, group: int, slot: int, size: int, span: Any, first: int, window: int, out: Any
+) -> None:
     """Up to TILE_ROWS queries that share one KV head. A span's queries are numbered row by row."""
     count, kind = min(TILE_ROWS, span[ROWS] * group - first), span[KIND]
     reach = span[POSITION] + (first + count - 1) // group + 1
@@ -131,12 +134,14 @@ def _attend_tile(x: Any, head: int, group: int, slot: int, size: int, span: Any,
     for j in range(count):
         # Only the row's own reach enters its sums, so other rows cannot change its rounding.
         visible = span[POSITION] + (first + j) // group + 1
-        scores = weights[j, :visible]
+        oldest = max(0, visible - window)
+        scores = weights[j, oldest:visible]
         top = _largest(scores)
-        for i in range(visible):
+        for i in range(len(scores)):
             # Weights too small to matter become 0, as their products would be slow denormals.
             scores[i] = exp(scores[i] - top) if scores[i] - top > np.float32(-60) else np.float32(0)
         totals[j] = _sum(scores)
+        weights[j, :oldest] = 0
         weights[j, visible:reach] = 0
 
     stride = span[CAPACITY] * step_bytes
@@ -150,15 +155,17 @@ def _attend_tile(x: Any, head: int, group: int, slot: int, size: int, span: Any,
 
 
 @kernel(parallel=True)
-def _attend_tiles(x: Any, group: int, slots: Any, head_size: int, spans: Any, tiles: Any, out: Any) -> None:
+def _attend_tiles(
+    x: Any, group: int, slots: Any, head_size: int, spans: Any, tiles: Any, window: int, out: Any
+) -> None:
     for task in prange(len(tiles)):
         head, span, first = tiles[task, 0], tiles[task, 1], tiles[task, 2]
-        _attend_tile(x, head, group, slots[head], head_size, spans[span], first, out)
+        _attend_tile(x, head, group, slots[head], head_size, spans[span], first, window, out)
 
 
 @kernel()
-def attend(x: Any, group: int, slots: Any, head_size: int, spans: Any) -> Any:
-    """Each row's queries, `group` for each slot, read the cache up to and including the row's position."""
+def attend(x: Any, group: int, slots: Any, head_size: int, spans: Any, window: int) -> Any:
+    """Each row's queries, `group` for each slot, read the last `window` positions up to and including the row's own."""
     tiles, used = np.empty((len(slots) * (len(x) * group // TILE_ROWS + len(spans)), 3), np.int64), 0
     for head in range(len(slots)):
         for span in range(len(spans)):
@@ -166,5 +173,5 @@ def attend(x: Any, group: int, slots: Any, head_size: int, spans: Any) -> Any:
                 tiles[used, 0], tiles[used, 1], tiles[used, 2] = head, span, first
                 used += 1
     out = np.empty((len(x), len(slots) * group * head_size), np.float32)
-    _attend_tiles(x, group, slots, head_size, spans, tiles[:used], out)
+    _attend_tiles(x, group, slots, head_size, spans, tiles[:used], window, out)
     return out

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtpsim.kernels.attention import append, attend, rotate
+from mtpsim.kernels.attention import EVERYTHING, append, attend, rotate
 from mtpsim.kernels.linear import Matrix
-from mtpsim.kernels.rowwise import add_and_norm, swiglu
+from mtpsim.kernels.rowwise import add_and_norm, norm_heads, swiglu
 
 
 class Rotary:
@@ -35,11 +35,18 @@ class Block:
     slots: np.ndarray  # the cache slots that its KV heads stand for
     head_size: int
     eps: float
+    attention_bias: np.ndarray | None = None  # for `attention_in`
+    head_norms: np.ndarray | None = None  # [query heads, then key heads; head size]
+    window: int = EVERYTHING
 
     def project(self, normed: np.ndarray, turns: np.ndarray, spans: np.ndarray) -> np.ndarray:
         """The rotated queries. A block with keys and values of its own also writes those to the cache."""
         projected, query_size = self.attention_in(normed), self.attention_out.k
         own_cache = self.attention_in.n > query_size
+        if self.attention_bias is not None:
+            projected[:, : len(self.attention_bias)] += self.attention_bias
+        if self.head_norms is not None:
+            norm_heads(projected, self.head_norms, self.eps)
         rotate(projected, query_size // self.head_size + own_cache * len(self.slots), turns)
         if own_cache:
             append(projected, query_size, self.slots, self.head_size, spans)
@@ -48,7 +55,7 @@ class Block:
     def finish(self, stream: np.ndarray, queries: np.ndarray, spans: np.ndarray) -> np.ndarray:
         """Add attention and the feed-forward layer to `stream`, in place. Returns it under `next_norm`."""
         group = self.attention_out.k // (self.head_size * len(self.slots))
-        mixed = attend(queries, group, self.slots, self.head_size, spans)
+        mixed = attend(queries, group, self.slots, self.head_size, spans, self.window)
         normed = add_and_norm(stream, self.attention_out(mixed), self.ffn_norm, self.eps)
         update = self.ffn_out(swiglu(self.ffn_in(normed), self.ffn_out.k))
         result: np.ndarray = add_and_norm(stream, update, self.next_norm, self.eps)

@@ -27,6 +27,18 @@ def rms_norm(x: Any, weight: Any, eps: float) -> Any:
 
 
 @kernel()
+def norm_heads(x: Any, weights: Any, eps: float) -> None:
+    """Normalise each of a row's first len(weights) heads by itself, in place."""
+    size = weights.shape[1]
+    for row in range(len(x)):
+        for head in range(len(weights)):
+            own = x[row, head * size : (head + 1) * size]
+            scale = np.float32(1) / np.sqrt(_mean_square(own) + np.float32(eps))
+            for i in range(size):
+                own[i] *= scale * weights[head, i]
+
+
+@kernel()
 def add_and_norm(x: Any, update: Any, weight: Any, eps: float) -> Any:
     """Add `update`, whose rows may be padded, to the residual stream `x` in place. Returns the sum's norm."""
     for row in range(len(x)):

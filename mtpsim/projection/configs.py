@@ -62,7 +62,10 @@ def _architecture(config: _Config, name: str) -> Architecture:
             "give a decoder-only transformer"
         )
     width = config.number("hidden_size", "n_embd", "d_model", "n_embed")
-    heads, vocabulary = config.number("num_attention_heads", "n_head", "n_heads", "num_heads"), config.number("vocab_size")
+    heads, vocabulary = (
+        config.number("num_attention_heads", "n_head", "n_heads", "num_heads"),
+        config.number("vocab_size"),
+    )
     matrices = 2 if values.get("model_type") in UNGATED else 3
     ffn_names = ("intermediate_size_mlp", "intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner")
     ffn = config.number(*ffn_names, default=4 * width if matrices == 2 else None)
@@ -109,8 +112,13 @@ def _experts(config: _Config, layers: int, weights_a_unit: int) -> Experts:
     sparse = config.count("mlp_layer_types", "sparse")
     if sparse is None:
         first = config.number("first_k_dense_replace", default=0, least=0)
-        step, dense = config.number("decoder_sparse_step", "interleave_moe_layer_step", default=1), config.values.get("mlp_only_layers")
-        sparse = sum((at + 1) % step == 0 and not (isinstance(dense, list) and at in dense) for at in range(first, layers))
+        step, dense = (
+            config.number("decoder_sparse_step", "interleave_moe_layer_step", default=1),
+            config.values.get("mlp_only_layers"),
+        )
+        sparse = sum(
+            (at + 1) % step == 0 and not (isinstance(dense, list) and at in dense) for at in range(first, layers)
+        )
     return Experts(min(sparse, layers), count, active, weights_a_unit * size, weights_a_unit * shared)
 
 
@@ -120,7 +128,10 @@ def _indexer(config: _Config, layers: int, width: int) -> Indexer | None:
     heads, size, top_k = map(config.number, ("index_n_heads", "index_head_dim", "index_topk"))
     running = config.count("indexer_types", "full") or config.count("index_topk_pattern", "F", "full")
     if not running:
-        every, offset = config.number("index_topk_freq", default=1), config.number("index_skip_topk_offset", default=2, least=0)
+        every, offset = (
+            config.number("index_topk_freq", default=1),
+            config.number("index_skip_topk_offset", default=2, least=0),
+        )
         running = sum(max(layer - offset + 1, 0) % every == 0 for layer in range(layers))
     weights = config.number("q_lora_rank", default=width) * heads * size + width * (size + heads)
     return Indexer(running, heads, size, top_k, weights)

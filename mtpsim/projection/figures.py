@@ -57,7 +57,10 @@ def _speedup(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
     batches = list(dict.fromkeys(row["batch"] for row in rows))
     for index, batch in enumerate(batches):
         own = [row for row in rows if row["batch"] == batch]
-        look = {"color": colormaps["viridis"](0.8 * index / max(1, len(batches) - 1)), "marker": MARKERS[index % len(MARKERS)]}
+        look = {
+            "color": colormaps["viridis"](0.8 * index / max(1, len(batches) - 1)),
+            "marker": MARKERS[index % len(MARKERS)],
+        }
         depths, speedups, beyond = ([row[name] for row in own] for name in ("depth", "speedup", "extrapolated"))
         key[f"batch {batch}"] = _line(axes, depths, speedups, beyond, look)
     best = [row for row in answer["best_depths"] if row["depth"] and row["context"] == context]
@@ -69,7 +72,10 @@ def _speedup(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
     axes.margins(y=0.1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter("{x:.3g}x")
-    title, explanation = "Projected speedup over depth and batch", "Throughput relative to plain decoding at the same batch."
+    title, explanation = (
+        "Projected speedup over depth and batch",
+        "Throughput relative to plain decoding at the same batch.",
+    )
     settings = _settings(answer, f"context {context:,}")
     return canvas.finish(axes, "projected_speedup", title, explanation, settings, rows, key)
 
@@ -81,7 +87,9 @@ def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Cha
     is_latent = own.operations != 2 * own.cached * heads // own.shards
     head_size = 128 if is_latent else own.cached // (2 * own.shards)
     latent = own if is_latent else Attention.latent(heads, 512, 64)
-    grouped = own if not is_latent and own.shards < heads else Attention.grouped(heads, max(1, min(8, heads // 4)), head_size)
+    grouped = (
+        own if not is_latent and own.shards < heads else Attention.grouped(heads, max(1, min(8, heads // 4)), head_size)
+    )
     variants = {
         "full": (Attention.grouped(heads, heads, head_size), None, "#999999"),
         "grouped": (grouped, None, "#E69F00"),
@@ -123,7 +131,13 @@ def _round_time(canvas: Canvas, projection: Projection, answer: Answer) -> Chart
     totals = [sum(row[part] for part in PART_LOOKS) for row in rows]
     for part, (colour, hatch) in PART_LOOKS.items():
         if any(shares := [row[part] / total for row, total in zip(rows, totals, strict=True)]):
-            look: dict[str, Any] = {"facecolor": colour, "hatch": hatch, "hatchcolor": "white", "ec": "white", "lw": 0.3}
+            look: dict[str, Any] = {
+                "facecolor": colour,
+                "hatch": hatch,
+                "hatchcolor": "white",
+                "ec": "white",
+                "lw": 0.3,
+            }
             axes.barh(range(len(rows)), shares, 0.7, ends, **look)
             ends, key[part] = [end + share for end, share in zip(ends, shares, strict=True)], Patch(**look)
     for index, total in enumerate(totals):

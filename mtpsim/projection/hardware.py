@@ -11,7 +11,7 @@ from mtpsim.files import read_user_object
 
 @dataclass(frozen=True)
 class Gpu:
-    """Operations are dense. A GPU without fp8 or fp4 keeps such weights small, and multiplies in the next wider type."""
+    """Operations are dense. A GPU without fp8 or fp4 stores such weights, and multiplies in a wider type."""
 
     name: str
     memory_gb: float

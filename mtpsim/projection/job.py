@@ -71,7 +71,9 @@ def project(
     if at_depth is not None:
         whole_number("--at-depth", at_depth, 1, MAX_DEPTH)
     if sum(one is not None for one in (run, acceptance_length, position_acceptance, curve)) > 1:
-        raise MtpsimError("acceptance has two sources; give one of RUN, --acceptance-length, --position-acceptance, --curve")
+        raise MtpsimError(
+            "acceptance has two sources; give one of RUN, --acceptance-length, --position-acceptance, --curve"
+        )
     if run is not None:
         loaded = run if isinstance(run, Run) else load_run(run)
         rows = sources.rows_for(loaded, drafter, temperature)
@@ -90,7 +92,9 @@ def project(
 
     target = load_architecture(model)
     weights = one_of("--weights", weights or ("fp8" if target.experts.layers else "bf16"), PRECISIONS)
-    placed = Placed(target, load_gpu(gpu), 1, weights, one_of("--kv-cache", kv_cache, PRECISIONS[:2]), fitted_constants())
+    placed = Placed(
+        target, load_gpu(gpu), 1, weights, one_of("--kv-cache", kv_cache, PRECISIONS[:2]), fitted_constants()
+    )
     kind = _kind(cost_as, drafter, target, draft_model)
     server = Server(placed, kind, None if draft_model is None else load_architecture(draft_model))
     projection = Projection(_spread(server, gpus, batches, contexts), acceptance, contexts, batches, swept, tree)
@@ -108,7 +112,9 @@ def project(
 
 def _numbers(flag: str, given: Numbers, most: int) -> list[int]:
     """Ascending. "8k" is 8,192."""
-    values: list[Any] = [*names_in(given)] if isinstance(given, str) else [*given] if isinstance(given, Iterable) else [given]
+    values: list[Any] = (
+        [*names_in(given)] if isinstance(given, str) else [*given] if isinstance(given, Iterable) else [given]
+    )
     for index, value in enumerate(values):
         if isinstance(value, str) and (match := re.fullmatch(r"(0|[1-9]\d{0,11})([kK]?)", value)):
             values[index] = int(match[1]) * (1024 if match[2] else 1)

@@ -57,7 +57,13 @@ class Projection:
         """Depth 0 where no depth pays."""
         best: dict[tuple[int, int], Row] = {}
         for row in (row for row in self.rows if row["fits"]):
-            plain = {"context": row["context"], "batch": row["batch"], "depth": 0, "speedup": 1.0, "extrapolated": False}
+            plain = {
+                "context": row["context"],
+                "batch": row["batch"],
+                "depth": 0,
+                "speedup": 1.0,
+                "extrapolated": False,
+            }
             if row["speedup"] > best.setdefault((row["context"], row["batch"]), plain)["speedup"]:
                 best[row["context"], row["batch"]] = {name: row[name] for name in plain}
         return list(best.values())

@@ -39,7 +39,9 @@ class Server:
             parts["drafting"] = steps + depth * constants.draft_step_seconds
         return parts
 
-    def tokens_per_second(self, batch: int, context: float, depth: int, length: float, rows: int | None = None) -> float:
+    def tokens_per_second(
+        self, batch: int, context: float, depth: int, length: float, rows: int | None = None
+    ) -> float:
         return batch * length / sum(self.round_seconds(batch, context, depth, length, rows).values())
 
     def drafter_cache_bytes(self, context: float) -> float:

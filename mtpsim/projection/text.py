@@ -70,9 +70,13 @@ def conclusions(answer: Answer) -> list[str]:
             best = f"the best depth is {row['depth']}{'*' * row['extrapolated']}: {row['speedup']:.2f}x"
             sentences.append(f"{where} and batch {row['batch']:,}, {best if row['depth'] else 'no depth pays'}.")
         if limit["batch"]:
-            sentences.append(f"{where}, drafting stops paying from batch {limit['batch']:,}, of {limit['largest_batch']:,} that fit.")
+            sentences.append(
+                f"{where}, drafting stops paying from batch {limit['batch']:,}, of {limit['largest_batch']:,} that fit."
+            )
         else:
-            sentences.append(f"{where}, drafting still pays at batch {limit['largest_batch']:,}, the largest that fits.")
+            sentences.append(
+                f"{where}, drafting still pays at batch {limit['largest_batch']:,}, the largest that fits."
+            )
     return sentences
 
 
@@ -88,19 +92,34 @@ def tables_of(answer: Answer) -> list[Table]:
         ]
         for row in answer["results"]
     ]
-    headings = ["context", "batch", "depth", "accept. length", "plain tokens/s", "drafting tokens/s", "speedup", "cache GB/GPU"]
+    headings = [
+        "context",
+        "batch",
+        "depth",
+        "accept. length",
+        "plain tokens/s",
+        "drafting tokens/s",
+        "speedup",
+        "cache GB/GPU",
+    ]
     tables = [Table("projection", "Projected throughput", caption, headings, rows, names=0)]
     if batch := answer.get("rollouts"):
         plain, *fixed, adaptive = batch["results"]
         best = min(fixed, key=lambda row: row["seconds"])
-        named = {"plain": plain, f"depth {best['depth']}, the best fixed one": best, "the best depth at each moment": adaptive}
+        named = {
+            "plain": plain,
+            f"depth {best['depth']}, the best fixed one": best,
+            "the best depth at each moment": adaptive,
+        }
         rows = [
             [name, f"{row['seconds']:,.0f}", f"{row['tokens_per_second']:,.0f}", f"{row['speedup']:.2f}x"]
             for name, row in named.items()
         ]
         title = (
-            f"{batch['count']:,} rollouts after prompts of {batch['prompt']:,} tokens: median {batch['median_length']:,} "
-            f"tokens, longest {batch['longest']:,}, up to about {batch['largest_batch']:,} at once"
+            f"{batch['count']:,} rollouts after prompts of {batch['prompt']:,} tokens: "
+            f"median {batch['median_length']:,}, longest {batch['longest']:,}, up to about {batch['largest_batch']:,} at once"
         )
-        tables.append(Table("rollouts", title, f"{title}. {caption}", ["decoding", "seconds", "tokens/s", "speedup"], rows))
+        tables.append(
+            Table("rollouts", title, f"{title}. {caption}", ["decoding", "seconds", "tokens/s", "speedup"], rows)
+        )
     return tables

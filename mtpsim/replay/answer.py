@@ -45,14 +45,14 @@ class Answer:
     def states(self) -> Tensor:
         return self.tensors["states"].to(self._target.device)
 
-    def layer(self, index: int) -> tuple[Tensor, Tensor]:
-        """Keys and values, each [KV heads, positions, head size]. A layer that was not kept costs one pass."""
-        index %= self._target.checkpoint.config.num_hidden_layers
-        if f"keys.{index}" not in self.tensors:
-            self.tensors |= layer_tensors(self._whole_cache, index)
+    def part(self, name: str, layer: int) -> Tensor | None:
+        """A layer's keys, values or chosen positions. A layer that was not kept costs one pass."""
+        layer %= self._target.checkpoint.config.num_hidden_layers
+        if f"keys.{layer}" not in self.tensors:
+            self.tensors |= layer_tensors(self._whole_cache, layer)
             self.grown = True
-        device = self._target.device
-        return self.tensors[f"keys.{index}"].to(device), self.tensors[f"values.{index}"].to(device)
+        tensor = self.tensors.get(f"{name}.{layer}")
+        return None if tensor is None else tensor.to(self._target.device)
 
     @cached_property
     def _whole_cache(self) -> Cache:
@@ -103,6 +103,28 @@ class Answer:
         return self._target_probs[block][row]
 
 
+@dataclass(frozen=True)
+class RecordedCache:
+    """The target's cache as it was when it held `length` positions."""
+
+    answer: Answer
+    length: int
+
+    def truncate(self, length: int) -> None:
+        raise ValueError("a drafter may only read the target's cache")
+
+    def read(self, layer: int) -> tuple[Tensor, Tensor]:
+        keys, values = self.answer.part("keys", layer), self.answer.part("values", layer)
+        assert keys is not None
+        assert values is not None
+        return keys[:, : self.length], values[:, : self.length]
+
+    def chosen(self, layer: int) -> Tensor | None:
+        chosen = self.answer.part("chosen", layer)
+        return None if chosen is None else chosen[: self.length]
+
+
 def layer_tensors(cache: Cache, index: int) -> dict[str, Tensor]:
-    keys, values = cache.read(index)
-    return {f"keys.{index}": keys, f"values.{index}": values}
+    (keys, values), chosen = cache.read(index), cache.chosen(index)
+    parts = {"keys": keys, "values": values.clone() if values is keys else values, "chosen": chosen}
+    return {f"{name}.{index}": tensor for name, tensor in parts.items() if tensor is not None}

@@ -12,10 +12,10 @@ from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.separate import ModelDrafter
 from mtpsim.heads.store import quantise
 from mtpsim.heads.unroll import Recorded, Unrolling
-from mtpsim.replay.answer import Answer
+from mtpsim.replay.answer import Answer, RecordedCache
 from mtpsim.replay.stepwise import stepwise
 from mtpsim.replay.walk import Propose
-from mtpsim.targets.base import Cache
+from mtpsim.targets.base import Cache, read_layers
 from mtpsim.targets.model import Model
 
 ROUNDS_AT_ONCE = 128  # bounds the memory of logits and attention masks
@@ -58,12 +58,10 @@ class _HeadChains:
             sizes.append(len(known))
         vocabulary, rare = np.array(list(known)), list(known)[len(self._common) :]
         rare_rows = self._output_rows(rare) if rare else self._common_rows[:0]
-        keys = values = None
-        if not design.own_cache:
-            keys, values = (
-                torch.cat(part).transpose(0, 1) for part in zip(*map(answer.layer, design.layers), strict=True)
-            )
-        recorded = Recorded([len(text) - 1], self._runner.embed(text[:-1]), answer.states, keys, values)
+        cached = (
+            (None, None, None) if design.own_cache else read_layers(RecordedCache(answer, len(text) - 1), design.layers)
+        )
+        recorded = Recorded([len(text) - 1], self._runner.embed(text[:-1]), answer.states, *cached)
 
         chains: dict[int, list[int]] = {length: [] for length in range(len(answer.prompt) + 1, len(text))}
         for first in range(len(answer.prompt) + 1, len(text), ROUNDS_AT_ONCE):

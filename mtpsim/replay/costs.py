@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, cycle, islice
 from statistics import median
-from time import perf_counter
 
 import numpy as np
 
@@ -68,7 +67,7 @@ def time_costs(
     times: dict[tuple[str | int, ...], list[float]] = defaultdict(list)
     wanted = deepest + 1 + len(samplers) * (1 + len(drafters) * len({1, deepest}))
     turns: list[Drafter | None] = [*drafters] or [None]
-    started = perf_counter()
+    started = target.clock()
     for length in cycle(lengths):
         cache.truncate(length - 1)
         now, (sampling, depth) = Context(tuple(tokens[:length]), states[: length - 1], cache, capacity), next(ways)
@@ -77,18 +76,18 @@ def time_costs(
             if drafter is not None:
                 if length == first:
                     drafter.start(now)
-                began = perf_counter()
+                began = target.clock()
                 check_drafts(drafter, list(drafter.propose(now, depth, samplers[sampling])), depth, size)
-                times[drafter.name, sampling, depth].append(perf_counter() - began)
-            drafts, began = next(widths), perf_counter()
+                times[drafter.name, sampling, depth].append(target.clock() - began)
+            drafts, began = next(widths), target.clock()
             result = runner.forward(tokens[length - 1 : length + drafts], cache, scored=drafts + 1)
-            passed = perf_counter()
+            passed = target.clock()
             samplers[sampling].verify(result.logits[:1], [])
-            times[(sampling,)].append(perf_counter() - passed)
+            times[(sampling,)].append(target.clock() - passed)
             times[(drafts,)].append(passed - began)
             states[length - 1] = result.states[0]
         fewest = min(map(len, times.values())) if len(times) == wanted else 0
-        if fewest >= MOST_SAMPLES or (fewest >= LEAST_SAMPLES and perf_counter() - started > ENOUGH_SECONDS):
+        if fewest >= MOST_SAMPLES or (fewest >= LEAST_SAMPLES and target.clock() - started > ENOUGH_SECONDS):
             break
     return Costs(
         context,

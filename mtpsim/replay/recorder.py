@@ -37,7 +37,8 @@ def record_missing(record: Record, by_prompt: Sequence[Sequence[Question]], prog
             claimed.update(map(record.path, missing))
             waiting.append(missing)
     if not waiting:
-        notice("The target's answers are already on record, so nothing is generated.")
+        if progress:
+            notice("The target's answers are already on record, so nothing is generated.")
         return
     record.check_disk(question for questions in waiting for question in questions)
     position_bytes = 4 * target.checkpoint.values_kept(target.checkpoint.config.num_hidden_layers)

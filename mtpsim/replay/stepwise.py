@@ -1,28 +1,12 @@
 """Replay for any drafter: it is called round by round, as in live decoding, with the record for a target."""
 
-from dataclasses import dataclass
-
 import numpy as np
-from torch import Tensor
 
 from mtpsim.decoding.drafter import Context, Drafter, check_drafts
 from mtpsim.decoding.sampling import Draft, Sampler
 from mtpsim.errors import MtpsimError
-from mtpsim.replay.answer import Answer
+from mtpsim.replay.answer import Answer, RecordedCache
 from mtpsim.replay.walk import Propose
-
-
-@dataclass(frozen=True)
-class _RecordedCache:
-    answer: Answer
-    length: int
-
-    def truncate(self, length: int) -> None:
-        raise ValueError("a drafter may only read the target's cache")
-
-    def read(self, layer: int) -> tuple[Tensor, Tensor]:
-        keys, values = self.answer.layer(layer)
-        return keys[:, : self.length], values[:, : self.length]
 
 
 class _Following(Sampler):
@@ -49,7 +33,7 @@ class _Following(Sampler):
 
 def stepwise(drafter: Drafter, answer: Answer, vocabulary_size: int) -> Propose:
     def context(length: int) -> Context:
-        cache = _RecordedCache(answer, length - 1)
+        cache = RecordedCache(answer, length - 1)
         return Context(tuple(answer.text[:length]), answer.states[: length - 1], cache, answer.capacity)
 
     def propose(length: int, depth: int) -> tuple[list[int], int]:

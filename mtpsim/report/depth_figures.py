@@ -43,7 +43,7 @@ def acceptance_length(canvas: Canvas, overlay: Overlay, published: bool = False)
     rows = [length_row(one.key, one) for one in results]
     length_lines(canvas, axes, [one for one in results if one["depth"]], "depth")
     for one in (one for one in results if not one["depth"]):
-        look = canvas.line_style(one.series) | {"marker": ""}
+        look: dict[str, Any] = {**canvas.line_style(one.series), "marker": ""}
         key.pop(one.series.name, None)
         key[f"{one.series.name}, depth not given"] = axes.axhline(one["acceptance_length"], **look)
     if published:

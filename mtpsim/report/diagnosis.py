@@ -47,7 +47,7 @@ class Diagnosis:
             if rejected is not None:
                 self.misses[rejected, output.pieces[at + one.accepted]] += 1
             at += len(one.tokens)
-        prompt = digest(output.prompt)
+        prompt = digest(output.conversation)
         for key, bottom in bottoms.items():
             self._parts[key].append((prompt, tops[key], bottom))
 

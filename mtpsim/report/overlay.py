@@ -80,7 +80,9 @@ class Overlay:
         self.temperature = _focus("temperature", temperature, self.drafting or self.results, lambda value: -value)
         self.by_depth = [one for one in self.drafting if one["temperature"] in (self.temperature, None)]
         self.depth = _focus("depth", depth, self.by_depth or self.results, lambda at: (at == DEFAULT_DEPTH, at))
-        self.by_temperature = [one for one in self.drafting if one["depth"] == self.depth and one["temperature"] is not None]
+        self.by_temperature = [
+            one for one in self.drafting if one["depth"] == self.depth and one["temperature"] is not None
+        ]
         self.focused = [one for one in self.by_depth if one["depth"] in (self.depth, None)]
         self.plain = [one for one in self.results if (one["drafter"], one["temperature"]) == (PLAIN, self.temperature)]
 
@@ -105,7 +107,10 @@ def describe(results: Iterable[Result], timed: bool = False) -> list[str]:
     for own in by_group(results):
         run, label = own[0].run, words.one_line(own[0].series.label)
         settings = words.describe_settings(run, [one["depth"] for one in own], [one["temperature"] for one in own])
-        lines += [f"{label}: {settings}" if label else settings, *([words.describe_hardware(run)] if timed and not run.imported else [])]
+        lines += [
+            f"{label}: {settings}" if label else settings,
+            *([words.describe_hardware(run)] if timed and not run.imported else []),
+        ]
     return lines
 
 

@@ -70,7 +70,9 @@ def describe_settings(run: Run, depths: Iterable[int | None], temperatures: Sequ
     """A figure may show only some of a run's depths and temperatures, so those are given."""
     if run.imported:
         source = f"imported from the {run.about['request']['source']} {run.about['prompt_source']}"
-        return one_line(", ".join([model_name(run), source, describe_temperatures(temperatures), describe_depths(depths)]))
+        return one_line(
+            ", ".join([model_name(run), source, describe_temperatures(temperatures), describe_depths(depths)])
+        )
     settings, parts = run.about["request"]["settings"], [model_name(run), describe_prompts(run)]
     parts += ["no chat template"] * settings["raw"]
     parts += [f"up to {counted(settings['max_new_tokens'], 'new token')}", describe_temperatures(temperatures)]

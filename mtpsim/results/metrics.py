@@ -24,7 +24,7 @@ BY_CATEGORY = (
 class Tally:
     """All that the summary needs of an output, so that outputs need not stay in memory."""
 
-    prompt: str  # a digest of its text
+    prompt: str  # a digest of its conversation's first
     category: str | None
     loops: bool
     lengths: list[int]  # how many rounds emitted 1, 2, ... depth + 1 tokens
@@ -40,7 +40,7 @@ class Tally:
         for one in output.rounds:
             lengths[one.accepted] += 1
         return cls(
-            digest(output.prompt),
+            digest(output.conversation),
             output.category,
             output.loops,
             lengths,

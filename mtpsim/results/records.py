@@ -67,6 +67,13 @@ class Output(Decoded):
     loops: bool
     pieces: list[str]  # the text of each token, so that a report needs no tokenizer
     rejected: list[str | None]  # the text of each round's rejected draft
+    turn: int = 0
+    opening: str | None = None  # in a later turn, the conversation's first prompt
+
+    @property
+    def conversation(self) -> str:
+        """Outputs that share this are not independent of each other."""
+        return self.opening or self.prompt
 
     @property
     def combination(self) -> Combination:

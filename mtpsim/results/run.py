@@ -113,7 +113,7 @@ def combination_of(row: Row) -> Combination:
 
 
 def output_from(line: dict[str, Any], rounds: Iterable[dict[str, Any]]) -> Output:
-    own = {name: line[name] for name in _OUTPUT_FIELDS}
+    own = {name: line[name] for name in _OUTPUT_FIELDS if name in line}
     own["rounds"] = [Round(*[one[name] for name in _ROUND_FIELDS]) for one in rounds]
     return Output(**own)
 

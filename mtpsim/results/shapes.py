@@ -66,7 +66,9 @@ def _consistent(row: dict[str, Any]) -> bool:
 
 
 def _consistent_import(row: dict[str, Any]) -> bool:
-    shares, conditional, counts = (row[name] for name in ("position_acceptance", "conditional_acceptance", "round_length_histogram"))
+    shares, conditional, counts = (
+        row[name] for name in ("position_acceptance", "conditional_acceptance", "round_length_histogram")
+    )
     by_position = shares is None or len(shares) == len(conditional or []) == row["depth"]
     return by_position and (counts is None or (len(counts) - 1, sum(counts) or -1) == (row["depth"], row["rounds"]))
 

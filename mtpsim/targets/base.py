@@ -17,7 +17,30 @@ class Cache(Protocol):
         """Forget every position from `length` on."""
 
     def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """A layer's keys (already rotated) and values, each [KV heads, length, head size]."""
+        """A layer's keys (already rotated) and values, each [KV heads, length, head size].
+
+        With latent attention, both are the one compressed vector and its rotary key.
+        """
+
+    def chosen(self, layer: int) -> torch.Tensor | None:
+        """With sparse attention, the positions that the indexer chose at each position: [length, top k].
+
+        Where fewer than k were there to choose, the rest lie outside 0..position.
+        """
+
+
+class Layers(NamedTuple):
+    """Some layers of a cache, side by side."""
+
+    keys: torch.Tensor  # [length, the layers' KV heads, head size]
+    values: torch.Tensor
+    chosen: torch.Tensor | None  # [length, layers, top k]
+
+
+def read_layers(cache: Cache, layers: Sequence[int]) -> Layers:
+    keys, values = (torch.cat(part).transpose(0, 1) for part in zip(*map(cache.read, layers), strict=True))
+    chosen = [own for own in map(cache.chosen, layers) if own is not None]
+    return Layers(keys, values, torch.stack(chosen, 1) if chosen else None)
 
 
 class Pass(NamedTuple):

@@ -1,6 +1,8 @@
 """A model's files: its config at once, and its weights one tensor at a time when they are needed."""
 
 import hashlib
+import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -34,13 +36,18 @@ class _Stored(NamedTuple):
 
 class Checkpoint:
     def __init__(self, name: str) -> None:
-        from transformers import AutoConfig
+        from transformers import CONFIG_MAPPING, AutoConfig
 
         self.name, self._is_local = name, bool(name) and Path(name).expanduser().is_dir()
         self.folder = Path(name).expanduser() if self._is_local else fetch_description(name)
         if not (self.folder / "config.json").is_file():
             raise MtpsimError(f"{name} has no config.json; give a model in transformers' format")
         with blaming(name, "config"):
+            stated = json.loads((self.folder / "config.json").read_bytes())
+            if "auto_map" in stated and stated.get("model_type") not in CONFIG_MAPPING:
+                raise MtpsimError(
+                    f"{name} needs code of its own, and none is run; give a model that transformers has built in"
+                )
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             self.config: Any = config.get_text_config()
         if getattr(config, "is_encoder_decoder", False):
@@ -76,15 +83,29 @@ class Checkpoint:
     @property
     def window(self) -> int:
         """The most positions that the model can take."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # past this, the length of a pass would change every row's rotation
+            return int(rope.get("original_max_position_embeddings") or self.config.original_max_position_embeddings)
         return int(getattr(self.config, "max_position_embeddings", None) or 2**20)
 
-    def values_kept(self, layers: int) -> int:
-        """The numbers in one position's final state, and in its keys and values of `layers` layers."""
+    @property
+    def is_latent(self) -> bool:
+        return bool(getattr(self.config, "kv_lora_rank", None))
+
+    @property
+    def kv_shape(self) -> tuple[int, int]:
+        """A layer's KV heads and their size, as `Cache.read` gives them."""
         config, heads = self.config, self.config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return int(
-            config.hidden_size + 2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
-        )
+        if self.is_latent:
+            return 1, config.kv_lora_rank + config.qk_rope_head_dim
+        one_key = getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False)
+        kv_heads = 1 if one_key else getattr(config, "num_key_value_heads", None) or heads
+        return kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
+
+    def values_kept(self, layers: int) -> int:
+        """The numbers in one position's final state, and in its keys, values and indices of `layers` layers."""
+        each = 2 * math.prod(self.kv_shape) + 2 * (getattr(self.config, "index_topk", None) or 0)
+        return int(self.config.hidden_size + layers * each)
 
     def tensor(self, key: str) -> torch.Tensor:
         # The file is mapped afresh each time, so that its pages leave memory with the tensor.

@@ -1,6 +1,7 @@
 """A model, with the choice of its runner. Nothing is downloaded or loaded until it is needed."""
 
 from functools import cached_property
+from time import perf_counter
 
 import torch
 
@@ -24,11 +25,14 @@ class Model:
     """A causal language model, by its name on huggingface.co or its folder.
 
     `runner` is "auto" (the tuned runner where it fits), "tuned" or "transformers".
+    `device` is a torch device, or "auto" for CUDA where there is one.
     """
 
-    def __init__(self, name: str = DEFAULT_MODEL, *, device: str = "cpu", runner: str = "auto") -> None:
+    def __init__(self, name: str = DEFAULT_MODEL, *, device: str = "auto", runner: str = "auto") -> None:
         if runner not in RUNNERS:
             raise MtpsimError(f"unknown --runner {runner!r}; choose from {', '.join(RUNNERS)}")
+        if device == "auto":
+            device = "cuda" if runner != "tuned" and torch.cuda.is_available() else "cpu"
         self.name, self.device, self.runner_choice = str(name), _usable(device), runner
 
     @cached_property
@@ -58,6 +62,16 @@ class Model:
         if reason:
             notice(f"The tuned runner cannot run {self.name}: {reason}. Using torch, where drafting gains less speed.")
         return reason is None
+
+    @property
+    def runner_name(self) -> str:
+        return "tuned" if self.is_tuned else "transformers"
+
+    def clock(self) -> float:
+        """Seconds, read once the device has done all that it was given."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return perf_counter()
 
     def load_runner(self, rough: bool = False) -> Runner:
         """A runner of its own. A `rough` one may round more coarsely, to be faster on large batches."""

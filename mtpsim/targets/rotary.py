@@ -5,6 +5,14 @@ from typing import Any
 import torch
 
 
+def cached_frequencies(config: Any, head_size: int) -> torch.Tensor | None:
+    """Those of the keys that `Cache.read` gives. Of a latent key, only the rotary part turns."""
+    if not getattr(config, "kv_lora_rank", None):
+        return rotary_frequencies(config, head_size)
+    turned = rotary_frequencies(config, config.qk_rope_head_dim)
+    return None if turned is None else torch.cat([turned, torch.zeros(head_size // 2 - len(turned))])
+
+
 def rotary_frequencies(config: Any, head_size: int) -> torch.Tensor | None:
     """[head size / 2] radians a position, or None unless the model turns whole heads at fixed rates."""
     rope = getattr(config, "rope_parameters", None) or {}

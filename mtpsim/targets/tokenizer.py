@@ -33,19 +33,22 @@ class Tokenizer:
             token for ends in named for token in (ends if isinstance(ends, list) else [ends]) if token is not None
         )
 
-    def render(self, *turns: str) -> str:
+    def render(self, *turns: str, system: str | None = None) -> str:
         """Turns of the user and the model, the user's first and last, up to where the next answer starts."""
         messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+        messages[:0] = [{"role": "system", "content": system}] if system else []
         with blaming(self._name, "chat template"):
             return str(self._inner.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
 
     def encode(self, text: str, start_token: bool = False) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=start_token, verbose=False))
 
-    def encode_prompt(self, prompt: str, raw: bool = False) -> list[int]:
+    def encode_prompt(
+        self, prompt: str, raw: bool = False, system: str | None = None, history: Sequence[str] = ()
+    ) -> list[int]:
         if raw or not self.has_chat_template:
-            return self.encode(prompt, start_token=True)
-        return self.encode(self.render(prompt))  # a template writes its own start token
+            return self.encode("\n\n".join([*([system] if system else []), *history, prompt]), start_token=True)
+        return self.encode(self.render(*history, prompt, system=system))  # a template writes its own start token
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))

@@ -1,11 +1,12 @@
 """The tuned runner: a Llama-style model on the CPU kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from mtpsim.kernels.attention import PanelCache
+from mtpsim.kernels.attention import EVERYTHING, PanelCache
 from mtpsim.kernels.block import Block, Rotary
 from mtpsim.kernels.cpu import INSTRUCTION_SET
 from mtpsim.kernels.linear import Matrix
@@ -15,6 +16,7 @@ from mtpsim.targets.base import Cache, Pass, check_truncation
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.rotary import rotary_frequencies
 
+LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
 ROWS_AT_ONCE = 384  # bounds the memory of a long prompt's pass
 
 
@@ -23,15 +25,23 @@ def obstacle(checkpoint: Checkpoint) -> str | None:
     config = checkpoint.config
     if INSTRUCTION_SET is None:
         return "numba compiles for none of AVX2, AVX-512 and NEON here"
-    if config.model_type != "llama":
-        return f"its layout is {config.model_type}, not llama"
-    if config.hidden_act != "silu" or config.attention_bias or config.mlp_bias:
+    if config.model_type not in LAYOUTS:
+        return f"its layout is {config.model_type}, not one of {', '.join(LAYOUTS)}"
+    if config.hidden_act != "silu" or getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False):
         return "it has biases or another activation than SiLU"
-    if rotary_frequencies(config, config.head_dim) is None:
+    if rotary_frequencies(config, checkpoint.kv_shape[1]) is None:
         return "its rotary scaling is of an unsupported kind"
     if "model.embed_tokens.weight" not in checkpoint.dtypes or set(checkpoint.dtypes.values()) - {"BF16", "F16", "F32"}:
         return "its weights are quantised or have unusual names"
     return None
+
+
+def _window(config: Any, layer: int) -> int:
+    kinds = getattr(config, "layer_types", None)
+    slides = config.model_type == "mistral" or (
+        config.model_type != "llama" and kinds and kinds[layer] != "full_attention"
+    )
+    return (config.sliding_window if slides else None) or EVERYTHING
 
 
 class TunedCache:
@@ -46,6 +56,9 @@ class TunedCache:
         keys, values = self.panels.read(slice(layer * self.kv_heads, (layer + 1) * self.kv_heads), self.length)
         return torch.from_numpy(keys), torch.from_numpy(values)
 
+    def chosen(self, layer: int) -> None:
+        return None
+
 
 class TunedRunner:
     """Weights stay as stored and sums are float32. A row's result does not depend on the other rows.
@@ -58,16 +71,16 @@ class TunedRunner:
 
     def __init__(self, checkpoint: Checkpoint, rough: bool = False) -> None:
         config, self._rough = checkpoint.config, rough
-        self._kv_heads, self._head_size, self._eps = config.num_key_value_heads, config.head_dim, config.rms_norm_eps
-        frequencies = rotary_frequencies(config, config.head_dim)
+        (self._kv_heads, self._head_size), self._eps = checkpoint.kv_shape, config.rms_norm_eps
+        frequencies, heads = rotary_frequencies(config, self._head_size), config.num_attention_heads
         assert frequencies is not None
         self._rotary = Rotary(frequencies.numpy())
         pack = Matrix.rounded if rough and PAIR_PRODUCTS else Matrix.exact
         width, ffn = config.hidden_size, config.intermediate_size
-        queries, keys = config.num_attention_heads * config.head_dim, self._kv_heads * config.head_dim
+        queries, keys = heads * self._head_size, self._kv_heads * self._head_size
 
-        def stacked(shape: tuple[int, ...], *names: str) -> torch.Tensor:
-            parts = [checkpoint.tensor(f"{name}.weight") for name in names]
+        def stacked(shape: tuple[int, ...], *names: str, part: str = "weight") -> torch.Tensor:
+            parts = [checkpoint.tensor(f"{name}.{part}") for name in names]
             weight = torch.cat(parts) if len(parts) > 1 else parts[0]
             if weight.shape != shape:  # the kernels check no bounds
                 raise ValueError(f"{names[0]} does not have the shape that config.json gives it")
@@ -75,6 +88,17 @@ class TunedRunner:
 
         def norm(name: str) -> np.ndarray:
             return stacked((width,), name).float().numpy().copy()
+
+        def extras(index: int, at: str) -> dict[str, Any]:
+            """What Qwen2, Qwen3 and Mistral add to Llama's block."""
+            found: dict[str, Any] = {"window": _window(config, index)}
+            if config.model_type == "qwen2":
+                biases = stacked((queries + 2 * keys,), *(f"{at}.self_attn.{x}_proj" for x in "qkv"), part="bias")
+                found["attention_bias"] = biases.float().numpy()
+            if config.model_type == "qwen3":
+                names = [f"{at}.self_attn.q_norm"] * heads + [f"{at}.self_attn.k_norm"] * self._kv_heads
+                found["head_norms"] = stacked((queries + keys,), *names).float().view(-1, self._head_size).numpy()
+            return found
 
         layers = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
         norms = [norm(f"{layer}.input_layernorm") for layer in layers] + [norm("model.norm")]
@@ -90,6 +114,7 @@ class TunedRunner:
                 slots=np.arange(index * self._kv_heads, (index + 1) * self._kv_heads),
                 head_size=self._head_size,
                 eps=self._eps,
+                **extras(index, at),
             )
             for index, at in enumerate(layers)
         ]

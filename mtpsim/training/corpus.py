@@ -30,7 +30,7 @@ from mtpsim.training.writer import Conversation, write_conversations
 FORMAT = 1
 SHARD_TOKENS = 16_384
 WIDEST_BATCH = 84
-PER_TOKEN = ("tokens", "roles", "states", "keys", "values")
+PER_TOKEN = ("tokens", "roles", "states", "keys", "values", "chosen")  # the last only with sparse attention
 
 
 class Corpus:
@@ -92,7 +92,7 @@ class Corpus:
         conversations: list[Conversation] = []
         for path in self._shards():
             shard = load_file(path)
-            columns = [shard[name].split(shard["lengths"].tolist()) for name in PER_TOKEN]
+            columns = [shard[name].split(shard["lengths"].tolist()) for name in PER_TOKEN if name in shard]
             for fields in zip(shard["indices"].tolist(), shard["held_out"].tolist(), *columns, strict=True):
                 if tokens <= 0:
                     return conversations
@@ -114,7 +114,8 @@ class Corpus:
         return sizes
 
     def _write_shard(self, conversations: list[Conversation]) -> None:
-        tensors = {name: torch.cat([getattr(talk, name) for talk in conversations]).contiguous() for name in PER_TOKEN}
+        names = [name for name in PER_TOKEN if getattr(conversations[0], name) is not None]
+        tensors = {name: torch.cat([getattr(talk, name) for talk in conversations]).contiguous() for name in names}
         tensors["lengths"] = torch.tensor([len(talk.tokens) for talk in conversations])
         tensors["indices"] = torch.tensor([talk.index for talk in conversations])
         tensors["held_out"] = torch.tensor([talk.held_out for talk in conversations])

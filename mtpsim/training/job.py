@@ -44,6 +44,7 @@ def train(
     model: str | Model = DEFAULT_MODEL,
     from_head: str | os.PathLike[str] | None = None,
     prompts: Prompts | None = None,
+    prompt_field: str | None = None,
     tokens: int | None = None,
     epochs: int | None = None,
     minutes: float | None = None,
@@ -66,7 +67,7 @@ def train(
         raise MtpsimError(
             f"{name} is for measuring, and training on it would inflate the figures; give other --prompts"
         )
-    own_prompts = [] if prompts is None else gather_prompts(prompts)
+    own_prompts = [] if prompts is None else gather_prompts(prompts, field=prompt_field)
     require_writable(folder)
     target = as_model(model)
     if parent:

@@ -31,7 +31,8 @@ class Batch:
 
         tokens, lengths = joined("tokens", torch.long), [len(talk.tokens) for talk in conversations]
         keys, values = (None, None) if head.design.own_cache else (joined("keys"), joined("values"))
-        text = Recorded(lengths, runner.embed(tokens.tolist()), joined("states"), keys, values)
+        chosen = None if head.design.own_cache or conversations[0].chosen is None else joined("chosen", torch.int32)
+        text = Recorded(lengths, runner.embed(tokens.tolist()), joined("states"), keys, values, chosen)
         return cls(text, tokens, functional.pad(joined("roles", torch.uint8), (0, 2), value=GIVEN))
 
 

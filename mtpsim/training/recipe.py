@@ -11,7 +11,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.heads.module import Design, Head
 from mtpsim.heads.store import StoredHead
 from mtpsim.targets.model import Model
-from mtpsim.targets.rotary import rotary_frequencies
+from mtpsim.targets.rotary import cached_frequencies
 from mtpsim.training.scripts import GIVEN
 from mtpsim.training.writer import Conversation
 
@@ -66,7 +66,7 @@ def new_head(design: Design, model: Model, conversations: Sequence[Conversation]
     head.state_norm.weight.copy_(sizes.square().mean().sqrt() / sizes)
     head.final_norm.weight.copy_(sizes)
 
-    frequencies = rotary_frequencies(model.checkpoint.config, design.head_size)
+    frequencies = cached_frequencies(model.checkpoint.config, design.head_size)
     if frequencies is not None:
         head.frequencies.copy_(frequencies)
     elif design.own_cache:

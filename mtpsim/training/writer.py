@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mtpsim.targets.base import Cache
+from mtpsim.targets.base import Cache, read_layers
 from mtpsim.targets.model import Model
 from mtpsim.training.scripts import GIVEN, Gap, Scripts
 
@@ -22,6 +22,7 @@ class Conversation:
     states: torch.Tensor  # [length, width]
     keys: torch.Tensor  # [length, KV heads of the chosen layers, head size]
     values: torch.Tensor
+    chosen: torch.Tensor | None = None  # [length, layers, top k], if the target has an indexer
 
 
 def is_held_out(index: int) -> bool:
@@ -69,10 +70,11 @@ class _Unfinished:
         return len(self.tokens) <= self.capacity
 
     def finish(self, cache: Cache, layers: Sequence[int]) -> Conversation:
-        keys, values = (torch.cat(part).transpose(0, 1) for part in zip(*map(cache.read, layers), strict=True))
+        keys, values, chosen = read_layers(cache, layers)
         halves = [part.clamp(-65504, 65504).half().cpu() for part in (torch.cat(self.states), keys, values)]
         tokens, roles = torch.tensor(self.tokens[: cache.length]), torch.tensor(self.roles[: cache.length])
-        return Conversation(self.index, is_held_out(self.index), tokens, roles.to(torch.uint8), *halves)
+        columns = [tokens, roles.to(torch.uint8), *halves, *([] if chosen is None else [chosen.int().cpu()])]
+        return Conversation(self.index, is_held_out(self.index), *columns)
 
 
 def write_conversations(

@@ -1,0 +1,138 @@
+"""At temperature 0: the verifier itself, each drafter's output, and its replay."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from mtpsim.checking.outcome import FAILED, PASSED, ROUNDING, SKIPPED, Outcome, within_rounding
+from mtpsim.checking.stand_ins import Knowing, Watched
+from mtpsim.decoding.drafter import Drafter
+from mtpsim.decoding.loop import Decoder
+from mtpsim.replay.answer import Answer, Question
+from mtpsim.replay.chains import replayer_for
+from mtpsim.replay.walk import walk
+from mtpsim.results.records import Decoded
+from mtpsim.settings import Settings
+from mtpsim.targets.model import Model
+
+
+def fresh_logits(target: Model, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:
+    """Those behind each token of the answer, from one pass with no rollback."""
+    text, runner = [*prompt, *answer[:-1]], target.runner
+    return runner.forward(text, runner.new_cache(len(text)), scored=len(answer)).logits[:, : target.tokenizer.size]
+
+
+class Case:
+    """One prompt, with the answer that plain greedy decoding gives."""
+
+    def __init__(self, target: Model, origin: str, prompt: list[int], settings: Settings) -> None:
+        self.target, self.origin, self.settings = target, origin, settings
+        self.question = Question(prompt, 0, settings)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.target, self.question.prompt, self.settings.max_new_tokens)
+
+    @cached_property
+    def plain(self) -> list[int]:
+        return self._decoder.decode(None, replace(self.settings, depth=0)).token_ids
+
+    @cached_property
+    def logits(self) -> np.ndarray:
+        return fresh_logits(self.target, self.question.prompt, self.plain)
+
+    def decode(self, drafter: Drafter) -> Decoded:
+        return self._decoder.decode(drafter, self.settings)
+
+    def difference(self, check: str, drafter: str | None, tokens: Sequence[int]) -> Outcome | None:
+        """Where some tokens leave plain decoding's, and whether rounding explains it."""
+        at = next((at for at, (ours, plain) in enumerate(zip(tokens, self.plain, strict=False)) if ours != plain), None)
+        if at is None:
+            detail = f"{self.origin} has {len(tokens)} tokens where plain decoding has {len(self.plain)}"
+            return Outcome(check, drafter, FAILED, detail) if len(tokens) != len(self.plain) else None
+        theirs, ours = (float(self.logits[at, token]) for token in (self.plain[at], tokens[at]))
+        # The tuned runner gives a row the same bits in any pass, so there even a tie is no excuse.
+        is_rounding, label = within_rounding(theirs, ours) and not self.target.is_tuned, self.target.tokenizer.label
+        detail = (
+            f"{self.origin}, position {at}: {label(tokens[at])!r} where plain decoding has {label(self.plain[at])!r}; "
+            f"logit margin {abs(theirs - ours):.2g}, {'which rounding explains' if is_rounding else 'a real fault'}"
+        )
+        return Outcome(check, drafter, ROUNDING if is_rounding else FAILED, detail, at, abs(theirs - ours))
+
+
+def _worst(outcomes: Sequence[Outcome | None], otherwise: Outcome) -> Outcome:
+    return min(filter(None, outcomes), key=lambda one: one.status != FAILED, default=otherwise)
+
+
+def check_verifier(cases: Sequence[Case]) -> Iterator[Outcome]:
+    case = max(cases, key=lambda one: len(one.plain))
+    depth, text, left = case.settings.depth, case.question.prompt + case.plain, len(case.plain) - 1
+    name = "plain decoding equals one fresh pass"
+    yield _worst(
+        [one.difference(name, None, one.logits.argmax(1).tolist()) or _overrun(name, one) for one in cases],
+        Outcome(name, None, PASSED, f"{sum(len(one.plain) for one in cases)} tokens"),
+    )
+    trials: dict[str, Sequence[int | None]] = {
+        "an oracle gets every draft accepted": [depth],
+        "a drafter that proposes nothing gets none": [None],
+        "a drafter that goes wrong after j gets j": range(depth),
+    }
+    for name, rights in trials.items():
+        outcomes = []
+        for right in rights:
+            decoded, (whole, rest) = case.decode(Knowing(text, right)), divmod(left, (right or 0) + 1)
+            accepted, expected = (
+                [one.accepted for one in decoded.rounds],
+                [right or 0] * whole + [rest - 1] * bool(rest),
+            )
+            miscounted = Outcome(name, None, FAILED, f"rounds accepted {accepted}, not {expected}")
+            outcomes.append(
+                case.difference(name, None, decoded.token_ids) or (miscounted if accepted != expected else None)
+            )
+        detail = f"{left} tokens" + f", j from 0 to {depth - 1}" * (len(rights) > 1)
+        yield _worst(
+            outcomes, Outcome(name, None, PASSED, detail) if left else Outcome(name, None, SKIPPED, "no rounds")
+        )
+
+
+def _overrun(name: str, case: Case) -> Outcome | None:
+    if len(case.plain) > case.settings.max_new_tokens or case.target.tokenizer.end_tokens & set(case.plain[:-1]):
+        return Outcome(name, None, FAILED, f"{case.origin} runs past its end token or the limit")
+    return None
+
+
+def check_greedy(drafter: Drafter, cases: Sequence[Case], answers: Sequence[Answer]) -> Iterator[Outcome]:
+    same, replayed = "greedy output equals plain decoding", "replay gives the live rounds"
+    replayer, rounds = replayer_for(drafter, cases[0].target), 0
+    differences: list[Outcome | None] = []
+    disagreements: list[Outcome | None] = []
+    for case, answer in zip(cases, answers, strict=True):
+        live, depth = case.decode(watched := Watched(drafter)), case.settings.depth
+        rounds += len(live.rounds)
+        differences.append(case.difference(same, drafter.name, live.token_ids))
+        if differences[-1]:
+            disagreements.append(Outcome(replayed, drafter.name, SKIPPED, f"{case.origin} has another text live"))
+            continue
+        replay = walk(answer, depth, replayer(answer, depth)(), lambda *_: (0.0, 0.0))
+        disagreement, at = case.difference(replayed, drafter.name, answer.tokens), 1
+        for ours, real in zip(replay, live.rounds, strict=False):
+            if not disagreement and (ours.accepted, ours.proposed) != (real.accepted, real.proposed):
+                at += min(ours.accepted, real.accepted)
+                best = watched.best_logits.get(len(answer.prompt) + at, [])
+                margin, is_rounding = (best[1] - best[0], within_rounding(*best)) if len(best) == 2 else (None, False)
+                cause = (
+                    "which rounding explains" if is_rounding else "so its drafts depend on more than the verified text"
+                )
+                detail = (
+                    f"{case.origin}, position {at}: {ours.accepted} of {ours.proposed} drafts accepted in replay and "
+                    f"{real.accepted} of {real.proposed} live; "
+                    + ("it gave no logits" if margin is None else f"its logit margin is {margin:.2g}")
+                )
+                status = ROUNDING if is_rounding else FAILED
+                disagreement = Outcome(replayed, drafter.name, status, f"{detail}, {cause}", at, margin)
+            at += len(real.tokens)
+        disagreements.append(disagreement)
+    yield _worst(differences, Outcome(same, drafter.name, PASSED, f"{sum(len(one.plain) for one in cases)} tokens"))
+    yield _worst(disagreements, Outcome(replayed, drafter.name, PASSED, f"{rounds} rounds"))

@@ -1,0 +1,1 @@
+"""Prompt files as people have them. Bytes become rows, and rows become prompts: docs/prompts.md."""
