@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import typer
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import NullLocator
 from scipy.optimize import least_squares
 
 from mtpsim.files import write_bytes, write_json
@@ -30,7 +30,7 @@ from mtpsim.results.spreadsheet import as_csv
 HERE = Path(__file__).parent
 CONTEXT = 2048  # DeepSeek-R1's mean. The other sources give none.
 # A first guess for each constant. It pulls weakly, and decides only what the data cannot.
-PRIOR, PULL = Constants(0.8, 50e-6, 3e-6, 20e-6, 300e-6, 0.3), 0.05
+PRIOR, PULL = Constants(0.8, 50e-6, 3e-6, 0.15e-9, 300e-6, 0.3), 0.05
 UPPER = Constants(1, 1, 1, 1, 1, 1)
 
 
@@ -120,10 +120,12 @@ def chart(points: Sequence[Point], predicted: Sequence[tuple[float, float]]) -> 
             ends = np.array([0.85 * pairs.min(), 1.15 * pairs.max()])
             (key["exact"],) = axes.plot(ends, ends, **canvas.guide())
             key["within 20%"] = axes.fill_between(ends, 0.8 * ends, 1.2 * ends, color="#eeeeee", lw=0, zorder=0)
-            axes.set(title=title, xlabel="Published", ylabel="Predicted", xlim=ends, ylim=ends, box_aspect=1)
+            axes.set(title=title, xlabel="Published", ylabel="Predicted", xlim=ends, ylim=ends)
             if not column:
                 axes.set(xscale="log", yscale="log")
-                axes.xaxis.set_minor_formatter(NullFormatter())
+                for axis in (axes.xaxis, axes.yaxis):
+                    axis.set_ticks(ticks := [100, 300, 1000, 3000], map(str, ticks))
+                    axis.set_minor_locator(NullLocator())
             axes.grid(False)
         settings = ["Each point is predicted from a fit that leaves out its task, or for DeepSeek-R1 its depth"]
         return canvas.finish(panels[0], "calibration", "Predicted against published", "", settings, [], key).render(

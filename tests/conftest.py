@@ -67,3 +67,8 @@ def parts(tmp_path_factory):
     small = make_model(folder / "small", seed=3, letters="abc", num_hidden_layers=1, initializer_range=0.1)
     drafters = build_drafters([*heads, "draft", "lookup", f"{heads[0]}+lookup"], target, small)
     return target, dict(zip(["mtp", "eagle", "draft", "lookup", "mtp+lookup"], drafters, strict=True))
+
+
+@pytest.fixture
+def no_long_work(monkeypatch):
+    monkeypatch.setattr(Model, "load_runner", lambda *_, **__: pytest.fail("weights were loaded"))

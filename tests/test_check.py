@@ -112,7 +112,8 @@ def test_a_drafter_that_bends_the_distribution_or_cannot_be_replayed_is_caught(m
         one for one in check([Remembering(text)], ["abc"], model=model, max_new_tokens=8)["checks"] if one["position"]
     )
     assert (failed["check"], failed["status"]) == ("replay gives the live rounds", "failed")
-    assert (failed["position"], failed["margin"]) == (1, 1)
+    first_miss = next(at for at, token in enumerate(naive_greedy(model, "abc", 8)) if at % 2 and token)
+    assert (failed["position"], failed["margin"]) == (first_miss, 1)
 
 
 @pytest.mark.parametrize(

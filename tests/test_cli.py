@@ -57,11 +57,6 @@ def test_compare_on_a_model_without_heads_runs_the_rest_and_says_how_to_train(cl
     assert f"mtpsim train --drafter eagle --model {model.name}" in caplog.text
 
 
-@pytest.fixture
-def no_long_work(monkeypatch):
-    monkeypatch.setattr(mtpsim.Model, "load_runner", lambda *_, **__: pytest.fail("weights were loaded"))
-
-
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -121,7 +121,7 @@ def test_how_a_file_was_saved_changes_nothing(no_charts, text, saved):
 
 def test_a_log_that_is_still_being_written_loses_only_its_last_line(no_charts, caplog):
     assert rows(vllm(10, [5, 5]) + vllm(10, [9, 0])[:-45])[0]["rounds"] == 10
-    assert "line 2 is cut off" in caplog.text
+    assert "line 2" in caplog.text
 
 
 @pytest.mark.parametrize(

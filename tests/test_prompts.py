@@ -49,7 +49,7 @@ SAVED = {
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
-    "other case": lambda text: text.replace("prompt", "PROMPT").replace("category", "Category ").strip().encode(),
+    "other case": lambda text: text.replace("prompt", "PROMPT").replace("category", "Category ").strip("\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 

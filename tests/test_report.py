@@ -112,10 +112,10 @@ def test_runs_that_continue_each_other_are_one_sweep_and_others_are_told_apart(t
 
 
 def test_findings_say_what_is_within_noise_and_what_loops():
-    close = findings(Overlay([make_run("close", {"mtp": 0.5, "eagle": 0.5}, loops=True)]))
+    close = findings(Overlay([make_run("close", {"mtp": 0.5, "eagle": 0.5}, prompts=30, loops=True)]))
     clear = findings(Overlay([make_run("clear")]))
     assert any("leads" in one and one.endswith("within noise.") for one in close)
-    assert "8 of 8 outputs loop, which makes drafting easy." in close
+    assert "30 of 30 outputs loop, which makes drafting easy." in close
     assert any("mtp leads lookup" in one for one in clear)
     assert not any("noise" in one or "loop" in one for one in clear)
 

@@ -10,6 +10,7 @@ from mtpsim.checking.outcome import FAILED, PASSED, ROUNDING, SKIPPED, Outcome, 
 from mtpsim.checking.stand_ins import Knowing, Watched
 from mtpsim.decoding.drafter import Drafter
 from mtpsim.decoding.loop import Decoder
+from mtpsim.errors import first_line
 from mtpsim.replay.answer import Answer, Question
 from mtpsim.replay.chains import replayer_for
 from mtpsim.replay.walk import walk
@@ -68,7 +69,7 @@ def _worst(outcomes: Sequence[Outcome | None], otherwise: Outcome) -> Outcome:
 
 def check_verifier(cases: Sequence[Case]) -> Iterator[Outcome]:
     case = max(cases, key=lambda one: len(one.plain))
-    depth, text, left = case.settings.depth, case.question.prompt + case.plain, len(case.plain) - 1
+    depth, left = case.settings.depth, len(case.plain) - 1
     name = "plain decoding equals one fresh pass"
     yield _worst(
         [one.difference(name, None, one.logits.argmax(1).tolist()) or _overrun(name, one) for one in cases],
@@ -80,21 +81,20 @@ def check_verifier(cases: Sequence[Case]) -> Iterator[Outcome]:
         "a drafter that goes wrong after j gets j": range(depth),
     }
     for name, rights in trials.items():
-        outcomes = []
-        for right in rights:
-            decoded, (whole, rest) = case.decode(Knowing(text, right)), divmod(left, (right or 0) + 1)
-            accepted, expected = (
-                [one.accepted for one in decoded.rounds],
-                [right or 0] * whole + [rest - 1] * bool(rest),
-            )
-            miscounted = Outcome(name, None, FAILED, f"rounds accepted {accepted}, not {expected}")
-            outcomes.append(
-                case.difference(name, None, decoded.token_ids) or (miscounted if accepted != expected else None)
-            )
         detail = f"{left} tokens" + f", j from 0 to {depth - 1}" * (len(rights) > 1)
-        yield _worst(
-            outcomes, Outcome(name, None, PASSED, detail) if left else Outcome(name, None, SKIPPED, "no rounds")
-        )
+        sound = Outcome(name, None, PASSED, detail) if left else Outcome(name, None, SKIPPED, "no rounds")
+        yield _worst([_trial(name, case, right) for right in rights], sound)
+
+
+def _trial(name: str, case: Case, right: int | None) -> Outcome | None:
+    try:
+        decoded = case.decode(Knowing(case.question.prompt + case.plain, right))
+    except (ValueError, IndexError) as error:  # the cache's own guards
+        return Outcome(name, None, FAILED, f"decoding broke: {first_line(error)}")
+    whole, rest = divmod(len(case.plain) - 1, (right or 0) + 1)
+    accepted, expected = [one.accepted for one in decoded.rounds], [right or 0] * whole + [rest - 1] * bool(rest)
+    miscounted = Outcome(name, None, FAILED, f"rounds accepted {accepted}, not {expected}")
+    return case.difference(name, None, decoded.token_ids) or (miscounted if accepted != expected else None)
 
 
 def _overrun(name: str, case: Case) -> Outcome | None:

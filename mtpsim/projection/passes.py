@@ -23,8 +23,8 @@ class Constants:
     bandwidth_share: float  # of the nominal memory bandwidth
     layer_seconds: float  # launching one layer's kernels
     hop_seconds: float  # one hop of a ring all-reduce
-    row_seconds: float  # sampling and bookkeeping, for each token that the target scores
-    draft_step_seconds: float  # the same for a draft step, whatever the batch
+    logit_seconds: float  # sampling, for each logit of each token that the target scores
+    draft_step_seconds: float  # launching a draft step and choosing its tokens, whatever the batch
     routing_overlap: float  # how much of a draft's routing repeats that of the tokens before it
 
 
@@ -91,8 +91,9 @@ class Placed:
         parts["experts"] = self._bound(size, 2 * rows * experts.active * one_expert, self.weights)
 
         read = seen = model.positions_held(context)  # by a sequence's rows together, and by each
-        if indexer:  # each row has a top k of its own
-            read, seen = min(read, model.layers * each * indexer.top_k), min(seen, model.layers * indexer.top_k)
+        if indexer:  # each row gathers a top k of its own
+            seen = min(seen, model.layers * indexer.top_k)
+            read = each * seen
             keys = indexer.layers * context * indexer.head_size  # every GPU runs the whole indexer
             parts["indexer"] = self._bound(batch * keys, 2 * rows * keys * indexer.heads, "fp8")
         operations = rows * seen * model.attention.operations / min(gpus, model.heads)

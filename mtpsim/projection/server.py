@@ -29,7 +29,7 @@ class Server:
         """Depth 0 is a plain step. A tree verifies `rows` tokens where a chain verifies depth + 1."""
         rows, constants = rows or depth + 1, self.target.constants
         parts = self.target.seconds(batch, rows, context)
-        parts["overhead"] += batch * rows * constants.row_seconds
+        parts["overhead"] += batch * rows * self.target.model.vocabulary * constants.logit_seconds
         parts["drafting"] = 0.0
         if depth and self.drafter:
             # A head's own cache must first take in the last round's tokens.

@@ -125,6 +125,7 @@ class RecordedCache:
 
 
 def layer_tensors(cache: Cache, index: int) -> dict[str, Tensor]:
+    """Copies, since layers may share a tensor, and a file cannot."""
     (keys, values), chosen = cache.read(index), cache.chosen(index)
-    parts = {"keys": keys, "values": values.clone() if values is keys else values, "chosen": chosen}
-    return {f"{name}.{index}": tensor for name, tensor in parts.items() if tensor is not None}
+    parts = {"keys": keys, "values": values, "chosen": chosen}
+    return {f"{name}.{index}": tensor.clone() for name, tensor in parts.items() if tensor is not None}
