@@ -111,6 +111,7 @@ def test_other_depths_and_models_are_never_pooled(no_charts):
     "saved",
     [
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace(" ", "\xa0").encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: gzip.compress(b"caf\xe9 " + b"x" * 10**5 + b"\n" + text.encode()),
     ],

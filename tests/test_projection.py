@@ -257,7 +257,7 @@ def test_an_answer_loads_nothing_heavy():
         (["--model", "file"], "{", "cannot read"),
         (["--model", "file"], "[" * 10**5, "cannot read"),
         (["--model", "file"], "{}", "has no num_hidden_layers"),
-        (["--model", "file"], '{"n_layer": "9"}', "has n_layer 9"),
+        (["--model", "file"], '{"n_layer": "9"}', "has n_layer '9'"),
         (["--model", "file"], '{"n_layer": 1, "layer_types": ["linear_attention"]}', "does not cover"),
         (["--gpu", "file"], "memory_gb = 80", "lacks bandwidth_tb_s and bf16_tflops"),
         (["--gpu", "file"], "memory = 80", "unknown field 'memory'"),

@@ -66,6 +66,8 @@ def test_a_file_reads_the_same_whatever_its_format_and_however_it_was_saved(name
         ("p.txt", "prompt\n\n[INST] a, b\u2028c\n{x}", ["prompt", "[INST] a, b\u2028c", "{x}"]),
         ("p", "Please answer this, question\nb", ["Please answer this, question", "b"]),
         ("p.csv", 'Question\nred, or blue?\n"two\nlines"', ["red, or blue?", "two\nlines"]),
+        ("p.csv", 'id, prompt\n1, a\n2, "b, c"', ["a", "b, c"]),
+        ("p.txt", "a \nb\t\n", ["a", "b"]),
         ("p.json", '["a", "b"]', ["a", "b"]),
         ("p.jsonl", '"a"\n"b"', ["a", "b"]),
         ("p.json", '{"turns": ["a"]}', ["a"]),

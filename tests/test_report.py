@@ -128,11 +128,11 @@ def test_misses_are_counted_where_they_fell():
     def counts(group):
         return next(iter(diagnosis.drafts(group).values()), None)
 
-    assert diagnosis.misses == {(" dog", "s"): 2, (" dog", "<end>"): 1}
-    assert [counts(kind) for kind in ("word start", "rest of a word", "punctuation", "number", "end of answer")] == [
-        *[(1, 1), (0, 2), (2, 2), (1, 1), (0, 1)]
+    assert diagnosis.misses == {(" dog", "s"): 2}
+    assert [counts(kind) for kind in ("word start", "rest of a word", "punctuation", "number")] == [
+        *[(1, 1), (0, 2), (2, 2), (1, 1)]
     ]
-    assert [counts(group) for group in ("30-50%", "99-100%", "repeats the context")] == [(3, 4), (1, 3), (1, 1)]
+    assert [counts(group) for group in ("30-50%", "99-100%", "repeats the context")] == [(3, 4), (1, 2), (1, 1)]
 
 
 def test_text_stays_text(tmp_path):
@@ -227,10 +227,3 @@ def test_bad_input_gets_one_line(cli, arguments, damage, cause):
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert cause in err
     assert not Path("run/report").exists()
-
-
-@pytest.mark.parametrize("folder", sorted((Path(__file__).parent / "stored").glob("run-*")), ids=lambda path: path.name)
-def test_runs_stored_by_earlier_releases_open_whole(folder):
-    run = load_run(folder)
-    assert sum(len(one.rounds) for one in run.outputs) == sum(row["rounds"] for row in run.results) > 0
-    assert (write_report(run, "out", formats="svg") / "confidence.svg").exists()

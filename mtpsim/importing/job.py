@@ -80,7 +80,7 @@ def _lines(path: Path) -> Iterator[Line]:
         text: IO[str] = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
         number = 1
         for line in iter(partial(text.readline, LONGEST_LINE), ""):
-            yield Line(number, COLOUR.sub("", line))
+            yield Line(number, COLOUR.sub("", line).replace("\xa0", " "))
             number += line.endswith("\n")
 
 

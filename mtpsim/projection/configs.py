@@ -30,7 +30,7 @@ class _Config:
             return default
         value = self.values.get(name or "")
         if type(value) is not int or not least <= value < 10**9:
-            fault = f"has no {names[0]}" if name is None else f"has {name} {str(value)[:40]}"
+            fault = f"has no {names[0]}" if name is None else f"has {name} {repr(value)[:40]}"
             raise MtpsimError(f"{self.path} {fault}; give a decoder-only model's config with a whole number there")
         return value
 

@@ -61,7 +61,7 @@ def conversation_in(row: Row, field: str | None) -> Conversation:
     if names[0] in ("instruction", "question"):
         extras = [str(fields[name]) for name in COMPANIONS if name in fields]
         turns = ("\n\n".join([*turns[:1], *extras]), *turns[1:])
-    category = str(fields["category"]) if "category" in fields else None
+    category = str(fields["category"]).strip() if "category" in fields else None
     return Conversation(turns, system if isinstance(system, str) else None, category)
 
 

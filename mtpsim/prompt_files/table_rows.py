@@ -20,10 +20,10 @@ class Header(NamedTuple):
     cells: list[str]
 
 
-def _records(text: str, delimiter: str, name: str) -> Iterator[tuple[int, list[str]]]:
+def _records(text: str, delimiter: str, name: str, spaced: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Those that are not blank, each with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), 1
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=spaced), 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -60,8 +60,9 @@ def table_rows(text: str, name: str, header: Header | None, field: str | None) -
     names = [
         f"{cell}{' ' * at}" for at, cell in enumerate(header.cells)
     ]  # spaces keep twins apart until they are checked
+    spaced = width > 1 and all(cell.startswith(" ") for cell in header.cells[1:])  # as in "a, b, c"
     needed = max(at for at, cell in enumerate(header.cells, start=1) if cell.strip())
-    for line, cells in _records("\n" * len(above) + body, delimiter, name):
+    for line, cells in _records("\n" * len(above) + body, delimiter, name, spaced):
         if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
             remedy = f"put a cell that holds {delimiter!r} or a line break in quotes"
             raise MtpsimError(f"{name}, line {line} has {len(cells)} cells where the header has {width}; {remedy}")

@@ -10,7 +10,7 @@ from mtpsim.results.records import Output
 
 CONFIDENCE_EDGES = (0.0, 0.3, 0.5, 0.7, 0.9, 0.99, 1.0)
 CONFIDENCE_BANDS = [f"{100 * low:g}-{100 * high:g}%" for low, high in pairwise(CONFIDENCE_EDGES)]
-KINDS = ("word start", "rest of a word", "number", "punctuation", "white space", "end of answer")
+KINDS = ("word start", "rest of a word", "number", "punctuation", "white space")
 NOVELTIES = ("repeats the context", "new")
 
 
@@ -40,11 +40,13 @@ class Diagnosis:
             octave = (output.prompt_tokens + at).bit_length() - 1
             tops[octave] += len(one.tokens)
             bottoms[octave] += 1
-            for step in range(one.accepted + (rejected is not None)):
+            # An accepted end token stands as the target's own, so counting the missed ones would show only misses.
+            missed = rejected is not None and not (output.stop == "end" and at + one.accepted == len(output.pieces) - 1)
+            for step in range(one.accepted + missed):
                 for group in _groups(output, at + step):
                     tops[group] += step < one.accepted
                     bottoms[group] += 1
-            if rejected is not None:
+            if missed and rejected is not None:
                 self.misses[rejected, output.pieces[at + one.accepted]] += 1
             at += len(one.tokens)
         prompt = digest(output.conversation)
@@ -64,7 +66,6 @@ class Diagnosis:
 def _groups(output: Output, at: int) -> tuple[str, str, str]:
     band = CONFIDENCE_BANDS[bisect_right(CONFIDENCE_EDGES[1:-1], output.confidence[at])]
     piece, before = output.pieces[at], output.pieces[at - 1]
-    ends = output.stop == "end" and at == len(output.pieces) - 1
     stretch = "".join(output.pieces[max(0, at - 2) : at + 1]).strip()
     repeats = stretch in output.prompt or stretch in "".join(output.pieces[: max(0, at - 1)])
-    return band, KINDS[-1] if ends else kind_of(piece, before), NOVELTIES[not repeats]
+    return band, kind_of(piece, before), NOVELTIES[not repeats]

@@ -25,7 +25,7 @@ def findings(overlay: Overlay, brief: bool = False) -> list[str]:
     for results in by_group(overlay.results):
         series, own = results[0].series, []
         if results[0].run.imported:
-            own += [f"The figures of {one.drafter} at {_where(one)} are from {one['method']}." for one in results]
+            own += [f"The figures of {one.drafter} ({_where(one)}) are from {one['method']}." for one in results]
         ranked = sorted((one for one in overlay.focused if one in results), key=lambda one: -one["acceptance_length"])
         if ranked and not brief:
             own += [_ranking(ranked), *_categories(ranked)]

@@ -34,6 +34,7 @@ def _shown(name: str, template: str = "{:.2f}") -> Column:
 
 
 def _table(name: str, title: str, note: str, results: Sequence[Result], columns: dict[str, Column]) -> Table:
+    columns = {heading: column for heading, column in columns.items() if any(column(one) != "-" for one in results)}
     rows = [[column(one) for column in columns.values()] for one in results]
     return Table(name, title, caption(note, results, timed=True), list(columns), rows)
 
@@ -69,7 +70,7 @@ def results_table(overlay: Overlay) -> Table:
         "accept. rate": _shown("acceptance_rate", "{:.1%}"),
         **_speeds(results),
     }
-    if "depth" not in columns and any(one["first_token_seconds"] for one in results):
+    if "depth" not in columns:
         columns["first token"] = _shown("first_token_seconds", "{:.2f} s")
     note = "Acceptance length is tokens per pass of the target, its own token included. Intervals are over prompts."
     return _table("results", "Results", note, results, columns)
