@@ -43,7 +43,9 @@ def publisher(monkeypatch):
 
 
 def test_a_set_is_downloaded_once(publisher):
-    assert gather_prompts("spec-bench", every=2, limit=2) == [Prompt(f"ask {n}", "qa", later=("again",)) for n in (0, 2)]
+    assert gather_prompts("spec-bench", every=2, limit=2) == [
+        Prompt(f"ask {n}", "qa", later=("again",)) for n in (0, 2)
+    ]
     assert gather_prompts("HumanEval") == gather_prompts("humaneval") == [Prompt("def f():\n")]
     assert (len(gather_prompts("spec-bench")), publisher.requests) == (5, 2)
 

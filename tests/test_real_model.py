@@ -24,7 +24,12 @@ def test_every_drafter_helps_and_gives_transformers_own_tokens():
     lengths = {row["drafter"]: row["acceptance_length"] for row in run.results}
     assert lengths["plain"] == 1 < lengths["lookup"]
     assert min(lengths["mtp"], lengths["eagle"], lengths["draft"]) > 1.5
-    copying = compare(["mtp", "mtp+lookup"], ["Repeat exactly: Quill Marrow paints seven amber kettles."], model=model, max_new_tokens=16)
+    copying = compare(
+        ["mtp", "mtp+lookup"],
+        ["Repeat exactly: Quill Marrow paints seven amber kettles."],
+        model=model,
+        max_new_tokens=16,
+    )
     assert copying.results[2]["acceptance_length"] > copying.results[1]["acceptance_length"]
 
     replayed = sweep(prompts=[prompt], model=model, depths=5, max_new_tokens=48)

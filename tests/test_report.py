@@ -12,7 +12,7 @@ from made_up import make_run, output
 from matplotlib.image import imread
 from tiny import Killed, kill_at, snapshot
 
-from mtpsim import MtpsimError, load_run, write_report
+from mtpsim import MtpsimError, write_report
 from mtpsim.report import depth_figures, destination
 from mtpsim.report.canvas import Canvas
 from mtpsim.report.diagnosis import Diagnosis

@@ -48,7 +48,9 @@ def rows_in(data: bytes, name: str, field: str | None) -> list[Row]:
     if header and is_short and (len(header.cells) > 1 or (header.line == 1 and suffix != ".txt")):
         return table_rows(text, name, header, field)
     # Not splitlines(), which also breaks at characters that may stand inside a prompt.
-    return [Row(f"{name}, line {at}", line.rstrip()) for at, line in enumerate(text.split("\n"), start=1) if line.strip()]
+    return [
+        Row(f"{name}, line {at}", line.rstrip()) for at, line in enumerate(text.split("\n"), start=1) if line.strip()
+    ]
 
 
 def _decode(data: bytes, name: str) -> str:
