@@ -127,7 +127,6 @@ def main(folder: Path, prompts: str = "spec-bench", every: int = 10, live_every:
     ratios = {
         "replay_over_transformers": ratio("replay", "transformers"),
         "live_over_replay_on_the_part": ratio("live_part", "replay_part"),
-        "live_part_over_whole_replay": ratio("live_part", "replay"),
         "time_for_10x_prompts": ratio("built_in_60", "built_in_6"),
         "memory_for_10x_prompts": ratio("built_in_60", "built_in_6", "peak_gib"),
     }

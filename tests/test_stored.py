@@ -1,4 +1,4 @@
-"""What earlier releases wrote must open whole. The folders in stored/ are never regenerated; a new format adds its own."""
+"""What earlier releases wrote must open whole. Never regenerate stored/: a new format adds folders."""
 
 from pathlib import Path
 

@@ -13,7 +13,6 @@ from typer import Argument, Option
 
 import mtpsim
 from mtpsim.cli import options
-from mtpsim.report.words import drafter_name, figure
 from mtpsim.settings import DEFAULT_DEPTH, DEFAULT_MODEL, GENERATE_TOKENS
 
 ACCEPTED = "green"
@@ -88,6 +87,8 @@ def generate(
             json.dumps({"format": 1, **{name: getattr(output, name) for name in names}, "rounds": len(output.rounds)})
         )
         return
+    from mtpsim.report.words import drafter_name, figure
+
     stream.show(output.text)
     console.print("\n")
     if console.is_terminal and output.drafter != "plain":

@@ -11,7 +11,6 @@ from typer import Option
 
 import mtpsim
 from mtpsim.cli import options
-from mtpsim.report.words import figure
 from mtpsim.settings import DEFAULT_MODEL
 from mtpsim.training.budget import DEFAULT_EPOCHS, DEFAULT_TOKENS
 
@@ -59,6 +58,8 @@ def train(
     if as_json:
         print(json.dumps(record))
         return
+    from mtpsim.report.words import figure
+
     parent = record.get("continued_from")
     before = f", from {figure(parent['held_out_acceptance_length'])}" if parent else ""
     print(

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from mtpsim.errors import MtpsimError, first_line, notice
-from mtpsim.files import digest, owning, require_ours, require_writable
+from mtpsim.files import digest, owning
 from mtpsim.importing.figures import BadLineError, Figures, Line
 from mtpsim.importing.logs import read_llama_cpp, read_sglang, read_vllm
 from mtpsim.importing.prometheus import NAME, read_prometheus
-from mtpsim.results.folder import RUNS, RunFolder, new_folder
+from mtpsim.results.folder import RunFolder, folder_for, require_room
 from mtpsim.results.metrics import empty_row
 from mtpsim.results.records import ratio
-from mtpsim.results.run import ABOUT, Row, Run, load_run
+from mtpsim.results.run import Row, Run, load_run
 from mtpsim.settings import HYBRID, PLAIN, temperature_list, whole_number
 
 LONGEST_LINE = 2**16  # characters read at once; the figures never stand on such a line
@@ -50,7 +50,7 @@ def import_log(
     if drafter is not None and drafter.strip() in ("", PLAIN):
         raise MtpsimError(f"--drafter is {drafter!r}; give a label such as mtp")
     temperature = None if temperature is None else temperature_list(temperature)[0]
-    require_writable(RUNS if out is None else Path(out).expanduser())
+    require_room(out)
     source, found = _read(path)
     model, found = _of_one_model(path, found, model)
     if depth is not None:
@@ -60,8 +60,7 @@ def import_log(
     rows = [_row(one, f"{name}:{one.model}" if several else name, temperature) for one in found]
     request = {"mode": "import", "source": source, "model": {"name": model}, "digest": digest(rows)}
 
-    folder = RunFolder(new_folder() if out is None else Path(out).expanduser())
-    require_ours(folder.path, ABOUT)
+    folder = RunFolder(folder_for(out))
     with owning(folder.path):
         folder.claim(request, None, path.name)
         if folder.finished:

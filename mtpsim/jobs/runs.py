@@ -10,7 +10,7 @@ from mtpsim.decoding.drafter import Drafter
 from mtpsim.decoding.loop import Listener
 from mtpsim.drafters.choice import Choice, build_drafters, choose_drafters, require_known
 from mtpsim.errors import MtpsimError, notice
-from mtpsim.files import owning, require_ours, require_writable
+from mtpsim.files import owning
 from mtpsim.jobs.live import decode_prompts
 from mtpsim.jobs.plan import Method, Plan, methods_for
 from mtpsim.jobs.replayed import Replay
@@ -18,10 +18,10 @@ from mtpsim.jobs.turns import with_turns
 from mtpsim.machine import describe_machine
 from mtpsim.prompts import Prompt, Prompts, describe_source, gather_prompts
 from mtpsim.replay.record import Record, layers_to_keep
-from mtpsim.results.folder import RUNS, RunFolder, new_folder
+from mtpsim.results.folder import RunFolder, folder_for, require_room
 from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Output
-from mtpsim.results.run import ABOUT, Run, load_run
+from mtpsim.results.run import Run, load_run
 from mtpsim.settings import (
     COMPARE_TOKENS,
     DEFAULT_DEPTHS,
@@ -59,7 +59,7 @@ def generate(
     prompts = gather_prompts([Prompt(prompt, origin="the prompt")])
     require_known([drafter])
     if out is not None:
-        require_writable(Path(out).expanduser())
+        require_room(out)
     target = as_model(model)
     drafters = build_drafters([drafter] if checked.depth else [], target, draft_model)
     method: Method = methods_for(drafters, checked, [checked.depth], [checked.temperature])[-1]
@@ -136,14 +136,14 @@ def sweep(
 def _prepare(
     drafters: Sequence[Choice] | None, model: str | Model, draft_model: str | Model | None, out: Folder | None
 ) -> tuple[Model, list[Drafter]]:
-    require_writable(RUNS if out is None else Path(out).expanduser())
+    require_room(out)
     return choose_drafters(drafters, model, draft_model)
 
 
 def _plan(target: Model, prompts: list[Prompt], turns: str, methods: list[Method], progress: bool) -> Plan:
-    if any(prompt.later for prompt in prompts):
+    if turns == "all":
         record = Record(target, layers_to_keep(target, [one.drafter for one in methods if one.drafter]))
-        prompts = with_turns(prompts, turns, record, methods[0].settings, progress)
+        prompts = with_turns(prompts, record, methods[0].settings, progress)
     return Plan(target, prompts, methods)
 
 
@@ -151,13 +151,16 @@ def _run(
     plan: Plan, settings: dict[str, Any], source: str | None, out: Folder | None, work: Work, replayed: bool = False
 ) -> Run:
     request = {"mode": "replay" if replayed else "live", "settings": settings, **plan.request()}
-    path = new_folder() if out is None else Path(out).expanduser()
+    path = folder_for(out)
     folder = RunFolder(path)
-    require_ours(path, ABOUT)
     with owning(path):
         folder.claim(request, describe_machine(plan.target.device), source)
         if folder.finished:
             return load_run(path)
+        if longer := sum(bool(prompt.later) for prompt in plan.prompts):
+            notice(
+                f"Only first turns are run. --turns all also runs the later ones, which {longer:,} of the prompts have."
+            )
         try:
             if left := [index for index in range(len(plan.prompts)) if not folder.has_prompt(index)]:
                 for outputs in work(left, path):

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from mtpsim.errors import notice
 from mtpsim.prompts import Prompt, tokenize_prompts
 from mtpsim.replay.answer import Question
 from mtpsim.replay.record import Record
@@ -10,14 +9,8 @@ from mtpsim.replay.recorder import record_missing
 from mtpsim.settings import Settings
 
 
-def with_turns(prompts: list[Prompt], turns: str, record: Record, settings: Settings, progress: bool) -> list[Prompt]:
+def with_turns(prompts: list[Prompt], record: Record, settings: Settings, progress: bool) -> list[Prompt]:
     """Every method gets the same earlier answers: plain decoding's. They are kept on record, so a rerun has them."""
-    if turns == "first":
-        if count := sum(bool(prompt.later) for prompt in prompts):
-            notice(
-                f"Only first turns are run. --turns all also runs the later ones, which {count:,} of the prompts have."
-            )
-        return prompts
     target, conversations = record.target, [[prompt] for prompt in prompts]
     tokenize_prompts(prompts, target, settings.raw)  # a prompt that is too long is named before any work
     while going_on := [own for own in conversations if own[-1].later]:
@@ -28,4 +21,4 @@ def with_turns(prompts: list[Prompt], turns: str, record: Record, settings: Sett
             last, answer = own[-1], target.tokenizer.decode(record.load(question).tokens)
             history, origin = (*last.history, last.text, answer), f"turn {len(own) + 1} of {own[0].origin}"
             own.append(replace(last, text=last.later[0], later=last.later[1:], history=history, origin=origin))
-    return [prompt for own in conversations for prompt in own]
+    return [replace(prompt, later=()) for own in conversations for prompt in own]

@@ -117,9 +117,8 @@ def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Cha
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
     explanation = "A plain step's time over the batch, for the same weights with each kind of attention."
-    explanation += " GPUs split a grouped cache between them, but each reads a whole latent one." * (
-        server.target.gpus > 1
-    )
+    if server.target.gpus > 1:
+        explanation += " GPUs split a grouped cache between them, but each reads a whole latent one."
     settings = _settings(answer, f"batch {batch:,}", acceptance=False)
     return canvas.finish(axes, "context_cost", "Cost per token against context", explanation, settings, rows, key)
 

@@ -117,7 +117,8 @@ def tables_of(answer: Answer) -> list[Table]:
         ]
         title = (
             f"{batch['count']:,} rollouts after prompts of {batch['prompt']:,} tokens: "
-            f"median {batch['median_length']:,}, longest {batch['longest']:,}, up to about {batch['largest_batch']:,} at once"
+            f"median {batch['median_length']:,}, longest {batch['longest']:,}, "
+            f"up to about {batch['largest_batch']:,} at once"
         )
         tables.append(
             Table("rollouts", title, f"{title}. {caption}", ["decoding", "seconds", "tokens/s", "speedup"], rows)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mtpsim.errors import MtpsimError, notice
-from mtpsim.files import contents, read_versioned, replacing, write_bytes, write_json
+from mtpsim.files import contents, read_versioned, replacing, require_ours, require_writable, write_bytes, write_json
 from mtpsim.results.records import Output
 from mtpsim.results.run import ABOUT, FORMAT, OUTPUTS, ROUNDS, SUMMARY, Run, output_from
 from mtpsim.results.spreadsheet import as_csv
@@ -29,6 +30,17 @@ def new_folder(prefix: str = "") -> Path:
         except FileExistsError:
             continue
     return folder
+
+
+def require_room(out: str | os.PathLike[str] | None) -> None:
+    """Fail now, rather than after the work, if a run cannot go there."""
+    require_writable(RUNS if out is None else folder_for(out))
+    if out is not None:
+        require_ours(folder_for(out), ABOUT)
+
+
+def folder_for(out: str | os.PathLike[str] | None) -> Path:
+    return new_folder() if out is None else Path(out).expanduser()
 
 
 def _difference(old: Any, new: Any, name: str) -> str:
