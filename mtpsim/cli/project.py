@@ -53,17 +53,15 @@ def project(
     if as_json:
         print(json.dumps(answer))
         return
-    from rich.console import Console
-
     from mtpsim.projection.text import conclusions, describe_setup, tables_of
-    from mtpsim.report.markup import for_terminal
+    from mtpsim.report.markup import print_table
 
     print(describe_setup(answer))
     throughput, *others = tables_of(answer)
     print()
-    Console().print(for_terminal(throughput))
+    print_table(throughput)
     print("", *conclusions(answer), sep="\n")
     for table in others:
         print(f"\n{table.title}\n")
-        Console().print(for_terminal(table))
+        print_table(table)
     print("", *answer["notes"], f"Charts and tables: {out}" if out else "--out DIR draws charts.", sep="\n")

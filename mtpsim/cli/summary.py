@@ -12,16 +12,14 @@ def print_summary(run: "Run", as_json: bool) -> None:
     if as_json:
         print(json.dumps(run.summary))
         return
-    from rich.console import Console
-
     from mtpsim.report.findings import findings
-    from mtpsim.report.markup import for_terminal
+    from mtpsim.report.markup import print_table
     from mtpsim.report.overlay import Overlay, describe
     from mtpsim.report.tables import results_table
 
     overlay = Overlay([run])
     print("", *describe(overlay.results, timed=True), "", sep="\n")
-    Console().print(for_terminal(results_table(overlay)))
+    print_table(results_table(overlay))
     if sentences := findings(overlay, brief=True):
         print("", *sentences, sep="\n")
     print(f"\nCharts and records: {run.folder}\nFor a writeup: mtpsim report {shlex.quote(str(run.folder))}")

@@ -8,7 +8,7 @@ from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.lookup import longest_match
 
 # The lookup's confidence, by the length of its match from 1. experiments/hybrid_weights.py fits these.
-LOOKUP_WEIGHTS = (0.05, 0.2, 0.35, 0.45, 0.55, 0.75)
+LOOKUP_WEIGHTS = (0.04, 0.22, 0.39, 0.55, 0.58, 0.85)
 
 
 class HybridDrafter(HeadDrafter):

@@ -1,9 +1,11 @@
 """A table as Markdown, as LaTeX and for the terminal. In each, text stays text."""
 
 import re
+import sys
 from collections.abc import Iterable
 
 from rich import box
+from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -57,7 +59,7 @@ def table_files(tables: Iterable[Table]) -> dict[str, bytes]:
     return {f"table_{one.name}.{kind}": write(one).encode() for one in tables for kind, write in kinds.items()}
 
 
-def for_terminal(table: Table) -> RichTable:
+def print_table(table: Table) -> None:
     shown = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1), collapse_padding=True)
     for index, heading in enumerate(table.headings):
         named = index < table.names
@@ -66,4 +68,4 @@ def for_terminal(table: Table) -> RichTable:
         )
     for row in table.rows:
         shown.add_row(*map(Text, row))
-    return shown
+    Console(width=None if sys.stdout.isatty() else 200).print(shown)  # in a file, no cell needs to wrap
