@@ -75,6 +75,21 @@ def test_a_head_knows_how_a_latent_key_turns(models, layout):
     np.testing.assert_allclose(keys, keys[0] * torch.polar(torch.ones(9, 6), angles), atol=1e-5)
 
 
+@pytest.mark.parametrize("layout", [*LAYOUTS, "gpt2"])
+def test_a_padded_batch_gives_each_sequence_its_own_result(models, tmp_path, layout):
+    folder = make_model(tmp_path / "gpt2", layout=layout) if layout == "gpt2" else models[layout].name
+    runner, chance = Model(folder, runner="transformers").runner, np.random.default_rng(0)
+    texts = [chance.integers(3, 45, length).tolist() for length in (12, 3, 30)]
+    caches = [runner.new_cache(30) for _ in texts]
+    for part in (slice(-2), slice(-2, -1), slice(-1, None)):
+        passes = runner.forward_batch([(text[part], cache) for text, cache in zip(texts, caches, strict=True)])
+    for text, cache, batched in zip(texts, caches, passes, strict=True):
+        alone = runner.forward(text, own := runner.new_cache(30), scored=1)
+        np.testing.assert_allclose(batched.logits, alone.logits, atol=1e-4)
+        np.testing.assert_allclose(batched.states, alone.states[-1:], atol=1e-4)
+        np.testing.assert_allclose(cache.read(1)[0], own.read(1)[0], atol=1e-4)
+
+
 class Showing:
     def __init__(self):
         self.logits = []

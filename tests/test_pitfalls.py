@@ -21,7 +21,8 @@ from mtpsim.heads.store import StoredHead
 from mtpsim.heads.tuned import TunedEngine
 from mtpsim.heads.unroll import Unrolling
 from mtpsim.results import metrics
-from mtpsim.targets.reference import TransformersCache, TransformersRunner
+from mtpsim.targets.reference import TransformersRunner
+from mtpsim.targets.reference_cache import TransformersCache
 from mtpsim.targets.tokenizer import Tokenizer
 from mtpsim.targets.tuned import TunedCache, TunedRunner
 
@@ -65,7 +66,7 @@ PITFALLS = {
         *(test_runners.test_a_sliding_window_rolls_back, {}),
     ),
     "a recurrent state cannot roll back": (
-        *(TransformersRunner.__init__, "if _layer_types(checkpoint) - ROLLS_BACK or not self._caches()", "if False"),
+        *(TransformersRunner.__init__, "if layer_types(checkpoint) - ROLLS_BACK or not self._caches()", "if False"),
         *(test_runners.test_a_state_that_cannot_roll_back_is_refused, {}),
     ),
     "padded vocabulary": (

@@ -7,19 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from mtpsim.errors import MtpsimError
-from mtpsim.targets.base import Cache, Pass, check_truncation
+from mtpsim.targets.base import Cache, Pass
 from mtpsim.targets.checkpoint import Checkpoint
+from mtpsim.targets.reference_cache import ROLLS_BACK, TransformersCache, joined, layer_types
 
-INDEXED = "indexed_attention"
-ROLLS_BACK = {"full_attention", "sliding_attention", "chunked_attention", INDEXED}
-
-
-def _layer_types(checkpoint: Checkpoint) -> set[str]:
-    return set(getattr(checkpoint.config, "layer_types", None) or ())
+ROWS_AT_ONCE = 32  # sequences of like length that step together
 
 
 def load_module(checkpoint: Checkpoint, **options: Any) -> Any:
@@ -45,52 +41,22 @@ def load_module(checkpoint: Checkpoint, **options: Any) -> Any:
     return module.eval().requires_grad_(False)
 
 
-class TransformersCache:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._is_latent, is_sparse = checkpoint.is_latent, INDEXED in _layer_types(checkpoint)
-        # Without a config every layer keeps every position, so even a sliding window can roll back.
-        self.inner: Any = DynamicCache(config=checkpoint.config if is_sparse else None)
-        self.indices: dict[int, torch.Tensor] = {}  # by the layer whose indexer chose them
-
-    @property
-    def length(self) -> int:
-        return int(self.inner.get_seq_length())
-
-    def truncate(self, length: int) -> None:
-        check_truncation(self, length)
-        if length < self.length:
-            self.inner.crop(length - self.length)
-            self.indices = {layer: own[:length] for layer, own in self.indices.items()}
-
-    def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
-        keys, values = self.inner.layers[layer].keys[0], self.inner.layers[layer].values[0]
-        if not self._is_latent:
-            return keys, values
-        # These are the compressed vector and the rotary key. Rotated pairs go half a head apart, as in other models.
-        (low, high), (turned_low, turned_high) = keys.chunk(2, -1), values.chunk(2, -1)
-        joined = torch.cat([turned_low, low, turned_high, high], -1)
-        return joined, joined
-
-    def chosen(self, layer: int) -> torch.Tensor | None:
-        """A layer with no indexer uses the last one's choice."""
-        layer %= len(self.inner.layers)
-        return self.indices[max(own for own in self.indices if own <= layer)] if self.indices else None
-
-
 class TransformersRunner:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.device, self.module = device, load_module(checkpoint).to(device)
-        # transformers is renaming this argument.
-        self._cache_argument = (
-            "cache" if "cache" in inspect.signature(self.module.forward).parameters else "past_key_values"
-        )
+        arguments = inspect.signature(self.module.forward).parameters
+        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"  # transformers is renaming it
+        self._can_pad = "position_ids" in arguments and layer_types(checkpoint) <= {
+            "full_attention",
+            "sliding_attention",
+        }
         self._checkpoint, self._latest_indices = checkpoint, dict[int, torch.Tensor]()
         for name, part in self.module.named_modules():
             if name.endswith(".indexer"):
                 part.register_forward_hook(
                     lambda own, _, chosen: self._latest_indices.update({own.layer_idx: chosen[0]})
                 )
-        if _layer_types(checkpoint) - ROLLS_BACK or not self._caches():
+        if layer_types(checkpoint) - ROLLS_BACK or not self._caches():
             raise MtpsimError(
                 f"{checkpoint.name} has no plain KV cache to roll back after a rejected draft; "
                 "give a decoder-only transformer with full, sliding-window, latent or sparse attention"
@@ -122,7 +88,29 @@ class TransformersRunner:
         return Pass(result.hidden_states[-1][0], logits.cpu().numpy()[len(logits) - scored :])
 
     def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
-        return [self.forward(tokens, cache, scored=1) for tokens, cache in batch]
+        stepping = [
+            at for at, (tokens, cache) in enumerate(batch) if self._can_pad and len(tokens) == 1 <= cache.length
+        ]
+        stepping.sort(key=lambda at: batch[at][1].length)
+        passes: dict[int, Pass] = {}
+        for first in range(0, len(stepping), ROWS_AT_ONCE):
+            group = stepping[first : first + ROWS_AT_ONCE]
+            passes.update(zip(group, self._step([batch[at] for at in group]), strict=True))
+        return [passes[at] if at in passes else self.forward(*one, scored=1) for at, one in enumerate(batch)]
+
+    @torch.no_grad()
+    def _step(self, batch: Sequence[tuple[Sequence[int], Any]]) -> list[Pass]:
+        """One token for each of several sequences."""
+        lengths = self._tensor([cache.length for _, cache in batch])[:, None]
+        result = self.module(
+            input_ids=self._tensor([tokens[0] for tokens, _ in batch])[:, None],
+            attention_mask=(torch.arange(int(lengths.max()), -1, -1, device=self.device) <= lengths).long(),
+            position_ids=lengths,
+            **{self._cache_argument: joined([cache for _, cache in batch])},
+            use_cache=True,
+            output_hidden_states=True,
+        )
+        return list(map(Pass, result.hidden_states[-1], result.logits.cpu().numpy()))
 
     @torch.no_grad()
     def score(self, states: torch.Tensor) -> np.ndarray:
