@@ -28,6 +28,7 @@ LAYOUTS = {
     "qwen3": ("tuned", {}),
     "mistral": ("tuned", {"sliding_window": 7}),
     "gemma2": ("transformers", {**SLIDING, "final_logit_softcapping": 3.0, "tie_word_embeddings": False}),
+    "gemma3_text": ("transformers", {**SLIDING, "rope_parameters": None, "tie_word_embeddings": False}),
     "mixtral": ("transformers", {"num_local_experts": 4}),
     "deepseek_v3": ("transformers", LATENT),
     "glm_moe_dsa": ("transformers", LATENT | SPARSE),
@@ -128,6 +129,16 @@ def test_on_glm_mtp_reads_the_latent_cache_at_the_indexers_positions_and_nowhere
             read |= {position} if (logits() != before).any() else set()
         assert read == set(cache.chosen(layer)[18].tolist())
         assert len(read) == 6
+
+
+def test_ties_in_an_indexer_fall_the_same_way_in_any_pass(tmp_path, model):
+    """With one head, half of the scores are exactly 0."""
+    folder = make_model(
+        tmp_path / "glm", layout="glm_moe_dsa", **LATENT | SPARSE | {"index_n_heads": 1, "index_topk": 20}
+    )
+    plain, drafted = compare(["draft"], [PROMPT], model=folder, draft_model=model, max_new_tokens=40).outputs
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.confidence == pytest.approx(plain.confidence, abs=2e-4)
 
 
 def test_no_code_and_no_pickle_of_a_models_is_run(tmp_path):

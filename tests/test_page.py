@@ -1,6 +1,5 @@
 """report.html in a real browser."""
 
-import os
 import shutil
 
 import pytest
@@ -11,7 +10,7 @@ from mtpsim import write_report
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 SCRIPT = '</script><img src=x onerror="document.title=1"><!--'
-pytestmark = pytest.mark.skipif(not BROWSER and not os.environ.get("MTPSIM_REQUIRE_BROWSER"), reason="needs chromium")
+pytestmark = pytest.mark.skipif(not BROWSER, reason="needs chromium")
 
 
 def test_the_page_works_offline_and_shows_each_rejected_draft():

@@ -3,7 +3,9 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -53,14 +55,33 @@ class TransformersRunner:
         self._checkpoint, self._latest_indices = checkpoint, dict[int, torch.Tensor]()
         for name, part in self.module.named_modules():
             if name.endswith(".indexer"):
-                part.register_forward_hook(
-                    lambda own, _, chosen: self._latest_indices.update({own.layer_idx: chosen[0]})
-                )
+                self._watch_indexer(part)
         if layer_types(checkpoint) - ROLLS_BACK or not self._caches():
             raise MtpsimError(
                 f"{checkpoint.name} has no plain KV cache to roll back after a rejected draft; "
                 "give a decoder-only transformer with full, sliding-window, latent or sparse attention"
             )
+
+    def _watch_indexer(self, indexer: Any) -> None:
+        """Keep what it chooses, and make it break ties by position.
+
+        Its scores often tie at 0, and torch's top k breaks a tie by the length of the pass, so drafting would change
+        the output. transformers has a stable choice, but no setting for it.
+        """
+        home, forward = inspect.getmodule(indexer), indexer.forward
+        select = getattr(home, "select_topk_indices", None)
+        if select is None or "deterministic" not in inspect.signature(select).parameters:
+            raise MtpsimError(
+                f"{self._checkpoint.name} has an indexer whose ties cannot be made stable; give another model"
+            )
+
+        def stable(*arguments: Any, **options: Any) -> Any:
+            with mock.patch.object(home, "select_topk_indices", partial(select, deterministic=True)):
+                chosen = forward(*arguments, **options)
+            self._latest_indices[indexer.layer_idx] = chosen[0]
+            return chosen
+
+        indexer.forward = stable
 
     def _caches(self) -> bool:
         cache = self.new_cache(1)

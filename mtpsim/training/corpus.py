@@ -29,7 +29,7 @@ from mtpsim.training.writer import Conversation, write_conversations
 
 FORMAT = 1
 SHARD_TOKENS = 16_384
-WIDEST_BATCH = 84
+WIDEST_BATCH, CACHE_BYTES, USUAL_TOKENS = 84, 3 * 2**29, 400
 PER_TOKEN = ("tokens", "roles", "states", "keys", "values", "chosen")  # the last only with sparse attention
 
 
@@ -74,6 +74,7 @@ class Corpus:
                     bar.update(new_tokens)
                     return held < tokens and time.monotonic() < deadline
 
+                width = min(width, self._widest())
                 scripts = Scripts(self._model.tokenizer, self._seed, self._prompts)
                 missing = (index for index in itertools.count() if index not in written)
                 waiting: list[Conversation] = []
@@ -86,6 +87,16 @@ class Corpus:
                         waiting = []
                 if waiting:
                     self._write_shard(waiting)
+
+    def _widest(self) -> int:
+        """The conversations whose caches fit in memory at once. The transformers runner's take about four times the room."""
+        checkpoint = self._model.checkpoint
+        each = (
+            USUAL_TOKENS
+            * checkpoint.values_kept(checkpoint.config.num_hidden_layers)
+            * (2 if self._model.is_tuned else 8)
+        )
+        return max(4, CACHE_BYTES // each)
 
     def read(self, tokens: int) -> list[Conversation]:
         """The first conversations that add up to `tokens`. Their tensors are mapped, not loaded."""
