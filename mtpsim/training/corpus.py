@@ -89,7 +89,7 @@ class Corpus:
                     self._write_shard(waiting)
 
     def _widest(self) -> int:
-        """The conversations whose caches fit in memory at once. The transformers runner's take about four times the room."""
+        """The conversations whose caches fit in memory at once. transformers' take about four times the room."""
         checkpoint = self._model.checkpoint
         each = (
             USUAL_TOKENS
