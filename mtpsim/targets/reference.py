@@ -17,6 +17,7 @@ from mtpsim.targets.base import Cache, Pass
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.reference_cache import ROLLS_BACK, TransformersCache, joined, layer_types
 
+PADDABLE = {"full_attention", "sliding_attention"}
 ROWS_AT_ONCE = 32  # sequences of like length that step together
 
 
@@ -48,10 +49,7 @@ class TransformersRunner:
         self.device, self.module = device, load_module(checkpoint).to(device)
         arguments = inspect.signature(self.module.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"  # transformers is renaming it
-        self._can_pad = "position_ids" in arguments and layer_types(checkpoint) <= {
-            "full_attention",
-            "sliding_attention",
-        }
+        self._can_pad = "position_ids" in arguments and layer_types(checkpoint) <= PADDABLE
         self._checkpoint, self._latest_indices = checkpoint, dict[int, torch.Tensor]()
         for name, part in self.module.named_modules():
             if name.endswith(".indexer"):
