@@ -26,4 +26,4 @@ def test_it_is_lossless_and_is_labelled_a_hybrid(cli, model, heads):
     assert cli("report", "run", "--formats", "svg")[0] == 0
     for name in ("acceptance_length.svg", "table_results.md", "table_differences.tex"):
         text = (run.folder / "report" / name).read_text(encoding="utf-8")
-        assert text.count("+lookup hybrid") == text.count("+lookup") > 0
+        assert text.count("hybrid") == text.count("+lookup") > 0

@@ -29,7 +29,9 @@ def one_line(text: str, longest: int | None = None) -> str:
     """Control characters would break a table, an SVG file or a terminal."""
     kept = ("\ufffd" if unicodedata.category(one) in ("Cc", "Cs", "Cn") else one for one in " ".join(text.split()))
     line = "".join(kept)
-    return line if longest is None or len(line) <= longest else line[: longest - 3] + "..."
+    if longest is None or len(line) <= longest:
+        return line
+    return f"{line[: longest // 2 - 2]}...{line[1 - longest // 2 :]}"  # a name's end may be what tells it apart
 
 
 def drafter_name(drafter: str) -> str:
