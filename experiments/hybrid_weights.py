@@ -17,15 +17,17 @@ import mtpsim
 from mtpsim.drafters.lookup import longest_match
 from mtpsim.heads.store import SHIPPED, StoredHead
 from mtpsim.heads.unroll import Unrolling
-from mtpsim.training.corpus import WIDEST_BATCH, Corpus
-from mtpsim.training.objective import JUDGED_DEPTH, Batch
+from mtpsim.training.batch import Batch
+from mtpsim.training.budget import WIDEST_BATCH
+from mtpsim.training.corpus import Corpus
+from mtpsim.training.held_out import JUDGED_DEPTH
 from mtpsim.training.scripts import ANSWERED
 
 
 @torch.no_grad()
 def main(tokens: int = 200_000) -> None:
     model, head = mtpsim.Model(), StoredHead(SHIPPED / "mtp").module()
-    corpus = Corpus(model, 0, [])
+    corpus = Corpus(model, 0, [], head.design)
     corpus.grow(tokens, math.inf, WIDEST_BATCH, progress=True)
     seen: dict[int, list[tuple[bool, float]]] = defaultdict(list)  # was the lookup right; the head's chance
     for talk in (talk for talk in corpus.read(tokens) if talk.held_out):

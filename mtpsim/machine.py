@@ -1,5 +1,6 @@
 """The hardware and software that a figure was measured with."""
 
+import ctypes
 import os
 import platform
 import subprocess
@@ -45,3 +46,11 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "versions": versions,
     }
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and faulting the next one in costs more than filling it."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)

@@ -1,6 +1,6 @@
 import pytest
 from hypothesis import settings
-from tiny import make_head, make_model
+from tiny import DESIGNS, make_head, make_model
 
 from mtpsim import Model
 from mtpsim.cli.main import main
@@ -42,7 +42,7 @@ def either_runner(request, model_folder):
 
 @pytest.fixture(scope="session")
 def heads(tmp_path_factory, model):
-    return {kind: make_head(tmp_path_factory.mktemp("heads") / kind, kind, model) for kind in ("mtp", "eagle")}
+    return {kind: make_head(tmp_path_factory.mktemp("heads") / kind, kind, model) for kind in DESIGNS}
 
 
 @pytest.fixture

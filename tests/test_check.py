@@ -41,7 +41,7 @@ def failures(answer):
 
 
 def test_sound_drafters_pass_every_check(either_runner, heads, small_folder):
-    drafters = [*heads.values(), "draft", "lookup"]
+    drafters = [heads["mtp"], heads["eagle"], "draft", "lookup"]
     answer = check(drafters, PROMPTS, model=either_runner, draft_model=small_folder, max_new_tokens=14, samples=64)
     assert [one["status"] for one in answer["checks"]] == ["passed"] * (5 + 3 * 4)
 

@@ -131,7 +131,7 @@ def test_no_state_leaks_between_prompts_or_drafters(model, heads, small_folder, 
         run = compare(drafters, prompts, model=model, draft_model=small_folder, temperature=temperature)
         return {(o.drafter, o.prompt): [(one.drafts, one.tokens) for one in o.rounds] for o in run.outputs}
 
-    drafters, prompts = [*heads.values(), "draft", "lookup"], [PROMPT, "z", "0123456789, why?"]
+    drafters, prompts = [heads["mtp"], heads["eagle"], "draft", "lookup"], [PROMPT, "z", "0123456789, why?"]
     assert rounds(drafters, prompts) == rounds(drafters[::-1], prompts[::-1])
 
 

@@ -4,13 +4,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from tiny import make_model
+from tiny import DESIGNS, make_model, stock
 
 from mtpsim import Context, Draft, MtpsimError, generate
 from mtpsim.drafters.choice import build_drafters
 from mtpsim.drafters.head import HeadDrafter
+from mtpsim.heads import unroll
+from mtpsim.heads.attention import top_positions
 from mtpsim.heads.store import SHIPPED, StoredHead, quantise
 from mtpsim.heads.unroll import Recorded, Unrolling
+from mtpsim.targets.base import read_streams
 
 TEXTS = [np.random.default_rng(seed).integers(0, 45, length).tolist() for seed, length in ((0, 30), (1, 75))]
 STEPS = 4
@@ -27,28 +30,31 @@ class Forcing:
         return Draft(self.coming.pop(0))
 
 
-def record(runner, layers):
+def record(runner, design):
     columns = []
     for text in TEXTS:
         cache = runner.new_cache(len(text))
         states = runner.forward(text, cache, scored=0).states
-        cached = [torch.cat([cache.read(layer)[part] for layer in layers]).transpose(0, 1) for part in (0, 1)]
-        columns.append([runner.embed(text), states, *cached])
-    return Recorded([len(text) for text in TEXTS], *map(torch.cat, zip(*columns, strict=True)))
+        cached = [[cache.read(layer)[part][head] for layer, head in design.reads] for part in (0, 1)]
+        keys, values = (torch.stack(own, 1) if own else None for own in cached)
+        columns.append([runner.embed(text), states, keys, values, None, read_streams(cache, design.inputs)])
+    joined = (None if parts[0] is None else torch.cat(parts) for parts in zip(*columns, strict=True))
+    return Recorded([len(text) for text in TEXTS], *joined)
 
 
-@pytest.mark.parametrize("kind", ["mtp", "eagle"])
-def test_training_and_live_drafting_give_the_same_logits_at_every_step(either_runner, heads, kind):
+@pytest.mark.parametrize("kind", DESIGNS)
+def test_training_and_live_drafting_give_the_same_logits_at_every_step(either_runner, heads, kind, monkeypatch):
+    monkeypatch.setattr(unroll, "ROUNDS_AT_ONCE", 3)
     runner, stored = either_runner.runner, StoredHead(heads[kind])
+    drafter, last_text = HeadDrafter(kind, stored, either_runner), None
     rounds = [(0, 0), (0, 1), (0, 7), (0, 25), (1, 40), (1, 45), (1, 46), (1, 63), (1, 68)]  # text, start
     starts = torch.tensor([start + len(TEXTS[0]) * text for text, start in rounds])
     # A round that is dropped on the way must not disturb the others.
-    unrolling = Unrolling(stored.module(), record(runner, (0, 2)), torch.cat([starts, starts[-1:] + 1]))
+    unrolling = Unrolling(stored.module(), record(runner, stored.design), torch.cat([starts, starts[-1:] + 1]))
     guesses = [unrolling.step(), unrolling.step()]
     unrolling.keep(torch.arange(len(rounds) + 1) < len(rounds))
     guesses += [unrolling.step() for _ in range(STEPS - 2)]
 
-    drafter, last_text = HeadDrafter(kind, stored, either_runner), None
     for row, (text, start) in enumerate(rounds):
         tokens, cache = TEXTS[text], runner.new_cache(80)
         context = Context(tokens[: start + 2], runner.forward(tokens[: start + 1], cache, 0).states, cache, 80)
@@ -63,7 +69,7 @@ def test_training_and_live_drafting_give_the_same_logits_at_every_step(either_ru
             np.testing.assert_allclose(logits, (rows * scales[:, None]) @ guesses[step][row], atol=5e-4)
 
 
-def test_mtp_reads_the_chosen_layers_of_the_targets_cache_and_writes_to_none(model, heads):
+def test_mtp_reads_the_chosen_heads_of_the_targets_cache_and_writes_to_none(model, heads):
     runner, drafter = model.runner, HeadDrafter("mtp", StoredHead(heads["mtp"]), model)
     cache = runner.new_cache(80)
     context = Context(TEXTS[0], runner.forward(TEXTS[0][:-1], cache, 0).states, cache, 80)
@@ -76,11 +82,67 @@ def test_mtp_reads_the_chosen_layers_of_the_targets_cache_and_writes_to_none(mod
         return sampler.shown[0][0]
 
     changes = []
-    for layer in range(3):
+    for slot in range(6):
         before = first_logits()
-        cache.panels.data[2 * layer : 2 * layer + 2] *= 2
+        cache.panels.data[slot] *= 2
         changes.append(not np.array_equal(before, first_logits()))
-    assert changes == [True, False, True]
+    assert changes == [True, False, False, False, True, True]
+
+
+def later_steps(model, stored, change):
+    """Which of three steps' guesses move when `change` alters the text or the head."""
+    model.taps.update(stored.design.inputs)
+
+    def guesses(altered):
+        head, text = stored.module(), record(model.runner, stored.design)
+        if altered:
+            change(head, text)
+        rounds, own = Unrolling(head, text, torch.tensor([20])), []
+        for _ in range(3):
+            own.append(rounds.step())
+            rounds._states = torch.ones(1, 72)  # so that nothing reaches a step through the one before
+        return own
+
+    return [not torch.equal(a, b) for a, b in zip(guesses(False), guesses(True), strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "moved"),
+    [
+        ("growing", lambda head, text: text.embeddings[22].neg_(), [False, True, True]),
+        ("frozen", lambda head, text: text.embeddings[22].neg_(), [False, True, False]),
+        ("mtp", lambda head, text: text.embeddings[21].neg_(), [True, False, False]),
+        ("anew", lambda head, text: text.embeddings[21].neg_(), [True, False, False]),
+        ("once", lambda head, text: text.embeddings[21].neg_(), [True, True, True]),
+        ("blocks", lambda head, text: head.later[0].ffn_out.weight.neg_(), [False, True, False]),
+        ("blocks", lambda head, text: text.streams[20].neg_(), [True, False, False]),
+    ],
+)
+def test_each_design_depends_on_what_it_says(model, heads, kind, change, moved):
+    assert later_steps(model, StoredHead(heads[kind]), change) == moved
+
+
+def test_sparse_attention_takes_the_positions_with_the_most_attention():
+    generator = torch.Generator().manual_seed(0)
+    queries, keys = torch.randn(9, 6, 4, generator=generator), torch.randn(9, 2, 4, generator=generator)
+    chosen = top_positions(queries, keys, torch.ones(9, 9, dtype=torch.bool).tril(), 4)
+    for row in range(9):
+        mass = sum((keys[: row + 1, head // 3] @ queries[row, head] / 2).softmax(0) for head in range(6))
+        assert chosen[row].tolist() == [*mass.argsort(descending=True).tolist(), -1, -1, -1][:4]
+
+
+def test_both_runners_keep_the_stream_that_enters_a_layer(either_runner):
+    either_runner.taps.update((0, 2))
+    runner, text = either_runner.runner, TEXTS[0]
+    cache, other = runner.new_cache(40), runner.new_cache(40)
+    runner.forward([*text[:20], 4, 5], cache, 0)
+    cache.truncate(20)
+    runner.forward([7], other, 0)
+    for token in text[20:]:
+        runner.forward_batch([([7], other), ([token], cache)])
+    expected = stock(either_runner)(torch.tensor([text]), output_hidden_states=True).hidden_states
+    for layer in (0, 2):
+        np.testing.assert_allclose(cache.stream(layer), expected[layer][0], atol=1e-3)
 
 
 def test_a_head_for_other_weights_of_the_same_shapes_is_refused(model, heads, tmp_path):
@@ -111,11 +173,18 @@ def edit_record(change):
         (lambda folder: (folder / "head.json").write_text("{"), "cannot read"),
         (lambda folder: (folder / "head.safetensors").unlink(), "damaged"),
         (lambda folder: (folder / "head.safetensors").write_bytes(b"short"), "damaged"),
-        (edit_record(lambda record: record.update(format=2)), "upgrade mtpsim"),
+        (edit_record(lambda record: record.update(format=3)), "upgrade mtpsim"),
         (edit_record(lambda record: record.pop("target")), "'target' is missing"),
         (edit_record(lambda record: record["design"].update(ffn_size=51)), "shapes"),
-        (edit_record(lambda record: record["design"].update(layers=[0, 3])), "does not suit"),
-        (edit_record(lambda record: record["design"].update(layers=[2])), "does not suit"),
+        (edit_record(lambda record: record["design"].update(reads=[[0, 0], [2, 1], [3, 0]])), "does not suit"),
+        (edit_record(lambda record: record["design"].update(reads=[[0, 0], [2, 1], [2, 2]])), "does not suit"),
+        (edit_record(lambda record: record["design"].update(reads=[[0, 0], [2, 1], [2, -1]])), "does not suit"),
+        (edit_record(lambda record: record["design"].update(reads=[[0, 0]])), "do not go together"),
+        (edit_record(lambda record: record["design"].update(reads=[0, 1, 2])), "damaged"),
+        (edit_record(lambda record: record["design"].update(cache="other")), "do not go together"),
+        (edit_record(lambda record: record["design"].update(attention_top_k=-1)), "do not go together"),
+        (edit_record(lambda record: record["design"].update(blocks=10**9)), "do not go together"),
+        (edit_record(lambda record: record["design"].update(blocks=2)), "is missing"),
     ],
 )
 def test_a_damaged_head_is_refused(model, heads, tmp_path, damage, message):

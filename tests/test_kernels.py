@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtpsim.heads.store import quantise
-from mtpsim.kernels.attention import PanelCache, append, attend
+from mtpsim.kernels.attention import CAUSAL, PanelCache, append, attend
 from mtpsim.kernels.cpu import LANES
 from mtpsim.kernels.linear import Matrix
-from mtpsim.kernels.rounded import rounded_product
+from mtpsim.kernels.rounded import rounded_product, rounded_weights
 from mtpsim.kernels.rowwise import rms_norm, swiglu
+from mtpsim.kernels.tile import PAIRS, QUADS
 
 sizes = st.integers(1, 150)
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
@@ -44,19 +45,21 @@ def test_int8_matrix_can_be_cut_and_extended(n, k, more):
     np.testing.assert_allclose(matrix(x)[:, : matrix.n], x @ expected.numpy().T, atol=1e-4)
 
 
-@given(sizes, sizes, sizes, st.booleans(), st.booleans())
-def test_rounded_product_is_close_in_every_layout(m, n, k, turn_x, turn_w):
+@pytest.mark.parametrize(("kind", "error"), [(PAIRS, 3e-4), (QUADS, 6e-3)])
+@given(sizes, sizes, sizes | st.integers(250, 700), st.booleans(), st.booleans())
+def test_rounded_product_is_close_in_every_layout(kind, error, m, n, k, turn_x, turn_w):
     x = normal(0, k, m).T if turn_x else normal(0, m, k)
     w = normal(1, k, n).T if turn_w else normal(1, n, k)
     y = np.full((m, n), np.nan, np.float32)
-    rounded_product(x, w, y)
-    np.testing.assert_allclose(y, x @ w.T, atol=3e-4 * k)
+    rounded_product(x, rounded_weights(kind, w), y)
+    assert (abs(y - x @ w.T) <= error * np.outer(*(np.linalg.norm(own, axis=1) for own in (x, w)))).all()
 
 
 @pytest.mark.parametrize("row", [np.ones(8192), np.eye(64)[3] * 1e4, np.zeros(8), np.full(50, -1e-9)])
-def test_rounded_product_cannot_overflow(row):
+@pytest.mark.parametrize("kind", [PAIRS, QUADS])
+def test_rounded_product_cannot_overflow(row, kind):
     x, y = row[None].astype(np.float32), np.empty((1, 1), np.float32)
-    rounded_product(x, x, y)
+    rounded_product(x, rounded_weights(kind, x), y)
     assert y[0, 0] == pytest.approx(row @ row, rel=5e-3, abs=0)
 
 
@@ -66,7 +69,7 @@ def test_attention_is_right_and_a_row_does_not_depend_on_the_others(length, grou
     x, cache = 2 * normal(0, length, keys_at + 4 * size), PanelCache(3, size, length, half)
     spans = np.array([cache.span(0, length, 0)])
     append(x, keys_at, slots, size, spans)
-    together = attend(x, group, slots, size, spans, window)
+    together = attend(x, group, slots, size, spans, CAUSAL, window)
 
     parts = torch.from_numpy(x).unflatten(1, (-1, size)).transpose(0, 1)[None].split([2 * group, 2, 2], 1)
     queries, keys, values = parts[0], *(part.half().float() if half else part for part in parts[1:])
@@ -75,7 +78,7 @@ def test_attention_is_right_and_a_row_does_not_depend_on_the_others(length, grou
     np.testing.assert_allclose(together, expected[0].transpose(0, 1).flatten(1), atol=1e-4)
     assert np.array_equal(cache.read(slice(2, 3), length), [keys[0, :1], values[0, :1]])
     for row in {0, length // 2, length - 1}:
-        alone = attend(x[row : row + 1], group, slots, size, np.array([cache.span(0, 1, row)]), window)
+        alone = attend(x[row : row + 1], group, slots, size, np.array([cache.span(0, 1, row)]), CAUSAL, window)
         assert np.array_equal(alone[0], together[row])
 
 
@@ -116,7 +119,7 @@ llvm.initialize_all_asmprinters()
 module = ir.Module()
 module.triple = triple
 b = ir.IRBuilder(ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * 9), "tile").append_basic_block())
-for kind in (tile.BF16, tile.INT16)[: 1 + bool(tile.PAIR_PRODUCTS)]:
+for kind in (tile.BF16, tile.PAIRS)[: 1 + bool(tile.PAIR_PRODUCTS)]:
     tile._sweep(b, kind, 6, [0, 1] if cpu.LANES == 16 else [0], tile._Operands(*b.function.args))
 b.ret_void()
 try:

@@ -12,7 +12,7 @@ from mtpsim import Context, Model, MtpsimError, compare, generate, sweep, train
 from mtpsim.drafters.head import HeadDrafter
 from mtpsim.heads.store import StoredHead
 from mtpsim.heads.unroll import Recorded, Unrolling
-from mtpsim.targets.base import read_layers
+from mtpsim.targets.base import read_heads
 from mtpsim.targets.rotary import cached_frequencies
 
 PROMPT = "the cat sat on the mat"
@@ -115,10 +115,12 @@ def test_on_glm_mtp_reads_the_latent_cache_at_the_indexers_positions_and_nowhere
         return np.array(sampler.logits)
 
     recorded = Recorded(
-        [21], runner.embed([*tokens, 5]), *(torch.cat([own, own[:2]]) for own in (states, *read_layers(cache, (0, 2))))
+        [21],
+        runner.embed([*tokens, 5]),
+        *(torch.cat([own, own[:2]]) for own in (states, *read_heads(cache, stored.design.reads))),
     )
     unrolled = Unrolling(stored.module(), recorded, torch.tensor([18]))
-    np.testing.assert_allclose(logits(), [drafter._engine.logits(unrolled.step()) for _ in range(2)], atol=1e-4)
+    np.testing.assert_allclose(logits(), [drafter._engine.logits(unrolled.step())[0] for _ in range(2)], atol=1e-4)
 
     assert torch.equal(cache.chosen(2), cache.chosen(1))
     for layer in (0, 2):

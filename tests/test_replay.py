@@ -37,7 +37,7 @@ def test_greedy_replay_gives_the_live_rounds(either_runner, heads, small_folder,
     monkeypatch.setattr(chains, "ROUNDS_AT_ONCE", 11)
     options = {"model": either_runner, "draft_model": small_folder, "depths": "1,3,16", "max_new_tokens": 30}
     run = assert_same_rounds([*heads.values(), "draft", "lookup", f"{heads['eagle']}+lookup"], PROMPTS, **options)
-    assert len(run.results) == 16
+    assert len(run.results) == 1 + 3 * (len(heads) + 3)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
@@ -109,7 +109,7 @@ def samples(parts, tmp_path_factory):
                 patch.setenv("MTPSIM_CACHE", str(tmp_path_factory.mktemp("records")))
                 patch.setattr(Record, "save", lambda self, answer: kept.setdefault(settings, []).append(answer))
                 questions = [[Question(PROMPT, repeat, settings) for repeat in range(SAMPLES)]]
-                record_missing(Record(target, [0, 2]), questions, progress=False)
+                record_missing(Record(target, list(drafters.values())), questions, progress=False)
         if (settings, name) not in kept:
             decoder, repeats = Decoder(target, PROMPT, 5), range(SAMPLES, 2 * SAMPLES)
             kept[settings, name] = [decoder.decode(drafters[name], settings, repeat=n).rounds for n in repeats]

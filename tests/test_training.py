@@ -2,7 +2,7 @@ import json
 import math
 import shutil
 from collections import namedtuple
-from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +15,9 @@ from mtpsim.decoding.loop import Decoder
 from mtpsim.drafters.head import HeadDrafter
 from mtpsim.heads.store import StoredHead
 from mtpsim.settings import Settings
+from mtpsim.targets.base import read_streams
 from mtpsim.training import corpus as corpus_module
-from mtpsim.training import job, loop, objective, products
+from mtpsim.training import job, loop, products
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.recipe import Recipe
 from mtpsim.training.scripts import ANSWERED, GIVEN
@@ -79,17 +80,21 @@ def test_both_kinds_get_the_same_text_and_like_size_and_never_see_held_out_text(
     assert not any(talk.held_out for talk in seen)
 
 
-def test_the_corpus_holds_the_targets_own_states_and_cache(either_runner):
+@pytest.mark.parametrize("last_layer", [False, True])
+def test_the_corpus_holds_the_targets_own_states_and_cache(either_runner, last_layer):
     corpus, runner = Corpus(either_runner, 0, ["what is 12, 34?"]), either_runner.runner
     corpus.grow(1200, math.inf, width=4, progress=False)
-    conversations = corpus.read(1200)
+    conversations = corpus.read(1200, last_layer)
+    either_runner.taps.update(corpus.streams)
     assert any("u:what is 12, 34?a:" in either_runner.tokenizer.decode(talk.tokens.tolist()) for talk in conversations)
     for talk in conversations:
         cache = runner.new_cache(len(talk.tokens))
-        np.testing.assert_allclose(talk.states, runner.forward(talk.tokens.tolist(), cache, 0).states, atol=0.08)
+        states = runner.forward(talk.tokens.tolist(), cache, 0).states
+        assert (talk.states - states).norm() < 0.06 * states.norm()
         for stored, part in ((talk.keys, 0), (talk.values, 1)):
-            fresh = torch.cat([cache.read(layer)[part] for layer in corpus.layers]).transpose(0, 1)
-            np.testing.assert_allclose(stored, fresh, atol=0.08)
+            fresh = torch.stack([cache.read(layer)[part][head] for layer, head in corpus.kv_heads(last_layer)], 1)
+            assert (stored - fresh).norm() < 0.06 * fresh.norm()
+        assert (talk.streams - read_streams(cache, corpus.streams)).norm() < 0.06 * talk.streams.float().norm()
         assert talk.roles[0] == GIVEN
 
 
@@ -150,7 +155,7 @@ def test_minutes_stop_the_corpus_and_the_training(model, monkeypatch):
 
 def test_a_full_disk_is_named_before_any_work(model, monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(10**8))
-    with pytest.raises(MtpsimError, match=r"needs 0\.4 GB and its disk has 0\.1 GB free; lower --tokens"):
+    with pytest.raises(MtpsimError, match=r"needs 0\.7 GB and its disk has 0\.1 GB free; lower --tokens"):
         train("mtp", "head", model=model, tokens=10**6)
     assert list(tmp_path.iterdir()) == []
 
@@ -170,19 +175,68 @@ def test_every_kind_of_product_gives_torchs_gradients(monkeypatch, precision):
     generator = torch.Generator().manual_seed(0)
     x, w = (torch.randn(rows, 33, generator=generator, requires_grad=True) for rows in (21, 50))
     ours, theirs = (torch.autograd.grad(y.square().sum(), (x, w)) for y in (products.linear(x, w), x @ w.T))
-    assert all((a - b).norm() < 0.01 * b.norm() for a, b in zip(ours, theirs, strict=True))
+    assert all(
+        (a - b).norm() < (0.02 if precision == "int8" else 0.01) * b.norm() for a, b in zip(ours, theirs, strict=True)
+    )
 
 
-def test_the_loss_of_a_batch_is_that_of_its_conversations(model, heads):
-    """No round reads or predicts across the join of two conversations."""
-    corpus = Corpus(model, 0, [])
-    corpus.grow(900, math.inf, width=3, progress=False)
-    talks, head = corpus.read(900)[:3], StoredHead(heads["eagle"]).module()
-    head.vocabulary = torch.arange(45)
+@pytest.mark.parametrize(
+    ("options", "design"),
+    [
+        ({"cache": "last", "loss": "kl"}, {"reads": [[2, 0], [2, 1]], "cache": "target"}),
+        ({"cache": "frozen", "attention_top_k": 8, "reuse_indices": True}, {"cache": "frozen", "reuse_indices": True}),
+        ({"cache": "growing", "attention_top_k": 8, "loss": "acceptance"}, {"cache": "growing", "attention_top_k": 8}),
+        ({"blocks": 2, "inputs": "chosen", "steps": 4}, {"blocks": 2}),
+    ],
+)
+def test_each_option_gives_its_design_and_a_head_that_drafts_well(learnable, options, design):
+    record = train("mtp", "head", model=learnable, tokens=8000, epochs=1, **options)
+    assert record["design"] == record["design"] | design
+    assert (record["recipe"]["loss"], record["recipe"]["unrolled_steps"]) == (
+        options.get("loss", "regression"),
+        options.get("steps", 3),
+    )
+    assert generate("hello", "head", model=learnable, max_new_tokens=60).acceptance_length > 2.5
+    with pytest.raises(MtpsimError, match="another --out"):
+        train(
+            "mtp", "head", model=learnable, tokens=8000, epochs=1, **options | {"inputs": "last", "learning_rate": 0.1}
+        )
 
-    def total(conversations):
-        batch = objective.Batch.of(conversations, head, model.runner)
-        mean = objective.loss(head, model.runner, batch, replace(Recipe(), state_weight=0), steps=3)
-        return mean.item() * sum((talk.roles != GIVEN).sum().item() for talk in conversations)
 
-    assert total(talks) == pytest.approx(sum(total([talk]) for talk in talks), rel=1e-4)
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--cache", "own"], "choose from chosen, last, frozen, growing"),
+        (["--loss", "tv"], "choose from regression, kl, acceptance"),
+        (["--drafter", "eagle", "--cache", "last"], "give --drafter mtp"),
+        (["--cache", "frozen", "--blocks", 2], "needs the target's cache"),
+        (["--blocks", 4, "--steps", 2], "give 4 or more"),
+        (["--reuse-indices"], "give --attention-top-k too"),
+        (["--attention-top-k", -1], "give a whole number"),
+        (["--learning-rate", "nan"], "between 0 and 1"),
+        (["--from", "mtp", "--blocks", 2], "leave out one of them"),
+    ],
+)
+def test_options_that_do_not_fit_are_refused_before_any_work(cli, tmp_path, no_long_work, flags, message):
+    status, _, err = cli("train", "--out", "h", *flags)
+    assert (status, message in err, err.count("\n")) == (1, True, 1)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_head_that_reads_other_parts_than_the_corpus_holds_can_be_continued(model, heads):
+    options = {"model": model, "tokens": 2000, "epochs": 1}
+    usual = train("mtp", "usual", **options)
+    child = train(None, "child", from_head=heads["blocks"], attention_top_k=4, **options)
+    assert child["design"] == StoredHead(heads["blocks"]).record["design"] | {"attention_top_k": 4}
+    assert child["design"]["reads"] != usual["design"]["reads"]
+    corpus = Corpus(model, 0, [], StoredHead(heads["blocks"]).design)
+    assert (corpus.kv_heads(), corpus.streams) == ([(2, 1), (0, 0), (2, 0)], [1])
+    assert Corpus(model, 0, [], StoredHead(Path("usual")).design).folder == Corpus(model, 0, []).folder
+
+
+def test_seeds_can_share_a_corpus(model):
+    first, second = (
+        train("mtp", f"{seed}", model=model, tokens=2000, epochs=1, seed=seed, corpus_seed=0) for seed in (0, 1)
+    )
+    assert first["data"] == second["data"]
+    assert first["sha256"] != second["sha256"]

@@ -55,14 +55,29 @@ def make_model(
     return str(folder)
 
 
-def make_head(folder, kind, model, vocabulary=30):
+# Every design that `train` can make, as changes to an mtp head.
+DESIGNS = {
+    "mtp": {},
+    "eagle": {"kind": "eagle", "cache": "growing", "inputs": (0, 2)},
+    "growing": {"cache": "growing"},
+    "frozen": {"cache": "frozen"},
+    "blocks": {"blocks": 3, "inputs": (1,)},
+    "anew": {"attention_top_k": 5},
+    "once": {"attention_top_k": 5, "reuse_indices": True},
+    "growing-anew": {"cache": "growing", "attention_top_k": 9},
+    "frozen-once": {"cache": "frozen", "attention_top_k": 9, "reuse_indices": True},
+}
+
+
+def make_head(folder, name, model, vocabulary=30):
     """A random head for a model of the LLAMA shape."""
-    layers, own = (0, 2) if kind == "mtp" else (), model.checkpoint.kv_shape[0]
-    kv_heads = own * (len(layers) or 1)
+    design, own = {"kind": "mtp", "cache": "target", **DESIGNS[name]}, model.checkpoint.kv_shape[0]
+    reads = tuple(dict.fromkeys([(2, own - 1), (0, 0), (2, 0)])) if design["cache"] == "target" else ()
+    shape = {"width": 72, "ffn_size": 50, "head_size": 12, "kv_heads": len(reads) or own, "group": 6 // own}
     vocabulary = min(vocabulary, model.tokenizer.size)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(1)
-        head = Head(Design(kind, 72, 50, 12, kv_heads, 6 // own, layers, vocabulary))
+        head = Head(Design(**design, **shape, reads=reads, vocabulary_size=vocabulary))
         for weight in head.parameters():
             weight += 0.15 * torch.randn_like(weight)
         head.frequencies.copy_(cached_frequencies(model.checkpoint.config, 12))

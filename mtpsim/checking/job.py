@@ -12,7 +12,7 @@ from mtpsim.drafters.choice import Choice, choose_drafters
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.prompts import Prompts, gather_prompts, tokenize_prompts
 from mtpsim.replay.answer import Answer
-from mtpsim.replay.record import Record, layers_to_keep
+from mtpsim.replay.record import Record
 from mtpsim.replay.recorder import record_missing
 from mtpsim.settings import CHECK_PROMPTS, CHECK_SAMPLES, CHECK_TOKENS, DEFAULT_MODEL, Settings, whole_number
 from mtpsim.targets.model import Model
@@ -58,7 +58,7 @@ def _outcomes(cases: list[Case], drafters: list[Drafter], sampling: Settings, sa
     yield from verifier
     if any(one.status == FAILED for one in verifier):
         return
-    record = Record(cases[0].target, layers_to_keep(cases[0].target, drafters))
+    record = Record(cases[0].target, drafters)
     record_missing(record, [[case.question] for case in cases], progress=False)
     answers: list[Answer] = [record.load(case.question) for case in cases]
     for drafter in drafters:

@@ -1,11 +1,9 @@
 """`mtpsim train`"""
 
-import ctypes
 import json
-import platform
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -15,12 +13,8 @@ from mtpsim.settings import DEFAULT_MODEL
 from mtpsim.training.budget import DEFAULT_EPOCHS, DEFAULT_TOKENS
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and faulting the next one in costs more than filling it."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)
+def _design(text: str, usual: str) -> Any:
+    return Option(help=text, show_default=usual, rich_help_panel="Design")
 
 
 def train(
@@ -35,13 +29,34 @@ def train(
     epochs: Annotated[int | None, Option(help="Passes over the corpus.", show_default=str(DEFAULT_EPOCHS))] = None,
     minutes: Annotated[float | None, Option(help="Time for the corpus and training together.")] = None,
     seed: Annotated[int, Option(help="Seeds the corpus and the head.")] = 0,
+    corpus_seed: Annotated[int | None, Option(help="Seeds the corpus alone.", show_default="--seed")] = None,
+    cache: Annotated[
+        str | None,
+        _design(
+            "What it attends to: the target's chosen KV heads or last layer, or its own frozen or growing cache.",
+            "chosen; growing for eagle",
+        ),
+    ] = None,
+    inputs: Annotated[
+        str | None, _design("The target's last state alone, or two chosen layers too.", "last; chosen for eagle")
+    ] = None,
+    blocks: Annotated[int | None, _design("A block for each of this many steps.", "1")] = None,
+    attention_top_k: Annotated[int | None, _design("Attend to only this many positions.", "0, for all")] = None,
+    reuse_indices: Annotated[
+        bool | None, _design("Choose those positions once a round, not at each step.", "at each step")
+    ] = None,
+    loss: Annotated[str | None, _design("regression, kl or acceptance.", "regression")] = None,
+    steps: Annotated[int | None, _design("Draft steps to unroll in training.", "3")] = None,
+    learning_rate: Annotated[float | None, _design("The optimiser's top rate.", "0.002")] = None,
     model: options.ModelName = DEFAULT_MODEL,
     device: options.Device = "auto",
     runner: options.Runner = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Train a draft head on text that the model writes itself."""
-    _keep_freed_memory()
+    from mtpsim.machine import keep_freed_memory
+
+    keep_freed_memory()
     record = mtpsim.train(
         drafter,
         out,
@@ -53,6 +68,15 @@ def train(
         epochs=epochs,
         minutes=minutes,
         seed=seed,
+        corpus_seed=corpus_seed,
+        cache=cache,
+        inputs=inputs,
+        blocks=blocks,
+        attention_top_k=attention_top_k,
+        reuse_indices=reuse_indices,
+        loss=loss,
+        steps=steps,
+        learning_rate=learning_rate,
         progress=True,
     )
     if as_json:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
 from mtpsim.decoding.drafter import Context
 from mtpsim.decoding.sampling import Draft, Sampler
 from mtpsim.heads.engines import Engine, TorchEngine
 from mtpsim.heads.store import StoredHead, quantise
+from mtpsim.targets.base import read_streams
 from mtpsim.targets.model import Model
 
 
@@ -17,16 +19,17 @@ class HeadDrafter:
 
     def __init__(self, name: str, stored: StoredHead, target: Model) -> None:
         stored.require_fit(target.checkpoint)
+        target.taps.update(stored.design.inputs)
         self.name, self.stored, self._target = name, stored, target
         self._common = stored.tensors["vocabulary"].numpy()
 
     @cached_property
     def _engine(self) -> Engine:
         engine: Engine
-        if self._target.is_tuned:
+        if self._target.is_tuned and not self.stored.design.attention_top_k:
             from mtpsim.heads.tuned import TunedEngine
 
-            engine = TunedEngine(self.stored)
+            engine = TunedEngine(self.stored, self._target.checkpoint.kv_shape[0])
         else:
             engine = TorchEngine(self.stored, self._target.device)
         engine.set_output_rows(0, *quantise(self._target.runner.output_rows(self._common.tolist())))
@@ -36,24 +39,30 @@ class HeadDrafter:
         self._engine.reset(context.capacity)
         self._vocabulary, self._known = self._common, set(self._common.tolist())
         self._learn(context.tokens)
-        self._cached = len(context.states) - 1  # rows of the head's own cache that came from the target's states
-        if self.stored.design.own_cache and self._cached:
-            self._engine.step(context.states[:-1], self._target.runner.embed(context.tokens[1:-1]), 0, context.cache)
+        self._cached = 0  # rows of the head's own cache that came from the target's states
+        if self.stored.design.own_cache:
+            self._first_step(context)
+        self._cached = len(context.states) - 1
 
     def propose(self, context: Context, depth: int, sampler: Sampler) -> list[Draft]:
-        self._learn(context.tokens[self._cached :])
-        # eagle drops the keys of its drafts and makes them anew from the target's states. mtp has none.
-        first = self._cached if self.stored.design.own_cache else len(context.states) - 1
-        self._cached = len(context.states)
-        states, tokens, drafts = context.states[first:], context.tokens[first + 1 :], []
+        states, drafts = self._first_step(context), list[Draft]()
         text, vocabulary = list(context.tokens), self._vocabulary
-        for _ in range(depth):
-            states = self._engine.step(states, self._target.runner.embed(tokens), first, context.cache)
-            logits = self.weigh(self._engine.logits(states)[: len(vocabulary)], vocabulary, text)
+        for step in range(depth):
+            if step:
+                states = self._engine.extend(states, self._target.runner.embed(text[-1:]), step, [2**step - 1])
+            logits = self.weigh(self._engine.logits(states)[0, : len(vocabulary)], vocabulary, text)
             drafts.append(sampler.draft(logits, vocabulary))
-            first, tokens = first + len(tokens), [drafts[-1].token]
-            text += tokens
+            text.append(drafts[-1].token)
         return drafts
+
+    def _first_step(self, context: Context) -> Tensor:
+        """A head with its own cache drops the keys of its drafts, and makes them anew from the target's states."""
+        design, last = self.stored.design, len(context.states) - 1
+        self._learn(context.tokens[self._cached :])
+        first, self._cached = min(self._cached, last) if design.own_cache else last, last + 1
+        embeddings = self._target.runner.embed(context.tokens[first + 1 :])
+        streams = read_streams(context.cache, design.inputs, first)
+        return self._engine.begin(context.states[first:], streams, embeddings, first, context.cache)
 
     def weigh(self, logits: np.ndarray, vocabulary: np.ndarray, text: Sequence[int]) -> np.ndarray:
         """The logits to draft from after `text`, given the head's own. Replay calls this too, so it keeps no state."""

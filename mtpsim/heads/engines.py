@@ -1,56 +1,90 @@
-"""One draft step of a stored head: on the CPU kernels beside the tuned runner, or in torch beside any other."""
+"""The draft steps of a stored head: on the CPU kernels beside the tuned runner, or in torch beside any other."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mtpsim.heads.attention import among, attend, chosen_by_target, top_positions
 from mtpsim.heads.store import StoredHead
-from mtpsim.targets.base import Cache, read_layers
+from mtpsim.targets.base import Cache, read_heads
+
+MOST_DRAFT_ROWS = 63  # in one round; each has a bit of an int64
 
 
 class Engine(Protocol):
     def reset(self, capacity: int) -> None:
         """Get ready for a new sequence."""
 
-    def step(self, states: Tensor, embeddings: Tensor, first: int, target_cache: Cache) -> Tensor:
-        """The last row's output, [1, width]. Row j stands at position first + j + 1.
+    def begin(self, states: Tensor, streams: Tensor | None, embeddings: Tensor, first: int, cache: Cache) -> Tensor:
+        """A round's step 0: the last row's output, [1, width]. Row j stands at position first + j + 1.
 
-        A head with its own cache keeps the first `first` entries and adds these rows. One without takes one row.
+        A head with its own cache keeps the first `first` entries and adds these rows. One without takes one row, and
+        reads `cache`, the target's.
+        """
+
+    def extend(self, states: Tensor, embeddings: Tensor, step: int, lines: Sequence[int]) -> Tensor:
+        """A later step, for one row or for several rivals.
+
+        The rows of a round's later steps are numbered from 0. Each row's line has a bit for it and for its ancestors.
         """
 
     def set_output_rows(self, first: int, rows: Tensor, scales: Tensor) -> None:
         """Keep the first `first` rows of the trimmed output matrix, and add these int8 ones."""
 
-    def logits(self, output: Tensor) -> np.ndarray:
-        """A logit for each row of the trimmed output matrix."""
+    def logits(self, outputs: Tensor) -> np.ndarray:
+        """For each output, a logit for each row of the trimmed output matrix."""
 
 
 class TorchEngine:
     def __init__(self, stored: StoredHead, device: torch.device) -> None:
-        self._head, self._device = stored.module().to(device), device
+        self._head, self._design, self._device = stored.module().to(device), stored.design, device
         self._output = torch.empty(0, stored.design.width, device=device)
 
     def reset(self, capacity: int) -> None:
-        design = self._head.design
-        if design.own_cache:
-            self._cache = torch.empty(2, capacity, design.kv_heads, design.head_size, device=self._device)
+        if self._design.own_cache:
+            shape = capacity + MOST_DRAFT_ROWS, self._design.kv_heads, self._design.head_size
+            self._keys, self._values = torch.empty(2, *shape, device=self._device)
 
-    def step(self, states: Tensor, embeddings: Tensor, first: int, target_cache: Cache) -> Tensor:
-        head, end = self._head, first + len(states)
+    def begin(self, states: Tensor, streams: Tensor | None, embeddings: Tensor, first: int, cache: Cache) -> Tensor:
+        end = self._length = self._end = first + len(states)
         positions = torch.arange(first + 1, end + 1, device=self._device)
-        stream, queries, keys, values = head.begin(states, embeddings, positions)
-        if head.design.own_cache:
-            self._cache[0, first:end], self._cache[1, first:end] = keys, values
-            (keys, values), visible = self._cache[:, :end], None
+        stream, queries, keys, values = self._head.begin(0, states, embeddings, positions, streams)
+        self._context = torch.ones(1, end, dtype=torch.bool, device=self._device)
+        if self._design.own_cache:
+            self._keys[first:end], self._values[first:end] = keys, values
         else:
-            keys, values, chosen = read_layers(target_cache, head.design.layers)
-            visible = None if chosen is None else head.sparse_mask(chosen[-1:], len(keys))
-        return head.finish(stream[-1:], head.attend(queries[-1:], keys, values, visible))
+            self._keys, self._values, chosen = read_heads(cache, self._design.reads)
+            if chosen is not None:
+                self._context = chosen_by_target(chosen[-1:], end, self._design.group)
+        visible = self._visible(queries[-1:])
+        if self._design.reuse_indices:
+            self._context = visible
+        return self._head.finish(stream[-1:], attend(queries[-1:], self._keys[:end], self._values[:end], visible))
+
+    def extend(self, states: Tensor, embeddings: Tensor, step: int, lines: Sequence[int]) -> Tensor:
+        positions = torch.full((len(states),), self._length + step, device=self._device)
+        stream, queries, keys, values = self._head.begin(step, states, embeddings, positions)
+        visible = self._visible(queries)
+        if self._design.cache == "growing":
+            first, self._end = self._end, self._end + len(states)
+            self._keys[first : self._end], self._values[first : self._end] = keys, values
+            own = [[bool(line >> bit & 1) for bit in range(self._end - self._length)] for line in lines]
+            visible = torch.cat([visible.expand(len(states), -1), torch.tensor(own, device=self._device)], 1)
+        attended = attend(queries, self._keys[: self._end], self._values[: self._end], visible)
+        return self._head.block(step).finish(stream, attended)
+
+    def _visible(self, queries: Tensor) -> Tensor:
+        """Among the verified positions."""
+        if not (count := min(self._design.attention_top_k, self._length)):
+            return self._context
+        chosen = top_positions(queries, self._keys[: self._length], self._context, count)
+        return self._context & among(chosen, self._length)
 
     def set_output_rows(self, first: int, rows: Tensor, scales: Tensor) -> None:
         self._output = torch.cat([self._output[:first], rows * scales[:, None]])
 
-    def logits(self, output: Tensor) -> np.ndarray:
-        return (self._output @ output[0]).cpu().numpy()
+    def logits(self, outputs: Tensor) -> np.ndarray:
+        return (outputs @ self._output.T).cpu().numpy()

@@ -4,8 +4,9 @@ Step i of a round that starts at position t (the last that the target has run):
 
     input     the target's state h[t] if i = 0, else the head's last output; and the token x[t+1+i]
     position  t + 1 + i
-    reads     mtp:   the target's keys and values at positions 0..t; with sparse attention, at those chosen for t
-              eagle: its own, made from (h[j], x[j+1]) for j = 0..t, and from steps 1..i
+    reads     target:  the target's keys and values at positions 0..t; with its indexer, at those chosen for t
+              frozen:  its own, made from (h[j], x[j+1]) for j = 0..t
+              growing: those, and the ones from steps 1..i
     output    a guess at h[t+1+i], which the target's output matrix turns into a draft of x[t+2+i]
 """
 
@@ -15,6 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mtpsim.settings import MAX_DEPTH
+from mtpsim.targets.base import KVHead
+
 
 @dataclass(frozen=True)
 class Design:
@@ -22,25 +26,33 @@ class Design:
     width: int
     ffn_size: int
     head_size: int
-    kv_heads: int  # for mtp, over all the layers that it reads
+    kv_heads: int
     group: int  # query heads for each KV head
-    layers: tuple[int, ...]  # the layers of the target's cache that it reads; none for eagle
+    cache: str  # target, frozen or growing
+    reads: tuple[KVHead, ...]  # the KV heads of the target's cache that it reads, if it has no cache of its own
     vocabulary_size: int
     eps: float = 1e-6
+    inputs: tuple[int, ...] = ()  # the layers whose incoming streams step 0 takes in, beside the final state
+    blocks: int = 1  # step i has block i, and the last block serves the rest
+    attention_top_k: int = 0  # it attends to this many of the positions 0..t, or with 0 to all
+    reuse_indices: bool = False  # those that step 0 chose
+
+    def __post_init__(self) -> None:
+        sound_cache = self.cache in ("frozen", "growing") and not self.reads and self.blocks == 1
+        counts = self.blocks in range(1, MAX_DEPTH + 1) and self.attention_top_k in range(2**31)
+        if not counts or not (sound_cache or (self.cache == "target" and len(self.reads) == self.kv_heads)):
+            raise ValueError("the parts of its design do not go together")
 
     @property
     def own_cache(self) -> bool:
-        return self.kind == "eagle"
+        return self.cache != "target"
 
     @property
     def query_size(self) -> int:
         return self.kv_heads * self.group * self.head_size
 
 
-class Head(nn.Module):
-    frequencies: Tensor  # [head size / 2], rotary; zeros where the keys are not rotated
-    vocabulary: Tensor  # the tokens that it may always draft; those of the context are added
-
+class Block(nn.Module):
     def __init__(self, design: Design) -> None:
         super().__init__()
         self.design, width = design, design.width
@@ -53,43 +65,61 @@ class Head(nn.Module):
         self.attention_out = nn.Linear(design.query_size, width, bias=False)
         self.ffn_norm = nn.RMSNorm(width, design.eps)
         self.ffn_in = nn.Linear(width, 2 * design.ffn_size, bias=False)
+        self.gate: nn.Module = SwiGLU()
         self.ffn_out = nn.Linear(design.ffn_size, width, bias=False)
         self.final_norm = nn.RMSNorm(width, design.eps)
-        self.register_buffer("frequencies", torch.zeros(design.head_size // 2))
-        self.register_buffer("vocabulary", torch.zeros(design.vocabulary_size, dtype=torch.long))
 
-    def begin(self, states: Tensor, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The residual stream [rows, width], then queries, keys and values [rows, heads, head size].
-
-        An mtp head's keys and values have no heads.
-        """
-        design = self.design
-        stream = self.merge(torch.cat([self.state_norm(states), self.token_norm(embeddings)], -1))
-        heads = self.attention_in(self.attention_norm(stream)).unflatten(-1, (-1, design.head_size))
-        own = design.kv_heads * design.own_cache
-        queries, keys, values = heads.split([design.kv_heads * design.group, own, own], 1)
-        angles = (positions[:, None] * self.frequencies)[:, None]
-        cos, sin = angles.cos(), angles.sin()
-        return stream, _rotate(queries, cos, sin), _rotate(keys, cos, sin), values
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None = None) -> Tensor:
-        """[rows, query size], for one sequence. Keys and values are [positions, heads, head size]."""
-        q, k, v = (part.transpose(0, 1)[None] for part in (queries, keys, values))
-        return functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1).flatten(1)
-
-    def sparse_mask(self, chosen: Tensor, length: int) -> Tensor:
-        """[query heads, rows, length], from each row's positions in each layer that is read: [rows, layers, top k]."""
-        inside = torch.where((chosen >= 0) & (chosen < length), chosen, length).long()
-        mask = chosen.new_zeros(*chosen.shape[:2], length + 1, dtype=torch.bool).scatter_(2, inside, True)[..., :length]
-        return mask.transpose(0, 1).repeat_interleave(self.design.kv_heads * self.design.group // chosen.shape[1], 0)
+    def joined(self, states: Tensor, embeddings: Tensor) -> Tensor:
+        return torch.cat([self.state_norm(states), self.token_norm(embeddings)], -1)
 
     def finish(self, stream: Tensor, attended: Tensor) -> Tensor:
         stream = stream + self.attention_out(attended)
-        gate, up = self.ffn_in(self.ffn_norm(stream)).chunk(2, -1)
-        output: Tensor = self.final_norm(stream + self.ffn_out(functional.silu(gate) * up))
+        output: Tensor = self.final_norm(stream + self.ffn_out(self.gate(self.ffn_in(self.ffn_norm(stream)))))
         return output
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    low, high = x.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+class SwiGLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return functional.silu(gate) * up
+
+
+class Head(Block):
+    """The first block, with all that the steps share."""
+
+    frequencies: Tensor  # [head size / 2], rotary; zeros where the keys are not rotated
+    vocabulary: Tensor  # the tokens that it may always draft; those of the context are added
+
+    def __init__(self, design: Design) -> None:
+        super().__init__(design)
+        self.fuse = nn.Linear(len(design.inputs) * design.width, design.width, bias=False) if design.inputs else None
+        self.later = nn.ModuleList(Block(design) for _ in range(1, design.blocks))
+        self.register_buffer("frequencies", torch.zeros(design.head_size // 2))
+        self.register_buffer("vocabulary", torch.zeros(design.vocabulary_size, dtype=torch.long))
+
+    def block(self, step: int) -> Block:
+        block = [self, *self.later][min(step, len(self.later))]
+        assert isinstance(block, Block)
+        return block
+
+    def begin(
+        self, step: int, states: Tensor, embeddings: Tensor, positions: Tensor, streams: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The residual stream [rows, width], then queries, keys and values [rows, heads, head size].
+
+        With the target's cache, its own keys and values have no heads.
+        """
+        design, block = self.design, self.block(step)
+        stream = block.merge(block.joined(states, embeddings))
+        if self.fuse is not None and streams is not None:
+            stream = stream + self.fuse(streams.flatten(1))
+        heads = block.attention_in(block.attention_norm(stream)).unflatten(-1, (-1, design.head_size))
+        if not design.own_cache:
+            return stream, self.rotate(heads, positions), heads[:, :0], heads[:, :0]
+        queries, keys, values = heads.split([design.kv_heads * design.group, design.kv_heads, design.kv_heads], 1)
+        return stream, self.rotate(queries, positions), self.rotate(keys, positions), values
+
+    def rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        angles = (positions[:, None] * self.frequencies)[:, None]
+        cos, sin, (low, high) = angles.cos(), angles.sin(), heads.chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)

@@ -17,7 +17,7 @@ from mtpsim.heads.module import Design, Head
 from mtpsim.settings import HEAD_KINDS
 from mtpsim.targets.checkpoint import Checkpoint
 
-FORMAT = 1
+FORMAT = 2
 RECORD, WEIGHTS = "head.json", "head.safetensors"
 SHIPPED = Path(__file__).parent.parent / "data" / "heads"
 
@@ -59,14 +59,23 @@ def save_head(folder: Path, head: Head, about: dict[str, Any]) -> None:
     write_json(folder / RECORD, {"format": FORMAT, "design": asdict(head.design), **about, "sha256": checksum})
 
 
+def design_in(record: dict[str, Any]) -> Design:
+    fields = dict(record["design"])
+    if record["format"] == 1:  # it read whole layers, and its kind decided its cache
+        layers = fields.pop("layers")
+        reads = [(layer, head) for layer in layers for head in range(fields["kv_heads"] // len(layers))]
+        fields |= {"reads": reads, "cache": "growing" if fields["kind"] == "eagle" else "target"}
+    reads, inputs = tuple((layer, head) for layer, head in fields["reads"]), tuple(fields.get("inputs", ()))
+    return Design(**{**fields, "reads": reads, "inputs": inputs})
+
+
 class StoredHead:
     def __init__(self, folder: Path) -> None:
         if not (folder / RECORD).is_file():
             raise MtpsimError(f"{folder} has no {RECORD}; give a folder where `mtpsim train` has finished")
         self.folder, self.record = folder, read_versioned(folder / RECORD, FORMAT)
         try:
-            design = self.record["design"]
-            self.design = Design(**{**design, "layers": tuple(design["layers"])})
+            self.design = design_in(self.record)
             self.target = {key: self.record["target"][key] for key in ("name", "fingerprint")}
             weights = (folder / WEIGHTS).read_bytes()
             if hashlib.sha256(weights).hexdigest() != self.record["sha256"] or self.design.kind not in HEAD_KINDS:
@@ -89,10 +98,9 @@ class StoredHead:
                 f"--out heads/{design.kind}` and give that folder as the drafter"
             )
         # An edited record could otherwise send the kernels, which check no bounds, outside the target's cache.
-        config, layers = target.config, design.layers
-        kv_heads = len(layers) * target.kv_shape[0]
-        suits = all(layer in range(config.num_hidden_layers) for layer in layers) and design.kv_heads == kv_heads
-        if not (suits or design.own_cache) or design.head_size != target.kv_shape[1] or (design.own_cache and layers):
+        layers, (kv_heads, head_size) = range(target.config.num_hidden_layers), target.kv_shape
+        inside = all(layer in layers and head in range(kv_heads) for layer, head in design.reads)
+        if not inside or design.head_size != head_size or any(layer not in layers for layer in design.inputs):
             raise MtpsimError(f"the record in {self.folder} does not suit {target.name}; copy or train the head again")
 
     def module(self) -> Head:

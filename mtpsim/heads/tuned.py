@@ -1,9 +1,12 @@
-"""A head's draft step on the CPU kernels, with its weights left in int8."""
+"""A head's draft steps on the CPU kernels, with its weights left in int8."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mtpsim.heads.engines import MOST_DRAFT_ROWS
 from mtpsim.heads.store import StoredHead
 from mtpsim.kernels.attention import PanelCache
 from mtpsim.kernels.block import Block, Rotary
@@ -13,53 +16,81 @@ from mtpsim.targets.base import Cache
 from mtpsim.targets.tuned import TunedCache
 
 
-class TunedEngine:
-    def __init__(self, stored: StoredHead) -> None:
-        design = self._design = stored.design
+def _matrix(stored: StoredHead, name: str) -> Matrix:
+    return Matrix.exact(stored.tensors[f"{name}.weight"], stored.tensors[f"{name}.weight_scales"])
 
-        def matrix(name: str) -> Matrix:
-            return Matrix.exact(stored.tensors[f"{name}.weight"], stored.tensors[f"{name}.weight_scales"])
 
+class _Step:
+    """The weights whose names start with `prefix`."""
+
+    def __init__(self, stored: StoredHead, prefix: str, slots: np.ndarray) -> None:
         def norm(name: str) -> np.ndarray:
-            return stored.tensors[f"{name}_norm.weight"].numpy().copy()
+            return stored.tensors[f"{prefix}{name}_norm.weight"].numpy().copy()
 
-        layers = design.layers or (0,)
-        per_layer = design.kv_heads // len(layers)
-        self._state_norm, self._token_norm, self._attention_norm = norm("state"), norm("token"), norm("attention")
-        self._merge, self._rotary = matrix("merge"), Rotary(stored.tensors["frequencies"].numpy())
-        self._block = Block(
-            attention_in=matrix("attention_in"),
-            attention_out=matrix("attention_out"),
+        self.state_norm, self.token_norm, self.attention_norm = norm("state"), norm("token"), norm("attention")
+        self.merge = _matrix(stored, f"{prefix}merge")
+        self.block = Block(
+            attention_in=_matrix(stored, f"{prefix}attention_in"),
+            attention_out=_matrix(stored, f"{prefix}attention_out"),
             ffn_norm=norm("ffn"),
-            ffn_in=matrix("ffn_in"),
-            ffn_out=matrix("ffn_out"),
+            ffn_in=_matrix(stored, f"{prefix}ffn_in"),
+            ffn_out=_matrix(stored, f"{prefix}ffn_out"),
             next_norm=norm("final"),
-            slots=np.array([layer * per_layer + head for layer in layers for head in range(per_layer)]),
-            head_size=design.head_size,
-            eps=design.eps,
+            slots=slots,
+            head_size=stored.design.head_size,
+            eps=stored.design.eps,
         )
+
+
+class TunedEngine:
+    def __init__(self, stored: StoredHead, target_kv_heads: int) -> None:
+        design = self._design = stored.design
+        slots = np.array([layer * target_kv_heads + head for layer, head in design.reads] or range(design.kv_heads))
+        prefixes = ["", *(f"later.{index}." for index in range(design.blocks - 1))]
+        self._steps = [_Step(stored, prefix, slots) for prefix in prefixes]
+        self._fuse = _matrix(stored, "fuse") if design.inputs else None
+        self._rotary = Rotary(stored.tensors["frequencies"].numpy())
         self._output = Matrix.exact(torch.zeros(1, design.width, dtype=torch.int8))
 
     def reset(self, capacity: int) -> None:
         if self._design.own_cache:
-            self._cache = PanelCache(self._design.kv_heads, self._design.head_size, capacity)
+            self._panels = PanelCache(self._design.kv_heads, self._design.head_size, capacity + MOST_DRAFT_ROWS)
 
-    def step(self, states: Tensor, embeddings: Tensor, first: int, target_cache: Cache) -> Tensor:
-        design, rows = self._design, len(states)
-        inputs = (states, self._state_norm), (embeddings, self._token_norm)
-        joined = np.concatenate([rms_norm(x.numpy(), weight, design.eps) for x, weight in inputs], 1)
-        stream = np.ascontiguousarray(self._merge(joined)[:, : design.width])
-        if design.own_cache:
-            written, read = self._cache.span(0, rows, first), self._cache.span(0, 1, first + rows - 1)
-        else:
-            assert isinstance(target_cache, TunedCache)
-            written = read = target_cache.panels.span(0, 1, target_cache.length - 1)  # the block writes nothing
-        turns = self._rotary.at(np.arange(first + 1, first + rows + 1))
-        queries = self._block.project(rms_norm(stream, self._attention_norm, design.eps), turns, np.array([written]))
-        return torch.from_numpy(self._block.finish(stream[-1:], queries[-1:], np.array([read])))
+    def begin(self, states: Tensor, streams: Tensor | None, embeddings: Tensor, first: int, cache: Cache) -> Tensor:
+        if not self._design.own_cache:
+            assert isinstance(cache, TunedCache)
+            self._panels = cache.panels
+        step, self._length, self._end = self._steps[0], first + len(states), first
+        stream = self._merged(step, states, embeddings)
+        if self._fuse is not None and streams is not None:
+            stream += self._fuse(streams.flatten(1).numpy())[:, : self._design.width]
+        queries = self._queries(step, stream, np.arange(first + 1, self._length + 1))
+        return self._finish(step, stream[-1:], queries[-1:], [0])
+
+    def extend(self, states: Tensor, embeddings: Tensor, step: int, lines: Sequence[int]) -> Tensor:
+        weights = self._steps[min(step, len(self._steps) - 1)]
+        stream = self._merged(weights, states, embeddings)
+        queries = self._queries(weights, stream, np.full(len(states), self._length + step))
+        return self._finish(weights, stream, queries, lines if self._design.cache == "growing" else [0] * len(lines))
+
+    def _merged(self, step: _Step, states: Tensor, embeddings: Tensor) -> np.ndarray:
+        inputs = (states, step.state_norm), (embeddings, step.token_norm)
+        joined = np.concatenate([rms_norm(x.numpy(), weight, self._design.eps) for x, weight in inputs], 1)
+        return np.ascontiguousarray(step.merge(joined)[:, : self._design.width])
+
+    def _queries(self, step: _Step, stream: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """A head with its own cache also writes these rows to the end of it. With the target's, nothing is written."""
+        written = self._panels.span(0, len(stream) * self._design.own_cache, self._end * self._design.own_cache)
+        self._end += len(stream)
+        normed = rms_norm(stream, step.attention_norm, self._design.eps)
+        return step.block.project(normed, self._rotary.at(positions), np.array([written]))
+
+    def _finish(self, step: _Step, stream: np.ndarray, queries: np.ndarray, lines: Sequence[int]) -> Tensor:
+        sights, read = np.array([(self._length, line) for line in lines]), self._panels.span(0, len(lines), 0)
+        return torch.from_numpy(step.block.finish(stream, queries, np.array([read]), sights))
 
     def set_output_rows(self, first: int, rows: Tensor, scales: Tensor) -> None:
         self._output = self._output.with_rows(first, rows, scales)
 
-    def logits(self, output: Tensor) -> np.ndarray:
-        return self._output(output.numpy())[0, : self._output.n]
+    def logits(self, outputs: Tensor) -> np.ndarray:
+        return self._output(outputs.numpy())[:, : self._output.n]

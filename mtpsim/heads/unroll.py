@@ -1,12 +1,15 @@
 """The head on recorded text: many rounds at once, each fed the tokens that really came next."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mtpsim.heads.attention import among, attend, chosen_by_target, top_positions
 from mtpsim.heads.module import Head
+
+ROUNDS_AT_ONCE = 160  # of one sequence. Early rounds then skip the keys that only later ones can see.
 
 
 class Recorded(NamedTuple):
@@ -15,9 +18,10 @@ class Recorded(NamedTuple):
     lengths: Sequence[int]
     embeddings: Tensor  # [positions, width]
     states: Tensor  # [positions, width]
-    keys: Tensor | None  # [positions, KV heads, head size], from the target's cache; None for eagle
+    keys: Tensor | None  # [positions, KV heads, head size], from the target's cache; None if the head has its own
     values: Tensor | None
-    chosen: Tensor | None = None  # [positions, layers, top k], by the target's indexer; each counts within its sequence
+    chosen: Tensor | None = None  # [positions, KV heads, top k], by the target's indexer; each counts in its sequence
+    streams: Tensor | None = None  # [positions, layers, width], for a head with more inputs than the final state
 
 
 class Unrolling:
@@ -30,51 +34,67 @@ class Unrolling:
         self._positions = torch.cat([torch.arange(length, device=starts.device) for length in text.lengths])
         self._states = text.states[starts]
         self._keys, self._values = text.keys, text.values
-        self._drafted: list[tuple[Tensor, Tensor]] = []  # eagle's keys and values from later steps, a row a round
+        self._drafted: list[tuple[Tensor, Tensor]] = []  # a growing cache's entries from later steps, a row a round
+        self._indices = starts.new_empty(len(starts), min(head.design.attention_top_k, max(text.lengths)))
 
     def keep(self, rounds: Tensor) -> None:
         """Go on with the rounds that this mask picks."""
-        self.starts, self._states = self.starts[rounds], self._states[rounds]
+        self.starts, self._states, self._indices = self.starts[rounds], self._states[rounds], self._indices[rounds]
         self._drafted = [(keys[rounds], values[rounds]) for keys, values in self._drafted]
 
     def step(self) -> Tensor:
         """The guesses at `states[starts + depth]`, where `depth` counts this step too."""
-        head, text, starts = self._head, self._text, self.starts
+        head, text, starts, step = self._head, self._text, self.starts, self.depth
         self.depth += 1
-        if head.design.own_cache and self.depth == 1:
+        if head.design.own_cache and step == 0:
             # The roll pairs each sequence's last state with a stranger's token, but no round starts there.
             stream, queries, self._keys, self._values = head.begin(
-                text.states, text.embeddings.roll(-1, 0), self._positions + 1
+                0, text.states, text.embeddings.roll(-1, 0), self._positions + 1, text.streams
             )
             stream, queries = stream[starts], queries[starts]
         else:
-            positions = self._positions[starts] + self.depth
-            stream, queries, *own = head.begin(self._states, text.embeddings[starts + self.depth], positions)
-            if head.design.own_cache:
+            positions, embeddings = self._positions[starts] + self.depth, text.embeddings[starts + self.depth]
+            streams = None if step or text.streams is None else text.streams[starts]
+            stream, queries, *own = head.begin(step, self._states, embeddings, positions, streams)
+            if head.design.cache == "growing":
                 self._drafted.append((own[0], own[1]))
-        self._states = head.finish(stream, self._attend(queries))
+        self._states = head.block(step).finish(stream, self._attend(queries))
         return self._states
 
     def _attend(self, queries: Tensor) -> Tensor:
+        groups = list(self._groups())
+        counts = [len(rounds) for rounds, _, _ in groups]
+        drafted = [(keys.split(counts), values.split(counts)) for keys, values in self._drafted]
+        attended = []
+        for group, (own_queries, (rounds, keys, values)) in enumerate(zip(queries.split(counts), groups, strict=True)):
+            visible = self._visible(slice(rounds.start, rounds.stop), own_queries, keys)
+            if drafted:  # a round sees its own drafts and no other round's
+                keys = torch.cat([keys, *(step[0][group] for step in drafted)])
+                values = torch.cat([values, *(step[1][group] for step in drafted)])
+                own = torch.eye(len(rounds), dtype=torch.bool, device=keys.device)
+                visible = torch.cat([visible, *[own] * len(drafted)], 1)
+            attended.append(attend(own_queries, keys, values, visible))
+        return torch.cat(attended)
+
+    def _groups(self) -> Iterator[tuple[range, Tensor, Tensor]]:
+        """Rounds of one sequence that follow each other, with the keys and values as far as the last one sees."""
         assert self._keys is not None
         assert self._values is not None
-        lengths = list(self._text.lengths)
-        counts = torch.searchsorted(self.starts, self._ends).diff(prepend=self._ends.new_zeros(1)).tolist()
-        contexts = zip(self._keys.split(lengths), self._values.split(lengths), strict=True)
-        drafted = [(keys.split(counts), values.split(counts)) for keys, values in self._drafted]
-        rows = zip(queries.split(counts), self._positions[self.starts].split(counts), contexts, strict=True)
-        attended = []
-        for sequence, (own_queries, starts, (keys, values)) in enumerate(rows):
-            if len(starts) == 0:
-                continue
-            visible = torch.arange(len(keys), device=starts.device) <= starts[:, None]
-            if self._text.chosen is not None:
-                first = int(self._ends[sequence]) - len(keys)
-                visible = visible & self._head.sparse_mask(self._text.chosen[first + starts], len(keys))
-            if drafted:  # a round sees its own drafts and no other round's
-                keys = torch.cat([keys, *(step[0][sequence] for step in drafted)])
-                values = torch.cat([values, *(step[1][sequence] for step in drafted)])
-                own = torch.eye(len(starts), dtype=torch.bool, device=starts.device)
-                visible = torch.cat([visible, *[own] * len(drafted)], 1)
-            attended.append(self._head.attend(own_queries, keys, values, visible))
-        return torch.cat(attended)
+        lengths, reaches = list(self._text.lengths), (self._positions[self.starts] + 1).tolist()
+        ends = torch.searchsorted(self.starts, self._ends).tolist()
+        contexts = self._keys.split(lengths), self._values.split(lengths)
+        for first, end, keys, values in zip([0, *ends], ends, *contexts, strict=False):
+            for top in range(first, end, ROUNDS_AT_ONCE):
+                rounds = range(top, min(top + ROUNDS_AT_ONCE, end))
+                yield rounds, keys[: reaches[rounds[-1]]], values[: reaches[rounds[-1]]]
+
+    def _visible(self, rounds: slice, queries: Tensor, keys: Tensor) -> Tensor:
+        design, starts = self._head.design, self.starts[rounds]
+        visible = torch.arange(len(keys), device=starts.device) <= self._positions[starts][:, None]
+        if self._text.chosen is not None:
+            visible = visible & chosen_by_target(self._text.chosen[starts], len(keys), design.group)
+        if design.attention_top_k:
+            if self.depth == 1 or not design.reuse_indices:
+                self._indices[rounds] = top_positions(queries, keys, visible, self._indices.shape[1])
+            visible = visible & among(self._indices[rounds], len(keys))
+        return visible

@@ -11,7 +11,7 @@ from mtpsim.progress import progress_bar
 from mtpsim.replay.answer import Question
 from mtpsim.replay.chains import replayer_for
 from mtpsim.replay.costs import Costs, time_costs
-from mtpsim.replay.record import Record, layers_to_keep
+from mtpsim.replay.record import Record
 from mtpsim.replay.recorder import record_missing
 from mtpsim.replay.walk import walk
 from mtpsim.results.records import Decoded, Output
@@ -22,7 +22,7 @@ COSTS = "costs.json"
 
 class Replay:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._record = plan, Record(plan.target, layers_to_keep(plan.target, plan.drafters))
+        self._plan, self._record = plan, Record(plan.target, plan.drafters)
         self._deepest = max(method.settings.depth for method in plan.methods)
         plain = [method.settings for method in plan.methods if method.drafter is None]
         self._questions = [  # by prompt, then by temperature

@@ -17,7 +17,7 @@ from mtpsim.jobs.replayed import Replay
 from mtpsim.jobs.turns import with_turns
 from mtpsim.machine import describe_machine
 from mtpsim.prompts import Prompt, Prompts, describe_source, gather_prompts
-from mtpsim.replay.record import Record, layers_to_keep
+from mtpsim.replay.record import Record
 from mtpsim.results.folder import RunFolder, folder_for, require_room
 from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Output
@@ -142,7 +142,7 @@ def _prepare(
 
 def _plan(target: Model, prompts: list[Prompt], turns: str, methods: list[Method], progress: bool) -> Plan:
     if turns == "all":
-        record = Record(target, layers_to_keep(target, [one.drafter for one in methods if one.drafter]))
+        record = Record(target, [one.drafter for one in methods if one.drafter])
         prompts = with_turns(prompts, record, methods[0].settings, progress)
     return Plan(target, prompts, methods)
 

@@ -5,6 +5,9 @@ slot's keys are [position panel, head size, PANEL] and its values [head size pan
 
 Rows come in spans. A span is (first row, rows, first position, cache address, capacity, kind): some
 consecutive rows that belong to one sequence.
+
+A row's sight is (base, bits): it reads every position below `base`, and position base + i for each bit i that is
+set. A tree's rows use the bits for their ancestors.
 """
 
 from typing import Any
@@ -19,6 +22,7 @@ from mtpsim.kernels.tile import FP16, FP32, STEP_BYTES, cache_tile
 
 FIRST_ROW, ROWS, POSITION, ADDRESS, CAPACITY, KIND = range(6)
 EVERYTHING = 2**40  # as a window
+CAUSAL = np.empty((0, 2), np.int64)  # as the rows' sights: each reads up to and including its own position
 
 
 class PanelCache:
@@ -108,13 +112,47 @@ def _sum(x: Any) -> Any:
     return total
 
 
+@kernel(forceinline=True)
+def _reach(base: int, bits: int) -> int:
+    while bits:
+        base, bits = base + 1, bits >> 1
+    return base
+
+
+@kernel()
+def _softmax(weights: Any, base: int, bits: int, window: int) -> Any:
+    """Turn a row's scores into weights, and return their sum. What it cannot see gets 0.
+
+    The visible scores are moved together first, so their sum rounds as it would with no others between them.
+    """
+    visible, end = base, _reach(base, bits)
+    for at in range(base, end):
+        if bits >> (at - base) & 1:
+            weights[visible] = weights[at]
+            visible += 1
+    oldest = max(0, visible - window)
+    scores = weights[oldest:visible]
+    top = _largest(scores)
+    for i in range(len(scores)):
+        # Weights too small to matter become 0, as their products would be slow denormals.
+        scores[i] = exp(scores[i] - top) if scores[i] - top > np.float32(-60) else np.float32(0)
+    total = _sum(scores)
+    weights[:oldest] = 0
+    weights[end:] = 0
+    for at in range(end - 1, base - 1, -1):
+        visible -= bits >> (at - base) & 1
+        weights[at] = weights[visible] if bits >> (at - base) & 1 else np.float32(0)
+    return total
+
+
 @kernel()
 def _attend_tile(
-    x: Any, head: int, group: int, slot: int, size: int, span: Any, first: int, window: int, out: Any
+    x: Any, head: int, group: int, slot: int, size: int, span: Any, first: int, sights: Any, window: int, out: Any
 ) -> None:
     """Up to TILE_ROWS queries that share one KV head. A span's queries are numbered row by row."""
-    count, kind = min(TILE_ROWS, span[ROWS] * group - first), span[KIND]
-    reach = span[POSITION] + (first + count - 1) // group + 1
+    count, kind, reach = min(TILE_ROWS, span[ROWS] * group - first), span[KIND], 0
+    for row in range(span[FIRST_ROW] + first // group, span[FIRST_ROW] + (first + count - 1) // group + 1):
+        reach = max(reach, _reach(sights[row, 0], sights[row, 1]))
     blocks, step_bytes = (reach + BLOCK - 1) // BLOCK, PANEL * STEP_BYTES[kind]
     queries, totals = np.empty((count, size), np.float32), np.empty(count, np.float32)
     weights, mixed = np.empty((count, blocks * BLOCK), np.float32), np.empty((count, BLOCK), np.float32)
@@ -132,17 +170,8 @@ def _attend_tile(
         cache_tile(kind, count, at, stride, q, 4 * size, size, p + 4 * BLOCK * block, p_stride, 2 * stride, pace)
 
     for j in range(count):
-        # Only the row's own reach enters its sums, so other rows cannot change its rounding.
-        visible = span[POSITION] + (first + j) // group + 1
-        oldest = max(0, visible - window)
-        scores = weights[j, oldest:visible]
-        top = _largest(scores)
-        for i in range(len(scores)):
-            # Weights too small to matter become 0, as their products would be slow denormals.
-            scores[i] = exp(scores[i] - top) if scores[i] - top > np.float32(-60) else np.float32(0)
-        totals[j] = _sum(scores)
-        weights[j, :oldest] = 0
-        weights[j, visible:reach] = 0
+        row = span[FIRST_ROW] + (first + j) // group
+        totals[j] = _softmax(weights[j, :reach], sights[row, 0], sights[row, 1], window)
 
     stride = span[CAPACITY] * step_bytes
     for left in range(0, size, BLOCK):
@@ -156,16 +185,21 @@ def _attend_tile(
 
 @kernel(parallel=True)
 def _attend_tiles(
-    x: Any, group: int, slots: Any, head_size: int, spans: Any, tiles: Any, window: int, out: Any
+    x: Any, group: int, slots: Any, head_size: int, spans: Any, tiles: Any, sights: Any, window: int, out: Any
 ) -> None:
     for task in prange(len(tiles)):
         head, span, first = tiles[task, 0], tiles[task, 1], tiles[task, 2]
-        _attend_tile(x, head, group, slots[head], head_size, spans[span], first, window, out)
+        _attend_tile(x, head, group, slots[head], head_size, spans[span], first, sights, window, out)
 
 
 @kernel()
-def attend(x: Any, group: int, slots: Any, head_size: int, spans: Any, window: int) -> Any:
-    """Each row's queries, `group` for each slot, read the last `window` positions up to and including the row's own."""
+def attend(x: Any, group: int, slots: Any, head_size: int, spans: Any, sights: Any, window: int) -> Any:
+    """Each row's queries, `group` for each slot, read the last `window` of the positions in its sight."""
+    if not len(sights):
+        sights = np.zeros((len(x), 2), np.int64)
+        for span in range(len(spans)):
+            for row in range(spans[span, ROWS]):
+                sights[spans[span, FIRST_ROW] + row, 0] = spans[span, POSITION] + row + 1
     tiles, used = np.empty((len(slots) * (len(x) * group // TILE_ROWS + len(spans)), 3), np.int64), 0
     for head in range(len(slots)):
         for span in range(len(spans)):
@@ -173,5 +207,5 @@ def attend(x: Any, group: int, slots: Any, head_size: int, spans: Any, window: i
                 tiles[used, 0], tiles[used, 1], tiles[used, 2] = head, span, first
                 used += 1
     out = np.empty((len(x), len(slots) * group * head_size), np.float32)
-    _attend_tiles(x, group, slots, head_size, spans, tiles[:used], window, out)
+    _attend_tiles(x, group, slots, head_size, spans, tiles[:used], sights, window, out)
     return out

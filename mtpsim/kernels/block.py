@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtpsim.kernels.attention import EVERYTHING, append, attend, rotate
+from mtpsim.kernels.attention import CAUSAL, EVERYTHING, append, attend, rotate
 from mtpsim.kernels.linear import Matrix
 from mtpsim.kernels.rowwise import add_and_norm, norm_heads, swiglu
 
@@ -52,10 +52,12 @@ class Block:
             append(projected, query_size, self.slots, self.head_size, spans)
         return projected
 
-    def finish(self, stream: np.ndarray, queries: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    def finish(
+        self, stream: np.ndarray, queries: np.ndarray, spans: np.ndarray, sights: np.ndarray = CAUSAL
+    ) -> np.ndarray:
         """Add attention and the feed-forward layer to `stream`, in place. Returns it under `next_norm`."""
         group = self.attention_out.k // (self.head_size * len(self.slots))
-        mixed = attend(queries, group, self.slots, self.head_size, spans, self.window)
+        mixed = attend(queries, group, self.slots, self.head_size, spans, sights, self.window)
         normed = add_and_norm(stream, self.attention_out(mixed), self.ffn_norm, self.eps)
         update = self.ffn_out(swiglu(self.ffn_in(normed), self.ffn_out.k))
         result: np.ndarray = add_and_norm(stream, update, self.next_norm, self.eps)

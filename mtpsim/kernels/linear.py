@@ -7,9 +7,9 @@ import torch
 from numba import prange
 
 from mtpsim.kernels.cpu import BLOCK, LANES, ONE_SWEEP_ROWS, PANEL, TILE_ROWS, kernel, padded
-from mtpsim.kernels.rounded import ROWS_IN_CACHE, multiply_rounded, rounded
+from mtpsim.kernels.rounded import ROWS_IN_CACHE, Rounded, rounded_product, rounded_weights
 from mtpsim.kernels.scalars import floats_at
-from mtpsim.kernels.tile import BF16, FP16, FP32, INT8, INT16, STEP_BYTES, lone_weight_tile, weight_tile
+from mtpsim.kernels.tile import BF16, FP16, FP32, INT8, STEP_BYTES, lone_weight_tile, weight_tile
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 PREFETCH_BYTES = 128 * LANES
@@ -71,22 +71,16 @@ class Matrix:
             row_scales[:n] = scales.numpy()
         return cls(kind, panels, row_scales, n, k)
 
-    @classmethod
-    def rounded(cls, weight: torch.Tensor) -> "Matrix":
-        """Pack `weight` for the faster, inexact product of rounded.py."""
-        n, k = weight.shape
-        return cls(INT16, *rounded(weight.float().numpy(), PANEL, padded(n) // PANEL), n, k)
-
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """x[m, k] @ W.T as [m, padded n]; the columns past n are 0."""
         if x.shape[1] != self.k:  # the kernels check no bounds
             raise ValueError(f"expected rows of {self.k} values, got shape {x.shape}")
         y = np.empty((len(x), padded(self.n)), np.float32)
-        if self.kind == INT16:
-            multiply_rounded(*self._addresses, *rounded(x, TILE_ROWS, -(-len(x) // TILE_ROWS)), y)
-        else:
-            _multiply(self.kind, *self._addresses, np.ascontiguousarray(x, np.float32), y)
+        self._product(x, y)
         return y
+
+    def _product(self, x: np.ndarray, y: np.ndarray) -> None:
+        _multiply(self.kind, *self._addresses, np.ascontiguousarray(x, np.float32), y)
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """W[indices] in float32, so that tied embeddings need no second copy."""
@@ -110,3 +104,14 @@ class Matrix:
         panels.view(np.int8).reshape(-1, self.k, PANEL)[panel, :, column] = weight.numpy()
         row_scales[first:n], row_scales[n:] = scales.numpy(), 0
         return Matrix(INT8, panels, row_scales, n, self.k)
+
+
+class RoughMatrix(Matrix):
+    """Packed for the faster, inexact product of rounded.py, and for nothing else."""
+
+    def __init__(self, kind: int, weight: torch.Tensor) -> None:
+        self._weights: Rounded = rounded_weights(kind, weight.float().numpy())
+        super().__init__(kind, self._weights.words, self._weights.scales, *weight.shape)
+
+    def _product(self, x: np.ndarray, y: np.ndarray) -> None:
+        rounded_product(x, self._weights, y)

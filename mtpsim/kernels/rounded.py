@@ -1,20 +1,31 @@
-"""Large products in int16, for corpus generation and training. Decoding never uses them.
+"""Large products in integers, for corpus generation and training. Decoding never uses them.
 
-An x86 core multiplies twice as many int16 as float32 a cycle. Each row of both operands is scaled
+PAIRS: an x86 core multiplies twice as many int16 as float32 a cycle. Each row of both operands is scaled
 to a length of 32,700, so no value leaves int16 and, by Cauchy-Schwarz, no sum leaves int32. A row of
 a thousand values keeps about 11 bits of each, where bf16 keeps 8.
+
+QUADS: with VNNI it multiplies four times as many int8. A product is then off by about 1% (see hadamard.py).
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
 
 from mtpsim.kernels.cpu import BLOCK, PANEL, TILE_ROWS, kernel
+from mtpsim.kernels.hadamard import round_to_bytes
 from mtpsim.kernels.scalars import floats_at
-from mtpsim.kernels.tile import INT16, rounded_tile
+from mtpsim.kernels.tile import PAIR_PRODUCTS, PAIRS, QUAD_PRODUCTS, QUADS, rounded_tile
 
 ROWS_IN_CACHE = 16 * TILE_ROWS
+FASTEST = QUADS if QUAD_PRODUCTS else PAIRS if PAIR_PRODUCTS else None
+
+
+class Rounded(NamedTuple):
+    kind: int
+    words: np.ndarray  # [groups of rows, steps along k, rows in a group]
+    scales: np.ndarray  # of each row
+    sums: np.ndarray  # of each row's values, to take out the 128 that is added to QUADS weights; else zeros
 
 
 @kernel(fastmath=True)
@@ -58,7 +69,7 @@ def _round_group(source: int, row_stride: int, k_stride: int, rows: int, k: int,
 
 
 @kernel(parallel=True)
-def round_rows(source: int, row_stride: int, k_stride: int, rows: int, k: int, group: int, groups: int) -> Any:
+def _round_to_pairs(source: int, row_stride: int, k_stride: int, rows: int, k: int, group: int, groups: int) -> Any:
     """x[rows, k] as int16 pairs [groups, steps, group], and the scale of each row [groups, group]."""
     pairs, scales = np.empty((groups, (k + 1) // 2, group), np.int32), np.empty((groups, group), np.float32)
     for index in prange(groups):
@@ -69,40 +80,48 @@ def round_rows(source: int, row_stride: int, k_stride: int, rows: int, k: int, g
 
 
 @kernel()
-def _block_times_rows(w: int, w_scales: int, block: int, top: int, pairs: Any, scales: Any, y: Any) -> None:
-    steps, first = pairs.shape[1], block * BLOCK
+def _block_times_rows(x: Any, w: Any, block: int, top: int, y: Any) -> None:
+    steps, first = x.words.shape[1], block * BLOCK
     panel_bytes, columns = steps * PANEL * 4, min(BLOCK, y.shape[1] - first)
-    sums, column_scales = np.empty((TILE_ROWS, BLOCK), np.float32), floats_at(w_scales + 4 * first)
-    tiles = min(ROWS_IN_CACHE // TILE_ROWS, len(pairs) - top)
+    sums, column_scales, at = np.empty((TILE_ROWS, BLOCK), np.float32), w.scales[first:], w.words[2 * block].ctypes.data
+    tiles = min(ROWS_IN_CACHE // TILE_ROWS, len(x.words) - top)
     for tile in range(tiles):
         # Between them the tiles fetch the next block, so that memory is read while the core computes.
         ahead, pace = 2 * panel_bytes + tile * panel_bytes // tiles, 16 * PANEL * 4 // tiles
-        x, at = pairs[top + tile].ctypes.data, w + 2 * block * panel_bytes
-        rounded_tile(INT16, TILE_ROWS, at, panel_bytes, x, 0, steps, sums.ctypes.data, 4 * BLOCK, ahead, pace)
-        for row in range(min(TILE_ROWS, len(y) - (top + tile) * TILE_ROWS)):
-            out = floats_at(y.ctypes.data + y.strides[0] * ((top + tile) * TILE_ROWS + row) + 4 * first)
-            scale = scales[top + tile, row]
+        rows, above = x.words[top + tile].ctypes.data, (top + tile) * TILE_ROWS
+        rounded_tile(x.kind, TILE_ROWS, at, panel_bytes, rows, 0, steps, sums.ctypes.data, 4 * BLOCK, ahead, pace)
+        for row in range(min(TILE_ROWS, len(y) - above)):
+            out = floats_at(y.ctypes.data + y.strides[0] * (above + row) + 4 * first)
+            scale, added = x.scales[above + row], np.float32(128) * x.sums[above + row]
             for column in range(columns):
-                out[column] = sums[row, column] * scale * column_scales[column]
+                out[column] = (sums[row, column] - added) * scale * column_scales[column]
 
 
 @kernel(parallel=True)
-def multiply_rounded(w: int, w_scales: int, pairs: Any, scales: Any, y: Any) -> None:
-    """y = x @ w.T, from x in groups of TILE_ROWS and w in groups of PANEL."""
-    for top in range(0, len(pairs), ROWS_IN_CACHE // TILE_ROWS):
+def _multiply(x_parts: Any, w_parts: Any, y: Any) -> None:
+    kind, x_words, x_scales, x_sums = x_parts
+    _, w_words, w_scales, w_sums = w_parts
+    for top in range(0, len(x_words), ROWS_IN_CACHE // TILE_ROWS):
         for block in prange((y.shape[1] + BLOCK - 1) // BLOCK):
-            _block_times_rows(w, w_scales, np.int64(block), top, pairs, scales, y)
+            x, w = Rounded(kind, x_words, x_scales, x_sums), Rounded(kind, w_words, w_scales, w_sums)
+            _block_times_rows(x, w, np.int64(block), top, y)
 
 
-def rounded(x: np.ndarray, group: int, groups: int) -> tuple[np.ndarray, np.ndarray]:
-    """`round_rows` for any float32 matrix; a transposed view is read in place."""
+def _rounded(kind: int, x: np.ndarray, group: int, groups: int) -> Rounded:
+    """A transposed view is read in place."""
     if 4 not in x.strides:
         x = np.ascontiguousarray(x)
-    pairs, scales = round_rows(x.ctypes.data, x.strides[0] // 4, x.strides[1] // 4, *x.shape, group, groups)
-    return pairs, scales
+    layout = x.ctypes.data, x.strides[0] // 4, x.strides[1] // 4, *x.shape, group, groups
+    if kind == QUADS:
+        return Rounded(kind, *round_to_bytes(*layout, group == PANEL))
+    words, scales = _round_to_pairs(*layout)
+    return Rounded(kind, words, scales.ravel(), np.zeros(scales.size, np.float32))
 
 
-def rounded_product(x: np.ndarray, w: np.ndarray, y: np.ndarray) -> None:
+def rounded_weights(kind: int, w: np.ndarray) -> Rounded:
+    return _rounded(kind, w, PANEL, 2 * -(-len(w) // BLOCK))
+
+
+def rounded_product(x: np.ndarray, w: Rounded, y: np.ndarray) -> None:
     """y[m, n] = x[m, k] @ w[n, k].T"""
-    w_pairs, w_scales = rounded(w, PANEL, 2 * -(-len(w) // BLOCK))
-    multiply_rounded(w_pairs.ctypes.data, w_scales.ctypes.data, *rounded(x, TILE_ROWS, -(-len(x) // TILE_ROWS)), y)
+    _multiply(tuple(_rounded(w.kind, x, TILE_ROWS, -(-len(x) // TILE_ROWS))), tuple(w), y)

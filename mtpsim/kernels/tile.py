@@ -12,18 +12,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mtpsim.kernels.cpu import INSTRUCTION_SET, LANES, ONE_SWEEP_ROWS, PANEL, TILE_ROWS
+from mtpsim.kernels.cpu import FEATURES, INSTRUCTION_SET, LANES, ONE_SWEEP_ROWS, PANEL, TILE_ROWS
 
-# How weights are held. INT16 is for training only: its x is rounded to int16 too (see rounded.py).
-FP32, BF16, FP16, INT8, INT16 = range(5)
-# The bytes of one column for one step along k. An INT16 step is a pair of values.
-STEP_BYTES = (4, 2, 2, 1, 4)
+# How weights are held. PAIRS (of int16) and QUADS (of int8) are for training only: x is rounded too (see rounded.py).
+FP32, BF16, FP16, INT8, PAIRS, QUADS = range(6)
+ROUNDED = PAIRS, QUADS
+STEP_BYTES = (4, 2, 2, 1, 4, 4)  # of one column, for one step along k
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS, WORDS, SHORTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES), ir.VectorType(I16, PANEL)
 PAIR_PRODUCTS = {("AVX2", 8): "llvm.x86.avx2.pmadd.wd", ("AVX-512", 16): "llvm.x86.avx512.pmaddw.d.512"}.get(
     (str(INSTRUCTION_SET), LANES)
 )
+QUAD_PRODUCTS = "llvm.x86.avx512.vpdpbusd.512" if "avx512vnni" in FEATURES and LANES == 16 else None
 
 
 class _Operands(NamedTuple):
@@ -45,34 +46,44 @@ def _call(b: Any, name: str, result: Any, *args: Any) -> Any:
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), args)
 
 
-def _pointer(b: Any, kind: Any, base: Any, offset: Any) -> Any:
+def pointer_to(b: Any, kind: Any, base: Any, offset: Any) -> Any:
     return b.bitcast(b.gep(b.inttoptr(base, I8.as_pointer()), [offset]), kind.as_pointer())
 
 
-def _load(b: Any, kind: Any, base: Any, offset: Any) -> Any:
-    return b.load(_pointer(b, kind, base, offset), align=1)
+def load_at(b: Any, kind: Any, base: Any, offset: Any) -> Any:
+    return b.load(pointer_to(b, kind, base, offset), align=1)
 
 
 def _panel_step(b: Any, kind: int, panel: Any, step: Any) -> list[Any]:
     """One step of one panel, as two vectors."""
     at = b.mul(step, I64(PANEL * STEP_BYTES[kind]))
     if kind == BF16:  # a word holds columns i and i + LANES, and a bf16 is the top half of a float
-        words = _load(b, WORDS, panel, at)
+        words = load_at(b, WORDS, panel, at)
         halves = b.shl(words, WORDS([16] * LANES)), b.and_(words, WORDS([-65536] * LANES))
         return [b.bitcast(half, FLOATS) for half in halves]
     stored, widen = {
         FP32: (FLOATS, b.bitcast),
         FP16: (ir.VectorType(ir.HalfType(), LANES), b.fpext),
         INT8: (ir.VectorType(I8, LANES), b.sitofp),
-        INT16: (SHORTS, lambda pairs, _: pairs),
+        PAIRS: (SHORTS, lambda pairs, _: pairs),
+        QUADS: (WORDS, lambda quads, _: quads),
     }[kind]
-    return [widen(_load(b, stored, panel, b.add(at, I64(half * LANES * STEP_BYTES[kind]))), FLOATS) for half in (0, 1)]
+    return [
+        widen(load_at(b, stored, panel, b.add(at, I64(half * LANES * STEP_BYTES[kind]))), FLOATS) for half in (0, 1)
+    ]
 
 
 def _multiply_add(b: Any, kind: int, word: Any, weights: Any, total: Any) -> Any:
     spread = b.shuffle_vector(b.insert_element(WORDS(None), word, I32(0)), WORDS(None), WORDS([0] * LANES))
-    if kind != INT16:
+    if kind not in ROUNDED:
         return _call(b, f"llvm.fma.v{LANES}f32", FLOATS, b.bitcast(spread, FLOATS), weights, total)
+    if kind == QUADS:  # the weights are unsigned, and x is signed
+        if QUAD_PRODUCTS:
+            return _call(b, QUAD_PRODUCTS, WORDS, total, weights, spread)
+        top = WORDS([24] * LANES)
+        for shift in (WORDS([bits] * LANES) for bits in (0, 8, 16, 24)):
+            total = b.add(total, b.mul(b.lshr(b.shl(weights, shift), top), b.ashr(b.shl(spread, shift), top)))
+        return total
     pairs = b.bitcast(spread, SHORTS)
     if PAIR_PRODUCTS:
         return b.add(total, _call(b, PAIR_PRODUCTS, WORDS, pairs, weights))
@@ -84,7 +95,7 @@ def _multiply_add(b: Any, kind: int, word: Any, weights: Any, total: Any) -> Any
 
 def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: _Operands, two_streams: bool = False) -> None:
     """One loop along k that computes `rows` rows of the given panels."""
-    zero = WORDS([0] * LANES) if kind == INT16 else FLOATS([0.0] * LANES)
+    zero = WORDS([0] * LANES) if kind in ROUNDED else FLOATS([0.0] * LANES)
     sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2 * len(panels))] for _ in range(rows)]
     starts = [o.w, b.add(o.w, o.panel_stride)]
     with cgutils.for_range(b, o.steps) as loop:
@@ -94,21 +105,21 @@ def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: _Operands, two_st
             fetched, progress = [starts[panel] for panel in panels], b.lshr(b.mul(loop.index, o.pace), I64(4))
         for start in fetched:
             for line in range(0, PANEL * STEP_BYTES[kind], 64):
-                address = _pointer(b, I8, b.add(start, o.ahead), b.add(progress, I64(line)))
+                address = pointer_to(b, I8, b.add(start, o.ahead), b.add(progress, I64(line)))
                 _call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
         weights = [vector for panel in panels for vector in _panel_step(b, kind, starts[panel], loop.index)]
         for row in range(rows):
-            if kind == INT16:  # the rows of a tile are interleaved
-                word = _load(b, I32, o.x, b.add(b.mul(loop.index, I64(4 * TILE_ROWS)), I64(4 * row)))
+            if kind in ROUNDED:  # the rows of a tile are interleaved
+                word = load_at(b, I32, o.x, b.add(b.mul(loop.index, I64(4 * TILE_ROWS)), I64(4 * row)))
             else:
-                word = _load(b, I32, b.add(o.x, b.mul(o.x_stride, I64(row))), b.mul(loop.index, I64(4)))
+                word = load_at(b, I32, b.add(o.x, b.mul(o.x_stride, I64(row))), b.mul(loop.index, I64(4)))
             for weight, total in zip(weights, sums[row], strict=True):
                 b.store(_multiply_add(b, kind, word, weight, b.load(total)), total)
     for row in range(rows):
         for vector, total in enumerate(sums[row], start=2 * panels[0]):
-            result = b.sitofp(b.load(total), FLOATS) if kind == INT16 else b.load(total)
+            result = b.sitofp(b.load(total), FLOATS) if kind in ROUNDED else b.load(total)
             at = b.add(b.mul(o.y_stride, I64(row)), I64(4 * LANES * vector))
-            b.store(result, _pointer(b, FLOATS, o.y, at), align=1)
+            b.store(result, pointer_to(b, FLOATS, o.y, at), align=1)
 
 
 def _tiles_for(*kinds: int, two_streams: bool = False) -> Any:
@@ -118,7 +129,7 @@ def _tiles_for(*kinds: int, two_streams: bool = False) -> Any:
         done = b.append_basic_block()
         cases = b.switch(b.add(b.mul(args[0], I64(8)), args[1]), done)
         for kind in kinds:
-            for rows in [TILE_ROWS] if kind == INT16 else range(1, TILE_ROWS + 1):
+            for rows in [TILE_ROWS] if kind in ROUNDED else range(1, TILE_ROWS + 1):
                 b.position_at_end(b.append_basic_block())
                 cases.add_case(I64(8 * kind + rows), b.block)
                 for panels in [[0, 1]] if rows <= ONE_SWEEP_ROWS else [[0], [1]]:
@@ -136,4 +147,4 @@ weight_tile = _tiles_for(FP32, BF16, FP16, INT8)
 # For a product of one tile, which waits on memory: two streams are served faster than one.
 lone_weight_tile = _tiles_for(FP32, BF16, FP16, INT8, two_streams=True)
 cache_tile = _tiles_for(FP32, FP16)
-rounded_tile = _tiles_for(INT16)
+rounded_tile = _tiles_for(*ROUNDED)

@@ -1,15 +1,17 @@
 """One recorded answer, and the drafts that live decoding would have made on its way to it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mtpsim.decoding.loop import capacity_for
 from mtpsim.decoding.sampling import chance_for, distribution, draw
 from mtpsim.settings import Settings
-from mtpsim.targets.base import Cache
+from mtpsim.targets.base import EVERY_HEAD, Cache, KVHead
 from mtpsim.targets.model import Model
 
 SCORED_AT_ONCE, SCORED_KEPT = 48, 4  # positions, and blocks of them
@@ -23,7 +25,7 @@ class Question:
 
 
 class Answer:
-    """`tensors` holds the target's states, and some layers of its cache, at every position but the last."""
+    """`tensors` holds the target's states, and some parts of its cache, at every position but the last."""
 
     def __init__(
         self,
@@ -37,7 +39,7 @@ class Answer:
         self.question, self.prompt, self.settings = question, question.prompt, question.settings
         self.tokens, self.confidence, self.stop, self.tensors = tokens, confidence, stop, tensors
         self.text, self.capacity = self.prompt + tokens, capacity_for(target, self.prompt, self.settings.max_new_tokens)
-        self.grown = False  # whether `tensors` has gained a layer
+        self.grown = False  # whether `tensors` has gained a part
         self._target = target
         self._target_probs: dict[int, list[np.ndarray]] = {}
 
@@ -45,14 +47,22 @@ class Answer:
     def states(self) -> Tensor:
         return self.tensors["states"].to(self._target.device)
 
-    def part(self, name: str, layer: int) -> Tensor | None:
-        """A layer's keys, values or chosen positions. A layer that was not kept costs one pass."""
+    def part(self, name: str, layer: int, head: int | None = None) -> Tensor | None:
+        """A KV head's keys or values, or a layer's chosen positions or stream. What was not kept costs one pass."""
         layer %= self._target.checkpoint.config.num_hidden_layers
-        if f"keys.{layer}" not in self.tensors:
-            self.tensors |= layer_tensors(self._whole_cache, layer)
+        key = f"{name}.{layer}" if head is None else f"{name}.{layer}.{head}"
+        if name == "chosen" and not any(kept.startswith(f"keys.{layer}.") for kept in self.tensors):
+            self.part("keys", layer, 0)  # a layer's choice is kept with any of its heads
+        elif name != "chosen" and key not in self.tensors:
+            heads, streams = ([], [layer]) if head is None else ([(layer, head)], [])
+            self.tensors |= kept_tensors(self._whole_cache, heads, streams)
             self.grown = True
-        tensor = self.tensors.get(f"{name}.{layer}")
+        tensor = self.tensors.get(key)
         return None if tensor is None else tensor.to(self._target.device)
+
+    @property
+    def kv_heads(self) -> range:
+        return range(self._target.checkpoint.kv_shape[0])
 
     @cached_property
     def _whole_cache(self) -> Cache:
@@ -113,19 +123,31 @@ class RecordedCache:
     def truncate(self, length: int) -> None:
         raise ValueError("a drafter may only read the target's cache")
 
-    def read(self, layer: int) -> tuple[Tensor, Tensor]:
-        keys, values = self.answer.part("keys", layer), self.answer.part("values", layer)
-        assert keys is not None
-        assert values is not None
-        return keys[:, : self.length], values[:, : self.length]
+    def read(self, layer: int, heads: slice = EVERY_HEAD) -> tuple[Tensor, Tensor]:
+        keys, values = (
+            torch.stack([self._part(name, layer, head) for head in self.answer.kv_heads[heads]])
+            for name in ("keys", "values")
+        )
+        return keys, values
 
     def chosen(self, layer: int) -> Tensor | None:
         chosen = self.answer.part("chosen", layer)
         return None if chosen is None else chosen[: self.length]
 
+    def stream(self, layer: int) -> Tensor:
+        return self._part("stream", layer)
 
-def layer_tensors(cache: Cache, index: int) -> dict[str, Tensor]:
+    def _part(self, name: str, layer: int, head: int | None = None) -> Tensor:
+        part = self.answer.part(name, layer, head)
+        assert part is not None
+        return part[: self.length]
+
+
+def kept_tensors(cache: Cache, heads: Iterable[KVHead], streams: Iterable[int]) -> dict[str, Tensor]:
     """Copies, since layers may share a tensor, and a file cannot."""
-    (keys, values), chosen = cache.read(index), cache.chosen(index)
-    parts = {"keys": keys, "values": values, "chosen": chosen}
-    return {f"{name}.{index}": tensor.clone() for name, tensor in parts.items() if tensor is not None}
+    parts: dict[str, Tensor | None] = {f"stream.{layer}": cache.stream(layer) for layer in streams}
+    for layer, head in heads:
+        keys, values = cache.read(layer, slice(head, head + 1))
+        parts |= {f"keys.{layer}.{head}": keys[0], f"values.{layer}.{head}": values[0]}
+        parts[f"chosen.{layer}"] = cache.chosen(layer)
+    return {name: tensor.clone() for name, tensor in parts.items() if tensor is not None}

@@ -15,7 +15,7 @@ from mtpsim.heads.unroll import Recorded, Unrolling
 from mtpsim.replay.answer import Answer, RecordedCache
 from mtpsim.replay.stepwise import stepwise
 from mtpsim.replay.walk import Propose
-from mtpsim.targets.base import Cache, read_layers
+from mtpsim.targets.base import Cache, read_heads, read_streams
 from mtpsim.targets.model import Model
 
 ROUNDS_AT_ONCE = 128  # bounds the memory of logits and attention masks
@@ -58,10 +58,10 @@ class _HeadChains:
             sizes.append(len(known))
         vocabulary, rare = np.array(list(known)), list(known)[len(self._common) :]
         rare_rows = self._output_rows(rare) if rare else self._common_rows[:0]
-        cached = (
-            (None, None, None) if design.own_cache else read_layers(RecordedCache(answer, len(text) - 1), design.layers)
-        )
-        recorded = Recorded([len(text) - 1], self._runner.embed(text[:-1]), answer.states, *cached)
+        cache = RecordedCache(answer, len(text) - 1)
+        cached = (None, None, None) if design.own_cache else read_heads(cache, design.reads)
+        streams = read_streams(cache, design.inputs)
+        recorded = Recorded([len(text) - 1], self._runner.embed(text[:-1]), answer.states, *cached, streams)
 
         chains: dict[int, list[int]] = {length: [] for length in range(len(answer.prompt) + 1, len(text))}
         for first in range(len(answer.prompt) + 1, len(text), ROUNDS_AT_ONCE):

@@ -21,23 +21,24 @@ from mtpsim.files import (
 )
 from mtpsim.heads import store
 from mtpsim.replay.answer import Answer, Question
+from mtpsim.settings import HEAD_KINDS
 from mtpsim.targets.model import Model
 
-FORMAT = 1
-
-
-def layers_to_keep(target: Model, drafters: Sequence[Drafter]) -> list[int]:
-    """Those that the heads read. The shipped one's too, since it is the likeliest to be added later."""
-    layers = {layer for one in drafters if isinstance(one, HeadDrafter) for layer in one.stored.design.layers}
-    shipped = read_versioned(store.SHIPPED / "mtp" / store.RECORD, store.FORMAT)
-    if shipped["target"]["fingerprint"] == target.checkpoint.fingerprint:
-        layers.update(shipped["design"]["layers"])
-    return sorted(layers)
+FORMAT = 2
 
 
 class Record:
-    def __init__(self, target: Model, layers: Sequence[int]) -> None:
-        self.target, self.layers = target, layers
+    """It keeps what the drafters' heads read, and what the shipped ones do, which are the likeliest to be added."""
+
+    def __init__(self, target: Model, drafters: Sequence[Drafter]) -> None:
+        designs = [one.stored.design for one in drafters if isinstance(one, HeadDrafter)]
+        for kind in HEAD_KINDS:
+            shipped = read_versioned(store.SHIPPED / kind / store.RECORD, store.FORMAT)
+            if shipped["target"]["fingerprint"] == target.checkpoint.fingerprint:
+                designs.append(store.design_in(shipped))
+        self.target, self.heads = target, sorted({head for design in designs for head in design.reads})
+        self.streams = sorted({layer for design in designs for layer in design.inputs})
+        target.taps.update(self.streams)
         self._folder = cache_folder() / "records"
 
     def path(self, question: Question) -> Path:
@@ -60,7 +61,7 @@ class Record:
     def check_disk(self, questions: Iterable[Question]) -> None:
         positions = sum(capacity_for(self.target, one.prompt, one.settings.max_new_tokens) for one in questions)
         require_writable(self._folder, ELSEWHERE)
-        needed = 4 * positions * self.target.checkpoint.values_kept(len(self.layers))
+        needed = 4 * positions * self.target.checkpoint.values_kept(len(self.heads), len(self.streams))
         require_space(self._folder, needed, f"lower --limit or --max-new-tokens, or {ELSEWHERE}")
 
     def save(self, answer: Answer) -> None:

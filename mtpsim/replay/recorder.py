@@ -11,7 +11,7 @@ from mtpsim.decoding.loop import capacity_for, stop_reason
 from mtpsim.decoding.sampling import Sampler, chance_for, confidence
 from mtpsim.errors import notice
 from mtpsim.progress import progress_bar
-from mtpsim.replay.answer import Answer, Question, layer_tensors
+from mtpsim.replay.answer import Answer, Question, kept_tensors
 from mtpsim.replay.record import Record
 from mtpsim.targets.base import Cache, Pass
 
@@ -41,7 +41,7 @@ def record_missing(record: Record, by_prompt: Sequence[Sequence[Question]], prog
             notice("The target's answers are already on record, so nothing is generated.")
         return
     record.check_disk(question for questions in waiting for question in questions)
-    position_bytes = 4 * target.checkpoint.values_kept(target.checkpoint.config.num_hidden_layers)
+    position_bytes = 4 * target.checkpoint.values_kept()
 
     active: list[_Active] = []
     with progress_bar("Recording", len(by_prompt), "prompts", progress, done=len(by_prompt) - len(waiting)) as bar:
@@ -80,7 +80,5 @@ def _answer(record: Record, questions: list[Question]) -> Generator[Step, Pass, 
             if stop := stop_reason(target, prompt, tokens, limit):
                 break
             latest = yield tokens[-1:], cache
-        tensors = {"states": torch.cat(states)}
-        for layer in record.layers:
-            tensors |= layer_tensors(cache, layer)
+        tensors = {"states": torch.cat(states), **kept_tensors(cache, record.heads, record.streams)}
         record.save(Answer(target, question, tokens, confidences, stop, tensors))

@@ -5,6 +5,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch.nn.functional import rms_norm
+
+EVERY_HEAD = slice(None)
+KVHead = tuple[int, int]  # a layer, and one of its KV heads
 
 
 class Cache(Protocol):
@@ -16,7 +20,7 @@ class Cache(Protocol):
     def truncate(self, length: int) -> None:
         """Forget every position from `length` on."""
 
-    def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def read(self, layer: int, heads: slice = EVERY_HEAD) -> tuple[torch.Tensor, torch.Tensor]:
         """A layer's keys (already rotated) and values, each [KV heads, length, head size].
 
         With latent attention, both are the one compressed vector and its rotary key.
@@ -28,19 +32,31 @@ class Cache(Protocol):
         Where fewer than k were there to choose, the rest lie outside 0..position.
         """
 
+    def stream(self, layer: int) -> torch.Tensor:
+        """The residual stream that entered a layer, [length, width]. Only the layers in `Model.taps` are kept."""
 
-class Layers(NamedTuple):
-    """Some layers of a cache, side by side."""
 
-    keys: torch.Tensor  # [length, the layers' KV heads, head size]
+class Heads(NamedTuple):
+    """Some KV heads of a cache, side by side."""
+
+    keys: torch.Tensor  # [length, KV heads, head size]
     values: torch.Tensor
-    chosen: torch.Tensor | None  # [length, layers, top k]
+    chosen: torch.Tensor | None  # [length, KV heads, top k]
 
 
-def read_layers(cache: Cache, layers: Sequence[int]) -> Layers:
-    keys, values = (torch.cat(part).transpose(0, 1) for part in zip(*map(cache.read, layers), strict=True))
-    chosen = [own for own in map(cache.chosen, layers) if own is not None]
-    return Layers(keys, values, torch.stack(chosen, 1) if chosen else None)
+def read_heads(cache: Cache, heads: Sequence[KVHead]) -> Heads:
+    pairs = [cache.read(layer, slice(head, head + 1)) for layer, head in heads]
+    keys, values = (torch.cat(part).transpose(0, 1) for part in zip(*pairs, strict=True))
+    chosen = [own for layer, _ in heads if (own := cache.chosen(layer)) is not None]
+    return Heads(keys, values, torch.stack(chosen, 1) if chosen else None)
+
+
+def read_streams(cache: Cache, layers: Sequence[int], first: int = 0) -> torch.Tensor | None:
+    """[positions from `first`, layers, width], each at unit size."""
+    if not layers:
+        return None
+    streams = torch.stack([cache.stream(layer)[first:] for layer in layers], 1)
+    return rms_norm(streams, streams.shape[-1:], eps=1e-12)
 
 
 class Pass(NamedTuple):

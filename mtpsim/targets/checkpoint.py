@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -102,10 +101,14 @@ class Checkpoint:
         kv_heads = 1 if one_key else getattr(config, "num_key_value_heads", None) or heads
         return kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
 
-    def values_kept(self, layers: int) -> int:
-        """The numbers in one position's final state, and in its keys, values and indices of `layers` layers."""
-        each = 2 * math.prod(self.kv_shape) + 2 * (getattr(self.config, "index_topk", None) or 0)
-        return int(self.config.hidden_size + layers * each)
+    def values_kept(self, kv_heads: int | None = None, streams: int = 0) -> int:
+        """The numbers that one position has in its final state, in `streams` other states, and in some KV heads.
+
+        None stands for every KV head of every layer.
+        """
+        kv_heads = self.kv_shape[0] * self.config.num_hidden_layers if kv_heads is None else kv_heads
+        each = 2 * self.kv_shape[1] + 2 * (getattr(self.config, "index_topk", None) or 0)
+        return int((1 + streams) * self.config.hidden_size + kv_heads * each)
 
     def tensor(self, key: str) -> torch.Tensor:
         # The file is mapped afresh each time, so that its pages leave memory with the tensor.

@@ -1,5 +1,6 @@
 """A model, with the choice of its runner. Nothing is downloaded or loaded until it is needed."""
 
+from collections.abc import Collection
 from functools import cached_property
 from time import perf_counter
 
@@ -34,6 +35,7 @@ class Model:
         if device == "auto":
             device = "cuda" if runner != "tuned" and torch.cuda.is_available() else "cpu"
         self.name, self.device, self.runner_choice = str(name), _usable(device), runner
+        self.taps: set[int] = set()  # the layers whose incoming residual streams every new cache keeps
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -73,16 +75,17 @@ class Model:
             torch.accelerator.synchronize(self.device)
         return perf_counter()
 
-    def load_runner(self, rough: bool = False) -> Runner:
+    def load_runner(self, rough: bool = False, taps: Collection[int] | None = None) -> Runner:
         """A runner of its own. A `rough` one may round more coarsely, to be faster on large batches."""
+        taps = self.taps if taps is None else taps
         with blaming(self.name, "weights"):
             if self.is_tuned:
                 from mtpsim.targets.tuned import TunedRunner
 
-                return TunedRunner(self.checkpoint, rough)
+                return TunedRunner(self.checkpoint, taps, rough)
             from mtpsim.targets.reference import TransformersRunner
 
-            return TransformersRunner(self.checkpoint, self.device)
+            return TransformersRunner(self.checkpoint, self.device, taps)
 
 
 def as_model(model: str | Model) -> Model:

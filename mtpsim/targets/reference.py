@@ -1,7 +1,7 @@
 """The transformers runner: the tuned runner's oracle, and the way to other layouts and devices."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -45,8 +45,8 @@ def load_module(checkpoint: Checkpoint, **options: Any) -> Any:
 
 
 class TransformersRunner:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.device, self.module = device, load_module(checkpoint).to(device)
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, taps: Collection[int] = ()) -> None:
+        self.device, self.module, self._taps = device, load_module(checkpoint).to(device), taps
         arguments = inspect.signature(self.module.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"  # transformers is renaming it
         self._can_pad = "position_ids" in arguments and layer_types(checkpoint) <= PADDABLE
@@ -89,7 +89,7 @@ class TransformersRunner:
         return False
 
     def new_cache(self, capacity: int) -> TransformersCache:
-        return TransformersCache(self._checkpoint)
+        return TransformersCache(self._checkpoint, self._taps)
 
     @torch.no_grad()
     def forward(self, tokens: Sequence[int], cache: Cache, scored: int) -> Pass:
@@ -103,6 +103,7 @@ class TransformersRunner:
         )
         for layer, chosen in self._latest_indices.items():
             cache.indices[layer] = torch.cat([cache.indices.get(layer, chosen[:0]), chosen])
+        cache.add_streams(result.hidden_states, 0)
         logits = result.logits[0]
         return Pass(result.hidden_states[-1][0], logits.cpu().numpy()[len(logits) - scored :])
 
@@ -129,6 +130,8 @@ class TransformersRunner:
             use_cache=True,
             output_hidden_states=True,
         )
+        for row, (_, cache) in enumerate(batch):
+            cache.add_streams(result.hidden_states, row)
         return list(map(Pass, result.hidden_states[-1], result.logits.cpu().numpy()))
 
     @torch.no_grad()

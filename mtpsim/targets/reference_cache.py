@@ -1,12 +1,12 @@
 """transformers' caches: one sequence's, which can roll back, and several joined for a step."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from transformers import DynamicCache, DynamicLayer
 
-from mtpsim.targets.base import check_truncation
+from mtpsim.targets.base import EVERY_HEAD, check_truncation
 from mtpsim.targets.checkpoint import Checkpoint
 
 INDEXED = "indexed_attention"
@@ -18,11 +18,12 @@ def layer_types(checkpoint: Checkpoint) -> set[str]:
 
 
 class TransformersCache:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, taps: Collection[int]) -> None:
         self._is_latent, is_sparse = checkpoint.is_latent, INDEXED in layer_types(checkpoint)
         # Without a config every layer keeps every position, so even a sliding window can roll back.
         self.inner: Any = DynamicCache(config=checkpoint.config if is_sparse else None)
         self.indices: dict[int, torch.Tensor] = {}  # by the layer whose indexer chose them
+        self._streams: dict[int, list[torch.Tensor]] = {layer: [] for layer in taps}
 
     @property
     def length(self) -> int:
@@ -33,9 +34,10 @@ class TransformersCache:
         if length < self.length:
             self.inner.crop(length - self.length)
             self.indices = {layer: own[:length] for layer, own in self.indices.items()}
+            self._streams = {layer: [self.stream(layer)[:length]] for layer in self._streams}
 
-    def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
-        keys, values = self.inner.layers[layer].keys[0], self.inner.layers[layer].values[0]
+    def read(self, layer: int, heads: slice = EVERY_HEAD) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = self.inner.layers[layer].keys[0, heads], self.inner.layers[layer].values[0, heads]
         if not self._is_latent:
             return keys, values
         # These are the compressed vector and the rotary key. Rotated pairs go half a head apart, as in other models.
@@ -47,6 +49,14 @@ class TransformersCache:
         """A layer with no indexer uses the last one's choice."""
         layer %= len(self.inner.layers)
         return self.indices[max(own for own in self.indices if own <= layer)] if self.indices else None
+
+    def stream(self, layer: int) -> torch.Tensor:
+        self._streams[layer][:] = [torch.cat(self._streams[layer])]
+        return self._streams[layer][0]
+
+    def add_streams(self, hidden_states: Sequence[torch.Tensor], row: int) -> None:
+        for layer, parts in self._streams.items():
+            parts.append(hidden_states[layer][row].clone())
 
 
 class _JoinedLayer(DynamicLayer):

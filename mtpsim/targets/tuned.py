@@ -1,6 +1,7 @@
 """The tuned runner: a Llama-style model on the CPU kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 from mtpsim.kernels.attention import EVERYTHING, PanelCache
 from mtpsim.kernels.block import Block, Rotary
 from mtpsim.kernels.cpu import INSTRUCTION_SET
-from mtpsim.kernels.linear import Matrix
+from mtpsim.kernels.linear import Matrix, RoughMatrix
+from mtpsim.kernels.rounded import FASTEST
 from mtpsim.kernels.rowwise import rms_norm
-from mtpsim.kernels.tile import PAIR_PRODUCTS
-from mtpsim.targets.base import Cache, Pass, check_truncation
+from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, check_truncation
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.rotary import rotary_frequencies
 
@@ -45,37 +46,41 @@ def _window(config: Any, layer: int) -> int:
 
 
 class TunedCache:
-    def __init__(self, panels: PanelCache, kv_heads: int) -> None:
-        self.panels, self.kv_heads, self.length = panels, kv_heads, 0
+    def __init__(self, panels: PanelCache, kv_heads: int, streams: dict[int, np.ndarray]) -> None:
+        self.panels, self.kv_heads, self.streams, self.length = panels, kv_heads, streams, 0
 
     def truncate(self, length: int) -> None:
         check_truncation(self, length)
         self.length = length
 
-    def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
-        keys, values = self.panels.read(slice(layer * self.kv_heads, (layer + 1) * self.kv_heads), self.length)
+    def read(self, layer: int, heads: slice = EVERY_HEAD) -> tuple[torch.Tensor, torch.Tensor]:
+        slots = range(len(self.panels.data))[layer * self.kv_heads :][: self.kv_heads][heads]
+        keys, values = self.panels.read(slice(slots.start, slots.stop, slots.step), self.length)
         return torch.from_numpy(keys), torch.from_numpy(values)
 
     def chosen(self, layer: int) -> None:
         return None
 
+    def stream(self, layer: int) -> torch.Tensor:
+        return torch.from_numpy(self.streams[layer][: self.length])
+
 
 class TunedRunner:
     """Weights stay as stored and sums are float32. A row's result does not depend on the other rows.
 
-    `rough` gives up exactness for speed in large batches (int16 products on x86, a float16 cache).
+    `rough` gives up exactness for speed in large batches (integer products on x86, a float16 cache).
     It is for writing a corpus, never for a measurement.
     """
 
     device = torch.device("cpu")
 
-    def __init__(self, checkpoint: Checkpoint, rough: bool = False) -> None:
-        config, self._rough = checkpoint.config, rough
+    def __init__(self, checkpoint: Checkpoint, taps: Collection[int] = (), rough: bool = False) -> None:
+        config, self._taps, self._rough = checkpoint.config, taps, rough
         (self._kv_heads, self._head_size), self._eps = checkpoint.kv_shape, config.rms_norm_eps
         frequencies, heads = rotary_frequencies(config, self._head_size), config.num_attention_heads
         assert frequencies is not None
         self._rotary = Rotary(frequencies.numpy())
-        pack = Matrix.rounded if rough and PAIR_PRODUCTS else Matrix.exact
+        pack = partial(RoughMatrix, FASTEST) if rough and FASTEST else Matrix.exact
         width, ffn = config.hidden_size, config.intermediate_size
         queries, keys = heads * self._head_size, self._kv_heads * self._head_size
 
@@ -127,7 +132,9 @@ class TunedRunner:
 
     def new_cache(self, capacity: int) -> TunedCache:
         slots = len(self._blocks) * self._kv_heads
-        return TunedCache(PanelCache(slots, self._head_size, capacity, half=self._rough), self._kv_heads)
+        panels = PanelCache(slots, self._head_size, capacity, half=self._rough)
+        streams = {layer: np.empty((panels.capacity, self._embedding.k), np.float32) for layer in self._taps}
+        return TunedCache(panels, self._kv_heads, streams)
 
     def embed(self, tokens: Sequence[int]) -> torch.Tensor:
         return torch.from_numpy(self._embedding.rows(np.asarray(tokens)))
@@ -154,16 +161,20 @@ class TunedRunner:
     def _states(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> np.ndarray:
         rows: list[int] = []
         positions: list[int] = []
-        table = []
+        table, kept = [], []
         for tokens, cache in batch:
             assert isinstance(cache, TunedCache)
             table.append(cache.panels.span(len(rows), len(tokens), cache.length))
+            kept.append((cache.streams, slice(cache.length, cache.length + len(tokens)), len(rows)))
             positions += range(cache.length, cache.length + len(tokens))
             rows += tokens
             cache.length += len(tokens)
         spans, turns = np.array(table), self._rotary.at(np.array(positions))
         stream = self._embedding.rows(np.array(rows))
         normed: np.ndarray = rms_norm(stream, self._first_norm, self._eps)
-        for block in self._blocks:
+        for layer, block in enumerate(self._blocks):
+            for streams, at, row in kept if layer in self._taps else ():
+                if layer in streams:
+                    streams[layer][at] = stream[row : row + at.stop - at.start]
             normed = block.finish(stream, block.project(normed, turns, spans), spans)
         return normed

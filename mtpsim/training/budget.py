@@ -12,6 +12,7 @@ LEAST_TOKENS = 2_000
 # With minutes alone the clock decides. These only keep a fast machine from filling its disk or overfitting.
 TOKENS_A_MINUTE, MOST_EPOCHS = 30_000, 8
 CORPUS_SHARE = 0.55
+WIDEST_BATCH = 96
 
 
 @dataclass(frozen=True)
@@ -43,4 +44,4 @@ class Budget:
     def conversations_at_once(self) -> int:
         """Wide batches are faster, but a small budget spread over many would end before any answer began."""
         expected_tokens = min(self.tokens, 120 * self.seconds)
-        return int(min(84, max(4, expected_tokens // 900)))
+        return int(min(WIDEST_BATCH, max(4, expected_tokens // 900)))

@@ -3,7 +3,9 @@
 import itertools
 import time
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,34 +23,64 @@ from mtpsim.files import (
     write_bytes,
     write_json,
 )
+from mtpsim.heads.module import Design
 from mtpsim.progress import progress_bar
+from mtpsim.targets.base import KVHead
 from mtpsim.targets.model import Model
-from mtpsim.training.layers import LAYERS_READ, copying_layers
+from mtpsim.training.layers import STREAMS, copying_heads, heads_read, input_layers
 from mtpsim.training.scripts import OPENERS, Scripts
 from mtpsim.training.writer import Conversation, write_conversations
 
-FORMAT = 1
+FORMAT = 2
+ABOUT = "corpus.json"
 SHARD_TOKENS = 16_384
-WIDEST_BATCH, CACHE_BYTES, USUAL_TOKENS = 84, 3 * 2**29, 400
-PER_TOKEN = ("tokens", "roles", "states", "keys", "values", "chosen")  # the last only with sparse attention
+CACHE_BYTES, USUAL_TOKENS = 3 * 2**29, 400
+PER_TOKEN = ("tokens", "roles", "states", "streams", "keys", "values", "chosen")  # the last only with sparse attention
 
 
 class Corpus:
     """Heads for one model, seed and set of prompts share a corpus. It only ever grows."""
 
-    def __init__(self, model: Model, seed: int, prompts: Sequence[str]) -> None:
+    def __init__(self, model: Model, seed: int, prompts: Sequence[str], reader: Design | None = None) -> None:
+        """If `reader` reads other parts of the target than the shared corpus holds, it gets a corpus of its own."""
         self._model, self._seed, self._prompts = model, seed, prompts
         self.name = digest([FORMAT, model.checkpoint.fingerprint, seed, list(prompts), OPENERS])
-        self.folder = cache_folder() / "corpora" / self.name
+        self._wanted: dict[str, Any] = {}
+        if reader and reader.reads and list(reader.reads) != self.kv_heads(last_layer=True):
+            self._wanted["kv_heads"] = [list(head) for head in reader.reads]
+        if reader and reader.inputs:
+            self._wanted["streams"] = list(reader.inputs)
+
+    @cached_property
+    def folder(self) -> Path:
+        shared = cache_folder() / "corpora" / self.name
+        if not self._wanted:
+            return shared
+        held = read_versioned(shared / ABOUT, FORMAT) if (shared / ABOUT).exists() else self._measured
+        return shared if held == held | self._wanted else shared.with_name(f"{self.name}-{digest(self._wanted)}")
+
+    @cached_property
+    def _measured(self) -> dict[str, Any]:
+        heads = copying_heads(self._model)
+        return {"kv_heads": [list(head) for head in heads], "streams": input_layers(heads)}
+
+    def kv_heads(self, last_layer: bool = False) -> list[KVHead]:
+        """The shards hold the keys and values of the chosen KV heads, and then those of the last layer."""
+        checkpoint = self._model.checkpoint
+        if last_layer:
+            return [(checkpoint.config.num_hidden_layers - 1, head) for head in range(checkpoint.kv_shape[0])]
+        return [(layer, head) for layer, head in read_versioned(self.folder / ABOUT, FORMAT)["kv_heads"]]
 
     @property
-    def layers(self) -> list[int]:
-        """The layers whose keys and values the shards hold."""
-        return list(read_versioned(self.folder / "corpus.json", FORMAT)["layers"])
+    def streams(self) -> list[int]:
+        """The layers whose incoming streams the shards hold."""
+        return list(read_versioned(self.folder / ABOUT, FORMAT)["streams"])
 
     def check_disk(self, tokens: int) -> None:
         require_writable(self.folder, ELSEWHERE)
-        per_token = 2 * self._model.checkpoint.values_kept(LAYERS_READ) + 9
+        checkpoint = self._model.checkpoint
+        heads = len(self._wanted.get("kv_heads", ())) or heads_read(checkpoint)
+        per_token = 2 * checkpoint.values_kept(heads + checkpoint.kv_shape[0], STREAMS) + 9
         needed = (tokens - sum(self._shards().values())) * per_token
         require_space(self.folder, needed, f"lower --tokens or --minutes, or {ELSEWHERE}")
 
@@ -57,11 +89,9 @@ class Corpus:
         if sum(self._shards().values()) >= tokens:
             return
         with owning(self.folder):
-            if not (self.folder / "corpus.json").exists():
+            if not (self.folder / ABOUT).exists():
                 about = {"target": self._model.checkpoint.identity(), "seed": self._seed, "prompts": len(self._prompts)}
-                write_json(
-                    self.folder / "corpus.json", {"format": FORMAT, **about, "layers": copying_layers(self._model)}
-                )
+                write_json(self.folder / ABOUT, {"format": FORMAT, **about, **self._measured, **self._wanted})
             held = sum(self._shards().values())
             if held and time.monotonic() >= deadline:
                 return
@@ -78,8 +108,16 @@ class Corpus:
                 scripts = Scripts(self._model.tokenizer, self._seed, self._prompts)
                 missing = (index for index in itertools.count() if index not in written)
                 waiting: list[Conversation] = []
+                heads = self.kv_heads() + self.kv_heads(last_layer=True)
                 for talk in write_conversations(
-                    self._model, scripts, missing, layers=self.layers, seed=self._seed, width=width, go_on=go_on
+                    self._model,
+                    scripts,
+                    missing,
+                    heads=heads,
+                    layers=self.streams,
+                    seed=self._seed,
+                    width=width,
+                    go_on=go_on,
                 ):
                     waiting.append(talk)
                     if sum(len(talk.tokens) for talk in waiting) >= SHARD_TOKENS:
@@ -90,19 +128,17 @@ class Corpus:
 
     def _widest(self) -> int:
         """The conversations whose caches fit in memory at once. transformers' take about four times the room."""
-        checkpoint = self._model.checkpoint
-        each = (
-            USUAL_TOKENS
-            * checkpoint.values_kept(checkpoint.config.num_hidden_layers)
-            * (2 if self._model.is_tuned else 8)
-        )
+        each = USUAL_TOKENS * self._model.checkpoint.values_kept() * (2 if self._model.is_tuned else 8)
         return max(4, CACHE_BYTES // each)
 
-    def read(self, tokens: int) -> list[Conversation]:
+    def read(self, tokens: int, last_layer: bool = False) -> list[Conversation]:
         """The first conversations that add up to `tokens`. Their tensors are mapped, not loaded."""
         conversations: list[Conversation] = []
+        last = -self._model.checkpoint.kv_shape[0]
         for path in self._shards():
             shard = load_file(path)
+            for name in {"keys", "values", "chosen"} & shard.keys():
+                shard[name] = shard[name][:, last:] if last_layer else shard[name][:, :last]
             columns = [shard[name].split(shard["lengths"].tolist()) for name in PER_TOKEN if name in shard]
             for fields in zip(shard["indices"].tolist(), shard["held_out"].tolist(), *columns, strict=True):
                 if tokens <= 0:

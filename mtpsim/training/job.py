@@ -27,11 +27,13 @@ from mtpsim.settings import DEFAULT_MODEL, HEAD_KINDS, whole_number
 from mtpsim.targets.model import Model, as_model
 from mtpsim.training.budget import CORPUS_SHARE, Budget
 from mtpsim.training.corpus import Corpus
+from mtpsim.training.held_out import held_out_acceptance
 from mtpsim.training.loop import FORMAT, Progress, Trainer, saved_progress
-from mtpsim.training.objective import held_out_acceptance
+from mtpsim.training.options import Options
 from mtpsim.training.products import precision
-from mtpsim.training.recipe import Recipe, continued_head, design_for, new_head
+from mtpsim.training.recipe import Recipe, design_for
 from mtpsim.training.scripts import GIVEN, own_prompt
+from mtpsim.training.start import continued_head, new_head
 from mtpsim.training.writer import Conversation
 
 REQUEST, CHECKPOINT = "training.json", "checkpoint.safetensors"
@@ -49,6 +51,15 @@ def train(
     epochs: int | None = None,
     minutes: float | None = None,
     seed: int = 0,
+    cache: str | None = None,
+    inputs: str | None = None,
+    blocks: int | None = None,
+    attention_top_k: int | None = None,
+    reuse_indices: bool | None = None,
+    loss: str | None = None,
+    steps: int | None = None,
+    learning_rate: float | None = None,
+    corpus_seed: int | None = None,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Train an "mtp" or "eagle" head on the model's own text, save it in `out`, and return its record.
@@ -61,8 +72,23 @@ def train(
     parent = None if from_head is None else stored_head(from_head)
     drafter = _kind(drafter, parent)
     budget, seed, recipe = Budget.of(tokens, epochs, minutes), whole_number("--seed", seed, 0, 2**63 - 1), Recipe()
+    corpus_seed = seed if corpus_seed is None else whole_number("--corpus-seed", corpus_seed, 0, 2**63 - 1)
+    options = Options(
+        cache=cache,
+        inputs=inputs,
+        blocks=blocks,
+        attention_top_k=attention_top_k,
+        reuse_indices=reuse_indices,
+        loss=loss,
+        steps=steps,
+        learning_rate=learning_rate,
+    )
     if parent:
-        recipe = recipe.for_continuing()
+        options = options.for_continuing(parent.design.attention_top_k, parent.design.reuse_indices)
+        recipe = recipe.for_continuing().under(options, parent.design.blocks)
+    else:
+        options = options.for_new(drafter)
+        recipe = recipe.under(options, options.blocks or 1)
     if name := public_set(prompts):
         raise MtpsimError(
             f"{name} is for measuring, and training on it would inflate the figures; give other --prompts"
@@ -73,12 +99,13 @@ def train(
     if parent:
         parent.require_fit(target.checkpoint)
     tokenize_prompts(own_prompts, target, raw=False)
-    corpus = Corpus(target, seed, [prompt.text for prompt in own_prompts])
+    corpus = Corpus(target, corpus_seed, [prompt.text for prompt in own_prompts], parent and parent.design)
     request = {
         "drafter": drafter,
         "corpus": corpus.name,
         "seed": seed,
         **asdict(budget),
+        "options": options.given,
         "recipe": digest(asdict(recipe)),
         **({"from": parent.record["sha256"]} if parent else {}),
     }
@@ -98,7 +125,8 @@ def train(
         else:
             notice(f"Going on from step {state.steps} of the training in {folder}.")
             corpus.grow(state.corpus_tokens, float("inf"), budget.conversations_at_once, progress)  # if it was deleted
-        conversations = corpus.read(budget.tokens if state is None else state.corpus_tokens)
+        last_layer = list(parent.design.reads) == corpus.kv_heads(True) if parent else options.cache == "last"
+        conversations = corpus.read(budget.tokens if state is None else state.corpus_tokens, last_layer)
         training = [talk for talk in conversations if not talk.held_out and (talk.roles != GIVEN).any()]
         held_out = [talk for talk in conversations if talk.held_out]
         if not training:
@@ -111,9 +139,10 @@ def train(
         runner, lineage = target.runner, None
         if parent:
             lineage = _lineage(parent, held_out_acceptance(parent.module().to(runner.device), runner, held_out))
-            head = continued_head(parent, target, training, corpus.layers)
+            head = continued_head(parent, options, target, training)
         else:
-            head = new_head(design_for(drafter, target, training[0], corpus.layers, recipe), target, training, seed)
+            design = design_for(drafter, options, target, corpus, training[0].states.shape[1], recipe)
+            head = new_head(design, target, training, seed)
         # The last check and the saving need a little of the time too.
         allowed = max(0.96 * budget.seconds - (time.monotonic() - started), 1e-3)
         trainer = Trainer(head, runner, recipe, state or Progress(_count(conversations), allowed), folder / CHECKPOINT)

@@ -17,10 +17,13 @@ from mtpsim.files import write_bytes
 from mtpsim.heads.module import Head
 from mtpsim.progress import progress_bar
 from mtpsim.targets.base import Runner
-from mtpsim.training.objective import Batch, held_out_acceptance, loss
+from mtpsim.training.batch import Batch
+from mtpsim.training.held_out import held_out_acceptance
+from mtpsim.training.objective import loss
 from mtpsim.training.optimiser import RotatedAdam
-from mtpsim.training.products import use_fast_products
+from mtpsim.training.products import speed_up
 from mtpsim.training.recipe import Recipe
+from mtpsim.training.start import copy_first_block
 from mtpsim.training.writer import Conversation
 
 FORMAT = 1
@@ -69,7 +72,7 @@ class Trainer:
         self.head, self.progress = head.to(runner.device), progress
         self._runner, self._recipe, self._checkpoint = runner, recipe, checkpoint
         self._optimiser = RotatedAdam(head.parameters(), recipe.learning_rate, recipe.weight_decay)
-        use_fast_products(head)
+        speed_up(head)
         if progress.steps:
             self._restore()
 
@@ -101,7 +104,7 @@ class Trainer:
 
     def _step(self, conversations: list[Conversation], done: float) -> float:
         recipe, batch = self._recipe, Batch.of(conversations, self.head, self._runner)
-        value = loss(self.head, self._runner, batch, recipe, recipe.unrolled_steps if done >= recipe.unroll_from else 1)
+        value = loss(self.head, self._runner, batch, recipe, unrolled := done >= recipe.unroll_from)
         if not value.isfinite():
             raise MtpsimError(f"the loss is {value.item()} at step {self.progress.steps}; try another --seed")
         self._optimiser.zero_grad()
@@ -109,6 +112,8 @@ class Trainer:
         torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1.0)
         self._optimiser.param_groups[0]["lr"] = recipe.rate(done)
         self._optimiser.step()
+        if not unrolled:  # the later blocks set out from what the first has learnt
+            copy_first_block(self.head)
         return value.item()
 
     def _save(self) -> None:
@@ -127,4 +132,5 @@ class Trainer:
             groups.setdefault(group, {})[key] = tensor.to(self._runner.device)
         self.head.load_state_dict(groups["head"])
         for name, weight in self.head.named_parameters():
-            self._optimiser.state[weight] = {**groups[name], "count": int(groups[name]["count"])}
+            if name in groups:
+                self._optimiser.state[weight] = {**groups[name], "count": int(groups[name]["count"])}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtpsim.training.products import linear
+from mtpsim.training.products import has_kernels, linear
 
 BETAS = 0.9, 0.98
 COVARIANCE_EVERY, BASIS_EVERY = 2, 20
@@ -22,7 +22,7 @@ class RotatedAdam(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in group["params"]:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
                 state, gradient = self.state[weight], weight.grad
                 if weight.ndim == 2 and len(weight) < weight.shape[1]:  # rotate the shorter side
                     weight, gradient = weight.T, gradient.T
@@ -43,9 +43,15 @@ class RotatedAdam(torch.optim.Optimizer):
 
 
 def _adam(state: dict[str, Any], gradient: Tensor) -> Tensor:
+    """The direction to step in. It may take the gradient's memory."""
+    first, second = (1 - beta ** state["count"] for beta in BETAS)
+    if has_kernels(gradient.device):
+        from mtpsim.kernels.gradients import adam
+
+        adam(*(x.view(-1).numpy() for x in (gradient, state["mean"], state["square"])), *BETAS, first / second**0.5)
+        return gradient
     state["mean"].lerp_(gradient, 1 - BETAS[0])
     state["square"].mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
-    first, second = (1 - beta ** state["count"] for beta in BETAS)
     spread = state["square"].sqrt().add_(1e-10).mul_(first / second**0.5)
     return torch.div(state["mean"], spread, out=spread)
 

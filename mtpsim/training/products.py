@@ -1,11 +1,13 @@
 """Training's large matrix products, by the fastest means that this machine has."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from mtpsim.heads.module import Head, SwiGLU
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -14,15 +16,21 @@ def _bf16(x: Tensor, w: Tensor) -> Tensor:
     return (x.bfloat16() @ w.bfloat16().T).float()
 
 
-def _int16(x: Tensor, w: Tensor) -> Tensor:
-    from mtpsim.kernels.rounded import rounded_product
+def _integers(bits: int, x: Tensor, w: Tensor) -> Tensor:
+    from mtpsim.kernels.rounded import rounded_product, rounded_weights
+    from mtpsim.kernels.tile import PAIRS, QUADS
 
     y = x.new_empty(len(x), len(w))
-    rounded_product(x.detach().numpy(), w.detach().numpy(), y.numpy())
+    rounded_product(x.detach().numpy(), rounded_weights(QUADS if bits == 8 else PAIRS, w.detach().numpy()), y.numpy())
     return y
 
 
-PRODUCTS: dict[str, Product] = {"fp32": lambda x, w: x @ w.T, "bf16": _bf16, "int16": _int16}
+PRODUCTS: dict[str, Product] = {
+    "fp32": lambda x, w: x @ w.T,
+    "bf16": _bf16,
+    "int16": partial(_integers, 16),
+    "int8": partial(_integers, 8),
+}
 
 
 @cache
@@ -31,9 +39,11 @@ def precision(device: torch.device) -> str:
         return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported() else "fp32"
     try:
         from mtpsim.kernels.cpu import FEATURES
-        from mtpsim.kernels.tile import PAIR_PRODUCTS
+        from mtpsim.kernels.tile import PAIR_PRODUCTS, QUAD_PRODUCTS
     except (ImportError, OSError):
         return "fp32"
+    if QUAD_PRODUCTS and "amx-bf16" not in FEATURES:
+        return "int8"
     return "bf16" if "avx512bf16" in FEATURES else "int16" if PAIR_PRODUCTS else "fp32"
 
 
@@ -56,7 +66,20 @@ def linear(x: Tensor, w: Tensor) -> Tensor:
     return y
 
 
-def use_fast_products(module: nn.Module) -> None:
-    for layer in module.modules():
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" and precision(device) != "fp32"
+
+
+def speed_up(head: Head) -> None:
+    layer: Any
+    for layer in head.modules():
         if isinstance(layer, nn.Linear):
-            layer.forward = lambda x, weight=layer.weight: linear(x, weight)  # type: ignore[method-assign,misc]
+            layer.forward = partial(linear, w=layer.weight)  # type: ignore[method-assign]
+    if has_kernels(head.vocabulary.device):
+        from mtpsim.training.fused import Gate, Norm
+
+        for layer in head.modules():
+            if isinstance(layer, nn.RMSNorm):
+                layer.forward = lambda x, own=layer: Norm.apply(x, own.weight, own.eps)  # type: ignore[method-assign,misc]
+            elif isinstance(layer, SwiGLU):
+                layer.forward = Gate.apply  # type: ignore[method-assign]

@@ -1,23 +1,17 @@
-"""The choices that training makes, the same for every kind of head, and the head that it starts from."""
+"""The choices that training makes, the same for every kind of head, and the head's sizes."""
 
-import copy
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-from torch import nn
-
 from mtpsim.errors import MtpsimError
-from mtpsim.heads.module import Design, Head
-from mtpsim.heads.store import StoredHead
+from mtpsim.heads.module import Design
 from mtpsim.targets.model import Model
-from mtpsim.targets.rotary import cached_frequencies
-from mtpsim.training.scripts import GIVEN
-from mtpsim.training.writer import Conversation
+from mtpsim.training.corpus import Corpus
+from mtpsim.training.options import Options
 
 
 @dataclass(frozen=True)
 class Recipe:
+    loss: str = "regression"
     learning_rate: float = 0.002
     weight_decay: float = 0.1
     batch_tokens: int = 2048
@@ -25,7 +19,7 @@ class Recipe:
     decay_from: float = 0.4
     unroll_from: float = 0.6
     unrolled_steps: int = 3
-    state_weight: float = 2.0
+    state_weight: float = 2.0  # these three are the regression loss's
     token_weight: float = 0.3
     teacher_temperature: float = 0.7
     scored_vocabulary: int = 4096  # the loss scores this many common tokens, and the batch's own
@@ -35,64 +29,39 @@ class Recipe:
         """A trained head is past the stage of single steps, and the full rate would undo much of what it knows."""
         return replace(self, learning_rate=self.learning_rate / 4, warm_up=0.1, unroll_from=0.0)
 
+    def under(self, options: Options, blocks: int) -> "Recipe":
+        steps = options.steps or max(self.unrolled_steps, blocks)
+        if steps < blocks:
+            raise MtpsimError(
+                f"--steps {steps} would leave some of the {blocks} blocks untrained; give {blocks} or more"
+            )
+        rate = options.learning_rate or self.learning_rate
+        return replace(self, loss=options.loss or self.loss, unrolled_steps=steps, learning_rate=rate)
+
     def rate(self, done: float) -> float:
         return self.learning_rate * min(0.05 + done / self.warm_up, 1, (1 - done) / (1 - self.decay_from))
 
 
-def design_for(kind: str, model: Model, sample: Conversation, layers: Sequence[int], recipe: Recipe) -> Design:
-    """An mtp block has a full set of queries for each layer that it reads. An eagle block's FFN makes up for that."""
-    config, width, (_, kv_heads, head_size) = model.checkpoint.config, sample.states.shape[1], sample.keys.shape
+def design_for(kind: str, options: Options, model: Model, corpus: Corpus, width: int, recipe: Recipe) -> Design:
+    """Every design has twice the target's query heads. Its FFN shrinks to pay for keys, values and further inputs."""
+    config, (kv_heads, head_size) = model.checkpoint.config, model.checkpoint.kv_shape
+    own = options.cache in ("frozen", "growing")
+    reads = () if own else tuple(corpus.kv_heads(last_layer=options.cache == "last"))
+    inputs = tuple(corpus.streams) if options.inputs == "chosen" else ()
+    extra_columns = own * 2 * kv_heads * head_size + len(inputs) * width
     ffn_size = getattr(config, "intermediate_size", None) or 8 * width // 3
-    layer_kv_heads = kv_heads // len(layers)
-    group = config.num_attention_heads // layer_kv_heads
-    vocabulary = min(recipe.draft_vocabulary, model.tokenizer.size)
-    if kind == "mtp":
-        return Design(kind, width, ffn_size, head_size, kv_heads, group, tuple(layers), vocabulary)
-    spare_columns = 2 * head_size * (kv_heads * group - layer_kv_heads * (group + 1))
     return Design(
-        kind, width, ffn_size + round(spare_columns / 96) * 32, head_size, layer_kv_heads, group, (), vocabulary
+        kind=kind,
+        width=width,
+        ffn_size=max(ffn_size // 4, ffn_size - round(extra_columns / 24) * 8),
+        head_size=head_size,
+        kv_heads=len(reads) or kv_heads,
+        group=2 * config.num_attention_heads // (len(reads) or kv_heads),
+        cache=str(options.cache) if own else "target",
+        reads=reads,
+        vocabulary_size=min(recipe.draft_vocabulary, model.tokenizer.size),
+        inputs=inputs,
+        blocks=options.blocks or 1,
+        attention_top_k=options.attention_top_k or 0,
+        reuse_indices=bool(options.reuse_indices),
     )
-
-
-@torch.no_grad()
-def new_head(design: Design, model: Model, conversations: Sequence[Conversation], seed: int) -> Head:
-    head, generator = Head(design), torch.Generator().manual_seed(seed)
-    for layer in (head.merge, head.attention_in, head.ffn_in):
-        nn.init.normal_(layer.weight, std=0.5 * layer.in_features**-0.5, generator=generator)
-    for layer in (head.attention_out, head.ffn_out):
-        nn.init.zeros_(layer.weight)
-    # A state's coordinates differ widely in size. The two norms at the ends even that out for the block.
-    sizes = torch.cat([talk.states for talk in conversations[:64]]).float().square().mean(0).sqrt().clamp(min=1e-3)
-    head.state_norm.weight.copy_(sizes.square().mean().sqrt() / sizes)
-    head.final_norm.weight.copy_(sizes)
-
-    frequencies = cached_frequencies(model.checkpoint.config, design.head_size)
-    if frequencies is not None:
-        head.frequencies.copy_(frequencies)
-    elif design.own_cache:
-        head.frequencies.copy_(10_000 ** -(torch.arange(0, design.head_size, 2) / design.head_size))
-
-    head.vocabulary.copy_(_commonest(_token_counts(model, conversations), design))
-    return head
-
-
-@torch.no_grad()
-def continued_head(parent: StoredHead, model: Model, conversations: Sequence[Conversation], layers: list[int]) -> Head:
-    """The parent's weights. Its vocabulary takes in the new text's common tokens, in place of its own rarest."""
-    if not parent.design.own_cache and list(parent.design.layers) != layers:
-        raise MtpsimError(f"the head in {parent.folder} reads other layers than the corpus holds; train without --from")
-    head, counts = copy.deepcopy(parent.module()).requires_grad_(True), _token_counts(model, conversations).double()
-    zipf = 1 / torch.arange(1, len(head.vocabulary) + 1, dtype=torch.float64)  # stands in for the old counts
-    shares = (counts / counts.sum()).index_add(0, head.vocabulary, zipf / zipf.sum())
-    head.vocabulary.copy_(_commonest(shares, head.design))
-    return head
-
-
-def _token_counts(model: Model, conversations: Sequence[Conversation]) -> torch.Tensor:
-    written = torch.cat([talk.tokens[talk.roles != GIVEN] for talk in conversations])
-    return torch.bincount(written, minlength=model.tokenizer.size)
-
-
-def _commonest(counts: torch.Tensor, design: Design) -> torch.Tensor:
-    """Ties go to the lower id, which in a BPE vocabulary is the commoner token."""
-    return counts.argsort(descending=True, stable=True)[: design.vocabulary_size]

@@ -10,7 +10,7 @@ from importlib import resources
 from mtpsim.targets.tokenizer import Tokenizer
 
 OPENERS = (resources.files("mtpsim") / "data" / "openers.toml").read_text(encoding="utf-8")
-KINDS = {"chat": 30, "fact": 12, "code": 10, "math": 20, "translation": 10, "passage": 18}
+KINDS = {"chat": 26, "fact": 10, "code": 12, "function": 6, "math": 20, "translation": 10, "passage": 16}
 ANSWER_TOKENS = 176
 ANSWER_TEMPERATURE = 0.6
 GIVEN, ASKED, ANSWERED = range(3)  # who wrote a token: we did, the target as the user, or the target as itself
@@ -86,11 +86,14 @@ class Scripts:
             order = pick("tasks", "translate", source=source.title(), target=target)
             return [[order + pick("openers", source), _ask(chance.randint(8, 30), 60, ".", "?", "!", "\n")]]
         if kind == "passage":
-            length = chance.choice([80, 120, 180, 260, 400, 600])
+            length = chance.choice([80, 120, 180, 260, 400, 550, 800])
             passage: list[Part] = [pick("openers", "passage"), _ask(length, length + 40, ".")]
-            first, *later = (request(chance.choice(["on_passage", "question"])) for _ in range(2 + length // 250))
+            first, *later = (request(chance.choice(["on_passage", "question"])) for _ in range(2 + length // 200))
             if chance.random() < 0.4:
                 return [[pick("tasks", "summary_first"), *passage], *later]
             return [[pick("tasks", "before_passage"), *passage, chance.choice(["\n", "\n\n"]), *first], *later]
+        if kind == "function":
+            opener, docstring = pick("openers", kind), _ask(chance.randint(15, 90), 130, '"""')
+            return [[opener, _ask(3, 28, ":"), '\n    """', docstring, "\n```" if "```" in opener else "\n"]]
         gap = {"fact": _ask(4, 24, "?", "\n"), "math": _ask(16, 90, "?")}.get(kind, _ask(6, 90, "?"))
         return [[pick("openers", kind), gap], *([request("follow_up")] if chance.random() < 0.15 else [])]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mtpsim.targets.base import Cache, read_layers
+from mtpsim.targets.base import Cache, KVHead, read_heads, read_streams
 from mtpsim.targets.model import Model
 from mtpsim.training.scripts import GIVEN, Gap, Scripts
 
@@ -20,9 +20,10 @@ class Conversation:
     tokens: torch.Tensor  # [length]
     roles: torch.Tensor  # [length]: GIVEN, ASKED or ANSWERED
     states: torch.Tensor  # [length, width]
-    keys: torch.Tensor  # [length, KV heads of the chosen layers, head size]
+    streams: torch.Tensor  # [length, layers, width], each at unit size
+    keys: torch.Tensor  # [length, KV heads, head size]
     values: torch.Tensor
-    chosen: torch.Tensor | None = None  # [length, layers, top k], if the target has an indexer
+    chosen: torch.Tensor | None = None  # [length, KV heads, top k], if the target has an indexer
 
 
 def is_held_out(index: int) -> bool:
@@ -69,12 +70,21 @@ class _Unfinished:
             return False
         return len(self.tokens) <= self.capacity
 
-    def finish(self, cache: Cache, layers: Sequence[int]) -> Conversation:
-        keys, values, chosen = read_layers(cache, layers)
-        halves = [part.clamp(-65504, 65504).half().cpu() for part in (torch.cat(self.states), keys, values)]
+    def finish(self, cache: Cache, heads: Sequence[KVHead], layers: Sequence[int]) -> Conversation:
+        (keys, values, chosen), streams = read_heads(cache, heads), read_streams(cache, layers)
+        assert streams is not None
+        halves = [part.clamp(-65504, 65504).half().cpu() for part in (torch.cat(self.states), streams, keys, values)]
         tokens, roles = torch.tensor(self.tokens[: cache.length]), torch.tensor(self.roles[: cache.length])
         columns = [tokens, roles.to(torch.uint8), *halves, *([] if chosen is None else [chosen.int().cpu()])]
         return Conversation(self.index, is_held_out(self.index), *columns)
+
+
+def _likeliest(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The candidates, and their logits. The commonest tokens, which come first, give a bar that few others pass."""
+    count = min(CANDIDATES, len(logits))
+    above = np.flatnonzero(logits >= np.partition(logits[: 64 * CANDIDATES], -count)[-count])
+    candidates = above[np.argsort(-logits[above], kind="stable")[:count]]
+    return candidates, logits[candidates]
 
 
 def write_conversations(
@@ -82,13 +92,14 @@ def write_conversations(
     scripts: Scripts,
     indices: Iterator[int],
     *,
+    heads: Sequence[KVHead],
     layers: Sequence[int],
     seed: int,
     width: int,
     go_on: Callable[[int], bool],
 ) -> Iterator[Conversation]:
     """Keep `width` conversations going until `go_on(tokens of the last pass)` is false; then cut them short."""
-    runner = model.load_runner(rough=True)
+    runner = model.load_runner(rough=True, taps=layers)
     active: list[tuple[_Unfinished, Cache]] = []
     while True:
         for _ in range(min(width - len(active), 8)):  # a few at a time, so that no pass is long
@@ -96,16 +107,14 @@ def write_conversations(
             fresh = _Unfinished(index, scripts.script(index, is_held_out(index)), model, seed)
             active.append((fresh, runner.new_cache(fresh.capacity)))
         passes = runner.forward_batch([(talk.tokens[cache.length :], cache) for talk, cache in active])
-        logits = torch.from_numpy(np.concatenate([one.logits for one in passes]))[:, : model.tokenizer.size]
-        top_logits, top_tokens = (part.numpy() for part in logits.topk(min(CANDIDATES, logits.shape[1])))
         more = go_on(sum(len(one.states) for one in passes))
         remaining = []
         for row, (talk, cache) in enumerate(active):
             talk.states.append(passes[row].states.clone())
-            if more and talk.advance(top_tokens[row], top_logits[row]):
+            if more and talk.advance(*_likeliest(passes[row].logits[0, : model.tokenizer.size])):
                 remaining.append((talk, cache))
             else:
-                yield talk.finish(cache, layers)
+                yield talk.finish(cache, heads, layers)
         if not more:
             return
         active = remaining

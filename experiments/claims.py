@@ -1,0 +1,144 @@
+"""Train every variant of the head on a small target, measure each, and draw the figures of docs/findings.md.
+
+    python experiments/claims.py FOLDER    # goes on after a kill
+    python experiments/claims.py           # only redraws, from results/claims/measured.json
+
+It ends by timing the heads' work on a prompt, so keep the machine idle then.
+"""
+
+import json
+import math
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Any
+
+import typer
+from claims_figures import MEASURED, draw
+from claims_variants import CONTINUED, EPOCHS, GLM_DEPTH, SAMPLED, SMALL_MODEL, TOKENS, TUNING, VARIANTS
+
+import mtpsim
+from mtpsim.decoding.drafter import Context
+from mtpsim.drafters.choice import build_drafters
+from mtpsim.files import write_bytes
+from mtpsim.heads.store import StoredHead
+from mtpsim.machine import describe_machine, keep_freed_memory
+from mtpsim.prompts import describe_source, gather_prompts
+from mtpsim.training.budget import WIDEST_BATCH
+from mtpsim.training.corpus import Corpus
+
+NEW_TOKENS, SHARES, TIMED_TOKENS = 128, 2, 800
+MEASUREMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {
+    "greedy": ([name for name in [*VARIANTS, *CONTINUED] if name not in TUNING], {"depths": 5}),
+    "sampled_drafts": (SAMPLED, {"depths": GLM_DEPTH, "temperatures": 1}),
+    "greedy_drafts": (SAMPLED[:2], {"depths": GLM_DEPTH, "temperatures": 1, "greedy_drafts": True}),
+}
+
+
+@cache
+def target() -> mtpsim.Model:
+    keep_freed_memory()
+    return mtpsim.Model(SMALL_MODEL)
+
+
+def train(folder: Path, name: str) -> None:
+    options = {"drafter": None, "tokens": TOKENS, "epochs": EPOCHS, **(VARIANTS | CONTINUED)[name]}
+    parent = folder / "heads/mtp" if name in CONTINUED else None
+    record = mtpsim.train(out=folder / "heads" / name, model=target(), from_head=parent, corpus_seed=0, **options)
+    print(f"{name}: held-out acceptance length {record['held_out_acceptance_length']:.3f}", flush=True)
+
+
+def measure(folder: Path, way: str, prompts: list[mtpsim.Prompt], share: int) -> dict[str, list[list[int]]]:
+    """For each head and prompt: the tokens, the rounds, and whether the answer loops."""
+    names, settings = MEASUREMENTS[way]
+    heads, out = [folder / "heads" / name for name in names], folder / "runs" / f"{way}-{share}"
+    run = mtpsim.sweep([*heads, "lookup"], prompts, model=target(), max_new_tokens=NEW_TOKENS, out=out, **settings)
+    counts: dict[str, list[list[int]]] = {}
+    for one in (one for one in run.outputs if one.depth):
+        row = [len(one.token_ids) - 1, len(one.rounds), int(one.loops)]
+        counts.setdefault(one.drafter.split(":")[-1], []).append(row)
+    return counts
+
+
+def prompt_costs(folder: Path, names: Iterable[str]) -> dict[str, dict[str, float]]:
+    """Each head's own cache and its work on a prompt, as shares of the target's."""
+    model, names = target(), list(names)
+    drafters = build_drafters([folder / "heads" / name for name in names], model, None)
+    tokens = next(talk.tokens for talk in Corpus(model, 0, []).read(TOKENS) if len(talk.tokens) > TIMED_TOKENS)
+    text, shares = tokens[: TIMED_TOKENS + 1].tolist(), dict[str, list[float]]()
+    for _ in range(9):
+        started, kept = model.clock(), model.runner.new_cache(len(text))
+        context = Context(text, model.runner.forward(text[:-1], kept, scored=1).states, kept, len(text))
+        prompt_pass = model.clock() - started
+        for name, drafter in zip(names, drafters, strict=True):
+            started = model.clock()
+            drafter.start(context)
+            shares.setdefault(name, []).append((model.clock() - started) / prompt_pass)
+    designs = {name: StoredHead(folder / "heads" / name).design for name in names}
+    target_heads = model.checkpoint.kv_shape[0] * model.checkpoint.config.num_hidden_layers
+    return {
+        name: {
+            "cache_bytes_a_token": design.own_cache * 8 * design.kv_heads * design.head_size,
+            "cache_share": round(design.own_cache * design.kv_heads / target_heads, 4),
+            "prompt_time_share": round(median(shares[name]), 4),
+        }
+        for name, design in designs.items()
+    }
+
+
+def about(folder: Path, name: str) -> dict[str, Any]:
+    record = StoredHead(folder / "heads" / name).record
+    return {
+        "parameters": record["parameters"],
+        "text": record["data"]["text"],
+        **{part: record["training"][part] for part in ("tokens", "seconds")},
+        "held_out": round(record["held_out_acceptance_length"], 3),
+    }
+
+
+def in_parallel(workers: int, work: Callable[..., Any], tasks: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """A process for each core gets more done than threads that wait for each other."""
+    before, threads = dict(os.environ), str(max(1, (os.cpu_count() or 1) // workers))
+    os.environ.update(OMP_NUM_THREADS=threads, NUMBA_NUM_THREADS=threads)
+    try:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            return list(pool.map(work, *zip(*tasks, strict=True)))
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def main(
+    folder: Annotated[Path | None, typer.Argument()] = None,
+    prompts: str = "spec-bench",
+    every: int = 4,
+    workers: int = 2,
+) -> None:
+    if folder is not None:
+        chosen, machine = gather_prompts(prompts, every=every), describe_machine(target().device)
+        Corpus(target(), 0, []).grow(TOKENS, math.inf, WIDEST_BATCH, progress=True)
+        for names in (VARIANTS, CONTINUED):
+            in_parallel(workers, train, [(folder, name) for name in names])
+        shares, counts = [chosen[share::SHARES] for share in range(SHARES)], {}
+        for way in MEASUREMENTS:
+            parts = in_parallel(workers, measure, [(folder, way, own, share) for share, own in enumerate(shares)])
+            counts[way] = {name: [row for part in parts for row in part[name]] for name in parts[0]}
+        measured = {
+            **{"format": 1, "model": SMALL_MODEL, "machine": machine, "max_new_tokens": NEW_TOKENS},
+            "prompt_source": describe_source(prompts),
+            "prompt_tokens": [len(target().tokenizer.encode_prompt(one.text, False)) for own in shares for one in own],
+            "heads": {name: about(folder, name) for name in VARIANTS | CONTINUED},
+            "prompt_costs": prompt_costs(folder, ["mtp", "last-layer", "own-frozen", "eagle-1", "eagle-3"]),
+            "counts": counts,
+        }
+        MEASURED.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(MEASURED, json.dumps(measured, separators=(",", ":")).encode())
+    draw()
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,166 @@
+"""The figures of docs/findings.md, from what claims.py measured. Each has its numbers in a CSV file beside it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from claims_variants import EPOCHS, FRACTIONS, GLM_DEPTH, TOKENS, TOP_KS
+from matplotlib.axes import Axes
+from matplotlib.ticker import NullLocator
+
+from mtpsim.files import write_bytes
+from mtpsim.report.canvas import LOOKS, Canvas, Chart
+from mtpsim.results.intervals import Sums, by_prompt, interval, paired_interval, pooled
+from mtpsim.results.run import Row
+from mtpsim.results.spreadsheet import as_csv
+
+MEASURED = Path(__file__).parent / "results/claims/measured.json"
+LONG_PROMPT = 512  # tokens
+BLUE, ORANGE = LOOKS["mtp"].colour, LOOKS["eagle"].colour
+# From z.ai/blog/glm-5.2: GLM-5.1 as the target, 7 draft steps. Each row adds to the one before.
+GLM_RECIPE = {
+    "baseline": ("greedy_drafts", "glm-baseline", 4.56),
+    "+ shared KV and indices": ("greedy_drafts", "glm-shared", 5.10),
+    "+ rejection sampling": ("sampled_drafts", "glm-shared", 5.29),
+    "+ end-to-end loss": ("sampled_drafts", "glm-end-to-end", 5.47),
+}
+# A figure's title, and its heads by their labels. Each is compared with the first.
+COMPARISONS = {
+    "seeds": ("One design, three seeds", {"seed 0": "mtp", "seed 1": "seed-1", "seed 2": "seed-2"}),
+    "cache": (
+        "What the head attends to",
+        {"target's cache, chosen heads": "mtp", "target's cache, last layer": "last-layer"}
+        | {"own, frozen": "own-frozen", "own, growing": "eagle-1"},
+    ),
+    "steps": (
+        "One block for every step",
+        {"one block, 3 steps trained": "mtp", "a block for each of 3 steps": "three-blocks"}
+        | {"one block, 1 step trained": "one-step"},
+    ),
+    "eagle": (
+        "MTP against EAGLE",
+        {"mtp": "mtp", "EAGLE-1 style": "eagle-1", "EAGLE-3 style": "eagle-3", "EAGLE-3 style, KL": "eagle-3-kl"}
+        | {"lookup": "lookup"},
+    ),
+    "losses": ("The loss", {"regression + cross-entropy": "mtp", "KL": "kl", "acceptance": "acceptance"}),
+}
+Head = tuple[str, str]  # how it was measured, and its name
+
+
+class Figures:
+    def __init__(self, measured: dict[str, Any]) -> None:
+        self._measured, self.canvas = measured, Canvas("screen", [])
+
+    def _sums(self, head: Head, least: int, loops: bool = True) -> Sums:
+        rows = zip(self._measured["counts"][head[0]][head[1]], self._measured["prompt_tokens"], strict=True)
+        return by_prompt(
+            (str(index), tokens, rounds)
+            for index, ((tokens, rounds, looping), length) in enumerate(rows)
+            if length >= least and (loops or not looping)
+        )
+
+    def row(self, label: object, head: Head, against: Head, least: int = 0) -> Row:
+        own, other = self._sums(head, least), self._sums(against, least)
+        length, base = pooled(own) or 0, pooled(other) or 0
+        figures = {"acceptance_length": length, "without_loops": pooled(self._sums(head, least, loops=False))}
+        figures |= dict(zip(("low", "high"), interval(own) or (), strict=True)) | {"difference": length - base}
+        figures |= dict(zip(("difference_low", "difference_high"), paired_interval(own, other) or (), strict=True))
+        rounded = {name: value and round(value, 3) for name, value in figures.items()}
+        return {"label": label, "head": head[1], "against": against[1], "prompts": len(own), **rounded}
+
+    def finish(self, axes: Axes, name: str, title: str, rows: list[Row], key: dict[str, Any], how: str) -> Chart:
+        model, source = self._measured["model"].split("/")[-1], self._measured["prompt_source"]
+        settings = f"{model}, {rows[0]['prompts']} prompts of {source}, {how}. Bars are 95% intervals over prompts"
+        return self.canvas.finish(axes, name, title, "", [settings], rows, key)
+
+    def comparison(self, name: str, title: str, heads: dict[str, Head], how: str) -> Chart:
+        first = next(iter(heads.values()))
+        rows = [self.row(label, head, first) for label, head in heads.items()]
+        lengths, differences = self.canvas.axes(2, shared=False)
+        _dots(lengths, rows, "acceptance_length", "low", "high")
+        _dots(differences, rows, "difference", "difference_low", "difference_high")
+        lengths.set(xlabel="Acceptance length", yticklabels=[self.canvas.wrapped(label, 0.2) for label in heads])
+        differences.set(xlabel="Paired difference from the first", yticklabels=[])
+        differences.axvline(0, **self.canvas.guide())
+        chart = self.finish(lengths, name, title, rows, {}, how)
+        chart.figure.set_figheight(1.6 + 0.42 * len(rows))
+        return chart
+
+    def sparse(self) -> Chart:
+        (axes,), full, key = self.canvas.axes(), ("greedy", "full"), dict[str, Any]()
+        rows = [self.row("full", full, full, LONG_PROMPT)]
+        key["full attention"] = axes.axhline(rows[0]["acceptance_length"], **self.canvas.guide())
+        for way, label, look in (
+            ("anew", "chosen at each step", (ORANGE, "s", 0.96)),
+            ("once", "chosen once a round", (BLUE, "o", 1.04)),
+        ):
+            against = {k: full if way == "anew" else ("greedy", f"anew-{k}") for k in TOP_KS}
+            own = [self.row(k, ("greedy", f"{way}-{k}"), against[k], LONG_PROMPT) for k in TOP_KS]
+            key[label] = _line(axes, [k * look[2] for k in TOP_KS], own, *look[:2])
+            rows += own
+        _doubling(axes, TOP_KS, "Positions attended to (k)")
+        how = f"those of {LONG_PROMPT} tokens or more, greedy, depth 5"
+        return self.finish(axes, "sparse", "Sparse attention on long prompts", rows, key, how)
+
+    def recipe(self) -> Chart:
+        heads = [(way, name) for way, name, _ in GLM_RECIPE.values()]
+        rows = [
+            {**self.row(label, head, before), "glm": GLM_RECIPE[label][2]}
+            for label, head, before in zip(GLM_RECIPE, heads, heads[:1] + heads, strict=False)
+        ]
+        ours, theirs = self.canvas.axes(2, shared=False)
+        _dots(ours, rows, "acceptance_length", "low", "high")
+        _dots(theirs, rows, "glm", "glm", "glm")
+        ours.set(
+            title="Here", xlabel="Acceptance length", yticklabels=[self.canvas.wrapped(one, 0.2) for one in GLM_RECIPE]
+        )
+        theirs.set(title="GLM-5.1 (z.ai/blog/glm-5.2)", xlabel="Acceptance length", yticklabels=[])
+        return self.finish(ours, "recipe", "GLM's recipe, step by step", rows, {}, f"temperature 1, depth {GLM_DEPTH}")
+
+    def scale(self) -> Chart:
+        sizes, (axes,) = [*(TOKENS // fraction for fraction in FRACTIONS), TOKENS], self.canvas.axes()
+        heads = [("greedy", "mtp" if size == TOKENS else f"tokens-{size}") for size in sizes]
+        rows = [self.row(*parts) for parts in zip(sizes, heads, heads[:1] + heads, strict=False)]
+        _line(axes, sizes, rows, BLUE, "o")
+        _doubling(axes, sizes, f"Tokens in the corpus, each seen {EPOCHS} times")
+        return self.finish(axes, "scale", "Acceptance against training", rows, {}, "greedy, depth 5")
+
+    def charts(self) -> Iterator[Chart]:
+        for name, (title, heads) in COMPARISONS.items():
+            yield self.comparison(
+                name, title, {label: ("greedy", one) for label, one in heads.items()}, "greedy, depth 5"
+            )
+        sampled = {label: ("sampled_drafts", one) for label, one in COMPARISONS["losses"][1].items()}
+        yield self.comparison("losses_sampled", "The loss, when sampling", sampled, f"temperature 1, depth {GLM_DEPTH}")
+        yield from (self.sparse(), self.recipe(), self.scale())
+
+
+def _dots(axes: Axes, rows: Sequence[Row], middle: str, low: str, high: str) -> None:
+    for place, row in enumerate(rows):
+        axes.plot([row[low], row[high]], [place, place], color=BLUE)
+        axes.plot(row[middle], place, "o", color=BLUE)
+        axes.annotate(
+            f"{row[middle]:.2f}", (row[middle], place), (0, 5), textcoords="offset points", ha="center", size="small"
+        )
+    axes.set(yticks=range(len(rows)), ylim=(len(rows) - 0.5, -0.7))
+    axes.margins(x=0.15)
+
+
+def _line(axes: Axes, xs: Sequence[float], rows: Sequence[Row], colour: str, marker: str) -> Any:
+    axes.vlines(xs, [row["low"] for row in rows], [row["high"] for row in rows], color=colour)
+    return axes.plot(xs, [row["acceptance_length"] for row in rows], color=colour, marker=marker)[0]
+
+
+def _doubling(axes: Axes, ticks: Sequence[int], label: str) -> None:
+    axes.set(xscale="log", xlabel=label, ylabel="Acceptance length")
+    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
+def draw(measured: Path = MEASURED, folder: Path = MEASURED.parent) -> None:
+    figures = Figures(json.loads(measured.read_bytes()))
+    with figures.canvas.in_style():
+        for chart in figures.charts():
+            write_bytes(folder / f"{chart.name}.png", chart.render("png"))
+            write_bytes(folder / f"{chart.name}.csv", as_csv(chart.rows))

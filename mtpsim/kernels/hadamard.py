@@ -1,0 +1,134 @@
+"""Rounding rows to int8 after a Hadamard transform, which spreads each outlier over 16 values.
+
+Both operands of a product are turned in the same way along the summed axis, so the product is unchanged.
+The idea is QuaRot's (Ashkboos et al., 2024).
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from mtpsim.kernels.cpu import LANES, kernel
+from mtpsim.kernels.scalars import floats_at
+from mtpsim.kernels.tile import FLOATS, I64, load_at, pointer_to
+
+PARTS = 16  # a row is cut into this many parts, and the values at one place in all of them are mixed
+ROWS_AT_ONCE = 96  # whole groups, for tiles and for panels
+
+
+@intrinsic
+def _mix(_typing, source, source_stride, result, result_stride, length):  # type: ignore[no-untyped-def]
+    """Strides are in bytes, between parts of `length` floats. `length` is at least LANES."""
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        source, source_stride, result, result_stride, length = args
+        last = b.sub(length, I64(LANES))
+        with cgutils.for_range_slice(b, I64(0), length, I64(LANES)) as (first, _):
+            at = b.mul(b.select(b.icmp_signed("<", first, last), first, last), I64(4))
+            parts = [load_at(b, FLOATS, source, b.add(at, b.mul(source_stride, I64(i)))) for i in range(PARTS)]
+            # These signs leave a constant row flat. Without them it would turn into one outlier.
+            parts = [b.fneg(part) if (i & i >> 2 & 3).bit_count() % 2 else part for i, part in enumerate(parts)]
+            for bit in (1, 2, 4, 8):
+                parts = [(b.fsub if i & bit else b.fadd)(parts[i & ~bit], parts[i | bit]) for i in range(PARTS)]
+            for i, part in enumerate(parts):
+                b.store(part, pointer_to(b, FLOATS, result, b.add(at, b.mul(result_stride, I64(i)))), align=1)
+
+    return types.void(*[types.int64] * 5), emit
+
+
+@kernel(forceinline=True)
+def _magnitude(bits: Any) -> Any:
+    """As integers, which LLVM compares in vectors, floats sort by magnitude."""
+    return np.int32(bits & 0x7FFFFFFF)
+
+
+@kernel(fastmath=True)
+def _round_along(source: int, stride: int, rows: int, k: int, flip: int, words: Any, scales: Any, sums: Any) -> None:
+    """For rows whose values lie side by side."""
+    steps, group = words.shape[1:]
+    padded, mixed, line = np.zeros(4 * steps, np.float32), np.empty(4 * steps, np.float32), np.empty(4 * steps, np.int8)
+    bits, quads = mixed.view(np.int32), line.view(np.int32)
+    for row in range(rows):
+        at = source + 4 * row * stride
+        if k < len(padded):
+            x = floats_at(at)
+            for i in range(k):
+                padded[i] = x[i]
+            at = padded.ctypes.data
+        _mix(at, steps, mixed.ctypes.data, steps, len(mixed) // PARTS)
+        top = np.int32(0)
+        for i in range(len(bits)):
+            top = max(top, _magnitude(bits[i]))
+        scale = max(np.int32(top).view(np.float32), np.float32(1e-18)) / np.float32(127)
+        factor, total = np.float32(1) / scale, np.float32(0)
+        for i in range(len(mixed)):
+            value = np.rint(mixed[i] * factor)
+            line[i] = np.int32(value)
+            total += value
+        scales[row], sums[row] = scale / np.float32(4), total
+        column = words[row // group, :, row % group]
+        for step in range(steps):
+            column[step] = quads[step] ^ flip
+
+
+@kernel(fastmath=True)
+def _round_across(source: int, stride: int, rows: int, k: int, flip: int, words: Any, scales: Any, sums: Any) -> None:
+    """For rows that lie side by side, as in a transposed matrix."""
+    steps, group = words.shape[1:]
+    part, size = 4 * steps // PARTS, ROWS_AT_ONCE
+    gathered, mixed = np.zeros((PARTS, size), np.float32), np.empty((4 * steps, size), np.float32)
+    bits, tops, totals = mixed.view(np.int32), np.zeros(size, np.int32), np.zeros(size, np.int32)
+    for place in range(part):
+        at, apart = source + 4 * place * stride, 4 * part * stride
+        if rows < size or place + (PARTS - 1) * part >= k:
+            for i in range(PARTS):
+                x, inside = floats_at(at + i * apart), place + i * part < k
+                gathered[i] = 0
+                for row in range(rows * inside):
+                    gathered[i, row] = x[row]
+            at, apart = gathered.ctypes.data, 4 * size
+        _mix(at, apart, mixed[place].ctypes.data, 4 * part * size, size)
+        for i in range(PARTS):
+            for row in range(size):
+                tops[row] = max(tops[row], _magnitude(bits[place + i * part, row]))
+    own = np.maximum(tops.view(np.float32), np.float32(1e-18)) / np.float32(127)
+    factors, line = np.float32(1) / own, np.empty(size, np.int32)
+    for step in range(steps):
+        for row in range(size):
+            a = np.int32(np.rint(mixed[4 * step, row] * factors[row]))
+            b = np.int32(np.rint(mixed[4 * step + 1, row] * factors[row]))
+            c = np.int32(np.rint(mixed[4 * step + 2, row] * factors[row]))
+            d = np.int32(np.rint(mixed[4 * step + 3, row] * factors[row]))
+            line[row] = ((a & 255) | (b & 255) << 8 | (c & 255) << 16 | d << 24) ^ flip
+            totals[row] += a + b + c + d
+        for index in range(len(words)):
+            into, taken = words[index, step], line[index * group :]
+            for row in range(group):
+                into[row] = taken[row]
+    for row in range(rows):
+        scales[row], sums[row] = own[row] / np.float32(4), totals[row]
+
+
+@kernel(parallel=True)
+def round_to_bytes(
+    source: int, row_stride: int, k_stride: int, rows: int, k: int, group: int, groups: int, unsigned: bool
+) -> Any:
+    """x[rows, k] as words of four values [groups, steps, group], with each row's scale and sum. Strides count floats.
+
+    `unsigned` adds 128 to every value. Rows past the end have a scale of 0.
+    """
+    steps, flip = max(LANES, (k + PARTS - 1) // PARTS) * PARTS // 4, -0x7F7F7F80 * unsigned
+    words = np.empty((groups, steps, group), np.int32)
+    scales, sums = np.zeros(groups * group, np.float32), np.zeros(groups * group, np.float32)
+    size = group if k_stride == 1 else ROWS_AT_ONCE
+    for index in prange((rows + size - 1) // size):
+        first = np.int64(index) * size
+        at, count, own = source + 4 * first * row_stride, min(size, rows - first), words[first // group :]
+        if k_stride == 1:
+            _round_along(at, row_stride, count, k, flip, own, scales[first:], sums[first:])
+        else:
+            _round_across(at, k_stride, count, k, flip, own[: size // group], scales[first:], sums[first:])
+    return words, scales, sums

@@ -1,0 +1,37 @@
+"""Conversations of the corpus, joined for a head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mtpsim.heads.module import Head
+from mtpsim.heads.unroll import Recorded
+from mtpsim.targets.base import Runner
+from mtpsim.training.scripts import GIVEN
+from mtpsim.training.writer import Conversation
+
+
+@dataclass(frozen=True)
+class Batch:
+    text: Recorded
+    tokens: Tensor
+    roles: Tensor  # with GIVEN after the end, so that looking a step ahead stays in bounds
+
+    @classmethod
+    def of(cls, conversations: Sequence[Conversation], head: Head, runner: Runner) -> "Batch":
+        def joined(field: str, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.cat([getattr(talk, field) for talk in conversations]).to(runner.device, dtype)
+
+        design, tokens, lengths = (
+            head.design,
+            joined("tokens", torch.long),
+            [len(talk.tokens) for talk in conversations],
+        )
+        keys, values = (None, None) if design.own_cache else (joined("keys"), joined("values"))
+        chosen = None if design.own_cache or conversations[0].chosen is None else joined("chosen", torch.int32)
+        streams = joined("streams") if design.inputs else None
+        text = Recorded(lengths, runner.embed(tokens.tolist()), joined("states"), keys, values, chosen, streams)
+        return cls(text, tokens, functional.pad(joined("roles", torch.uint8), (0, 2), value=GIVEN))

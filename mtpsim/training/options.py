@@ -1,0 +1,68 @@
+"""The choices that a user has in a head's design and training: one value, checked once."""
+
+from dataclasses import asdict, dataclass, replace
+from numbers import Real
+from typing import Any
+
+from mtpsim.errors import MtpsimError
+from mtpsim.settings import MAX_DEPTH, one_of, whole_number
+
+CACHES, INPUTS, LOSSES = ("chosen", "last", "frozen", "growing"), ("last", "chosen"), ("regression", "kl", "acceptance")
+USUAL = {"mtp": {"cache": "chosen", "inputs": "last"}, "eagle": {"cache": "growing", "inputs": "chosen"}}
+IN_THE_WEIGHTS = ("cache", "inputs", "blocks")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is the command-line flag of the same name. None stands for the usual, or for what --from has."""
+
+    cache: str | None = None
+    inputs: str | None = None
+    blocks: int | None = None
+    attention_top_k: int | None = None
+    reuse_indices: bool | None = None
+    loss: str | None = None
+    steps: int | None = None
+    learning_rate: float | None = None
+
+    def __post_init__(self) -> None:
+        plain: dict[str, Any] = {}
+        for name, choices in (("cache", CACHES), ("inputs", INPUTS), ("loss", LOSSES)):
+            if name in self.given:
+                plain[name] = one_of(f"--{name}", self.given[name], choices)
+        for name, least, most in (("blocks", 1, MAX_DEPTH), ("steps", 1, MAX_DEPTH), ("attention_top_k", 0, 2**30)):
+            if name in self.given:
+                plain[name] = whole_number(f"--{name.replace('_', '-')}", self.given[name], least, most)
+        if (rate := self.learning_rate) is not None:
+            if not isinstance(rate, Real) or not 0 < rate < 1:
+                raise MtpsimError(f"--learning-rate is {rate!r}; give a number between 0 and 1, such as 0.002")
+            plain["learning_rate"] = float(rate)
+        if self.reuse_indices is not None:
+            plain["reuse_indices"] = bool(self.reuse_indices)
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def for_new(self, kind: str) -> "Options":
+        """With the design's gaps filled in."""
+        whole = Options(**{**USUAL[kind], "blocks": 1, "attention_top_k": 0, "reuse_indices": False, **self.given})
+        if kind == "eagle" and whole.cache != "growing":
+            raise MtpsimError(f"an eagle head has a growing cache; give --drafter mtp with --cache {whole.cache}")
+        if whole.blocks != 1 and whole.cache in ("frozen", "growing"):
+            raise MtpsimError("a block for each step needs the target's cache; give --cache chosen or --blocks 1")
+        return whole._with_sound_indices()
+
+    def for_continuing(self, attention_top_k: int, reuse_indices: bool) -> "Options":
+        """The arguments are the old head's."""
+        if fixed := next((name for name in IN_THE_WEIGHTS if name in self.given), None):
+            raise MtpsimError(f"--from keeps the head's weights, which --{fixed} would change; leave out one of them")
+        kept = {"attention_top_k": attention_top_k, "reuse_indices": reuse_indices and self.attention_top_k != 0}
+        return replace(self, **{**kept, **self.given})._with_sound_indices()
+
+    def _with_sound_indices(self) -> "Options":
+        if self.reuse_indices and not self.attention_top_k:
+            raise MtpsimError("--reuse-indices has no indices to reuse; give --attention-top-k too")
+        return self

@@ -1,0 +1,128 @@
+"""The losses against naive ones, the fused kernels against torch, and the start that can copy."""
+
+import copy
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from mtpsim.heads.module import Design, Head
+from mtpsim.heads.store import StoredHead
+from mtpsim.heads.unroll import Unrolling
+from mtpsim.training import objective, optimiser, products
+from mtpsim.training.batch import Batch
+from mtpsim.training.corpus import Corpus
+from mtpsim.training.least_squares import fit_for_copying
+from mtpsim.training.recipe import Recipe
+from mtpsim.training.scripts import ANSWERED, GIVEN
+from mtpsim.training.writer import Conversation, _likeliest
+
+
+@pytest.fixture
+def talks(model, heads):
+    corpus = Corpus(model, 0, [], StoredHead(heads["eagle"]).design)
+    corpus.grow(450, math.inf, width=3, progress=False)
+    return corpus.read(450)[:3]
+
+
+@pytest.fixture
+def head(heads):
+    head = copy.deepcopy(StoredHead(heads["eagle"]).module()).requires_grad_(True)
+    head.vocabulary = torch.arange(45)
+    return head
+
+
+@pytest.fixture
+def exact(monkeypatch):
+    monkeypatch.setattr(products, "precision", lambda device: "fp32")
+
+
+def naive_loss(head, runner, talk, recipe):
+    """The sum over one conversation's rounds, each by itself."""
+    batch, output, total = Batch.of([talk], head, runner), runner.output_rows(range(45)), 0
+    for start in (talk.roles != GIVEN).nonzero()[:, 0] - 1:
+        rounds, chance = Unrolling(head, batch.text, start[None]), 1
+        for at in range(start + 1, start + 4):
+            logits, wanted = output @ rounds.step()[0], output @ batch.text.states[at]
+            if recipe.loss == "acceptance":
+                chance = chance * (1 - (logits.softmax(0) - wanted.softmax(0)).abs().sum() / 2)
+                total, right = total - chance, chance > objective.LEAST_CHANCE
+            else:
+                weight, temperature = (0.3, 0.7) if recipe.loss == "regression" else (1, 1)
+                total = total + weight * functional.cross_entropy(logits, (wanted / temperature).softmax(0))
+                right = logits.argmax() == batch.tokens.roll(-1)[at]
+            if not right or batch.roles[at + 1] == GIVEN:
+                break
+    return total
+
+
+@pytest.mark.parametrize("loss", ["regression", "kl", "acceptance"])
+def test_a_batchs_loss_and_gradient_are_those_of_its_rounds_one_by_one(model, head, talks, exact, loss):
+    recipe = Recipe(loss=loss, state_weight=0)
+    ours = objective.loss(head, model.runner, Batch.of(talks, head, model.runner), recipe, unrolled=True)
+    rounds = sum((talk.roles != GIVEN).sum() for talk in talks)
+    naive = sum(naive_loss(head, model.runner, talk, recipe) for talk in talks) / rounds
+    assert ours.item() == pytest.approx(naive.item(), rel=1e-4)
+    (first,), (second,) = (torch.autograd.grad(value, head.merge.weight) for value in (ours, naive))
+    assert (first - second).norm() < 1e-3 * second.norm()
+
+
+def test_the_fused_kernels_give_torchs_gradients(model, head, talks, exact, monkeypatch):
+    monkeypatch.setattr(products, "has_kernels", lambda device: True)
+    batch, fast = Batch.of(talks, head, model.runner), copy.deepcopy(head)
+    products.speed_up(fast)
+    for own in (head, fast):
+        objective.loss(own, model.runner, batch, Recipe(), unrolled=True).backward()
+    for slow, quick in zip(head.parameters(), fast.parameters(), strict=True):
+        assert (slow.grad - quick.grad).norm() < 1e-4 * slow.grad.norm()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_optimiser_is_adam_for_a_vector(monkeypatch, fused):
+    monkeypatch.setattr(optimiser, "has_kernels", lambda device: fused)
+    ours, theirs = (torch.linspace(-1, 2, 50, requires_grad=True) for _ in range(2))
+    steppers = optimiser.RotatedAdam([ours], 0.1, 0.1), torch.optim.Adam([theirs], 0.1, optimiser.BETAS, 1e-10)
+    for _ in range(5):
+        for weight, stepper in zip((ours, theirs), steppers, strict=True):
+            stepper.zero_grad()
+            weight.sin().sum().backward()
+            stepper.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("size", [10, 9000])
+def test_the_candidates_are_the_likeliest_tokens(size):
+    logits = torch.randn(size, generator=torch.Generator().manual_seed(0))
+    assert _likeliest(logits.numpy())[0].tolist() == logits.topk(min(64, size)).indices.tolist()
+
+
+def test_least_squares_alone_teaches_a_head_to_copy(exact):
+    """A made-up target: a key holds the token before, a value its own, and each text repeats itself."""
+    generator = torch.Generator().manual_seed(0)
+    table = functional.rms_norm(torch.randn(200, 64, generator=generator), [64])
+
+    def talk(index):
+        text = torch.randperm(200, generator=generator)[:20].repeat(3)
+        keys, values = table[text.roll(1)][:, None], table[text][:, None]
+        states = table[text.roll(-1)] + 0.1 * torch.randn(60, 64, generator=generator)
+        roles = torch.where(torch.arange(60) < 22, GIVEN, ANSWERED)
+        return Conversation(index, False, text, roles, states, None, keys, values)
+
+    runner = SimpleNamespace(device=torch.device("cpu"), embed=lambda tokens: table[tokens])
+    design = Design("mtp", 64, 8, 64, 1, 1, "target", ((0, 0),), 200)
+
+    def accuracy(conversations):
+        with torch.random.fork_rng(), torch.no_grad():
+            torch.manual_seed(0)
+            head, unseen = Head(design), talk(999)
+            head.ffn_out.weight.zero_()
+            fit_for_copying(head, runner, conversations, generator)
+            guesses = Unrolling(head, Batch.of([unseen], head, runner).text, torch.arange(25, 58)).step()
+        return ((guesses @ table.T).argmax(1) == unseen.tokens[27:]).float().mean()
+
+    conversations = [talk(index) for index in range(300)]
+    assert accuracy(conversations) > 0.8
+    assert accuracy([replace(one, keys=one.keys.flip(0)) for one in conversations]) < 0.3
