@@ -14,7 +14,7 @@ import torch
 import typer
 
 import mtpsim
-from mtpsim.drafters.lookup import longest_match
+from mtpsim.drafters.lookup import as_string, longest_match
 from mtpsim.heads.store import SHIPPED, StoredHead
 from mtpsim.heads.unroll import Unrolling
 from mtpsim.training.batch import Batch
@@ -35,7 +35,7 @@ def main(tokens: int = 200_000) -> None:
         vocabulary, answered = torch.cat([head.vocabulary, batch.tokens]).unique(), batch.roles == ANSWERED
         output, matches = (
             model.runner.output_rows(vocabulary.tolist()),
-            [longest_match(text[:at]) for at in range(len(text))],
+            [longest_match(as_string(text[:at])) for at in range(len(text))],
         )
         rounds = Unrolling(head, batch.text, (answered[1:-1] & answered[2:]).nonzero()[:, 0])
         while rounds.depth < JUDGED_DEPTH and len(rounds.starts):

@@ -16,6 +16,7 @@ _HOMES = {
     "train": "training.job",
     "write_report": "report.job",
     "check": "checking.job",
+    "bench": "benchmark.job",
     "project": "projection.job",
     "import_log": "importing.job",
     "load_run": "results.run",
@@ -42,6 +43,7 @@ __all__ = [
     "Round",
     "Run",
     "Sampler",
+    "bench",
     "check",
     "compare",
     "generate",
@@ -54,6 +56,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from mtpsim.benchmark.job import bench
     from mtpsim.checking.job import check
     from mtpsim.decoding.drafter import Context, Drafter
     from mtpsim.decoding.sampling import Draft, Sampler

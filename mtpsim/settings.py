@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
+from typing import Any
 
 from mtpsim.errors import MtpsimError
+from mtpsim.modes import AUTO, AUTO_DEPTH, MAX_TREE, Mode
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,6 +21,7 @@ MAX_DEPTH = 16
 DEFAULT_DEPTH, DEFAULT_DEPTHS = 5, "1-5"
 GENERATE_TOKENS, COMPARE_TOKENS = 256, 64
 CHECK_PROMPTS, CHECK_TOKENS, CHECK_SAMPLES = 3, 32, 192
+BENCH_CONTEXT, BENCH_LONG_CONTEXT, BENCH_LAPS, BENCH_PROMPTS = 256, 4096, 20, 6
 TURNS = ("first", "all")
 FIGURE_FORMATS, FIGURE_SIZES = ("png", "svg", "pdf"), ("column", "slide")
 PRESETS = ("glm-5", "glm-5.2", "deepseek-r1", "llama-3.1-8b", "qwen3-8b")
@@ -67,6 +70,21 @@ def depth_list(depths: str | int | Iterable[int]) -> list[int]:
     return sorted(chosen - {0})
 
 
+def shape_list(depths: str | int | Iterable[int | str], trees: str | int | Iterable[int]) -> list[tuple[int, Mode]]:
+    """Each depth in each size of tree. `depths` may hold "auto", and a size of 0 is a chain."""
+    parts: list[Any] = names_in(depths) if isinstance(depths, Iterable) else [depths]  # type: ignore[arg-type]
+    fixed = [part for part in parts if str(part).lower() != AUTO]
+    numbers = depth_list(",".join(fixed) if isinstance(depths, str) else fixed) if fixed or not parts else []
+    ways = [(depth, False) for depth in numbers] + [(AUTO_DEPTH, True)] * (len(fixed) < len(parts))
+    given: list[Any] = names_in(trees) if isinstance(trees, Iterable) else [trees]  # type: ignore[arg-type]
+    sizes = sorted({whole_number("--tree", _as_number(size), 0, MAX_TREE) for size in given or [""]})
+    return [(depth, Mode(size, auto)) for size in sizes for depth, auto in ways]
+
+
+def _as_number(value: object) -> object:
+    return int(value) if isinstance(value, str) and re.fullmatch(r"\s*[-+]?[0-9]{1,9}\s*", value) else value
+
+
 def temperature_list(temperatures: str | float | Iterable[float]) -> list[float]:
     """Ascending, from "0,0.7,1" or numbers."""
     if isinstance(temperatures, str):
@@ -82,7 +100,7 @@ def temperature_list(temperatures: str | float | Iterable[float]) -> list[float]
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field is the command-line flag of the same name."""
+    """Each field but `mode` is the command-line flag of the same name."""
 
     depth: int = DEFAULT_DEPTH
     max_new_tokens: int
@@ -92,6 +110,24 @@ class Settings:
     greedy_drafts: bool = False
     seed: int = 0
     raw: bool = False
+    mode: Mode = Mode()  # noqa: RUF009 - it is frozen
+
+    @classmethod
+    def of(cls, depth: int | str = DEFAULT_DEPTH, tree: int = 0, **others: Any) -> "Settings":
+        """From the flags. With "auto", `depth` becomes the greatest."""
+        auto, number = str(depth).lower() == AUTO, _as_number(depth)
+        if isinstance(number, str) and not auto:
+            raise MtpsimError(f"--depth is {depth!r}; give a whole number from 0 to {MAX_DEPTH}, or {AUTO}")
+        mode = Mode(whole_number("--tree", tree, 0, MAX_TREE), auto)
+        return cls(depth=AUTO_DEPTH if auto else number, mode=mode, **others)  # type: ignore[arg-type]
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """As a run records them."""
+        flags = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "mode"}
+        return (
+            flags | ({"depth": AUTO} if self.mode.auto else {}) | ({"tree": self.mode.tree} if self.mode.tree else {})
+        )
 
     def __post_init__(self) -> None:
         if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:

@@ -62,8 +62,8 @@ def test_sound_drafters_pass_every_check(either_runner, heads, small_folder):
         ),
         (
             Decoder._round,
-            "drafted = [int(draft",
-            "drafts = drafts or [Sampler.draft(sampler, self._first_logits[0])][:depth]; drafted = [int(draft",
+            "= proposal.drafts",
+            "= proposal.drafts or [Sampler.draft(sampler, self._first_logits[0])][:depth]",
             "proposes nothing",
         ),
         (loop.usable_depth, "min(depth,", "min(depth - 1,", "an oracle"),

@@ -6,6 +6,7 @@ from tiny import naive_greedy, random_logits
 from mtpsim import compare
 from mtpsim.drafters.choice import build_drafters
 from mtpsim.drafters.hybrid import LOOKUP_WEIGHTS
+from mtpsim.drafters.lookup import as_string
 
 
 @pytest.mark.parametrize("size", range(8))
@@ -13,7 +14,7 @@ def test_the_lookups_token_is_mixed_in_by_the_length_of_its_match(model, heads, 
     (drafter,) = build_drafters([f"{heads['mtp']}+lookup"], model, None)
     match, vocabulary, logits = list(range(10, 10 + size)), np.arange(30)[::-1], random_logits(size, 30)
     weight = (0, *LOOKUP_WEIGHTS, LOOKUP_WEIGHTS[-1])[size]
-    mixed = drafter.weigh(logits, vocabulary, [3, *match, 7, 4, *match])
+    mixed = drafter.weigh(logits, vocabulary, as_string([3, *match, 7, 4, *match]))
     np.testing.assert_allclose(softmax(mixed), (1 - weight) * softmax(logits) + weight * (vocabulary == 7), atol=1e-6)
 
 

@@ -119,7 +119,7 @@ def test_least_squares_alone_teaches_a_head_to_copy(exact):
             torch.manual_seed(0)
             head, unseen = Head(design), talk(999)
             head.ffn_out.weight.zero_()
-            fit_for_copying(head, runner, conversations, generator)
+            fit_for_copying(head, runner, conversations)
             guesses = Unrolling(head, Batch.of([unseen], head, runner).text, torch.arange(25, 58)).step()
         return ((guesses @ table.T).argmax(1) == unseen.tokens[27:]).float().mean()
 

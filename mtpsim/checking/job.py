@@ -1,7 +1,7 @@
 """`check`: run every check on one model and its drafters."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from mtpsim.checking.greedy import Case, check_greedy, check_verifier
@@ -48,7 +48,7 @@ def check(
             on_outcome(outcomes[-1])
     return {
         **{"format": 1, "passed": all(one["status"] != FAILED for one in outcomes), "checks": outcomes},
-        **{"model": target.checkpoint.identity(), "runner": target.runner_name, "settings": asdict(sampling)},
+        **{"model": target.checkpoint.identity(), "runner": target.runner_name, "settings": sampling.flags},
     }
 
 

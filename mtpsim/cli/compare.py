@@ -3,7 +3,7 @@
 import mtpsim
 from mtpsim.cli import options
 from mtpsim.cli.summary import print_summary
-from mtpsim.settings import COMPARE_TOKENS, DEFAULT_DEPTH, DEFAULT_MODEL
+from mtpsim.settings import COMPARE_TOKENS, DEFAULT_MODEL
 
 
 def compare(
@@ -17,7 +17,9 @@ def compare(
     draft_model: options.DraftModel = None,
     device: options.Device = "auto",
     runner: options.Runner = "auto",
-    depth: options.Depth = DEFAULT_DEPTH,
+    depth: options.DepthOrAuto = None,
+    tree: options.Tree = None,
+    fastest: options.Fastest = False,
     max_new_tokens: options.MaxNewTokens = COMPARE_TOKENS,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
@@ -40,7 +42,8 @@ def compare(
         turns=turns,
         out=out,
         progress=True,
-        depth=depth,
+        fastest=fastest,
+        **options.given(depth=depth, tree=tree),
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_p=top_p,

@@ -13,7 +13,8 @@ from typer import Argument, Option
 
 import mtpsim
 from mtpsim.cli import options
-from mtpsim.settings import DEFAULT_DEPTH, DEFAULT_MODEL, GENERATE_TOKENS
+from mtpsim.modes import AUTO, CHAIN
+from mtpsim.settings import DEFAULT_MODEL, GENERATE_TOKENS
 
 ACCEPTED = "green"
 
@@ -43,7 +44,9 @@ def generate(
     draft_model: options.DraftModel = None,
     device: options.Device = "auto",
     runner: options.Runner = "auto",
-    depth: options.Depth = DEFAULT_DEPTH,
+    depth: options.DepthOrAuto = None,
+    tree: options.Tree = None,
+    fastest: options.Fastest = False,
     max_new_tokens: options.MaxNewTokens = GENERATE_TOKENS,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
@@ -64,7 +67,8 @@ def generate(
         draft_model=draft_model,
         out=out,
         on_tokens=None if as_json else stream,
-        depth=depth,
+        fastest=fastest,
+        **options.given(depth=depth, tree=tree),
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_p=top_p,
@@ -82,6 +86,8 @@ def generate(
             "first_token_seconds",
             "drafter",
             "stop",
+            "depth",
+            "mode",
         )
         print(
             json.dumps({"format": 1, **{name: getattr(output, name) for name in names}, "rounds": len(output.rounds)})
@@ -89,12 +95,14 @@ def generate(
         return
     from mtpsim.report.words import drafter_name, figure
 
+    mode = f", {output.mode.replace(AUTO, 'depth auto')}" * (output.mode != CHAIN)
+    mode += f", depth {output.depth}" * (fastest and AUTO not in output.mode)
     stream.show(output.text)
     console.print("\n")
     if console.is_terminal and output.drafter != "plain":
         console.print(Text.assemble(("drafted and accepted", ACCEPTED), " / the target's own"))
     console.print(
-        f"{drafter_name(output.drafter)}: acceptance length {figure(output.acceptance_length)} "
+        f"{drafter_name(output.drafter)}{mode}: acceptance length {figure(output.acceptance_length)} "
         f"over {len(output.rounds)} rounds, {figure(output.tokens_per_second, '{:.1f}')} tokens/s, "
         f"first token after {figure(output.first_token_seconds)} s",
         markup=False,

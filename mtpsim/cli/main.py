@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mtpsim import __version__
+from mtpsim.cli.bench import bench
 from mtpsim.cli.check import check
 from mtpsim.cli.compare import compare
 from mtpsim.cli.generate import generate
@@ -19,7 +20,7 @@ from mtpsim.cli.train import train
 from mtpsim.errors import MtpsimError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for command in (compare, sweep, report, generate, train, check, project):
+for command in (compare, sweep, report, generate, train, check, bench, project):
     app.command()(command)
 app.command("import")(import_log)
 

@@ -1,11 +1,12 @@
 """Flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from mtpsim.settings import DEFAULT_DRAFT_MODEL, DRAFTERS, MAX_DEPTH
+from mtpsim.modes import MAX_TREE
+from mtpsim.settings import DEFAULT_DEPTH, DEFAULT_DRAFT_MODEL, DRAFTERS, MAX_DEPTH
 
 MODELS, DECODING, OUTPUT = "Models", "Decoding", "Output"
 
@@ -22,6 +23,24 @@ Device = Annotated[
 Runner = Annotated[str, Option("--runner", help="auto, tuned or transformers.", rich_help_panel=MODELS)]
 Depth = Annotated[
     int, Option("--depth", help=f"Drafts per round, from 0 (plain) to {MAX_DEPTH}.", rich_help_panel=DECODING)
+]
+DepthOrAuto = Annotated[
+    str | None,
+    Option(
+        "--depth",
+        help=f"Drafts in a row, from 0 (plain) to {MAX_DEPTH}; or auto, for as many as pay on this machine.",
+        show_default=str(DEFAULT_DEPTH),
+        rich_help_panel=DECODING,
+    ),
+]
+Tree = Annotated[
+    int | None,
+    Option(
+        "--tree", help=f"Draft a tree of up to {MAX_TREE} tokens.", show_default="0, a chain", rich_help_panel=DECODING
+    ),
+]
+Fastest = Annotated[
+    bool, Option("--fastest", help="Choose the depth and the tree for this machine.", rich_help_panel=DECODING)
 ]
 MaxNewTokens = Annotated[int, Option("--max-new-tokens", help="The longest answer.", rich_help_panel=DECODING)]
 Temperature = Annotated[float, Option("--temperature", help="0 is greedy.", rich_help_panel=DECODING)]
@@ -58,3 +77,7 @@ RunFolder = Annotated[
 ]
 PromptField = Annotated[str | None, Option("--prompt-field", help="The column or field that holds the prompt.")]
 Turns = Annotated[str, Option("--turns", help="first, or all: later turns follow the model's own answers.")]
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}

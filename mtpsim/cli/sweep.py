@@ -13,8 +13,9 @@ from mtpsim.settings import COMPARE_TOKENS, DEFAULT_DEPTHS, DEFAULT_MODEL, MAX_D
 def sweep(
     drafters: options.Drafters = None,
     depths: Annotated[
-        str, Option("--depths", "--depth", help=f"Such as 1-5 or 1,3,8; up to {MAX_DEPTH}.")
+        str, Option("--depths", "--depth", help=f"Such as 1-5, 1,3,8 or 1-3,auto; up to {MAX_DEPTH}.")
     ] = DEFAULT_DEPTHS,
+    tree: Annotated[str, Option("--tree", help="Sizes of trees, such as 0,5,11; 0 is a chain.")] = "0",
     temperatures: Annotated[str, Option("--temperatures", "--temperature", help="Such as 0,0.7,1; 0 is greedy.")] = "0",
     live: Annotated[bool, Option("--live", help="Decode every combination for real, and measure its speed.")] = False,
     prompts: options.PromptSource = None,
@@ -40,6 +41,7 @@ def sweep(
         drafters,
         prompts,
         depths=depths,
+        tree=tree,
         temperatures=temperatures,
         live=live,
         model=mtpsim.Model(model, device=device, runner=runner),

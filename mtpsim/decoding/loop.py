@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mtpsim.decoding.drafter import Context, Drafter, check_drafts
+from mtpsim.decoding.drafter import Context, Drafter
+from mtpsim.decoding.proposal import Chain, propose
 from mtpsim.decoding.sampling import Sampler, chance_for, confidence
+from mtpsim.decoding.trees import Tree
+from mtpsim.modes import MAX_TREE
 from mtpsim.results.records import Decoded, Round
 from mtpsim.settings import Settings
 from mtpsim.targets.model import Model
@@ -40,7 +43,7 @@ class Decoder:
         self._prompt, self._limit = list(prompt), max_new_tokens
         self._capacity = capacity_for(model, prompt, max_new_tokens)
         started = self._model.clock()
-        self._cache = self._runner.new_cache(self._capacity)
+        self._cache = self._runner.new_cache(self._capacity + MAX_TREE)
         states, self._first_logits = self._runner.forward(prompt, self._cache, scored=1)
         self._states = states.new_empty(self._capacity, states.shape[1])
         self._states[: len(prompt)] = states
@@ -61,37 +64,45 @@ class Decoder:
 
         rounds, confidences = [], confidence(self._first_logits[:, :size])
         while not (stop := stop_reason(self._model, self._prompt, new, self._limit)):
-            latest, logits = self._round(tokens, drafter, settings.depth, sampler)
+            latest, logits = self._round(tokens, drafter, settings, sampler)
             rounds.append(latest)
             new += latest.tokens
-            confidences += confidence(logits[: len(latest.tokens), :size])
+            confidences += confidence(logits[:, :size])
             listener(latest.tokens)
         return Decoded(new, confidences, rounds, stop, first_token_seconds)
 
     def _round(
-        self, tokens: list[int], drafter: Drafter | None, depth: int, sampler: Sampler
+        self, tokens: list[int], drafter: Drafter | None, settings: Settings, sampler: Sampler
     ) -> tuple[Round, np.ndarray]:
-        """Draft, verify, roll back, record. Extends `tokens`, and also returns the target's logits."""
+        """Draft, verify, roll back, record. Extends `tokens`, and also returns the logits behind the new ones."""
         started, verified = self._model.clock(), len(tokens) - 1
-        depth = usable_depth(depth, len(tokens), self._capacity)
-        drafts = []
+        depth = usable_depth(settings.depth, len(tokens), self._capacity)
+        proposal: Chain | Tree = Chain([], 0)
         if drafter is not None and depth > 0:
-            drafts = list(drafter.propose(self._context(tokens), depth, sampler))
-            check_drafts(drafter, drafts, depth, self._tokenizer.size)
-        drafted = [int(draft.token) for draft in drafts]
+            proposal = propose(drafter, self._context(tokens), depth, sampler, settings.mode)
         verifying = self._model.clock()
 
-        states, logits = self._runner.forward([tokens[-1], *drafted], self._cache, scored=len(drafts) + 1)
-        emitted = [int(token) for token in sampler.verify(logits, drafts)]
+        if isinstance(proposal, Tree):
+            tree = proposal
+            states, logits = self._runner.forward_tree([tokens[-1], *tree.tokens], tree.parents, self._cache)
+            rows, emitted, drafted = tree.follow(lambda row: sampler.choose(logits[row]))
+            self._cache.keep_path(verified, rows)
+            states, logits, proposed = states[rows], logits[rows], len(tree.tokens)
+        else:
+            drafts = proposal.drafts
+            drafted, proposed = [int(draft.token) for draft in drafts], len(drafts)
+            states, logits = self._runner.forward([tokens[-1], *drafted], self._cache, scored=len(drafts) + 1)
+            emitted = [int(token) for token in sampler.verify(logits, drafts)]
         for index, token in enumerate(emitted[:-1]):
             if token in self._tokenizer.end_tokens:  # it stands as the target's own; what follows never counts
-                emitted, drafted = emitted[: index + 1], drafted[:index]
+                emitted, drafted, proposed = emitted[: index + 1], drafted[:index], index
                 break
 
         self._cache.truncate(verified + len(emitted))
         self._states[verified : verified + len(emitted)] = states[: len(emitted)]
         tokens += emitted
-        return Round(drafted, emitted, len(drafted), verifying - started, self._model.clock() - verifying), logits
+        seconds = verifying - started, self._model.clock() - verifying
+        return Round(drafted, emitted, proposed, *seconds), logits[: len(emitted)]
 
     def _context(self, tokens: list[int]) -> Context:
         return Context(tuple(tokens), self._states[: len(tokens) - 1], self._cache, self._capacity)

@@ -71,6 +71,20 @@ class Sampler:
     def __init__(self, settings: Settings, vocabulary_size: int, chance: np.random.Generator) -> None:
         self._settings, self._size, self._chance = settings, vocabulary_size, chance
 
+    @property
+    def vocabulary_size(self) -> int:
+        return self._size
+
+    def chances(self, logits: np.ndarray) -> np.ndarray:
+        """A drafter's own estimate that the target will choose each token."""
+        weights: np.ndarray = np.exp((logits - logits.max()) / max(self._settings.temperature or 1.0, 0.05))
+        weights /= weights.sum()
+        return weights
+
+    def choose(self, logits: np.ndarray) -> int:
+        """The target's token, as plain decoding would choose it."""
+        return self.verify(logits[None], [])[0]
+
     def draft(self, logits: np.ndarray, tokens: np.ndarray | None = None) -> Draft:
         """Draw a draft as the run's settings ask. `tokens` names the logits of a trimmed vocabulary, once each."""
         if tokens is None:

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mtpsim.decoding.drafter import Context
 from mtpsim.decoding.sampling import Draft, Sampler
+from mtpsim.decoding.trees import Node, Tree, grow
+from mtpsim.drafters.lookup import as_string
 from mtpsim.heads.engines import Engine, TorchEngine
 from mtpsim.heads.store import StoredHead, quantise
+from mtpsim.modes import Mode, Purse
 from mtpsim.targets.base import read_streams
 from mtpsim.targets.model import Model
 
@@ -45,15 +49,39 @@ class HeadDrafter:
         self._cached = len(context.states) - 1
 
     def propose(self, context: Context, depth: int, sampler: Sampler) -> list[Draft]:
-        states, drafts = self._first_step(context), list[Draft]()
-        text, vocabulary = list(context.tokens), self._vocabulary
-        for step in range(depth):
-            if step:
-                states = self._engine.extend(states, self._target.runner.embed(text[-1:]), step, [2**step - 1])
+        return self.propose_while(context, depth, sampler, Purse(None))
+
+    def propose_while(self, context: Context, depth: int, sampler: Sampler, purse: Purse) -> list[Draft]:
+        drafts, text = list[Draft](), as_string(context.tokens)
+        while (step := len(drafts)) < depth and purse.pays_for_step():
+            if step == 0:
+                states, vocabulary = self._first_step(context), self._vocabulary
+            else:
+                states = self._engine.extend(states, self._target.runner.embed([drafts[-1].token]), step, [2**step - 1])
             logits = self.weigh(self._engine.logits(states)[0, : len(vocabulary)], vocabulary, text)
+            if purse.counts and not purse.pays_for_row(sampler.chances(logits).max()):
+                break
             drafts.append(sampler.draft(logits, vocabulary))
-            text.append(drafts[-1].token)
+            text += chr(drafts[-1].token)
         return drafts
+
+    def propose_tree(self, context: Context, depth: int, sampler: Sampler, mode: Mode) -> Tree:
+        first, start, vocabulary = self._first_step(context), as_string(context.tokens), self._vocabulary
+        known: dict[Node | None, tuple[Tensor, int, str]] = {None: (first[0], 0, start)}  # output, line, text
+
+        def extend(level: Sequence[Node | None]) -> list[np.ndarray]:
+            outputs = first
+            if nodes := [node for node in level if node is not None]:
+                states, above, texts = zip(*(known[node.parent] for node in nodes), strict=True)
+                lines = [line | 1 << row for row, line in enumerate(above, start=len(known) - 1)]
+                embeddings = self._target.runner.embed([node.token for node in nodes])
+                outputs = self._engine.extend(torch.stack(states), embeddings, lines[0].bit_count(), lines)
+                for node, output, line, text in zip(nodes, outputs, lines, texts, strict=True):
+                    known[node] = output, line, text + chr(node.token)
+            rows = zip(level, self._engine.logits(outputs)[:, : len(vocabulary)], strict=True)
+            return [sampler.chances(self.weigh(logits, vocabulary, known[node][2])) for node, logits in rows]
+
+        return grow(extend, vocabulary, mode.tree, depth, mode.tariff)
 
     def _first_step(self, context: Context) -> Tensor:
         """A head with its own cache drops the keys of its drafts, and makes them anew from the target's states."""
@@ -64,7 +92,7 @@ class HeadDrafter:
         streams = read_streams(context.cache, design.inputs, first)
         return self._engine.begin(context.states[first:], streams, embeddings, first, context.cache)
 
-    def weigh(self, logits: np.ndarray, vocabulary: np.ndarray, text: Sequence[int]) -> np.ndarray:
+    def weigh(self, logits: np.ndarray, vocabulary: np.ndarray, text: str) -> np.ndarray:
         """The logits to draft from after `text`, given the head's own. Replay calls this too, so it keeps no state."""
         return logits
 

@@ -1,7 +1,5 @@
 """`mtp+lookup`: a head and the context lookup together. It is a hybrid, and never stands for MTP."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from mtpsim.drafters.head import HeadDrafter
@@ -17,10 +15,10 @@ class HybridDrafter(HeadDrafter):
     So a long match overrules the head, and a short one only tips a close call. Either way the head takes the next step.
     """
 
-    def weigh(self, logits: np.ndarray, vocabulary: np.ndarray, text: Sequence[int]) -> np.ndarray:
+    def weigh(self, logits: np.ndarray, vocabulary: np.ndarray, text: str) -> np.ndarray:
         size, position = longest_match(text)
         if not size:
             return logits
-        weight, looked_up, mixed = LOOKUP_WEIGHTS[size - 1], vocabulary == text[position], logits - logits.max()
+        weight, looked_up, mixed = LOOKUP_WEIGHTS[size - 1], vocabulary == ord(text[position]), logits - logits.max()
         mixed[looked_up] = np.log(np.exp(mixed[looked_up]) + np.exp(mixed).sum() * weight / (1 - weight))
         return np.asarray(mixed)

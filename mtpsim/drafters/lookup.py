@@ -1,19 +1,30 @@
 """`lookup`: propose what followed the last few tokens the last time that they appeared."""
 
+import sys
+from array import array
 from collections.abc import Sequence
 
 from mtpsim.decoding.drafter import Context
 from mtpsim.decoding.sampling import Draft, Sampler
+from mtpsim.modes import Purse
 
-LONGEST_MATCH = 6
+# How often the lookup is right, by the length of its match from 1. experiments/hybrid_weights.py counts these.
+CHANCES = (0.18, 0.46, 0.56, 0.70, 0.70, 0.90)
+LONGEST_MATCH = len(CHANCES)
 
 
-def longest_match(tokens: Sequence[int]) -> tuple[int, int]:
+def as_string(tokens: Sequence[int]) -> str:
+    """A character for each token, since a string search runs in C."""
+    return (
+        array("I", tokens).tobytes().decode("utf-32-le" if sys.byteorder == "little" else "utf-32-be", "surrogatepass")
+    )
+
+
+def longest_match(text: str) -> tuple[int, int]:
     """How many of the last tokens appeared before, and where the token that then followed them is.
 
     The longest match wins, and among equals the latest. With no match, the count is 0.
     """
-    text = "".join(map(chr, tokens))  # a string search runs in C
     for size in range(min(LONGEST_MATCH, len(text) - 1), 0, -1):
         if (start := text.rfind(text[-size:], 0, -1)) >= 0:
             return size, start + size
@@ -27,6 +38,13 @@ class LookupDrafter:
         pass
 
     def propose(self, context: Context, depth: int, sampler: Sampler) -> list[Draft]:
-        size, position = longest_match(context.tokens)
+        return self.propose_while(context, depth, sampler, Purse(None))
+
+    def propose_while(self, context: Context, depth: int, sampler: Sampler, purse: Purse) -> list[Draft]:
+        (size, position), drafts = longest_match(as_string(context.tokens)), []
         source = context.tokens[position:]  # a copy that catches up with the present goes on to copy itself
-        return [Draft(source[step % len(source)]) for step in range(depth if size else 0)]
+        for step in range(depth if size else 0):
+            if not (purse.pays_for_step() and purse.pays_for_row(CHANCES[min(size + step, LONGEST_MATCH) - 1])):
+                break
+            drafts.append(Draft(source[step % len(source)]))
+        return drafts

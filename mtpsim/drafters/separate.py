@@ -2,6 +2,7 @@
 
 from mtpsim.decoding.drafter import Context
 from mtpsim.decoding.sampling import Draft, Sampler
+from mtpsim.modes import Purse
 from mtpsim.targets.model import Model
 
 
@@ -20,6 +21,9 @@ class ModelDrafter:
         self.model.runner.forward(self._fed, self._cache, scored=0)
 
     def propose(self, context: Context, depth: int, sampler: Sampler) -> list[Draft]:
+        return self.propose_while(context, depth, sampler, Purse(None))
+
+    def propose_while(self, context: Context, depth: int, sampler: Sampler, purse: Purse) -> list[Draft]:
         tokens, kept = context.tokens, self._verified
         while kept < min(len(self._fed), len(tokens) - 1) and self._fed[kept] == tokens[kept]:
             kept += 1
@@ -29,7 +33,12 @@ class ModelDrafter:
 
         drafts, pending = [], list(tokens[kept:])
         for _ in range(min(depth, self._capacity - len(tokens) + 1)):  # its window may be shorter than the target's
-            drafts.append(sampler.draft(self.model.runner.forward(pending, self._cache, scored=1).logits[0]))
+            if not purse.pays_for_step():
+                break
+            logits = self.model.runner.forward(pending, self._cache, scored=1).logits[0]
             self._fed += pending
+            if purse.counts and not purse.pays_for_row(sampler.chances(logits).max()):
+                break
+            drafts.append(sampler.draft(logits))
             pending = [drafts[-1].token]
         return drafts

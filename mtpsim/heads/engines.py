@@ -11,7 +11,7 @@ from mtpsim.heads.attention import among, attend, chosen_by_target, top_position
 from mtpsim.heads.store import StoredHead
 from mtpsim.targets.base import Cache, read_heads
 
-MOST_DRAFT_ROWS = 63  # in one round; each has a bit of an int64
+MOST_DRAFT_ROWS = 63  # in one round, each with a bit of an int64. A tree takes at most 4 a step for 15 steps.
 
 
 class Engine(Protocol):

@@ -63,8 +63,8 @@ def design_in(record: dict[str, Any]) -> Design:
     fields = dict(record["design"])
     if record["format"] == 1:  # it read whole layers, and its kind decided its cache
         layers = fields.pop("layers")
-        reads = [(layer, head) for layer in layers for head in range(fields["kv_heads"] // len(layers))]
-        fields |= {"reads": reads, "cache": "growing" if fields["kind"] == "eagle" else "target"}
+        whole = [(layer, head) for layer in layers for head in range(fields["kv_heads"] // len(layers))]
+        fields |= {"reads": whole, "cache": "growing" if fields["kind"] == "eagle" else "target"}
     reads, inputs = tuple((layer, head) for layer, head in fields["reads"]), tuple(fields.get("inputs", ()))
     return Design(**{**fields, "reads": reads, "inputs": inputs})
 

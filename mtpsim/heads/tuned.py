@@ -8,11 +8,11 @@ from torch import Tensor
 
 from mtpsim.heads.engines import MOST_DRAFT_ROWS
 from mtpsim.heads.store import StoredHead
-from mtpsim.kernels.attention import PanelCache
+from mtpsim.kernels.attention import PanelCache, append
 from mtpsim.kernels.block import Block, Rotary
 from mtpsim.kernels.linear import Matrix
 from mtpsim.kernels.rowwise import rms_norm
-from mtpsim.targets.base import Cache
+from mtpsim.targets.base import Cache, read_heads
 from mtpsim.targets.tuned import TunedCache
 
 
@@ -53,13 +53,13 @@ class TunedEngine:
         self._output = Matrix.exact(torch.zeros(1, design.width, dtype=torch.int8))
 
     def reset(self, capacity: int) -> None:
+        self._capacity, self._copied = capacity, 0
         if self._design.own_cache:
             self._panels = PanelCache(self._design.kv_heads, self._design.head_size, capacity + MOST_DRAFT_ROWS)
 
     def begin(self, states: Tensor, streams: Tensor | None, embeddings: Tensor, first: int, cache: Cache) -> Tensor:
         if not self._design.own_cache:
-            assert isinstance(cache, TunedCache)
-            self._panels = cache.panels
+            self._panels = cache.panels if isinstance(cache, TunedCache) else self._copy_of(cache)
         step, self._length, self._end = self._steps[0], first + len(states), first
         stream = self._merged(step, states, embeddings)
         if self._fuse is not None and streams is not None:
@@ -72,6 +72,16 @@ class TunedEngine:
         stream = self._merged(weights, states, embeddings)
         queries = self._queries(weights, stream, np.full(len(states), self._length + step))
         return self._finish(weights, stream, queries, lines if self._design.cache == "growing" else [0] * len(lines))
+
+    def _copy_of(self, recorded: Cache) -> PanelCache:
+        """In a replay the target's cache is a record, which only grows."""
+        slots, size, first = self._steps[0].block.slots, self._design.head_size, self._copied
+        panels = self._panels if first else PanelCache(int(slots.max()) + 1, size, self._capacity)
+        keys, values, _ = read_heads(recorded, self._design.reads)
+        rows = torch.cat([keys[first:].flatten(1), values[first:].flatten(1)], 1)
+        append(rows.numpy(), 0, slots, size, np.array([panels.span(0, len(rows), first)]))
+        self._copied += len(rows)
+        return panels
 
     def _merged(self, step: _Step, states: Tensor, embeddings: Tensor) -> np.ndarray:
         inputs = (states, step.state_norm), (embeddings, step.token_norm)

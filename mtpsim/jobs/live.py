@@ -21,7 +21,7 @@ def decode_prompts(
 def _warm_up(plan: Plan) -> None:
     """Load weights and compile kernels before any clock runs."""
     decoder = Decoder(plan.target, plan.tokens[0][:8], max_new_tokens=4)
-    for method in {one.name: one for one in plan.methods}.values():
+    for method in {(one.name, one.settings.mode.name): one for one in plan.methods}.values():
         decoder.decode(*method)
 
 

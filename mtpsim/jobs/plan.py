@@ -9,6 +9,7 @@ from mtpsim.decoding.drafter import Drafter
 from mtpsim.drafters.choice import identity
 from mtpsim.errors import notice
 from mtpsim.files import digest
+from mtpsim.modes import Mode
 from mtpsim.prompts import Prompt, tokenize_prompts
 from mtpsim.results.loops import loops
 from mtpsim.results.records import Decoded, Output
@@ -26,19 +27,19 @@ class Method(NamedTuple):
 
 
 def methods_for(
-    drafters: list[Drafter], settings: Settings, depths: list[int], temperatures: list[float]
+    drafters: list[Drafter], settings: Settings, shapes: list[tuple[int, Mode]], temperatures: list[float]
 ) -> list[Method]:
-    """At each temperature, plain decoding and then each drafter at each depth."""
-    ways = [(None, 0), *((drafter, depth) for drafter in drafters for depth in depths)]
+    """At each temperature, plain decoding and then each drafter at each depth and mode."""
+    ways = [(None, 0, Mode()), *((drafter, *shape) for drafter in drafters for shape in shapes)]
     return [
-        Method(drafter, replace(settings, depth=depth, temperature=temperature))
+        Method(drafter, replace(settings, depth=depth, mode=mode if depth else Mode(), temperature=temperature))
         for temperature in temperatures
-        for drafter, depth in ways
+        for drafter, depth, mode in ways
     ]
 
 
 class Plan:
-    """The methods' settings differ in depth and temperature alone."""
+    """The methods' settings differ in depth, mode and temperature alone."""
 
     def __init__(self, target: Model, prompts: list[Prompt], methods: list[Method]) -> None:
         self.target, self.prompts, self.methods, self.settings = target, prompts, methods, methods[0].settings
@@ -56,7 +57,10 @@ class Plan:
     def request(self) -> dict[str, Any]:
         """What a run folder records of the model, drafters and prompts."""
         target, names = self.target, {one.name: one.drafter for one in self.methods}
+        tariffs = {one.name: one.settings.mode.tariff for one in self.methods if one.settings.mode.auto}
+        paid = {name: {"passes": list(own.passes), "step": own.step} for name, own in tariffs.items() if own}
         return {
+            **({"tariffs": paid} if paid else {}),
             "model": target.checkpoint.identity(),
             "runner": target.runner_name,
             "device": str(target.device),
@@ -75,6 +79,7 @@ class Plan:
                 drafter=method.name,
                 depth=method.settings.depth,
                 temperature=method.settings.temperature,
+                mode=method.settings.mode.name,
                 replayed=replayed,
                 prompt_index=index,
                 category=prompt.category,

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,14 @@ from mtpsim.decoding.loop import Listener
 from mtpsim.drafters.choice import Choice, build_drafters, choose_drafters, require_known
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import owning
+from mtpsim.jobs import fastest as modes
 from mtpsim.jobs.live import decode_prompts
 from mtpsim.jobs.plan import Method, Plan, methods_for
 from mtpsim.jobs.replayed import Replay
 from mtpsim.jobs.turns import with_turns
 from mtpsim.machine import describe_machine
-from mtpsim.prompts import Prompt, Prompts, describe_source, gather_prompts
+from mtpsim.modes import AUTO, FASTEST, Mode
+from mtpsim.prompts import Prompt, Prompts, describe_source, gather_prompts, tokenize_prompts
 from mtpsim.replay.record import Record
 from mtpsim.results.folder import RunFolder, folder_for, require_room
 from mtpsim.results.metrics import summarise
@@ -29,8 +30,8 @@ from mtpsim.settings import (
     GENERATE_TOKENS,
     TURNS,
     Settings,
-    depth_list,
     one_of,
+    shape_list,
     temperature_list,
 )
 from mtpsim.targets.model import Model, as_model
@@ -48,25 +49,26 @@ def generate(
     draft_model: str | Model | None = None,
     out: Folder | None = None,
     on_tokens: Listener | None = None,
+    fastest: bool = False,
     **settings: Any,
 ) -> Output:
     """Answer one prompt with one drafter. It writes a run folder only if `out` is given.
 
-    `settings` are depth, max_new_tokens, temperature, top_p, top_k, greedy_drafts, seed and raw.
+    `settings` are depth, tree, max_new_tokens, temperature, top_p, top_k, greedy_drafts, seed and raw.
     `on_tokens` gets each round's tokens as they come; all but the last are accepted drafts.
     """
-    checked = Settings(**{"max_new_tokens": GENERATE_TOKENS, **settings})
+    checked = _settings(GENERATE_TOKENS, settings, fastest)
     prompts = gather_prompts([Prompt(prompt, origin="the prompt")])
     require_known([drafter])
     if out is not None:
         require_room(out)
     target = as_model(model)
     drafters = build_drafters([drafter] if checked.depth else [], target, draft_model)
-    method: Method = methods_for(drafters, checked, [checked.depth], [checked.temperature])[-1]
-    plan = Plan(target, prompts, [method])
+    tokenize_prompts(prompts, target, checked.raw)
+    plan = Plan(target, prompts, _methods(target, drafters, checked, fastest)[-1:])
     if out is None:
         return next(decode_prompts(plan, [0], False, on_tokens))[0]
-    run = _run(plan, asdict(checked), None, out, lambda left, _: decode_prompts(plan, left, False, on_tokens))
+    run = _run(plan, _flags(checked, fastest), None, out, lambda left, _: decode_prompts(plan, left, False, on_tokens))
     return run.outputs[0]
 
 
@@ -82,6 +84,7 @@ def compare(
     turns: str = "first",
     out: Folder | None = None,
     progress: bool = False,
+    fastest: bool = False,
     **settings: Any,
 ) -> Run:
     """Decode each prompt plainly and with each drafter, and write a run folder.
@@ -89,12 +92,18 @@ def compare(
     `drafters` are names, heads' folders or your own objects. `prompts` is a file's path, a public set's name or a
     list. `settings` are as for `generate`. With the same `out`, the same call goes on after a kill.
     """
-    checked = Settings(**{"max_new_tokens": COMPARE_TOKENS, **settings})
+    checked = _settings(COMPARE_TOKENS, settings, fastest)
     chosen, turns = gather_prompts(prompts, limit, every, prompt_field), one_of("--turns", turns, TURNS)
     target, built = _prepare(drafters, model, draft_model, out)
-    plan = _plan(target, chosen, turns, methods_for(built, checked, [checked.depth], [checked.temperature]), progress)
+    if fastest or checked.mode != Mode():  # a prompt that is too long is named before any timing
+        tokenize_prompts(chosen, target, checked.raw)
+    plan = _plan(target, chosen, turns, _methods(target, built, checked, fastest), progress)
     return _run(
-        plan, asdict(checked), describe_source(prompts), out, lambda left, _: decode_prompts(plan, left, progress)
+        plan,
+        _flags(checked, fastest),
+        describe_source(prompts),
+        out,
+        lambda left, _: decode_prompts(plan, left, progress),
     )
 
 
@@ -102,7 +111,8 @@ def sweep(
     drafters: Sequence[Choice] | None = None,
     prompts: Prompts | None = None,
     *,
-    depths: str | int | Iterable[int] = DEFAULT_DEPTHS,
+    depths: str | int | Iterable[int | str] = DEFAULT_DEPTHS,
+    tree: str | int | Iterable[int] = 0,
     temperatures: str | float | Iterable[float] = 0.0,
     live: bool = False,
     model: str | Model = DEFAULT_MODEL,
@@ -119,18 +129,40 @@ def sweep(
     for name in settings.keys() & {"depth", "temperature"}:
         raise MtpsimError(f"a sweep has no single {name}; give {name}s")
     checked = Settings(**{"max_new_tokens": COMPARE_TOKENS, **settings})
-    swept_depths, swept_temperatures = depth_list(depths), temperature_list(temperatures)
+    shapes, swept_temperatures = shape_list(depths, tree), temperature_list(temperatures)
     chosen, turns = gather_prompts(prompts, limit, every, prompt_field), one_of("--turns", turns, TURNS)
     target, built = _prepare(drafters, model, draft_model, out)
-    plan = _plan(target, chosen, turns, methods_for(built, checked, swept_depths, swept_temperatures), progress)
-    shared = {name: value for name, value in asdict(checked).items() if name not in ("depth", "temperature")}
-    asked = {"depths": swept_depths, "temperatures": swept_temperatures, **shared}
+    methods = modes.fitted(target, methods_for(built, checked, shapes, swept_temperatures))
+    plan = _plan(target, chosen, turns, methods, progress)
+    shared = {name: value for name, value in checked.flags.items() if name not in ("depth", "temperature")}
+    swept_depths = list(dict.fromkeys(AUTO if mode.auto else depth for depth, mode in shapes))
+    sizes = sorted({mode.tree for _, mode in shapes})
+    asked = {"depths": swept_depths, "temperatures": swept_temperatures, **shared} | (
+        {"tree": sizes} if any(sizes) else {}
+    )
     if live:
         return _run(plan, asked, describe_source(prompts), out, lambda left, _: decode_prompts(plan, left, progress))
     replay = Replay(plan)
     return _run(
         plan, asked, describe_source(prompts), out, lambda left, path: replay.prompts(left, path, progress), True
     )
+
+
+def _settings(max_new_tokens: int, given: dict[str, Any], fastest: bool) -> Settings:
+    if fastest and (name := next((name for name in ("depth", "tree") if name in given), None)):
+        raise MtpsimError(f"--fastest chooses the depth and the tree itself; leave out it or --{name}")
+    return Settings.of(**{"max_new_tokens": max_new_tokens, **given})
+
+
+def _flags(settings: Settings, fastest: bool) -> dict[str, Any]:
+    return settings.flags | ({"depth": FASTEST} if fastest else {})
+
+
+def _methods(target: Model, drafters: list[Drafter], settings: Settings, fastest: bool) -> list[Method]:
+    methods = methods_for(drafters, settings, [(settings.depth, settings.mode)], [settings.temperature])
+    if fastest:
+        return [methods[0], *(Method(drafter, modes.fastest(target, drafter, settings)) for drafter in drafters)]
+    return modes.fitted(target, methods)
 
 
 def _prepare(

@@ -12,7 +12,7 @@ from mtpsim.settings import Settings
 def with_turns(prompts: list[Prompt], record: Record, settings: Settings, progress: bool) -> list[Prompt]:
     """Every method gets the same earlier answers: plain decoding's. They are kept on record, so a rerun has them."""
     target, conversations = record.target, [[prompt] for prompt in prompts]
-    tokenize_prompts(prompts, target, settings.raw)  # a prompt that is too long is named before any work
+    tokenize_prompts([one for one in prompts if not one.later], target, settings.raw)  # any too long, before any work
     while going_on := [own for own in conversations if own[-1].later]:
         encoded = tokenize_prompts([own[-1] for own in going_on], target, settings.raw)
         questions = [Question(tokens, 0, settings) for tokens in encoded]

@@ -39,6 +39,17 @@ class PanelCache:
             raise ValueError(f"positions {position} to {position + rows} do not fit a cache of {self.capacity}")
         return [first_row, rows, position, self._address, self.capacity, self.kind]
 
+    def move(self, source: int, destination: int) -> None:
+        """Copy one position onto another, in every slot."""
+        self.span(0, abs(source - destination) + 1, min(source, destination))
+        _move(
+            self.data.view(np.uint32 if self.kind == FP32 else np.uint16),
+            self.head_size,
+            self.capacity,
+            source,
+            destination,
+        )
+
     def read(self, slots: slice, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Copies of the keys and values, each [slots, length, head size]."""
         data, size, used = self.data[slots], self.head_size, padded(length)
@@ -48,6 +59,20 @@ class PanelCache:
             keys.reshape(len(data), used, size)[:, :length].astype(np.float32),
             values.reshape(len(data), length, padded(size))[:, :, :size].astype(np.float32),
         )
+
+
+@kernel()
+def _move(data: Any, head_size: int, capacity: int, source: int, destination: int) -> None:
+    old, new = (
+        source // PANEL * head_size * PANEL + source % PANEL,
+        destination // PANEL * head_size * PANEL + destination % PANEL,
+    )
+    for slot in range(len(data)):
+        keys, values = data[slot, 0], data[slot, 1]
+        for i in range(head_size):
+            keys[new + i * PANEL] = keys[old + i * PANEL]
+            panel = i // PANEL * capacity * PANEL + i % PANEL
+            values[panel + destination * PANEL] = values[panel + source * PANEL]
 
 
 @kernel(forceinline=True)

@@ -18,10 +18,10 @@ class Rotary:
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         """[rows, cos and sin, head size / 2]"""
-        if (last := int(positions.max())) >= len(self._table):
+        if (last := int(positions.max())) >= len(table := self._table):
             angles = (np.arange(2 * last + 256, dtype=np.float32)[:, None] * self._frequencies).astype(np.float64)
-            self._table = np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
-        return self._table.take(positions, axis=0)
+            self._table = table = np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+        return table.take(positions, axis=0)
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,16 @@ class Block:
             append(projected, query_size, self.slots, self.head_size, spans)
         return projected
 
+    def attend(self, queries: np.ndarray, spans: np.ndarray, sights: np.ndarray = CAUSAL) -> np.ndarray:
+        group = self.attention_out.k // (self.head_size * len(self.slots))
+        mixed: np.ndarray = attend(queries, group, self.slots, self.head_size, spans, sights, self.window)
+        return mixed
+
     def finish(
         self, stream: np.ndarray, queries: np.ndarray, spans: np.ndarray, sights: np.ndarray = CAUSAL
     ) -> np.ndarray:
         """Add attention and the feed-forward layer to `stream`, in place. Returns it under `next_norm`."""
-        group = self.attention_out.k // (self.head_size * len(self.slots))
-        mixed = attend(queries, group, self.slots, self.head_size, spans, sights, self.window)
+        mixed = self.attend(queries, spans, sights)
         normed = add_and_norm(stream, self.attention_out(mixed), self.ffn_norm, self.eps)
         update = self.ffn_out(swiglu(self.ffn_in(normed), self.ffn_out.k))
         result: np.ndarray = add_and_norm(stream, update, self.next_norm, self.eps)

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from numbers import Real
 
 from mtpsim.errors import MtpsimError
+from mtpsim.modes import CHAIN
 from mtpsim.published import published_curves
 from mtpsim.report import words
 from mtpsim.results.run import Row, Run
@@ -88,6 +89,8 @@ def from_curve(name: str) -> Acceptance:
 def rows_for(run: Run, drafter: str | None, temperature: float | None) -> list[Row]:
     """One drafter's rows at one temperature: by default mtp or the first, at the lowest."""
     rows = [row for row in run.results if row["depth"] != 0 and row["acceptance_length"] is not None]
+    if rows and not (rows := [row for row in rows if row["mode"] == CHAIN]):
+        raise MtpsimError(f"the run in {run.folder} has no chains of a fixed depth, which servers draft; give another")
     if not (names := list(dict.fromkeys(row["drafter"] for row in rows))):
         raise MtpsimError(f"the run in {run.folder} has no acceptance length; give another, or --acceptance-length")
     drafter = drafter or ("mtp" if "mtp" in names else names[0])

@@ -1,6 +1,6 @@
 """One recorded answer, and the drafts that live decoding would have made on its way to it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -122,6 +122,9 @@ class RecordedCache:
 
     def truncate(self, length: int) -> None:
         raise ValueError("a drafter may only read the target's cache")
+
+    def keep_path(self, first: int, rows: Sequence[int]) -> None:
+        self.truncate(first)
 
     def read(self, layer: int, heads: slice = EVERY_HEAD) -> tuple[Tensor, Tensor]:
         keys, values = (

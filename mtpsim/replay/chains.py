@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mtpsim.decoding.drafter import Drafter
 from mtpsim.drafters.head import HeadDrafter
+from mtpsim.drafters.lookup import as_string
 from mtpsim.drafters.separate import ModelDrafter
 from mtpsim.heads.store import quantise
 from mtpsim.heads.unroll import Recorded, Unrolling
@@ -47,11 +48,12 @@ class _HeadChains:
 
     def __call__(self, answer: Answer, deepest: int) -> Callable[[], Propose]:
         chains = self._chains(answer, deepest)
-        return lambda: lambda length, depth: (chains[length][:depth], depth)
+        return lambda: lambda length, depth: (chains[length][:depth], depth, depth)
 
     def _chains(self, answer: Answer, deepest: int) -> dict[int, list[int]]:
         """By the length of the text before the round."""
         text, design, device = answer.text, self._head.design, self._runner.device
+        string = as_string(text)
         known, sizes = dict.fromkeys(self._common), [0]  # a round's vocabulary is the first sizes[length] tokens
         for token in text:
             known[token] = None
@@ -59,9 +61,11 @@ class _HeadChains:
         vocabulary, rare = np.array(list(known)), list(known)[len(self._common) :]
         rare_rows = self._output_rows(rare) if rare else self._common_rows[:0]
         cache = RecordedCache(answer, len(text) - 1)
-        cached = (None, None, None) if design.own_cache else read_heads(cache, design.reads)
+        keys, values, chosen = (None, None, None) if design.own_cache else read_heads(cache, design.reads)
         streams = read_streams(cache, design.inputs)
-        recorded = Recorded([len(text) - 1], self._runner.embed(text[:-1]), answer.states, *cached, streams)
+        recorded = Recorded(
+            [len(text) - 1], self._runner.embed(text[:-1]), answer.states, keys, values, chosen, streams
+        )
 
         chains: dict[int, list[int]] = {length: [] for length in range(len(answer.prompt) + 1, len(text))}
         for first in range(len(answer.prompt) + 1, len(text), ROUNDS_AT_ONCE):
@@ -73,7 +77,7 @@ class _HeadChains:
                 going_on = []
                 for length, own in zip((rounds.starts + 2).tolist(), logits, strict=True):
                     position, size = length + rounds.depth - 1, sizes[length]
-                    weighed = self._weigh(own[:size], vocabulary[:size], text[:position])
+                    weighed = self._weigh(own[:size], vocabulary[:size], string[:position])
                     chains[length].append(answer.draft_for(position, weighed, vocabulary[:size]))
                     going_on.append(chains[length][-1] == text[position] and position + 1 < len(text))
                 rounds.keep(torch.tensor(going_on, device=device))
@@ -91,13 +95,13 @@ class _ModelChains:
         text, reach = answer.text, min(answer.capacity, self._model.checkpoint.window)
         drafts = self._drafts(answer, min(reach, len(text) - 1), reach)
 
-        def propose(length: int, depth: int) -> tuple[list[int], int]:
+        def propose(length: int, depth: int) -> tuple[list[int], int, int]:
             offered, chain = max(0, min(depth, reach - length + 1)), []
             for position in range(length, min(length + offered, len(text))):
                 chain.append(drafts[position])
                 if chain[-1] != text[position]:
                     break
-            return chain, offered
+            return chain, offered, depth
 
         return lambda: propose
 

@@ -2,9 +2,12 @@
 
 import numpy as np
 
-from mtpsim.decoding.drafter import Context, Drafter, check_drafts
+from mtpsim.decoding import proposal
+from mtpsim.decoding.drafter import Context, Drafter
 from mtpsim.decoding.sampling import Draft, Sampler
+from mtpsim.decoding.trees import Tree
 from mtpsim.errors import MtpsimError
+from mtpsim.modes import Mode
 from mtpsim.replay.answer import Answer, RecordedCache
 from mtpsim.replay.walk import Propose
 
@@ -31,21 +34,24 @@ class _Following(Sampler):
         return draft
 
 
-def stepwise(drafter: Drafter, answer: Answer, vocabulary_size: int) -> Propose:
+def stepwise(drafter: Drafter, answer: Answer, vocabulary_size: int, mode: Mode | None = None) -> Propose:
     def context(length: int) -> Context:
         cache = RecordedCache(answer, length - 1)
         return Context(tuple(answer.text[:length]), answer.states[: length - 1], cache, answer.capacity)
 
-    def propose(length: int, depth: int) -> tuple[list[int], int]:
+    def propose(length: int, depth: int) -> tuple[list[int], int, int]:
         sampler.begin(length)
-        drafts = list(drafter.propose(context(length), depth, sampler))
-        check_drafts(drafter, drafts, depth, vocabulary_size)
+        made = proposal.propose(drafter, context(length), depth, sampler, mode or Mode())
+        if isinstance(made, Tree):
+            coming = iter(answer.text[length:])
+            return made.follow(lambda _: next(coming, -1))[2], len(made.tokens), made.steps
+        drafts = made.drafts
         if answer.settings.temperature and not _drawn_in_order(drafts, sampler.made):
             raise MtpsimError(
                 f"drafter {drafter.name} cannot be replayed above temperature 0: it must return what sampler.draft "
                 "gave it, in order and before any other drafts; use --live"
             )
-        return [int(draft.token) for draft in drafts], len(drafts)
+        return [int(draft.token) for draft in drafts], len(drafts), made.steps
 
     sampler = _Following(answer, vocabulary_size)
     drafter.start(context(len(answer.prompt) + 1))

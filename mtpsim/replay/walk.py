@@ -10,9 +10,9 @@ from mtpsim.replay.answer import Answer
 from mtpsim.results.records import Round
 
 # For a round after `length` tokens of text, at `depth`: its drafts, at least as far as the first
-# that leaves the record, and how many it had in all.
-Propose = Callable[[int, int], tuple[list[int], int]]
-# For a round's depth, drafts and emitted tokens: the seconds to draft and to verify.
+# that leaves the record; how many it had in all; and the drafter's steps.
+Propose = Callable[[int, int], tuple[list[int], int, int]]
+# For a round's steps, drafts and emitted tokens: the seconds to draft and to verify.
 Price = Callable[[int, int, int], tuple[float, float]]
 
 
@@ -20,7 +20,7 @@ def walk(answer: Answer, depth: int, propose: Propose | None, price: Price) -> l
     text, length, rounds = answer.text, len(answer.prompt) + 1, []
     while length < len(text):
         room = usable_depth(depth, length, answer.capacity)
-        drafts, offered = propose(length, room) if propose and room else ([], 0)
+        drafts, offered, steps = propose(length, room) if propose and room else ([], 0, 0)
         accepted, proposed = 0, offered
         while accepted < len(drafts) and drafts[accepted] == text[length + accepted]:
             if length + accepted == len(text) - 1:  # an end token stands as the target's own
@@ -28,7 +28,7 @@ def walk(answer: Answer, depth: int, propose: Propose | None, price: Price) -> l
                 break
             accepted += 1
         rounds.append(
-            Round(drafts, text[length : length + accepted + 1], proposed, *price(room, offered, accepted + 1))
+            Round(drafts, text[length : length + accepted + 1], proposed, *price(steps, offered, accepted + 1))
         )
         length += accepted + 1
     return rounds

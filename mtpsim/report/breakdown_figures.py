@@ -21,11 +21,11 @@ BANDS = "Bands are 95% intervals over prompts."
 def position_acceptance(canvas: Canvas, overlay: Overlay) -> Chart | None:
     if not (results := [one for one in overlay.focused if one["position_acceptance"]]):
         return None
-    positions, panels = range(1, overlay.depth + 1), canvas.axes(2)
+    panels = canvas.axes(2)
     fields = {"position_acceptance": "Cumulative: of all rounds", "conditional_acceptance": "Conditional: if reached"}
     for axes, (field, title) in zip(panels, fields.items(), strict=True):
         for one in results:
-            canvas.line(axes, one.series, positions, one[field])
+            canvas.line(axes, one.series, range(1, one["depth"] + 1), one[field])
         axes.set(title=title, ylim=(0, 1))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -34,7 +34,7 @@ def position_acceptance(canvas: Canvas, overlay: Overlay) -> Chart | None:
     rows = [
         {**one.key, "position": at, **{field: one[field][at - 1] for field in fields}}
         for one in results
-        for at in positions
+        for at in range(1, one["depth"] + 1)
     ]
     explanation = "The share of all rounds that accepted each position, and of the rounds that accepted all before it."
     return canvas.chart(panels[0], "position_acceptance", "Acceptance by draft position", explanation, results, rows)
@@ -43,10 +43,11 @@ def position_acceptance(canvas: Canvas, overlay: Overlay) -> Chart | None:
 def round_lengths(canvas: Canvas, overlay: Overlay) -> Chart | None:
     if not (results := [one for one in overlay.focused if one["round_length_histogram"]]):
         return None
-    (axes,), lengths, width = canvas.axes(), np.arange(1, overlay.depth + 2), 0.84 / len(results)
+    lengths = np.arange(1, max(one["depth"] for one in results) + 2)
+    (axes,), width = canvas.axes(), 0.84 / len(results)
     for index, one in enumerate(results):
         shares, offset = np.array(one["round_length_histogram"]) / one["rounds"], (index + 0.5) * width - 0.42
-        axes.bar(lengths + offset, shares, 0.9 * width, **canvas.bar_style(one.series))
+        axes.bar(lengths[: len(shares)] + offset, shares, 0.9 * width, **canvas.bar_style(one.series))
     axes.set(xlabel="Tokens emitted by the round", ylabel="Share of rounds", xticks=lengths[:: 1 + len(lengths) // 12])
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     rows = [

@@ -131,13 +131,13 @@ class Canvas:
 
     def line_style(self, series: Series) -> dict[str, Any]:
         look = self._looks[series.drafter]
-        fill = "white" if series.group % 2 else look.colour
-        return {"color": look.colour, "marker": look.marker, "mfc": fill, "ls": DASHES[series.group % len(DASHES)]}
+        fill = "white" if series.look % 2 else look.colour
+        return {"color": look.colour, "marker": look.marker, "mfc": fill, "ls": DASHES[series.look % len(DASHES)]}
 
     def bar_style(self, series: Series) -> dict[str, Any]:
         look = self._looks[series.drafter]
-        fill, lines = ("white", look.colour) if series.group % 2 else (look.colour, "white")
-        outline = look.colour if series.group < 2 else INK
+        fill, lines = ("white", look.colour) if series.look % 2 else (look.colour, "white")
+        outline = look.colour if series.look < 2 else INK
         return {
             "facecolor": fill,
             "edgecolor": outline,

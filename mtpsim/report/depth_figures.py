@@ -9,8 +9,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from mtpsim.published import published_curves
 from mtpsim.report.canvas import DASHES, FAINT, INK, Canvas, Chart
-from mtpsim.report.findings import best_of
-from mtpsim.report.overlay import Overlay, Result, by_series, speed_word
+from mtpsim.report.overlay import Overlay, Result, by_series, fastest_by_series, speed_word
 from mtpsim.report.words import one_line
 from mtpsim.results.run import Row
 
@@ -33,7 +32,7 @@ def length_lines(canvas: Canvas, axes: Axes, results: Sequence[Result], along: s
 
 def acceptance_length(canvas: Canvas, overlay: Overlay, published: bool = False) -> Chart:
     results = overlay.by_depth
-    if len({one["depth"] for one in results} - {None}) < 2 and not published:
+    if len({one["depth"] for one in results if not one.own_depth}) < 2 and not published:
         results = results or overlay.plain or overlay.results
         axes = _bars(canvas, results, "acceptance_length", "{:.2f}", "Tokens per pass of the target")
         explanation = f"{MEANING} Whiskers are 95% intervals over prompts."
@@ -41,11 +40,12 @@ def acceptance_length(canvas: Canvas, overlay: Overlay, published: bool = False)
         return canvas.chart(axes, "acceptance_length", LENGTH, explanation, results, rows, {})
     (axes,), key, credit = canvas.axes(), canvas.key(one.series for one in results), ""
     rows = [length_row(one.key, one) for one in results]
-    length_lines(canvas, axes, [one for one in results if one["depth"]], "depth")
-    for one in (one for one in results if not one["depth"]):
+    length_lines(canvas, axes, [one for one in results if not one.own_depth], "depth")
+    for one in (one for one in results if one.own_depth):
         look: dict[str, Any] = {**canvas.line_style(one.series), "marker": ""}
         key.pop(one.series.name, None)
-        key[f"{one.series.name}, depth not given"] = axes.axhline(one["acceptance_length"], **look)
+        name = one.series.name + ", depth not given" * (one["depth"] is None)
+        key[name] = axes.axhline(one["acceptance_length"], **look)
     if published:
         source, curves = published_curves()
         credit = f"Grey: other models on other prompts, from {source}."
@@ -70,16 +70,21 @@ def speedup(canvas: Canvas, overlay: Overlay) -> Chart | None:
         return None
     title = f"{speed_word(results).capitalize()} speedup"
     explanation = "Tokens per second after the prompt pass, relative to plain decoding in the same run."
-    best = [best_of(own) for own in by_series(results).values()]
+    best = [one for one, _ in fastest_by_series(results)]
     names = ("tokens_per_second", "speedup", "speedup_estimated")
     rows = [{**one.key, **{name: one[name] for name in names}, "best": one in best} for one in results]
-    if len({one["depth"] for one in results}) < 2:
+    if len({one["depth"] for one in results if not one.own_depth}) < 2:
         axes = _bars(canvas, results, "speedup", "{:.2f}x", f"{title} over plain decoding")
         return canvas.chart(axes, "speedup", title, explanation, results, rows, {}, timed=True)
     (axes,) = canvas.axes()
     for series, own in by_series(results).items():
-        canvas.line(axes, series, [one["depth"] for one in own], [one["speedup"] for one in own])
-    key = _speed_key(canvas, results) | canvas.ring(axes, [(one["depth"], one["speedup"]) for one in best if one])
+        if own[0].own_depth:
+            axes.axhline(own[0]["speedup"], **{**canvas.line_style(series), "marker": ""})
+        else:
+            canvas.line(axes, series, [one["depth"] for one in own], [one["speedup"] for one in own])
+    key = _speed_key(canvas, results) | canvas.ring(
+        axes, [(one["depth"], one["speedup"]) for one in best if not one.own_depth]
+    )
     key["plain"] = axes.axhline(1, **canvas.guide())
     axes.set(xlabel="Draft depth", ylabel=title if len(title) < 20 else "Speedup")
     axes.margins(y=0.1)

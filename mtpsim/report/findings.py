@@ -4,13 +4,12 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
-from mtpsim.report.overlay import Overlay, Result, by_group, by_series
+from mtpsim.report.overlay import Overlay, Result, by_group, fastest_by_series
 from mtpsim.report.words import (
     category_name,
     counted,
     describe_depths,
     describe_temperatures,
-    drafter_name,
     listed,
     one_line,
     span,
@@ -54,23 +53,24 @@ def reasons(diagnoses: Mapping[Result, Diagnosis]) -> list[str]:
     return sentences
 
 
-def best_of(results: list[Result]) -> Result | None:
-    """The fastest of one drafter's depths."""
-    return max((one for one in results if one["speedup"] is not None), key=lambda one: one["speedup"], default=None)
-
-
 def differences_of(results: list[Result]) -> list[tuple[Result, Row]]:
     """Each paired difference that these results lead. Only drafters of one run are paired."""
     return [
         (one, row)
         for one in results
         for row in one.run.summary["differences"]
-        if all(row[name] == one[name] for name in ("drafter", "depth", "temperature"))
+        if all(row[name] == one[name] for name in ("drafter", "depth", "temperature", "mode"))
     ]
 
 
 def _where(one: Result) -> str:
-    return f"{describe_depths([one['depth']])}, {describe_temperatures([one['temperature']])}"
+    return f"{describe_depths([one.named_depth])}, {describe_temperatures([one['temperature']])}"
+
+
+def _where_all(ranked: list[Result]) -> str:
+    """A series with a depth of its own has that in its name."""
+    fixed = next((one for one in ranked if not one.own_depth or one["depth"] is None), None)
+    return _where(fixed) if fixed else f"each one's own depth, {describe_temperatures([ranked[0]['temperature']])}"
 
 
 def _ranking(ranked: list[Result]) -> str:
@@ -79,7 +79,7 @@ def _ranking(ranked: list[Result]) -> str:
         return f"{one['acceptance_length']:.2f} for {one.drafter}" + (f" ({span(ends)})" if ends else "")
 
     brackets = " Brackets hold 95% intervals." * any(one["acceptance_length_ci95"] for one in ranked)
-    return f"At {_where(ranked[0])}, the tokens per pass of the target are {listed(map(entry, ranked))}.{brackets}"
+    return f"At {_where_all(ranked)}, the tokens per pass of the target are {listed(map(entry, ranked))}.{brackets}"
 
 
 def _categories(ranked: list[Result]) -> Iterator[str]:
@@ -103,27 +103,25 @@ def _differences(ranked: list[Result]) -> Iterator[str]:
             return
         if row["within_noise"] or (row["drafter"], row["against"]) in neighbours:
             yield (
-                f"At {_where(one)}, {one.drafter} leads {drafter_name(row['against'])} by {row['difference']:.2f} "
-                f"tokens a pass (paired 95% interval {span(row['difference_ci95'])})"
+                f"At {_where(one)}, {one.drafter} leads {one.series._replace(drafter=row['against']).method} "
+                f"by {row['difference']:.2f} tokens a pass (paired 95% interval {span(row['difference_ci95'])})"
                 + (": within noise." if row["within_noise"] else ".")
             )
 
 
 def _best_depths(results: list[Result], brief: bool) -> Iterator[str]:
-    temperatures = dict.fromkeys(one["temperature"] for one in results)
-    for temperature in temperatures:
-        for own in by_series(one for one in results if one["depth"] and one["temperature"] == temperature).values():
-            if (best := best_of(own)) is None or (brief and len(own) == 1):
-                continue
-            speed = f"{'an estimated' if best['speedup_estimated'] else 'a measured'} {best['speedup']:.2f}x"
-            speed += ", so slower than plain decoding" * (best["speedup"] < 1)
-            name = best.drafter + f" ({describe_temperatures([temperature])})" * (len(temperatures) > 1)
-            if len(own) == 1:
-                yield f"The speedup of {name} at depth {best['depth']} is {speed}."
-            else:
-                edge = " It is the deepest tried, so a deeper one may be faster." * (best is own[-1])
-                tried = describe_depths(one["depth"] for one in own)
-                yield f"Of {tried}, the best for {name} is {best['depth']}: {speed}.{edge}"
+    several = len({one["temperature"] for one in results}) > 1
+    for best, own in fastest_by_series(results):
+        speed = f"{'an estimated' if best['speedup_estimated'] else 'a measured'} {best['speedup']:.2f}x"
+        speed += ", so slower than plain decoding" * (best["speedup"] < 1)
+        name = best.drafter + f" ({describe_temperatures([best['temperature']])})" * several
+        if len(own) > 1:
+            edge = " It is the deepest tried, so a deeper one may be faster." * (best is own[-1])
+            tried = describe_depths(one["depth"] for one in own)
+            yield f"Of {tried}, the best for {name} is {best['depth']}: {speed}.{edge}"
+        elif not brief:
+            where = f" at depth {best['depth']}" * (not best.own_depth)
+            yield f"The speedup of {name}{where} is {speed}."
 
 
 def _loops(ranked: list[Result]) -> Iterator[str]:
@@ -138,7 +136,7 @@ def _loops(ranked: list[Result]) -> Iterator[str]:
         for one in looping
         if one["acceptance_length_without_loops"] is not None
     ]
-    yield opening + (f" Without loops, the length at {_where(ranked[0])} is {listed(clean)}." if clean else "")
+    yield opening + (f" Without loops, the length at {_where_all(ranked)} is {listed(clean)}." if clean else "")
 
 
 def _sameness(results: list[Result]) -> Iterator[str]:

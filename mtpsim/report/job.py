@@ -67,7 +67,7 @@ def _synthetic_rates(overlay: Overlay) -> list[Row]:
     return [
         {**one.key, "num_speculative_tokens": one["depth"], "synthetic_acceptance_rates": one.rounded_positions}
         for one in overlay.drafting
-        if one["position_acceptance"]
+        if one.rounded_positions
     ]
 
 

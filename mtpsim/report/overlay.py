@@ -6,23 +6,30 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mtpsim.errors import MtpsimError
+from mtpsim.modes import AUTO, CHAIN, FASTEST
 from mtpsim.report import words
 from mtpsim.results.run import Row, Run, combination_of
 from mtpsim.settings import DEFAULT_DEPTH, PLAIN
 
-SWEPT = ("depth", "depths", "temperature", "temperatures")
+SWEPT = ("depth", "depths", "temperature", "temperatures", "tree")
 
 
 class Series(NamedTuple):
-    """One drafter in one group of runs."""
+    """One drafter in one mode, in one group of runs."""
 
     drafter: str
     group: int
     label: str  # the group's; empty if there is only one
+    mode: str = ""  # empty for chains that a figure can order by depth
+    look: int = 0  # tells the series of one drafter apart
+
+    @property
+    def method(self) -> str:
+        return words.drafter_name(self.drafter) + f", {words.one_line(self.mode)}" * bool(self.mode)
 
     @property
     def name(self) -> str:
-        return words.drafter_name(self.drafter) + f" ({words.one_line(self.label)})" * bool(self.label)
+        return self.method + f" ({words.one_line(self.label)})" * bool(self.label)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +43,21 @@ class Result:
 
     @property
     def drafter(self) -> str:
-        return words.drafter_name(self.series.drafter)
+        return self.series.method
+
+    @property
+    def named_depth(self) -> int | str | None:
+        return AUTO if self["mode"].endswith(AUTO) else self["depth"]
+
+    @property
+    def own_depth(self) -> bool:
+        """Its depth is unknown or was not the user's choice, so it is shown at any and is no point of a curve."""
+        return self["depth"] is None or _own_depth(self.run, self.row)
 
     @property
     def rounded_positions(self) -> list[float]:
-        return [round(share, 4) for share in self.row["position_acceptance"] or []]
+        """A server can imitate only those of a chain."""
+        return [round(share, 4) for share in self.row["position_acceptance"] or []] if self["mode"] == CHAIN else []
 
     @property
     def key(self) -> Row:
@@ -65,10 +82,14 @@ class Overlay:
             raise MtpsimError(f"--labels does not fit {words.counted(len(runs), 'run')}; give each its own label")
         groups = _grouped(runs) if labels is None else [[run] for run in runs]
         results: dict[tuple[Any, ...], Result] = {}
+        looks: dict[str, dict[tuple[int, str], int]] = {}
         for index, (group, label) in enumerate(zip(groups, labels or _labels(groups), strict=True)):
             for run in group:
                 for row in run.results:  # every run has a plain row; a group keeps its first
-                    result = Result(Series(row["drafter"], index, label), run, row)
+                    mode = _mode_words(run, row)
+                    own = looks.setdefault(row["drafter"], {})
+                    look = own.setdefault((index, mode), max([index - 1, *own.values()]) + 1)
+                    result = Result(Series(row["drafter"], index, label, mode, look), run, row)
                     results.setdefault((index, *combination_of(row)), result)
         order = list(dict.fromkeys(one.series for one in results.values()))
         self.results = sorted(
@@ -79,12 +100,35 @@ class Overlay:
         # An imported row that does not know its temperature or depth is shown at any.
         self.temperature = _focus("temperature", temperature, self.drafting or self.results, lambda value: -value)
         self.by_depth = [one for one in self.drafting if one["temperature"] in (self.temperature, None)]
-        self.depth = _focus("depth", depth, self.by_depth or self.results, lambda at: (at == DEFAULT_DEPTH, at))
+        fixed = [one for one in self.by_depth if not one.own_depth] or self.by_depth or self.results
+        self.depth = _focus("depth", depth, fixed, lambda at: (at == DEFAULT_DEPTH, at))
         self.by_temperature = [
-            one for one in self.drafting if one["depth"] == self.depth and one["temperature"] is not None
+            one for one in self.drafting if one["depth"] and self._at_depth(one) and one["temperature"] is not None
         ]
-        self.focused = [one for one in self.by_depth if one["depth"] in (self.depth, None)]
+        self.focused = [one for one in self.by_depth if self._at_depth(one)]
         self.plain = [one for one in self.results if (one["drafter"], one["temperature"]) == (PLAIN, self.temperature)]
+
+    def _at_depth(self, one: Result) -> bool:
+        return bool(one.own_depth or one["depth"] == self.depth)
+
+
+def _own_depth(run: Run, row: Row) -> bool:
+    chosen = not run.imported and run.about["request"]["settings"].get("depth") == FASTEST
+    return bool(row["depth"] and (chosen or row["mode"].endswith(AUTO)))
+
+
+def _mode_words(run: Run, row: Row) -> str:
+    parts = [row["mode"].replace(AUTO, "depth auto")] * (row["mode"] != CHAIN)
+    return " ".join(parts + [f"depth {row['depth']}"] * (_own_depth(run, row) and AUTO not in row["mode"]))
+
+
+def fastest_by_series(results: Iterable[Result]) -> list[tuple[Result, list[Result]]]:
+    """For each series at each temperature: its fastest depth, and all of its depths."""
+    groups: dict[tuple[float, Series], list[Result]] = {}
+    for one in results:
+        if one["depth"] and one["speedup"] is not None:
+            groups.setdefault((one["temperature"], one.series), []).append(one)
+    return [(max(own, key=lambda one: one["speedup"]), own) for own in groups.values()]
 
 
 def by_series(results: Iterable[Result]) -> dict[Series, list[Result]]:
@@ -106,7 +150,8 @@ def describe(results: Iterable[Result], timed: bool = False) -> list[str]:
     lines = []
     for own in by_group(results):
         run, label = own[0].run, words.one_line(own[0].series.label)
-        settings = words.describe_settings(run, [one["depth"] for one in own], [one["temperature"] for one in own])
+        depths = [one.named_depth for one in own]
+        settings = words.describe_settings(run, depths, [one["temperature"] for one in own])
         lines += [
             f"{label}: {settings}" if label else settings,
             *([words.describe_hardware(run)] if timed and not run.imported else []),

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
-from mtpsim.report.findings import best_of, differences_of
-from mtpsim.report.overlay import Overlay, Result, by_series, describe, speed_word
-from mtpsim.report.words import category_name, drafter_name, figure, one_line, span
+from mtpsim.report.findings import differences_of
+from mtpsim.report.overlay import Overlay, Result, describe, fastest_by_series, speed_word
+from mtpsim.report.words import category_name, figure, one_line, span
 from mtpsim.results.intervals import pooled
 
 COMMONEST = 10
@@ -35,8 +35,11 @@ def _shown(name: str, template: str = "{:.2f}") -> Column:
 
 def _table(name: str, title: str, note: str, results: Sequence[Result], columns: dict[str, Column]) -> Table:
     columns = {heading: column for heading, column in columns.items() if any(column(one) != "-" for one in results)}
-    rows = [[column(one) for column in columns.values()] for one in results]
-    return Table(name, title, caption(note, results, timed=True), list(columns), rows)
+    return Table(name, title, note, list(columns), [[column(one) for column in columns.values()] for one in results])
+
+
+def _depth(one: Result) -> str:
+    return "-" if one["depth"] is None else str(one.named_depth)
 
 
 def _naming(results: Sequence[Result], always_depth: bool = True) -> dict[str, Column]:
@@ -44,7 +47,7 @@ def _naming(results: Sequence[Result], always_depth: bool = True) -> dict[str, C
     if len({one["temperature"] for one in results}) > 1:
         columns["temp"] = _shown("temperature", "{:g}")
     if always_depth or len({one["depth"] for one in results} - {0}) > 1:
-        columns["depth"] = _shown("depth", "{}")
+        columns["depth"] = _depth
     return columns
 
 
@@ -73,28 +76,26 @@ def results_table(overlay: Overlay) -> Table:
     if "depth" not in columns:
         columns["first token"] = _shown("first_token_seconds", "{:.2f} s")
     note = "Acceptance length is tokens per pass of the target, its own token included. Intervals are over prompts."
-    return _table("results", "Results", note, results, columns)
+    return _table("results", "Results", caption(note, results, timed=True), results, columns)
 
 
 def _best_depths(overlay: Overlay) -> Table:
-    groups = (
-        own
-        for temperature in dict.fromkeys(one["temperature"] for one in overlay.drafting)
-        for own in by_series(one for one in overlay.drafting if one["temperature"] == temperature).values()
-    )
-    best = [one for own in groups if len(own) > 1 and (one := best_of(own))]
+    best = [one for one, own in fastest_by_series(overlay.drafting) if len(own) > 1]
     columns = _naming(best) | {"accept. length": _shown("acceptance_length"), **_speeds(best)}
     note = caption("For each drafter, the depth with the greatest speedup.", overlay.drafting, timed=True)
-    return Table(
-        "best_depths", "Best depths", note, list(columns), [[c(one) for c in columns.values()] for one in best]
-    )
+    return _table("best_depths", "Best depths", note, best, columns)
 
 
 def _differences(overlay: Overlay) -> Table:
     pairs = sorted(differences_of(overlay.drafting), key=lambda pair: (pair[1]["temperature"], pair[1]["depth"]))
     rows = [
         [
-            *(one.series.name, drafter_name(row["against"]), f"{row['temperature']:g}", str(row["depth"])),
+            *(
+                one.series.name,
+                one.series._replace(drafter=row["against"]).method,
+                f"{row['temperature']:g}",
+                _depth(one),
+            ),
             *(figure(row["difference"]), span(row["difference_ci95"]), "yes" if row["within_noise"] else "no"),
         ]
         for one, row in pairs
@@ -123,14 +124,15 @@ def _categories(overlay: Overlay) -> Table:
 
 
 def _positions(overlay: Overlay) -> Table:
+    deepest = max((len(one["position_acceptance"] or []) for one in overlay.focused), default=0)
     rows = [
-        [one.series.name, way, *(figure(share, "{:.1%}") for share in one[name])]
+        [one.series.name, way, *(figure(share, "{:.1%}") for share in [*one[name], *[None] * deepest][:deepest])]
         for one in overlay.focused
         if one["position_acceptance"]
         for way, name in (("cumulative", "position_acceptance"), ("conditional", "conditional_acceptance"))
     ]
     note = "The share that accepted each draft position: of all rounds (cumulative), and of those that reached it."
-    headings = ["drafter", "share", *(str(position + 1) for position in range(overlay.depth or 0))]
+    headings = ["drafter", "share", *(str(position + 1) for position in range(deepest))]
     return Table("positions", "By draft position", caption(note, overlay.focused), headings, rows, names=2)
 
 

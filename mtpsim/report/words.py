@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from mtpsim.modes import AUTO
 from mtpsim.results.run import Run
 from mtpsim.settings import HYBRID
 
@@ -42,12 +43,13 @@ def category_name(category: str | None) -> str:
     return one_line(category or "") or "(none)"
 
 
-def describe_depths(depths: Iterable[int | None]) -> str:
-    if not (ascending := sorted({depth for depth in depths if depth is not None})):
-        return "depth not given"
+def describe_depths(depths: Iterable[int | str | None]) -> str:
+    given = set(depths)
+    if not (ascending := sorted(depth for depth in given if isinstance(depth, int))):
+        return f"depth {AUTO}" if AUTO in given else "depth not given"
     stretches = [[depth for _, depth in own] for _, own in groupby(enumerate(ascending), lambda at: at[1] - at[0])]
     parts = [f"{own[0]}-{own[-1]}" if len(own) > 1 else str(own[0]) for own in stretches]
-    return f"depth{'s' * (len(ascending) > 1)} {', '.join(parts)}"
+    return f"depth{'s' * (len(given - {None}) > 1)} {', '.join(parts + [AUTO] * (AUTO in given))}"
 
 
 def describe_temperatures(temperatures: Iterable[float | None]) -> str:
@@ -68,7 +70,7 @@ def describe_prompts(run: Run) -> str:
     return counted(run.about["request"]["prompts"]["count"], "prompt") + (f" of {one_line(source)}" if source else "")
 
 
-def describe_settings(run: Run, depths: Iterable[int | None], temperatures: Sequence[float | None]) -> str:
+def describe_settings(run: Run, depths: Iterable[int | str | None], temperatures: Sequence[float | None]) -> str:
     """A figure may show only some of a run's depths and temperatures, so those are given."""
     if run.imported:
         source = f"imported from the {run.about['request']['source']} {run.about['prompt_source']}"

@@ -7,6 +7,7 @@ from itertools import combinations, pairwise
 from statistics import fmean
 
 from mtpsim.files import digest
+from mtpsim.modes import CHAIN
 from mtpsim.results.intervals import Sums, by_prompt, interval, paired_interval, pooled
 from mtpsim.results.records import Combination, Output, ratio
 from mtpsim.results.run import Row
@@ -126,7 +127,7 @@ def _row(key: Combination, own: list[Tally], plain: list[Tally] | None, greedy_d
 def empty_row() -> Row:
     """Every field of a row, for a source that gives only some."""
     names = _row(Combination(PLAIN, 0, 0.0), [], None, False, False)
-    return {**dict.fromkeys(names), "speedup_estimated": False, "by_category": []}
+    return {**dict.fromkeys(names), "mode": CHAIN, "speedup_estimated": False, "by_category": []}
 
 
 def _by_category(tallies: Sequence[Tally]) -> list[Row]:
@@ -140,13 +141,13 @@ def _by_category(tallies: Sequence[Tally]) -> list[Row]:
 
 
 def _differences(tallies: dict[Combination, list[Tally]]) -> list[Row]:
-    """Each pair of drafters at each depth and temperature, the one with the greater acceptance length first."""
-    rivals: dict[tuple[int, float], list[tuple[float, str, Sums]]] = defaultdict(list)
+    """Each pair of drafters at each depth, temperature and mode, the one with the greater acceptance length first."""
+    rivals: dict[tuple[int, float, str], list[tuple[float, str, Sums]]] = defaultdict(list)
     for key, own in tallies.items():
         if key.depth and (length := pooled(sums := _sums(own))):
-            rivals[key.depth, key.temperature].append((length, key.drafter, sums))
+            rivals[key.depth, key.temperature, key.mode].append((length, key.drafter, sums))
     rows = []
-    for (depth, temperature), drafters in rivals.items():
+    for (depth, temperature, mode), drafters in rivals.items():
         ranked = sorted(drafters, key=lambda drafter: -drafter[0])
         for (high, winner, first), (low, loser, second) in combinations(ranked, 2):
             ends, prompts = paired_interval(first, second), min(len(first), len(second))
@@ -156,6 +157,7 @@ def _differences(tallies: dict[Combination, list[Tally]]) -> list[Row]:
                     "against": loser,
                     "depth": depth,
                     "temperature": temperature,
+                    "mode": mode,
                     "prompts": prompts,
                     "difference": high - low,
                     "difference_ci95": ends,
@@ -166,11 +168,11 @@ def _differences(tallies: dict[Combination, list[Tally]]) -> list[Row]:
 
 
 def best_depths(rows: Iterable[Row]) -> list[Row]:
-    """For each drafter and temperature, the depth with the greatest speedup."""
+    """For each drafter and temperature, the depth and mode with the greatest speedup."""
     groups: dict[tuple[str, float], list[Row]] = defaultdict(list)
     for row in rows:
         if row["depth"] and row["speedup"] is not None:
             groups[row["drafter"], row["temperature"]].append(row)
-    names = ("drafter", "temperature", "depth", "speedup", "speedup_estimated")
+    names = ("drafter", "temperature", "depth", "mode", "speedup", "speedup_estimated")
     best = (max(own, key=lambda row: row["speedup"]) for own in groups.values())
     return [{name: row[name] for name in names} for row in best]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mtpsim.modes import CHAIN
+
 
 class Combination(NamedTuple):
     """What a row of the summary stands for."""
@@ -10,11 +12,14 @@ class Combination(NamedTuple):
     drafter: str
     depth: int
     temperature: float
+    mode: str = CHAIN
 
 
 @dataclass(frozen=True)
 class Round:
-    drafts: list[int]  # less any that an end token cut off. A replay may know none past the first rejected one.
+    drafts: list[
+        int
+    ]  # less any that an end token cut off. Past the first rejected one, a replay or tree may know none.
     tokens: list[int]  # emitted: the accepted drafts, then one of the target's own
     proposed: int
     draft_seconds: float
@@ -69,6 +74,7 @@ class Output(Decoded):
     rejected: list[str | None]  # the text of each round's rejected draft
     turn: int = 0
     opening: str | None = None  # in a later turn, the conversation's first prompt
+    mode: str = CHAIN
 
     @property
     def conversation(self) -> str:
@@ -77,7 +83,7 @@ class Output(Decoded):
 
     @property
     def combination(self) -> Combination:
-        return Combination(self.drafter, self.depth, self.temperature)
+        return Combination(self.drafter, self.depth, self.temperature, self.mode)
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:

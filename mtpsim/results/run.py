@@ -11,6 +11,7 @@ from typing import Any
 
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.files import read_versioned
+from mtpsim.modes import CHAIN
 from mtpsim.results.records import Combination, Output, Round
 from mtpsim.results.shapes import check_shapes
 
@@ -100,6 +101,8 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         check_shapes(about, summary)
     except ValueError as error:
         raise damaged(path, error) from error
+    for row in (*summary["results"], *summary["differences"]):
+        row.setdefault("mode", CHAIN)
     return Run(path, about, summary)
 
 
@@ -109,7 +112,7 @@ def damaged(folder: Path, error: Exception) -> MtpsimError:
 
 
 def combination_of(row: Row) -> Combination:
-    return Combination(row["drafter"], row["depth"], row["temperature"])
+    return Combination(row["drafter"], row["depth"], row["temperature"], row["mode"])
 
 
 def output_from(line: dict[str, Any], rounds: Iterable[dict[str, Any]]) -> Output:

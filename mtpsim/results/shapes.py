@@ -49,7 +49,7 @@ def check_shapes(about: dict[str, Any], summary: dict[str, Any]) -> None:
     if not summary["results"]:
         raise ValueError("summary.json has no results")
     for index, row in enumerate(summary["results"]):
-        if not (_consistent_import(row) if imported else _consistent(row)):
+        if not isinstance(row.get("mode", ""), str) or not (_consistent_import if imported else _consistent)(row):
             raise ValueError(f"summary.json: the figures of results[{index}] do not fit together")
 
 

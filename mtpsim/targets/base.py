@@ -20,6 +20,9 @@ class Cache(Protocol):
     def truncate(self, length: int) -> None:
         """Forget every position from `length` on."""
 
+    def keep_path(self, first: int, rows: Sequence[int]) -> None:
+        """After a tree's pass from position `first`: keep these ascending rows of it, as if they alone had been run."""
+
     def read(self, layer: int, heads: slice = EVERY_HEAD) -> tuple[torch.Tensor, torch.Tensor]:
         """A layer's keys (already rotated) and values, each [KV heads, length, head size].
 
@@ -73,6 +76,13 @@ class Runner(Protocol):
     def forward(self, tokens: Sequence[int], cache: Cache, scored: int) -> Pass:
         """Run `tokens` after what `cache` holds, and add them to it."""
 
+    @property
+    def tree_obstacle(self) -> str | None:
+        """Why it has no `forward_tree`, if it has none."""
+
+    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache) -> Pass:
+        """`forward`, scoring every row, where row i + 1 follows row `parents[i]`. `cache.keep_path` must come next."""
+
     def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
         """`forward` for several sequences, scoring the last token of each."""
 
@@ -89,3 +99,11 @@ class Runner(Protocol):
 def check_truncation(cache: Cache, length: int) -> None:
     if not 0 <= length <= cache.length:
         raise ValueError(f"cannot truncate a cache of {cache.length} positions to {length}")
+
+
+def lines_of(parents: Sequence[int]) -> list[int]:
+    """For each row of a tree, a bit for it and for each of its ancestors."""
+    lines = [1]
+    for row, parent in enumerate(parents, start=1):
+        lines.append(lines[parent] | 1 << row)
+    return lines

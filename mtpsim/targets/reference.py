@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from unittest import mock
 
@@ -16,6 +16,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.targets.base import Cache, Pass
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.reference_cache import ROLLS_BACK, TransformersCache, joined, layer_types
+from mtpsim.targets.reference_trees import tree_inputs
 
 PADDABLE = {"full_attention", "sliding_attention"}
 ROWS_AT_ONCE = 32  # sequences of like length that step together
@@ -91,8 +92,24 @@ class TransformersRunner:
     def new_cache(self, capacity: int) -> TransformersCache:
         return TransformersCache(self._checkpoint, self._taps)
 
+    @cached_property
+    def tree_obstacle(self) -> str | None:
+        """Some models work out positions or masks by themselves, so a small tree is tried against its chain."""
+        if not self._can_pad:
+            return "its attention takes no mask of ours"
+        with suppress(Exception):
+            logits = self.forward_tree([1, 0, 0, 2, 0], [0, 1, 0, 3], self.new_cache(5)).logits[[0, 3, 4]]
+            wanted = self.forward([1, 2, 0], self.new_cache(3), scored=3).logits
+            if np.abs(logits - wanted).max() <= 1e-4 * np.abs(wanted).max():
+                return None
+        return "it does not follow a mask and positions of ours"
+
+    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache) -> Pass:
+        inputs = tree_inputs(self._checkpoint, parents, cache.length, self.device)
+        return self.forward(tokens, cache, len(tokens), **inputs)
+
     @torch.no_grad()
-    def forward(self, tokens: Sequence[int], cache: Cache, scored: int) -> Pass:
+    def forward(self, tokens: Sequence[int], cache: Cache, scored: int, **inputs: Any) -> Pass:
         assert isinstance(cache, TransformersCache)
         result = self.module(
             input_ids=self._tensor(tokens)[None],
@@ -100,6 +117,7 @@ class TransformersRunner:
             use_cache=True,
             output_hidden_states=True,
             logits_to_keep=max(scored, 1),
+            **inputs,
         )
         for layer, chosen in self._latest_indices.items():
             cache.indices[layer] = torch.cat([cache.indices.get(layer, chosen[:0]), chosen])

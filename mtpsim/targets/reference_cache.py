@@ -36,6 +36,12 @@ class TransformersCache:
             self.indices = {layer: own[:length] for layer, own in self.indices.items()}
             self._streams = {layer: [self.stream(layer)[:length]] for layer in self._streams}
 
+    def keep_path(self, first: int, rows: Sequence[int]) -> None:
+        kept = [*range(first), *(first + row for row in rows)]
+        for layer in self.inner.layers:
+            layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]
+        self._streams = {layer: [self.stream(layer)[kept]] for layer in self._streams}
+
     def read(self, layer: int, heads: slice = EVERY_HEAD) -> tuple[torch.Tensor, torch.Tensor]:
         keys, values = self.inner.layers[layer].keys[0, heads], self.inner.layers[layer].values[0, heads]
         if not self._is_latent:

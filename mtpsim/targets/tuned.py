@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from mtpsim.kernels.attention import EVERYTHING, PanelCache
+from mtpsim.kernels.attention import CAUSAL, EVERYTHING, PanelCache
 from mtpsim.kernels.block import Block, Rotary
 from mtpsim.kernels.cpu import INSTRUCTION_SET
 from mtpsim.kernels.linear import Matrix, RoughMatrix
 from mtpsim.kernels.rounded import FASTEST
 from mtpsim.kernels.rowwise import rms_norm
-from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, check_truncation
+from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, check_truncation, lines_of
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.rotary import rotary_frequencies
 
@@ -53,6 +53,14 @@ class TunedCache:
         check_truncation(self, length)
         self.length = length
 
+    def keep_path(self, first: int, rows: Sequence[int]) -> None:
+        for place, row in enumerate(rows):
+            if row != place:
+                self.panels.move(first + row, first + place)
+                for stream in self.streams.values():
+                    stream[first + place] = stream[first + row]
+        self.truncate(first + len(rows))
+
     def read(self, layer: int, heads: slice = EVERY_HEAD) -> tuple[torch.Tensor, torch.Tensor]:
         slots = range(len(self.panels.data))[layer * self.kv_heads :][: self.kv_heads][heads]
         keys, values = self.panels.read(slice(slots.start, slots.stop, slots.step), self.length)
@@ -72,7 +80,7 @@ class TunedRunner:
     It is for writing a corpus, never for a measurement.
     """
 
-    device = torch.device("cpu")
+    device, tree_obstacle = torch.device("cpu"), None
 
     def __init__(self, checkpoint: Checkpoint, taps: Collection[int] = (), rough: bool = False) -> None:
         config, self._taps, self._rough = checkpoint.config, taps, rough
@@ -147,6 +155,10 @@ class TunedRunner:
         states = np.concatenate([self._states([(tokens[at : at + ROWS_AT_ONCE], cache)]) for at in starts])
         return Pass(torch.from_numpy(states), self._logits(states[len(states) - scored :]))
 
+    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache) -> Pass:
+        states = self._states([(tokens, cache)], np.array([(cache.length, line) for line in lines_of(parents)]))
+        return Pass(torch.from_numpy(states), self._logits(states))
+
     def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
         states, ends = self._states(batch), np.cumsum([len(tokens) for tokens, _ in batch])
         pairs = zip(np.split(states, ends[:-1]), self._logits(states[ends - 1]), strict=True)
@@ -155,10 +167,22 @@ class TunedRunner:
     def score(self, states: torch.Tensor) -> np.ndarray:
         return self._logits(states.numpy())
 
+    @property
+    def matrices(self) -> list[Matrix]:
+        """All that a step multiplies by, in order."""
+        blocks = [(one.attention_in, one.attention_out, one.ffn_in, one.ffn_out) for one in self._blocks]
+        return [*(matrix for own in blocks for matrix in own), self._scorer]
+
+    def only_attend(self, cache: TunedCache) -> None:
+        """A step's attention without the rest, for timing."""
+        spans = np.array([cache.panels.span(0, 1, cache.length - 1)])
+        for block in self._blocks:
+            block.attend(np.zeros((1, block.attention_out.k), np.float32), spans)
+
     def _logits(self, states: np.ndarray) -> np.ndarray:
         return self._scorer(states)[:, : self._scorer.n]
 
-    def _states(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> np.ndarray:
+    def _states(self, batch: Sequence[tuple[Sequence[int], Cache]], sights: np.ndarray = CAUSAL) -> np.ndarray:
         rows: list[int] = []
         positions: list[int] = []
         table, kept = [], []
@@ -169,6 +193,7 @@ class TunedRunner:
             positions += range(cache.length, cache.length + len(tokens))
             rows += tokens
             cache.length += len(tokens)
+        positions = [base + line.bit_count() - 1 for base, line in sights.tolist()] or positions
         spans, turns = np.array(table), self._rotary.at(np.array(positions))
         stream = self._embedding.rows(np.array(rows))
         normed: np.ndarray = rms_norm(stream, self._first_norm, self._eps)
@@ -176,5 +201,5 @@ class TunedRunner:
             for streams, at, row in kept if layer in self._taps else ():
                 if layer in streams:
                     streams[layer][at] = stream[row : row + at.stop - at.start]
-            normed = block.finish(stream, block.project(normed, turns, spans), spans)
+            normed = block.finish(stream, block.project(normed, turns, spans), spans, sights)
         return normed

@@ -99,7 +99,7 @@ def train(
     if parent:
         parent.require_fit(target.checkpoint)
     tokenize_prompts(own_prompts, target, raw=False)
-    corpus = Corpus(target, corpus_seed, [prompt.text for prompt in own_prompts], parent and parent.design)
+    corpus = Corpus(target, corpus_seed, [prompt.text for prompt in own_prompts], parent.design if parent else None)
     request = {
         "drafter": drafter,
         "corpus": corpus.name,

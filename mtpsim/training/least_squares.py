@@ -2,7 +2,8 @@
 
 Gradient descent finds that skill slowly: queries only pay once values are read, and values once queries are right.
 Here each query predicts the key that the token to be drafted will be filed under. It then finds the earlier
-positions that were filed alike, and their values tell what came there.
+positions that were filed alike, and their values tell what came there. A head with a cache of its own also
+gets keys that imitate the target's best two for copying, and values that hold each row's token.
 """
 
 from collections.abc import Sequence
@@ -21,52 +22,77 @@ from mtpsim.training.writer import Conversation
 TOKENS, LEAST_ROWS_A_COLUMN = 40_000, 4
 SLOW = 0.01  # radians a position. Faster coordinates of a key cannot be matched from far away.
 STREAM_SIZE = 2.0  # so large that the optimiser's first steps do not wash the fit out
+KEYS_IMITATED, CARRIED_SIZE = 2, 0.7
 
 
-def fit_for_copying(head: Head, runner: Runner, conversations: Sequence[Conversation], chance: torch.Generator) -> None:
-    """With too little text, the head is left as it is."""
+def fit_for_copying(head: Head, runner: Runner, conversations: Sequence[Conversation]) -> None:
+    """With too little text, or no coordinate that turns slowly, the head is left as it is."""
     totals = accumulate((len(talk.tokens) for talk in conversations), initial=0)
-    batch = Batch.of([talk for talk, total in zip(conversations, totals, strict=False) if total < TOKENS], head, runner)
-    text, design = batch.text, head.design
-    starts = ((batch.roles[1:-1] != GIVEN) & (batch.roles[2:] != GIVEN)).nonzero()[:, 0]
-    if len(starts) < LEAST_ROWS_A_COLUMN * design.width:
+    talks = [talk for talk, total in zip(conversations, totals, strict=False) if total < TOKENS]
+    batch, design, slow = Batch.of(talks, head, runner), head.design, (head.frequencies < SLOW).repeat(2)
+    text, starts = batch.text, ((batch.roles[1:-1] != GIVEN) & (batch.roles[2:] != GIVEN)).nonzero()[:, 0]
+    if len(starts) < LEAST_ROWS_A_COLUMN * design.width or not slow.any():
         return
-    joined, wanted = head.joined(text.states, text.embeddings.roll(-1, 0)), text.states[starts + 1]
-    wanted = wanted / head.final_norm.weight
-    head.merge.weight.copy_(_ridge(joined[starts], wanted))
-    head.merge.weight.mul_(STREAM_SIZE / linear(joined[starts], head.merge.weight).square().mean().sqrt())
-    stream = linear(joined, head.merge.weight)
-    normed, slow = head.attention_norm(stream), (head.frequencies < SLOW).repeat(2)
-    if not slow.any():
-        return
+    inputs = head.joined(text.states, text.embeddings.roll(-1, 0))
+    inputs = inputs if text.streams is None else torch.cat([inputs, text.streams.flatten(1)], 1)
+    now, wanted = inputs[starts], text.states[starts + 1] / head.final_norm.weight
+    positions = torch.cat([torch.arange(length) for length in text.lengths]).to(runner.device)[starts + 2]
+    keys = torch.cat([talk.keys for talk in talks]).to(runner.device)[starts + 2].float()
+    keys = _centred(head.rotate(keys, -positions)[:, :, slow])
 
-    if text.keys is None or text.values is None:
-        tokens = joined[starts, design.width :]
-        keys, values = _fit_own_cache(head, normed[starts], normed[starts + 1], tokens, slow, chance)
+    merge = _ridge(now, wanted)
+    merge /= linear(now, merge).square().mean().sqrt()
+    if text.values is None:
+        following, tokens = inputs[starts + 1], _centred(now[:, design.width : 2 * design.width])
+        merge = _also_carrying(merge, now, following, keys[:, :KEYS_IMITATED].flatten(1), tokens)
+    merge *= STREAM_SIZE
+    head.merge.weight.copy_(merge[:, : 2 * design.width])
+    if head.fuse is not None:
+        head.fuse.weight.copy_(merge[:, 2 * design.width :])
+    stream = linear(now, merge)
+    normed = head.attention_norm(stream)
+
+    if text.values is None:
+        imitated = keys[:, [index % min(KEYS_IMITATED, keys.shape[1]) for index in range(design.kv_heads)]]
+        keys, values = _fit_own_cache(
+            head, normed, head.attention_norm(linear(following, merge)), imitated, tokens, slow
+        )
     else:
-        positions = torch.cat([torch.arange(length, device=runner.device) for length in text.lengths])
-        keys, values = head.rotate(text.keys[starts + 2], -positions[starts + 2]), text.values[starts + 2]
-    _fit_queries(head, normed[starts], _centred(keys[:, :, slow]), slow)
-    out = _ridge(_centred(values.flatten(1)), STREAM_SIZE * wanted - stream[starts]) / design.group
+        values = text.values[starts + 2]
+    _fit_queries(head, normed, keys, slow)
+    out = _ridge(_centred(values.flatten(1)), STREAM_SIZE * wanted - stream) / design.group
     by_head = design.width, design.kv_heads, -1, design.head_size
     head.attention_out.weight.view(by_head).copy_(out.reshape(by_head))
 
 
+def _also_carrying(merge: Tensor, now: Tensor, following: Tensor, keys: Tensor, tokens: Tensor) -> Tensor:
+    """An own cache is made from the stream. So its least used directions carry a query, a key and the token."""
+    width = len(merge)
+    carried = torch.cat(
+        [_ridge(following, keys), _ridge(now, torch.cat([keys, tokens @ _axes(tokens)[: width // 3].T], 1))]
+    )
+    made = linear(now, carried := carried[: 2 * width // 3])
+    carried = torch.linalg.solve_triangular(
+        torch.linalg.cholesky(_damped(made.T @ made / len(made))), carried, upper=False
+    )
+    idle = _axes(linear(now, merge))[-len(carried) :]
+    return merge + idle.T @ (CARRIED_SIZE * carried - idle @ merge)
+
+
 def _fit_own_cache(
-    head: Head, now: Tensor, following: Tensor, tokens: Tensor, slow: Tensor, chance: torch.Generator
+    head: Head, now: Tensor, following: Tensor, imitated: Tensor, tokens: Tensor, slow: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Keys hold what the row before can best predict, and values the row's token. Returns those of `following`."""
-
-    def mixtures(rows: Tensor, shape: Sequence[int]) -> Tensor:
-        return torch.randn(*shape[:-1], len(rows), generator=chance).to(rows.device) @ rows * len(rows) ** -0.5
-
+    """Returns the keys' slow part and the values of the rows `following`, which hold the tokens to be drafted."""
     design = head.design
     own = head.attention_in.weight[design.query_size :]
     keys, values = own.view(2, design.kv_heads, design.head_size, design.width)
-    keys[:, slow] = mixtures(_predictable(now, _centred(following), 2 * int(slow.sum())), keys[:, slow].shape)
-    values.copy_(mixtures(_ridge(now, _centred(tokens)), values.shape))
+    keys[:, slow] = _ridge(following, imitated.flatten(1) / imitated.square().mean().sqrt()).view_as(keys[:, slow])
+    reading = _ridge(now, tokens)
+    reading = _axes(linear(now, reading))[torch.arange(len(own) // 2) % design.width] @ reading
+    reading /= linear(now, reading).square().mean(0).sqrt().clamp(min=1e-2)[:, None]
+    values.copy_(reading.view(design.head_size, design.kv_heads, -1).transpose(0, 1))
     made = linear(following, own).unflatten(1, (2, design.kv_heads, design.head_size))
-    return made[:, 0], made[:, 1]
+    return _centred(made[:, 0, :, slow]), made[:, 1]
 
 
 def _fit_queries(head: Head, normed: Tensor, keys: Tensor, slow: Tensor) -> None:
@@ -97,9 +123,7 @@ def _ridge(x: Tensor, y: Tensor) -> Tensor:
     return weight
 
 
-def _predictable(before: Tensor, after: Tensor, count: int) -> Tensor:
-    """[count, width]: the directions of `after` that `before` predicts best, each at unit size."""
-    whiten = torch.linalg.inv(torch.linalg.cholesky(_damped(after.T @ after / len(after))))
-    predicted = linear(before, whiten @ _ridge(before, after))
-    directions: Tensor = torch.linalg.eigh(predicted.T @ predicted)[1].T[-count:] @ whiten
-    return directions
+def _axes(x: Tensor) -> Tensor:
+    """The principal ones, as rows, the largest first."""
+    axes: Tensor = torch.linalg.eigh(x.T @ x / len(x))[1].T.flip(0)
+    return axes

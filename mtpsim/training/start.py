@@ -36,7 +36,7 @@ def new_head(design: Design, model: Model, conversations: Sequence[Conversation]
         head.frequencies.copy_(10_000 ** -(torch.arange(0, design.head_size, 2) / design.head_size))
 
     head.vocabulary.copy_(_commonest(_token_counts(model, conversations), design))
-    fit_for_copying(head.to(model.device), model.runner, conversations, generator)
+    fit_for_copying(head.to(model.device), model.runner, conversations)
     copy_first_block(head)
     return head
 

@@ -37,7 +37,13 @@ class Viewer:
             return None
         methods = [
             {
-                "name": f"{one.series.name}, depth {one['depth']}, {describe_temperatures([one['temperature']])}",
+                "name": ", ".join(
+                    [
+                        one.series.name,
+                        *[f"depth {one['depth']}"] * (not one.own_depth),
+                        describe_temperatures([one["temperature"]]),
+                    ]
+                ),
                 "outputs": self._outputs[one],
             }
             for one in shown

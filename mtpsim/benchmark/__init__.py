@@ -1,0 +1,1 @@
+"""`bench`: where the time goes on this machine."""

@@ -1,0 +1,78 @@
+"""A tree of drafts, grown a level at a time from the likeliest paths."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from mtpsim.modes import USUAL_CHANCE, Tariff
+
+WIDEST_STEP = 4  # nodes that one step of the drafter extends
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    token: int
+    parent: "Node | None"  # None is the last verified token
+    chance: float  # of its whole path, by the drafter's confidence
+
+
+class Tree(NamedTuple):
+    """Row 0 is the last verified token, and row i + 1 is `tokens[i]`. Likelier nodes come first."""
+
+    tokens: list[int]
+    parents: list[int]  # rows
+    steps: int  # that the drafter took
+
+    def follow(self, choose: Callable[[int], int]) -> tuple[list[int], list[int], list[int]]:
+        """Walk down for as long as the token that the target chooses after a row is a child of it.
+
+        Gives the rows passed, the tokens chosen, and the path's drafts with the likeliest of any that were rejected.
+        """
+        rows, emitted = [0], []
+        while True:
+            emitted.append(choose(rows[-1]))
+            children = {self.tokens[at]: at + 1 for at, parent in enumerate(self.parents) if parent == rows[-1]}
+            if emitted[-1] not in children:
+                return rows, emitted, [*emitted[:-1], *list(children)[:1]]
+            rows.append(children[emitted[-1]])
+
+
+# For each of some nodes of one level, or for the root: the drafter's chances for the tokens of its vocabulary.
+Extend = Callable[[Sequence[Node | None]], Sequence[np.ndarray]]
+
+
+def grow(extend: Extend, vocabulary: np.ndarray, size: int, depth: int, tariff: Tariff | None) -> Tree:
+    """The `size` likeliest nodes that it finds, or with a tariff as many of them as pay."""
+    best, level, steps = list[Node](), list[Node | None]([None]), 0
+    while level and steps < depth:
+        fresh, steps = [], steps + 1
+        for parent, chances in zip(level, extend(level), strict=True):
+            so_far = 1.0 if parent is None else parent.chance
+            fresh += [Node(int(vocabulary[at]), parent, so_far * float(chances[at])) for at in _top(chances, size)]
+        best = sorted(best + fresh, key=lambda node: -node.chance)[:size]  # stable, so a parent precedes its child
+        bar = best[-1].chance if len(best) == size else 0.0
+        parents = [node for node in best if node in fresh and node.chance > bar][:WIDEST_STEP]
+        if tariff:
+            known = [node.chance for node in best]
+            hoped = sorted([*known, *(USUAL_CHANCE * node.chance for node in parents)], reverse=True)[:size]
+            parents *= max(_profits(hoped, tariff)) - max(_profits(known, tariff)) > tariff.step
+        level = list(parents)
+    if tariff:
+        del best[int(np.argmax(_profits([node.chance for node in best], tariff))) :]
+    rows: dict[Node | None, int] = {node: row for row, node in enumerate([None, *best])}
+    return Tree([node.token for node in best], [rows[node.parent] for node in best], steps)
+
+
+def _top(chances: np.ndarray, count: int) -> list[int]:
+    """Few chances are large enough to be worth sorting, or a row of the target's pass."""
+    likely = np.flatnonzero(chances >= 1e-3 * chances.max())
+    chosen: list[int] = likely[np.argsort(-chances[likely], kind="stable")[:count]].tolist()
+    return chosen
+
+
+def _profits(chances: Sequence[float], tariff: Tariff) -> list[float]:
+    """Of verifying the first 0, 1, 2 ... nodes."""
+    return [gain - tariff.verifying(count) for count, gain in enumerate(accumulate(chances, initial=0.0))]
