@@ -70,7 +70,7 @@ def test_compare_on_a_model_without_heads_runs_the_rest_and_says_how_to_train(cl
         (["generate", "a" * 10**6, "--drafter", "lookup"], "too long: it has 1,000,000 characters"),
         (["generate", "a", "--depth", 17], "--depth is 17"),
         (["compare", "--depth", -1], "--depth is -1"),
-        (["compare", "--depth", "deep"], "Invalid value for '--depth'"),
+        (["compare", "--depth", "deep"], "--depth is 'deep'"),
         (["compare", "--temperature", -1], "--temperature"),
         (["compare", "--temperature", "nan"], "--temperature"),
         (["compare", "--temperature", "inf"], "--temperature"),

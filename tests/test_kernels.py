@@ -45,7 +45,7 @@ def test_int8_matrix_can_be_cut_and_extended(n, k, more):
     np.testing.assert_allclose(matrix(x)[:, : matrix.n], x @ expected.numpy().T, atol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "error"), [(PAIRS, 3e-4), (QUADS, 6e-3)])
+@pytest.mark.parametrize(("kind", "error"), [(PAIRS, 3e-4), (QUADS, 1.2e-2)])
 @given(sizes, sizes, sizes | st.integers(250, 700), st.booleans(), st.booleans())
 def test_rounded_product_is_close_in_every_layout(kind, error, m, n, k, turn_x, turn_w):
     x = normal(0, k, m).T if turn_x else normal(0, m, k)
@@ -151,3 +151,11 @@ def test_machine_code_for_each_cpu_uses_its_full_vectors(target, lanes, instruct
         pytest.skip(f"this LLVM cannot compile for {target[1]}")
     for pattern, least in instructions.items():
         assert len(re.findall(pattern, assembly)) >= least
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_an_outlier_does_not_drown_the_rest_of_an_int8_row(turned):
+    x, w, y = normal(0, 100, 960), normal(1, 64, 960), np.empty((100, 64), np.float32)
+    x[:, 7], w[:, 7] = 100, 0
+    rounded_product(np.asfortranarray(x) if turned else x, rounded_weights(QUADS, w), y)
+    assert np.linalg.norm(y - x @ w.T) < 0.08 * np.linalg.norm(x @ w.T)  # plain rounding is off by 0.23

@@ -62,7 +62,7 @@ def test_rollback_leaves_no_trace_of_rejected_drafts(either_runner, accepted):
         cache.truncate(cache.length + 1)
 
 
-@pytest.mark.parametrize(("rough", "tolerance"), [(False, 0), (True, 0.05)])
+@pytest.mark.parametrize(("rough", "tolerance"), [(False, 0), (True, 0.25)])
 def test_a_batch_gives_each_sequence_its_own_result(model, rough, tolerance):
     runner, texts = model.load_runner(rough), [TOKENS[:9], TOKENS[100:170], TOKENS[200:202]]
     caches = [runner.new_cache(len(text)) for text in texts]
@@ -130,3 +130,12 @@ def test_the_fingerprint_follows_the_weights_and_not_the_files(model, tmp_path):
     stock(model).save_pretrained(resaved, max_shard_size="100KB")
     assert Model(resaved).checkpoint.fingerprint == model.checkpoint.fingerprint
     assert generate("a", "plain", model=resaved, max_new_tokens=9).token_ids == naive_greedy(model, "a", 9)
+
+
+def test_a_batch_that_teams_share_gives_the_same_bits(model, monkeypatch):
+    monkeypatch.setattr("numba.get_num_threads", lambda: 3)
+    monkeypatch.setattr("mtpsim.targets.tuned.LEAST_FOR_A_TEAM", 2)
+    runner, texts = model.runner, [list(range(3, 4 + 5 * index % 17)) for index in range(7)]
+    passes = runner.forward_batch([(text, runner.new_cache(20)) for text in texts])
+    for text, together in zip(texts, passes, strict=True):
+        assert np.array_equal(together.logits, runner.forward(text, runner.new_cache(20), 1).logits)

@@ -57,7 +57,8 @@ def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_
     assert record["held_out_acceptance_length"] == pytest.approx(tokens / rounds, rel=0.02)
 
 
-def test_a_continued_head_starts_where_its_parent_stopped_and_leaves_it_alone(learnable, tmp_path):
+def test_a_continued_head_starts_where_its_parent_stopped_and_leaves_it_alone(learnable, tmp_path, monkeypatch):
+    monkeypatch.setattr("mtpsim.training.start.fit_for_copying", lambda *_: None)  # it would leave nothing to learn
     parent = train("eagle", "parent", model=learnable, tokens=4000, epochs=1)
     before, options = snapshot(tmp_path / "parent"), {"model": learnable, "tokens": 4000, "epochs": 1, "seed": 1}
     child, fresh = train(None, "child", from_head="parent", **options), train("eagle", "fresh", **options)

@@ -13,12 +13,15 @@ from mtpsim.kernels.cpu import INSTRUCTION_SET
 from mtpsim.kernels.linear import Matrix, RoughMatrix
 from mtpsim.kernels.rounded import FASTEST
 from mtpsim.kernels.rowwise import rms_norm
+from mtpsim.kernels.teams import in_teams
 from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, check_truncation, lines_of
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.rotary import rotary_frequencies
 
 LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
 ROWS_AT_ONCE = 384  # bounds the memory of a long prompt's pass
+LEAST_FOR_A_TEAM = 32  # sequences. Each team reads all the weights.
+POSITIONS_LIKE_A_ROW = 500  # attending to this many costs about as much as a row's products
 
 
 def obstacle(checkpoint: Checkpoint) -> str | None:
@@ -160,6 +163,10 @@ class TunedRunner:
         return Pass(torch.from_numpy(states), self._logits(states))
 
     def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
+        costs = [len(tokens) + cache.length / POSITIONS_LIKE_A_ROW for tokens, cache in batch]
+        return in_teams(self._forward_together, batch, costs, LEAST_FOR_A_TEAM)
+
+    def _forward_together(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
         states, ends = self._states(batch), np.cumsum([len(tokens) for tokens, _ in batch])
         pairs = zip(np.split(states, ends[:-1]), self._logits(states[ends - 1]), strict=True)
         return [Pass(torch.from_numpy(own), logits[None]) for own, logits in pairs]
