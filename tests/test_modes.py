@@ -231,6 +231,7 @@ def test_fastest_goes_by_the_costs_and_keeps_its_choice(cli, model, model_folder
     run = compare(["draft", heads["mtp"], "lookup"], [PROMPT], out="run", **options)
     assert (run.results[1]["depth"], run.results[1]["mode"]) == (8, "chain")
     assert run.results[2]["mode"].startswith("tree")
+    assert run.about["request"]["settings"]["chosen"]["draft"] == [8, "chain"]
     assert all(row["same_as_plain"] == 1 for row in run.results)
     assert cli("report", "run", "--formats", "svg")[0] == 0
     assert "draft, depth 8" in (run.folder / "report/table_positions.md").read_text(encoding="utf-8")

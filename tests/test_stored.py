@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from mtpsim import load_run, project, write_report
-from mtpsim.heads.store import StoredHead
+from mtpsim.heads.store import StoredHead, design_in
 
 
 def stored(kind):
@@ -31,3 +31,11 @@ def test_an_import(folder):
 def test_a_head(folder):
     head = StoredHead(folder)
     assert sum(weight.numel() for weight in head.module().parameters()) == head.record["parameters"]
+
+
+def test_a_head_of_format_1_reads_its_layers_whole():
+    record = StoredHead(Path(__file__).parent / "stored/head-1").record
+    mtp = design_in({**record, "design": record["design"] | {"kv_heads": 4, "layers": [3, 1]}})
+    eagle = design_in({**record, "design": record["design"] | {"kind": "eagle", "layers": []}})
+    assert (mtp.cache, mtp.reads) == ("target", ((3, 0), (3, 1), (1, 0), (1, 1)))
+    assert (eagle.cache, eagle.reads, eagle.inputs) == ("growing", (), ())

@@ -68,7 +68,7 @@ def generate(
     plan = Plan(target, prompts, _methods(target, drafters, checked, fastest)[-1:])
     if out is None:
         return next(decode_prompts(plan, [0], False, on_tokens))[0]
-    run = _run(plan, _flags(checked, fastest), None, out, lambda left, _: decode_prompts(plan, left, False, on_tokens))
+    run = _run(plan, _flags(checked, plan, fastest), None, out, lambda left, _: decode_prompts(plan, left, False, on_tokens))
     return run.outputs[0]
 
 
@@ -100,7 +100,7 @@ def compare(
     plan = _plan(target, chosen, turns, _methods(target, built, checked, fastest), progress)
     return _run(
         plan,
-        _flags(checked, fastest),
+        _flags(checked, plan, fastest),
         describe_source(prompts),
         out,
         lambda left, _: decode_prompts(plan, left, progress),
@@ -154,8 +154,10 @@ def _settings(max_new_tokens: int, given: dict[str, Any], fastest: bool) -> Sett
     return Settings.of(**{"max_new_tokens": max_new_tokens, **given})
 
 
-def _flags(settings: Settings, fastest: bool) -> dict[str, Any]:
-    return settings.flags | ({"depth": FASTEST} if fastest else {})
+def _flags(settings: Settings, plan: Plan, fastest: bool) -> dict[str, Any]:
+    """With what `fastest` chose, so that a killed run never goes on in another mode."""
+    chosen = {one.name: [one.settings.depth, one.settings.mode.name] for one in plan.methods}
+    return settings.flags | ({"depth": FASTEST, "chosen": chosen} if fastest else {})
 
 
 def _methods(target: Model, drafters: list[Drafter], settings: Settings, fastest: bool) -> list[Method]:
