@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
 
+import torch
 import typer
 from claims_figures import MEASURED, draw
 from claims_variants import CONTINUED, EPOCHS, GLM_DEPTH, SAMPLED, SMALL_MODEL, TOKENS, TUNING, VARIANTS
@@ -95,14 +96,14 @@ def about(folder: Path, name: str) -> dict[str, Any]:
     return {
         "parameters": record["parameters"],
         "text": record["data"]["text"],
-        **{part: record["training"][part] for part in ("tokens", "seconds")},
+        "tokens": record["training"]["tokens"],
         "held_out": round(record["held_out_acceptance_length"], 3),
     }
 
 
 def in_parallel(workers: int, work: Callable[..., Any], tasks: Iterable[tuple[Any, ...]]) -> list[Any]:
     """A process for each core gets more done than threads that wait for each other."""
-    before, threads = dict(os.environ), str(max(1, (os.cpu_count() or 1) // workers))
+    before, threads = dict(os.environ), str(max(1, torch.get_num_threads() // workers))
     os.environ.update(OMP_NUM_THREADS=threads, NUMBA_NUM_THREADS=threads)
     try:
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:

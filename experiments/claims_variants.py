@@ -4,18 +4,14 @@ from typing import Any
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, EPOCHS = 400_000, 2
-GLM_DEPTH, TOP_KS, RATES, FRACTIONS = 7, (16, 64, 256), (0.001, 0.002, 0.004), (16, 8, 4, 2)
+GLM_DEPTH, TOP_KS, FRACTIONS = 7, (16, 64, 256), (16, 8, 4, 2)
 
 Variants = dict[str, dict[str, Any]]
 
 _GLM = {"attention_top_k": 64, "loss": "kl"}
 _SHARED = {**_GLM, "cache": "frozen", "reuse_indices": True}
 # These are judged on the corpus's held-out text alone.
-TUNING: Variants = {
-    f"{kind}-rate-{rate}": {"drafter": kind, "learning_rate": rate, "tokens": TOKENS // 4}
-    for kind in ("eagle", "mtp")
-    for rate in RATES
-}
+TUNING: Variants = {f"{kind}-half-rate": {"drafter": kind, "learning_rate": 0.001} for kind in ("eagle", "mtp")}
 VARIANTS: Variants = {
     "mtp": {},
     "eagle-3": {"drafter": "eagle", "inputs": "chosen"},

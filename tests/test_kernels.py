@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mtpsim.heads.attention import attend as torch_attention
 from mtpsim.heads.store import quantise
 from mtpsim.kernels.attention import CAUSAL, PanelCache, append, attend
 from mtpsim.kernels.cpu import LANES
@@ -16,6 +17,7 @@ from mtpsim.kernels.linear import Matrix
 from mtpsim.kernels.rounded import rounded_product, rounded_weights
 from mtpsim.kernels.rowwise import rms_norm, swiglu
 from mtpsim.kernels.tile import PAIRS, QUADS
+from mtpsim.training import fused
 
 sizes = st.integers(1, 150)
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
@@ -159,3 +161,19 @@ def test_an_outlier_does_not_drown_the_rest_of_an_int8_row(turned):
     x[:, 7], w[:, 7] = 100, 0
     rounded_product(np.asfortranarray(x) if turned else x, rounded_weights(QUADS, w), y)
     assert np.linalg.norm(y - x @ w.T) < 0.08 * np.linalg.norm(x @ w.T)  # plain rounding is off by 0.23
+
+
+@given(st.integers(1, 15), st.integers(1, 140), st.integers(1, 3), st.sampled_from([6, 64, 80]), st.booleans())
+def test_training_attention_and_its_gradients_match_torch(rows, length, group, size, own_cache):
+    torch.manual_seed(0)
+    queries, incoming = torch.randn(rows, 2 * group, size, requires_grad=True), torch.randn(rows, 2 * group * size)
+    keys, values = (torch.randn(length, 2, size, requires_grad=own_cache) for _ in range(2))
+    visible = (torch.rand(rows, length) < 0.7) & (torch.arange(length) <= torch.randint(length, (rows, 1)))
+    visible[:, 0] = True
+    results = []
+    for way in (fused.attention, torch_attention):
+        attended = way(queries, keys, values, visible)
+        results.append(
+            [attended, *torch.autograd.grad(attended, [queries, keys, values][: 1 + 2 * own_cache], incoming)]
+        )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

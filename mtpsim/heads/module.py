@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mtpsim.heads.attention import attend
 from mtpsim.settings import MAX_DEPTH
 from mtpsim.targets.base import KVHead
 
@@ -92,6 +93,7 @@ class Head(Block):
 
     def __init__(self, design: Design) -> None:
         super().__init__(design)
+        self.attend = attend  # training puts a faster one here
         self.fuse = nn.Linear(len(design.inputs) * design.width, design.width, bias=False) if design.inputs else None
         self.later = nn.ModuleList(Block(design) for _ in range(1, design.blocks))
         self.register_buffer("frequencies", torch.zeros(design.head_size // 2))

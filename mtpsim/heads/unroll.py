@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mtpsim.heads.attention import among, attend, chosen_by_target, top_positions
+from mtpsim.heads.attention import among, chosen_by_target, top_positions
 from mtpsim.heads.module import Head
 
 ROUNDS_AT_ONCE = 160  # of one sequence. Early rounds then skip the keys that only later ones can see.
@@ -73,7 +73,7 @@ class Unrolling:
                 values = torch.cat([values, *(step[1][group] for step in drafted)])
                 own = torch.eye(len(rounds), dtype=torch.bool, device=keys.device)
                 visible = torch.cat([visible, *[own] * len(drafted)], 1)
-            attended.append(attend(own_queries, keys, values, visible))
+            attended.append(self._head.attend(own_queries, keys, values, visible))
         return torch.cat(attended)
 
     def _groups(self) -> Iterator[tuple[range, Tensor, Tensor]]:

@@ -68,7 +68,9 @@ def generate(
     plan = Plan(target, prompts, _methods(target, drafters, checked, fastest)[-1:])
     if out is None:
         return next(decode_prompts(plan, [0], False, on_tokens))[0]
-    run = _run(plan, _flags(checked, plan, fastest), None, out, lambda left, _: decode_prompts(plan, left, False, on_tokens))
+    run = _run(
+        plan, _flags(checked, plan, fastest), None, out, lambda left, _: decode_prompts(plan, left, False, on_tokens)
+    )
     return run.outputs[0]
 
 

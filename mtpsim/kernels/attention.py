@@ -121,7 +121,7 @@ def append(x: Any, keys_at: int, slots: Any, head_size: int, spans: Any) -> None
 
 
 @kernel(fastmath={"reassoc", "nnan", "nsz"})
-def _largest(x: Any) -> Any:
+def largest(x: Any) -> Any:
     # As integers, floats sort by magnitude; flipping a negative's bits makes that their own order.
     bits, top = x.view(np.int32), np.int32(-(2**31))
     for i in range(len(bits)):
@@ -157,7 +157,7 @@ def _softmax(weights: Any, base: int, bits: int, window: int) -> Any:
             visible += 1
     oldest = max(0, visible - window)
     scores = weights[oldest:visible]
-    top = _largest(scores)
+    top = largest(scores)
     for i in range(len(scores)):
         # Weights too small to matter become 0, as their products would be slow denormals.
         scores[i] = exp(scores[i] - top) if scores[i] - top > np.float32(-60) else np.float32(0)

@@ -7,13 +7,14 @@ The idea is QuaRot's (Ashkboos et al., 2024).
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mtpsim.kernels.cpu import LANES, kernel
+from mtpsim.kernels.cpu import LANES, TILE_ROWS, kernel
 from mtpsim.kernels.scalars import floats_at
-from mtpsim.kernels.tile import FLOATS, I64, load_at, pointer_to
+from mtpsim.kernels.tile import FLOATS, I8, I32, I64, WORDS, call, load_at, pointer_to
 
 PARTS = 16  # a row is cut into this many parts, and the values at one place in all of them are mixed
 ROWS_AT_ONCE = 96  # whole groups, for tiles and for panels
@@ -39,6 +40,54 @@ def _mix(_typing, source, source_stride, result, result_stride, length):  # type
     return types.void(*[types.int64] * 5), emit
 
 
+@intrinsic
+def _store_alone(_typing, address, word):  # type: ignore[no-untyped-def]
+    """LLVM would join plain stores into a scatter, which is several times slower on AMD's cores."""
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        b.store_atomic(args[1], b.inttoptr(args[0], I32.as_pointer()), "unordered", 4)
+
+    return types.void(types.int64, types.int32), emit
+
+
+@intrinsic
+def _fetch(_typing, address):  # type: ignore[no-untyped-def]
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(args[0], I8.as_pointer()), I32(0), I32(2), I32(1))
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def _join_four(_typing, source, factors, flip, line, totals):  # type: ignore[no-untyped-def]
+    """Round four lines of ROWS_AT_ONCE floats into one of words. numba's own integers would be twice as wide."""
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        source, factors, flip, line, totals = args
+        flips = b.shuffle_vector(
+            b.insert_element(WORDS(None), b.trunc(flip, I32), I32(0)), WORDS(None), WORDS([0] * LANES)
+        )
+        for at in range(0, 4 * ROWS_AT_ONCE, 4 * LANES):
+            factor, total, word = load_at(b, FLOATS, factors, I64(at)), load_at(b, WORDS, totals, I64(at)), flips
+            for place in range(4):
+                scaled = b.fmul(load_at(b, FLOATS, source, I64(at + 4 * ROWS_AT_ONCE * place)), factor)
+                value = b.fptosi(call(b, f"llvm.rint.v{LANES}f32", FLOATS, scaled), WORDS)
+                byte = b.shl(b.and_(value, WORDS([255] * LANES)), WORDS([8 * place] * LANES))
+                total, word = b.add(total, value), b.xor(word, byte)
+            b.store(word, pointer_to(b, WORDS, line, I64(at)), align=1)
+            b.store(total, pointer_to(b, WORDS, totals, I64(at)), align=1)
+
+    return types.void(*[types.int64] * 5), emit
+
+
+@kernel(forceinline=True)
+def _deal(line: Any, words: Any, step: int, group: int) -> None:
+    for index in range(len(words)):
+        into, taken = words[index, step], line[index * group :]
+        for row in range(group):
+            into[row] = taken[row]
+
+
 @kernel(forceinline=True)
 def _magnitude(bits: Any) -> Any:
     """As integers, which LLVM compares in vectors, floats sort by magnitude."""
@@ -59,6 +108,8 @@ def _round_along(source: int, stride: int, rows: int, k: int, flip: int, words: 
                 padded[i] = x[i]
             at = padded.ctypes.data
         _mix(at, steps, mixed.ctypes.data, steps, len(mixed) // PARTS)
+        for offset in range(0, 4 * k, 64):  # no CPU foresees reads that jump between the parts
+            _fetch(source + 4 * (row + 2) * stride + offset)
         top = np.int32(0)
         for i in range(len(bits)):
             top = max(top, _magnitude(bits[i]))
@@ -69,9 +120,9 @@ def _round_along(source: int, stride: int, rows: int, k: int, flip: int, words: 
             line[i] = np.int32(value)
             total += value
         scales[row], sums[row] = scale / np.float32(4), total
-        column = words[row // group, :, row % group]
+        column = words[row // group].ctypes.data + 4 * (row % group)
         for step in range(steps):
-            column[step] = quads[step] ^ flip
+            _store_alone(column + 4 * group * step, quads[step] ^ flip)
 
 
 @kernel(fastmath=True)
@@ -83,6 +134,9 @@ def _round_across(source: int, stride: int, rows: int, k: int, flip: int, words:
     bits, tops, totals = mixed.view(np.int32), np.zeros(size, np.int32), np.zeros(size, np.int32)
     for place in range(part):
         at, apart = source + 4 * place * stride, 4 * part * stride
+        for i in range(PARTS):  # no CPU foresees reads that are so short and far apart
+            for offset in range(0, 4 * size + 64, 64):
+                _fetch(at + stride * 8 + i * apart + offset)
         if rows < size or place + (PARTS - 1) * part >= k:
             for i in range(PARTS):
                 x, inside = floats_at(at + i * apart), place + i * part < k
@@ -97,17 +151,11 @@ def _round_across(source: int, stride: int, rows: int, k: int, flip: int, words:
     own = np.maximum(tops.view(np.float32), np.float32(1e-18)) / np.float32(127)
     factors, line = np.float32(1) / own, np.empty(size, np.int32)
     for step in range(steps):
-        for row in range(size):
-            a = np.int32(np.rint(mixed[4 * step, row] * factors[row]))
-            b = np.int32(np.rint(mixed[4 * step + 1, row] * factors[row]))
-            c = np.int32(np.rint(mixed[4 * step + 2, row] * factors[row]))
-            d = np.int32(np.rint(mixed[4 * step + 3, row] * factors[row]))
-            line[row] = ((a & 255) | (b & 255) << 8 | (c & 255) << 16 | d << 24) ^ flip
-            totals[row] += a + b + c + d
-        for index in range(len(words)):
-            into, taken = words[index, step], line[index * group :]
-            for row in range(group):
-                into[row] = taken[row]
+        _join_four(mixed[4 * step].ctypes.data, factors.ctypes.data, flip, line.ctypes.data, totals.ctypes.data)
+        if group == TILE_ROWS:  # a loop this short is fast only if its length is known
+            _deal(line, words, step, TILE_ROWS)
+        else:
+            _deal(line, words, step, group)
     for row in range(rows):
         scales[row], sums[row] = own[row] / np.float32(4), totals[row]
 

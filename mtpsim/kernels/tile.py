@@ -41,7 +41,7 @@ class _Operands(NamedTuple):
     pace: Any
 
 
-def _call(b: Any, name: str, result: Any, *args: Any) -> Any:
+def call(b: Any, name: str, result: Any, *args: Any) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), args)
 
@@ -76,17 +76,17 @@ def _panel_step(b: Any, kind: int, panel: Any, step: Any) -> list[Any]:
 def _multiply_add(b: Any, kind: int, word: Any, weights: Any, total: Any) -> Any:
     spread = b.shuffle_vector(b.insert_element(WORDS(None), word, I32(0)), WORDS(None), WORDS([0] * LANES))
     if kind not in ROUNDED:
-        return _call(b, f"llvm.fma.v{LANES}f32", FLOATS, b.bitcast(spread, FLOATS), weights, total)
+        return call(b, f"llvm.fma.v{LANES}f32", FLOATS, b.bitcast(spread, FLOATS), weights, total)
     if kind == QUADS:  # the weights are unsigned, and x is signed
         if QUAD_PRODUCTS:
-            return _call(b, QUAD_PRODUCTS, WORDS, total, weights, spread)
+            return call(b, QUAD_PRODUCTS, WORDS, total, weights, spread)
         top = WORDS([24] * LANES)
         for shift in (WORDS([bits] * LANES) for bits in (0, 8, 16, 24)):
             total = b.add(total, b.mul(b.lshr(b.shl(weights, shift), top), b.ashr(b.shl(spread, shift), top)))
         return total
     pairs = b.bitcast(spread, SHORTS)
     if PAIR_PRODUCTS:
-        return b.add(total, _call(b, PAIR_PRODUCTS, WORDS, pairs, weights))
+        return b.add(total, call(b, PAIR_PRODUCTS, WORDS, pairs, weights))
     wide = ir.VectorType(I32, PANEL)
     products = b.mul(b.sext(pairs, wide), b.sext(weights, wide))
     even, odd = (b.shuffle_vector(products, products, WORDS(list(range(first, PANEL, 2)))) for first in (0, 1))
@@ -106,7 +106,7 @@ def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: _Operands, two_st
         for start in fetched:
             for line in range(0, PANEL * STEP_BYTES[kind], 64):
                 address = pointer_to(b, I8, b.add(start, o.ahead), b.add(progress, I64(line)))
-                _call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+                call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
         weights = [vector for panel in panels for vector in _panel_step(b, kind, starts[panel], loop.index)]
         for row in range(rows):
             if kind in ROUNDED:  # the rows of a tile are interleaved

@@ -76,8 +76,9 @@ def speed_up(head: Head) -> None:
         if isinstance(layer, nn.Linear):
             layer.forward = partial(linear, w=layer.weight)  # type: ignore[method-assign]
     if has_kernels(head.vocabulary.device):
-        from mtpsim.training.fused import Gate, Norm
+        from mtpsim.training.fused import Gate, Norm, attention
 
+        head.attend = attention
         for layer in head.modules():
             if isinstance(layer, nn.RMSNorm):
                 layer.forward = lambda x, own=layer: Norm.apply(x, own.weight, own.eps)  # type: ignore[method-assign,misc]
