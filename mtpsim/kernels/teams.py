@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import numba
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @cache

@@ -52,13 +52,13 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) ->
     (rows, _, size), kv_heads = queries.shape, keys.shape[1]
     grouped = (queries * size**-0.5).view(rows, kv_heads, -1, size).transpose(0, 1).reshape(kv_heads, -1, size)
     attended: Tensor = _Attention.apply(grouped, keys.transpose(0, 1), values.transpose(0, 1), visible)
-    return attended.unflatten(1, (rows, -1)).transpose(0, 1).flatten(1)
+    return torch.unflatten(attended, 1, (rows, -1)).transpose(0, 1).flatten(1)
 
 
 def _panels(x: Tensor) -> Tensor:
     """[heads, k, n] as the tile kernel reads it: [heads, panels, k, PANEL]."""
     whole = functional.pad(x, (0, -x.shape[2] % BLOCK)) if x.shape[2] % BLOCK else x
-    return whole.unflatten(2, (-1, PANEL)).transpose(1, 2)
+    return torch.unflatten(whole, 2, (-1, PANEL)).transpose(1, 2)
 
 
 class _Attention(torch.autograd.Function):

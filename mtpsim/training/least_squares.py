@@ -72,11 +72,10 @@ def _also_carrying(merge: Tensor, now: Tensor, following: Tensor, keys: Tensor, 
         [_ridge(following, keys), _ridge(now, torch.cat([keys, tokens @ _axes(tokens)[: width // 3].T], 1))]
     )
     made = linear(now, carried := carried[: 2 * width // 3])
-    carried = torch.linalg.solve_triangular(
-        torch.linalg.cholesky(_damped(made.T @ made / len(made))), carried, upper=False
-    )
+    spread = torch.linalg.cholesky(_damped(made.T @ made / len(made)))
+    whitened: Tensor = torch.linalg.solve_triangular(spread, carried, upper=False)
     idle = _axes(linear(now, merge))[-len(carried) :]
-    return merge + idle.T @ (CARRIED_SIZE * carried - idle @ merge)
+    return merge + idle.T @ (CARRIED_SIZE * whitened - idle @ merge)
 
 
 def _fit_own_cache(
