@@ -6,7 +6,7 @@ from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.lookup import longest_match
 
 # The lookup's confidence, by the length of its match from 1. experiments/hybrid_weights.py fits these.
-LOOKUP_WEIGHTS = (0.04, 0.22, 0.39, 0.55, 0.58, 0.85)
+LOOKUP_WEIGHTS = (0.02, 0.15, 0.27, 0.35, 0.41, 0.69)
 
 
 class HybridDrafter(HeadDrafter):
