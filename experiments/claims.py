@@ -20,7 +20,7 @@ from typing import Annotated, Any
 import torch
 import typer
 from claims_figures import MEASURED, draw
-from claims_variants import CONTINUED, EPOCHS, GLM_DEPTH, SAMPLED, SMALL_MODEL, TOKENS, TUNING, VARIANTS
+from claims_variants import CONTINUED, EPOCHS, GLM_DEPTH, SAMPLED, SMALL_MODEL, TOKENS, VARIANTS
 
 import mtpsim
 from mtpsim.decoding.drafter import Context
@@ -34,7 +34,7 @@ from mtpsim.training.corpus import Corpus
 
 NEW_TOKENS, SHARES, TIMED_TOKENS = 128, 2, 800
 MEASUREMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {
-    "greedy": ([name for name in [*VARIANTS, *CONTINUED] if name not in TUNING], {"depths": 5}),
+    "greedy": ([*VARIANTS, *CONTINUED], {"depths": 5}),
     "sampled_drafts": (SAMPLED, {"depths": GLM_DEPTH, "temperatures": 1}),
     "greedy_drafts": (SAMPLED[:2], {"depths": GLM_DEPTH, "temperatures": 1, "greedy_drafts": True}),
 }

@@ -10,8 +10,6 @@ Variants = dict[str, dict[str, Any]]
 
 _GLM = {"attention_top_k": 64, "loss": "kl"}
 _SHARED = {**_GLM, "cache": "frozen", "reuse_indices": True}
-# These are judged on the corpus's held-out text alone.
-TUNING: Variants = {f"{kind}-half-rate": {"drafter": kind, "learning_rate": 0.001} for kind in ("eagle", "mtp")}
 VARIANTS: Variants = {
     "mtp": {},
     "eagle-3": {"drafter": "eagle", "inputs": "chosen"},
@@ -29,7 +27,6 @@ VARIANTS: Variants = {
     "seed-2": {"seed": 2},
     "one-step": {"steps": 1},
     **{f"tokens-{TOKENS // fraction}": {"tokens": TOKENS // fraction} for fraction in reversed(FRACTIONS)},
-    **TUNING,
 }
 # As in DeepSeek's own recipe, sparse attention goes on from a dense head: here `mtp`, for one more short pass.
 _MORE = {"tokens": TOKENS // 4, "epochs": 1}

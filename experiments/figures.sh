@@ -18,6 +18,3 @@ for name in spec-bench humaneval; do
   cp "$work/$name"/{run,summary}.json "$results/$name"
 done
 cp "$work/spec-bench"/{acceptance_length,speedup}.png "$results/spec-bench"
-
-mtpsim bench "${common[@]}" --prompts "$spec_bench" --every $((20 * every)) --json >"$work/bench.json"
-cp "$work/bench.json" "$results"
