@@ -70,6 +70,15 @@ def test_a_continued_head_starts_where_its_parent_stopped_and_leaves_it_alone(le
     assert snapshot(tmp_path / "parent") == before
 
 
+def test_only_a_continuation_much_longer_than_all_training_so_far_gets_the_full_recipe(model):
+    first = train("mtp", "first", model=model, tokens=2000, epochs=2)
+    brief = train(None, "brief", model=model, from_head="first", tokens=2000, epochs=1)
+    second = train(None, "second", model=model, from_head="brief", tokens=2000, epochs=3)
+    long = train(None, "long", model=model, from_head="brief", tokens=2000, epochs=6)
+    assert brief["recipe"]["learning_rate"] == second["recipe"]["learning_rate"] == first["recipe"]["learning_rate"] / 4
+    assert long["recipe"] == first["recipe"]
+
+
 def test_both_kinds_get_the_same_text_and_like_size_and_never_see_held_out_text(model, monkeypatch):
     seen, real = [], loop.Trainer._step
     monkeypatch.setattr(loop.Trainer, "_step", lambda self, batch, done: seen.extend(batch) or real(self, batch, done))

@@ -31,7 +31,7 @@ from mtpsim.training.held_out import held_out_acceptance
 from mtpsim.training.loop import FORMAT, Progress, Trainer, saved_progress
 from mtpsim.training.options import Options
 from mtpsim.training.products import precision
-from mtpsim.training.recipe import Recipe, design_for
+from mtpsim.training.recipe import LONG_CONTINUATION, Recipe, design_for
 from mtpsim.training.scripts import GIVEN, own_prompt
 from mtpsim.training.start import continued_head, new_head
 from mtpsim.training.writer import Conversation
@@ -85,7 +85,9 @@ def train(
     )
     if parent:
         options = options.for_continuing(parent.design.attention_top_k, parent.design.reuse_indices)
-        recipe = recipe.for_continuing().under(options, parent.design.blocks)
+        if budget.minutes or budget.tokens * budget.epochs < LONG_CONTINUATION * _tokens_trained(parent.record):
+            recipe = recipe.for_fine_tuning()
+        recipe = recipe.under(options, parent.design.blocks)
     else:
         options = options.for_new(drafter)
         recipe = recipe.under(options, options.blocks or 1)
@@ -191,6 +193,13 @@ def _lineage(parent: StoredHead, length: float | None) -> dict[str, Any]:
     """`length` is the parent's on the new corpus's held-out text."""
     kept = {name: parent.record.get(name) for name in ("sha256", "data", "training", "continued_from")}
     return {**kept, "held_out_acceptance_length": length}
+
+
+def _tokens_trained(record: dict[str, Any] | None) -> int:
+    """Over all epochs, and all the heads that this one continues."""
+    if not record:
+        return 0
+    return int((record.get("training") or {}).get("tokens", 0)) + _tokens_trained(record.get("continued_from"))
 
 
 def _finished_head(folder: Path, request: dict[str, Any]) -> dict[str, Any] | None:

@@ -8,6 +8,8 @@ from mtpsim.targets.model import Model
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.options import Options
 
+LONG_CONTINUATION = 1.5  # times a head's training so far. Anything shorter is fine-tuning.
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -25,8 +27,8 @@ class Recipe:
     scored_vocabulary: int = 4096  # the loss scores this many common tokens, and the batch's own
     draft_vocabulary: int = 8192
 
-    def for_continuing(self) -> "Recipe":
-        """A trained head is past the stage of single steps, and the full rate would undo much of what it knows."""
+    def for_fine_tuning(self) -> "Recipe":
+        """The head is past the stage of single steps, and the full rate would undo more than a short run makes up."""
         return replace(self, learning_rate=self.learning_rate / 4, warm_up=0.1, unroll_from=0.0)
 
     def under(self, options: Options, blocks: int) -> "Recipe":
