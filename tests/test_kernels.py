@@ -38,10 +38,19 @@ def test_product_is_right_and_a_row_does_not_depend_on_the_others(m, n, k, dtype
     assert np.array_equal(matrix.rows(np.arange(n)), weight.float().numpy())
 
 
+@given(st.lists(st.tuples(sizes, dtypes), min_size=1, max_size=3), st.integers(1, 600))
+def test_parts_pack_as_their_stack_does(shapes, k):
+    parts = [torch.from_numpy(normal(n, n, k)).to(dtype) for n, dtype in shapes]
+    matrix = Matrix.exact(*parts)
+    assert np.array_equal(matrix.rows(np.arange(matrix.n)), torch.cat(parts).float().numpy())
+    with pytest.raises(ValueError, match="expected rows"):
+        Matrix.exact(*parts, torch.zeros(1, k + 1))
+
+
 @given(sizes, sizes, st.integers(0, 1500))
 def test_int8_matrix_can_be_cut_and_extended(n, k, more):
     (old, old_scales), (new, new_scales) = (quantise(torch.from_numpy(normal(r, r, k))) for r in (n, more + 1))
-    matrix = Matrix.exact(old, old_scales).with_rows(n // 2, new, new_scales)
+    matrix = Matrix.exact(old, scales=old_scales).with_rows(n // 2, new, new_scales)
     expected = torch.cat([(old * old_scales[:, None])[: n // 2], new * new_scales[:, None]])
     x = normal(2, 3, k)
     np.testing.assert_allclose(matrix(x)[:, : matrix.n], x @ expected.numpy().T, atol=1e-4)

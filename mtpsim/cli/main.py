@@ -1,5 +1,7 @@
 """The `mtpsim` program. Whatever the user can fix ends here as one line on stderr."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -44,6 +46,9 @@ def main(arguments: list[str] | None = None) -> None:
     # Other libraries' advice would bury a one-line error.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # Importing torch and transformers makes many lasting objects, and each full collection walks them all.
+    gc.set_threshold(*gc.get_threshold()[:2], 500)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack characters that a model writes
         sys.stdout.reconfigure(errors="replace")
     try:

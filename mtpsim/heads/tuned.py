@@ -17,7 +17,7 @@ from mtpsim.targets.tuned import TunedCache
 
 
 def _matrix(stored: StoredHead, name: str) -> Matrix:
-    return Matrix.exact(stored.tensors[f"{name}.weight"], stored.tensors[f"{name}.weight_scales"])
+    return Matrix.exact(stored.tensors[f"{name}.weight"], scales=stored.tensors[f"{name}.weight_scales"])
 
 
 class _Step:

@@ -1,5 +1,6 @@
 """Weight matrices, packed in panels, and their product with a few rows."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from mtpsim.kernels.scalars import floats_at
 from mtpsim.kernels.tile import BF16, FP16, FP32, INT8, STEP_BYTES, lone_weight_tile, weight_tile
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
-PREFETCH_BYTES = 128 * LANES
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size. numpy has no bf16.
+PREFETCH_BYTES, STEPS_IN_CACHE = 128 * LANES, 256
 
 
 @kernel()
@@ -44,6 +46,20 @@ def _multiply(kind: int, panels: int, row_scales: int, x: Any, y: Any) -> None:
             _block_times_rows(kind, panels, row_scales, np.int64(block), top, x, y)
 
 
+@kernel(parallel=True)
+def _pack(weight: Any, first: int, paired: bool, panels: Any) -> None:
+    """Write `weight` as the rows from `first` on. `paired` puts columns i and i + LANES side by side."""
+    end, k = first + len(weight), weight.shape[1]
+    for index in prange(first // PANEL, (end + PANEL - 1) // PANEL):
+        panel, top = panels[index].ravel(), np.int64(index) * PANEL
+        for left in range(0, k, STEPS_IN_CACHE):
+            for row in range(max(first, top), min(end, top + PANEL)):
+                column = 2 * (row % LANES) + row % PANEL // LANES if paired else row % PANEL
+                source, into = weight[row - first, left : left + STEPS_IN_CACHE], panel[left * PANEL + column :]
+                for step in range(len(source)):
+                    into[np.uint64(step * PANEL)] = source[step]
+
+
 def aligned_zeros(size: int) -> np.ndarray:
     """`size` bytes that start on a cache line. numpy asks the system for huge pages where it can."""
     spare = np.zeros(size + 64, np.uint8)
@@ -58,15 +74,17 @@ class Matrix:
         self._addresses = panels.ctypes.data, scales.ctypes.data
 
     @classmethod
-    def exact(cls, weight: torch.Tensor, scales: torch.Tensor | None = None) -> "Matrix":
-        """Pack `weight` as it is stored. An int8 weight comes with a scale for each row."""
-        (n, k), kind = weight.shape, KINDS[weight.dtype]
-        panels, row_scales = aligned_zeros(padded(n) * k * weight.element_size()), np.zeros(padded(n), np.float32)
-        if padded(n) > n:
-            weight = torch.cat([weight, weight.new_zeros(padded(n) - n, k)])
-        halves = weight.reshape(-1, 2, LANES, k)
-        ordered = halves.permute(0, 3, 2, 1) if kind == BF16 else halves.permute(0, 3, 1, 2)
-        torch.from_numpy(panels).view(weight.dtype).view(ordered.shape).copy_(ordered)
+    def exact(cls, *parts: torch.Tensor, scales: torch.Tensor | None = None) -> "Matrix":
+        """Pack `parts` as they are stored, one below the other. An int8 weight comes with a scale for each row."""
+        dtype, k = reduce(torch.promote_types, (part.dtype for part in parts)), parts[0].shape[1]
+        n, kind, bits = sum(map(len, parts)), KINDS[dtype], INTEGERS[dtype.itemsize]
+        panels, row_scales = aligned_zeros(padded(n) * k * dtype.itemsize), np.zeros(padded(n), np.float32)
+        packed, first = torch.from_numpy(panels).view(bits).view(-1, k, PANEL).numpy(), 0
+        for part in parts:
+            if part.shape[1:] != (k,):  # the kernels check no bounds
+                raise ValueError(f"expected rows of {k} values, got shape {tuple(part.shape)}")
+            _pack(part.detach().to(dtype).contiguous().view(bits).numpy(), first, kind == BF16, packed)
+            first += len(part)
         if scales is not None:
             row_scales[:n] = scales.numpy()
         return cls(kind, panels, row_scales, n, k)
@@ -109,7 +127,8 @@ class Matrix:
 class RoughMatrix(Matrix):
     """Packed for the faster, inexact product of rounded.py, and for nothing else."""
 
-    def __init__(self, kind: int, weight: torch.Tensor) -> None:
+    def __init__(self, kind: int, *parts: torch.Tensor) -> None:
+        weight = torch.cat(parts)
         self._weights: Rounded = rounded_weights(kind, weight.float().numpy())
         super().__init__(kind, self._weights.words, self._weights.scales, *weight.shape)
 

@@ -95,25 +95,26 @@ class TunedRunner:
         width, ffn = config.hidden_size, config.intermediate_size
         queries, keys = heads * self._head_size, self._kv_heads * self._head_size
 
-        def stacked(shape: tuple[int, ...], *names: str, part: str = "weight") -> torch.Tensor:
+        def stacked(shape: tuple[int, ...], *names: str, part: str = "weight") -> list[torch.Tensor]:
+            """Tensors that have `shape` between them. The kernels check no bounds."""
             parts = [checkpoint.tensor(f"{name}.{part}") for name in names]
-            weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-            if weight.shape != shape:  # the kernels check no bounds
+            if {(sum(map(len, parts)), *one.shape[1:]) for one in parts} != {shape}:
                 raise ValueError(f"{names[0]} does not have the shape that config.json gives it")
-            return weight
+            return parts
 
         def norm(name: str) -> np.ndarray:
-            return stacked((width,), name).float().numpy().copy()
+            return stacked((width,), name)[0].float().numpy().copy()
 
         def extras(index: int, at: str) -> dict[str, Any]:
             """What Qwen2, Qwen3 and Mistral add to Llama's block."""
             found: dict[str, Any] = {"window": _window(config, index)}
             if config.model_type == "qwen2":
                 biases = stacked((queries + 2 * keys,), *(f"{at}.self_attn.{x}_proj" for x in "qkv"), part="bias")
-                found["attention_bias"] = biases.float().numpy()
+                found["attention_bias"] = torch.cat(biases).float().numpy()
             if config.model_type == "qwen3":
                 names = [f"{at}.self_attn.q_norm"] * heads + [f"{at}.self_attn.k_norm"] * self._kv_heads
-                found["head_norms"] = stacked((queries + keys,), *names).float().view(-1, self._head_size).numpy()
+                norms = torch.cat(stacked((queries + keys,), *names))
+                found["head_norms"] = norms.float().view(-1, self._head_size).numpy()
             return found
 
         layers = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
@@ -121,11 +122,11 @@ class TunedRunner:
         self._first_norm = norms[0]
         self._blocks = [
             Block(
-                attention_in=pack(stacked((queries + 2 * keys, width), *(f"{at}.self_attn.{x}_proj" for x in "qkv"))),
-                attention_out=pack(stacked((width, queries), f"{at}.self_attn.o_proj")),
+                attention_in=pack(*stacked((queries + 2 * keys, width), *(f"{at}.self_attn.{x}_proj" for x in "qkv"))),
+                attention_out=pack(*stacked((width, queries), f"{at}.self_attn.o_proj")),
                 ffn_norm=norm(f"{at}.post_attention_layernorm"),
-                ffn_in=pack(stacked((2 * ffn, width), f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")),
-                ffn_out=pack(stacked((width, ffn), f"{at}.mlp.down_proj")),
+                ffn_in=pack(*stacked((2 * ffn, width), f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")),
+                ffn_out=pack(*stacked((width, ffn), f"{at}.mlp.down_proj")),
                 next_norm=norms[index + 1],
                 slots=np.arange(index * self._kv_heads, (index + 1) * self._kv_heads),
                 head_size=self._head_size,
@@ -135,11 +136,11 @@ class TunedRunner:
             for index, at in enumerate(layers)
         ]
         table = (config.vocab_size, width)
-        self._embedding = Matrix.exact(stacked(table, "model.embed_tokens"))
+        self._embedding = Matrix.exact(*stacked(table, "model.embed_tokens"))
         # As in transformers, a stored output matrix wins over a config that ties it.
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.dtypes
-        self._output = self._embedding if tied else Matrix.exact(stacked(table, "lm_head"))
-        self._scorer = pack(stacked(table, "model.embed_tokens" if tied else "lm_head")) if rough else self._output
+        self._output = self._embedding if tied else Matrix.exact(*stacked(table, "lm_head"))
+        self._scorer = pack(*stacked(table, "model.embed_tokens" if tied else "lm_head")) if rough else self._output
 
     def new_cache(self, capacity: int) -> TunedCache:
         slots = len(self._blocks) * self._kv_heads
