@@ -51,7 +51,7 @@ def _pack(weight: Any, first: int, paired: bool, panels: Any) -> None:
     """Write `weight` as the rows from `first` on. `paired` puts columns i and i + LANES side by side."""
     end, k = first + len(weight), weight.shape[1]
     for index in prange(first // PANEL, (end + PANEL - 1) // PANEL):
-        panel, top = panels[index].ravel(), np.int64(index) * PANEL
+        panel, top = panels[index].ravel(), int(np.int64(index)) * PANEL
         for left in range(0, k, STEPS_IN_CACHE):
             for row in range(max(first, top), min(end, top + PANEL)):
                 column = 2 * (row % LANES) + row % PANEL // LANES if paired else row % PANEL
