@@ -25,9 +25,9 @@ from mtpsim.training.scripts import ANSWERED
 
 
 @torch.no_grad()
-def main(tokens: int = 200_000) -> None:
+def main(tokens: int = 200_000, corpus_seed: int = 0) -> None:
     model, head = mtpsim.Model(), StoredHead(SHIPPED / "mtp").module()
-    corpus = Corpus(model, 0, [], head.design)
+    corpus = Corpus(model, corpus_seed, [], head.design)
     corpus.grow(tokens, math.inf, WIDEST_BATCH, progress=True)
     seen: dict[int, list[tuple[bool, float]]] = defaultdict(list)  # was the lookup right; the head's chance
     for talk in (talk for talk in corpus.read(tokens) if talk.held_out):
