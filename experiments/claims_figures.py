@@ -7,7 +7,7 @@ from typing import Any
 
 from claims_variants import EPOCHS, FRACTIONS, GLM_DEPTH, TOKENS, TOP_KS
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 from mtpsim.files import write_bytes
 from mtpsim.report.canvas import LOOKS, Canvas, Chart
@@ -141,10 +141,11 @@ def _dots(axes: Axes, rows: Sequence[Row], middle: str, low: str, high: str) -> 
         axes.plot([row[low], row[high]], [place, place], color=BLUE)
         axes.plot(row[middle], place, "o", color=BLUE)
         axes.annotate(
-            f"{row[middle]:.2f}", (row[middle], place), (0, 5), textcoords="offset points", ha="center", size="small"
+            f"{row[middle]:z.2f}", (row[middle], place), (0, 5), textcoords="offset points", ha="center", size="small"
         )
     axes.set(yticks=range(len(rows)), ylim=(len(rows) - 0.5, -0.7))
     axes.margins(x=0.15)
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
 
 
 def _line(axes: Axes, xs: Sequence[float], rows: Sequence[Row], colour: str, marker: str) -> Any:

@@ -1,0 +1,37 @@
+"""The committed figures of docs/findings.md follow from the committed counts."""
+
+import csv
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+
+EXPERIMENTS = Path(__file__).parents[1] / "experiments"
+RESULTS = EXPERIMENTS / "results/claims"
+MEASURED = json.loads((RESULTS / "measured.json").read_bytes())
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
+
+
+def test_the_figures_redraw_without_training(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    importlib.import_module("claims_figures").draw(folder=tmp_path)
+    assert {path.name for path in RESULTS.iterdir()} == {path.name for path in tmp_path.iterdir()} | {"measured.json"}
+    for path in RESULTS.glob("*.csv"):
+        assert rows(tmp_path / path.name) == rows(path)
+
+
+def test_a_figure_pools_tokens_over_rounds():
+    for row in rows(RESULTS / "cache.csv"):
+        tokens, rounds, _ = map(sum, zip(*MEASURED["counts"]["greedy"][row["head"]], strict=True))
+        assert float(row["acceptance_length"]) == pytest.approx(tokens / rounds, abs=5e-4)
+
+
+def test_the_variants_had_the_same_text_and_budget(monkeypatch):
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    variants = importlib.import_module("claims_variants")
+    for names in ([name for name, own in variants.VARIANTS.items() if "tokens" not in own], variants.CONTINUED):
+        assert len({(MEASURED["heads"][name]["text"], MEASURED["heads"][name]["tokens"]) for name in names}) == 1
