@@ -20,12 +20,13 @@ import typer
 from peers_answer import Answer
 from peers_llama import PRECISIONS, Llama, build, looked_up
 from peers_transformers import stock_generate
+from resumable import once
 
 import mtpsim
 from mtpsim.decoding.drafter import Drafter
 from mtpsim.decoding.loop import Decoder
 from mtpsim.drafters.choice import build_drafters, identity
-from mtpsim.files import digest, write_json
+from mtpsim.files import digest
 from mtpsim.jobs.fastest import TRIAL_PROMPTS, fastest
 from mtpsim.machine import describe_machine
 from mtpsim.progress import progress_bar
@@ -91,12 +92,6 @@ def llama_cpp(
 def _best(name: str, engines: dict[str, Engine], choose: Chooser) -> tuple[str, Engine]:
     way = choose(name, {way: partial(engines.__getitem__, way) for way in engines})
     return f"{name} ({way})", engines[way]
-
-
-def once(path: Path, work: Callable[[], Any]) -> Any:
-    if not path.exists():
-        write_json(path, work())
-    return json.loads(path.read_bytes())
 
 
 def speed(answers: list[Answer]) -> float:

@@ -10,33 +10,13 @@ from typing import Any
 
 import torch
 import typer
+from peers_transformers import stock_generate
 
 import mtpsim
 from mtpsim.machine import describe_machine
 from mtpsim.prompts import gather_prompts
 from mtpsim.settings import DEFAULT_MODEL
 from mtpsim.targets.reference import load_module
-
-
-class Clock:
-    """A transformers streamer. It is given the prompt, then each new token."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _tokens: torch.Tensor) -> None:
-        self.times.append(perf_counter())
-
-    def end(self) -> None:
-        del self.times[0]
-
-
-def stock_generate(module: Any, prompt: list[int], new_tokens: int) -> tuple[list[int], float]:
-    """The new tokens, and the time from the first to the last."""
-    clock, ids = Clock(), torch.tensor([prompt])
-    options = {"do_sample": False, "max_new_tokens": new_tokens, "streamer": clock}
-    tokens = module.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
-    return tokens, clock.times[-1] - clock.times[0]
 
 
 def against_transformers(model: mtpsim.Model, prompts: int, new_tokens: int) -> dict[str, Any]:
@@ -48,7 +28,8 @@ def against_transformers(model: mtpsim.Model, prompts: int, new_tokens: int) -> 
         ours = mtpsim.generate(prompt.text, "plain", model=model, max_new_tokens=new_tokens)
         answers["mtpsim"].append((ours.token_ids, sum(one.seconds for one in ours.rounds)))
         for name, module in modules.items():
-            answers[name].append(stock_generate(module, model.tokenizer.encode_prompt(prompt.text), new_tokens))
+            theirs = stock_generate(module, model.tokenizer.encode_prompt(prompt.text), new_tokens)
+            answers[name].append((theirs.tokens, theirs.seconds))
     speeds = {name: sum(len(t) - 1 for t, _ in own) / sum(s for _, s in own) for name, own in answers.items()}
     return {
         "prompts": prompts,

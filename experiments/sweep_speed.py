@@ -12,27 +12,21 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import torch
 import typer
-from plain_speed import stock_generate
+from peers_transformers import stock_generate
+from resumable import once
 
 import mtpsim
-from mtpsim.files import cache_folder, write_json
+from mtpsim.files import cache_folder
 from mtpsim.prompts import gather_prompts
 from mtpsim.targets.reference import load_module
 
 NEW_TOKENS = 128
-
-
-def once(path: Path, measure: Callable[[], Any]) -> Any:
-    if not path.exists():
-        write_json(path, measure())
-    return json.loads(path.read_bytes())
 
 
 def timed(*arguments: object) -> dict[str, float]:
