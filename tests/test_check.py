@@ -43,7 +43,16 @@ def failures(answer):
 def test_sound_drafters_pass_every_check(either_runner, heads, small_folder):
     drafters = [heads["mtp"], heads["eagle"], "draft", "lookup"]
     answer = check(drafters, PROMPTS, model=either_runner, draft_model=small_folder, max_new_tokens=14, samples=64)
-    assert [one["status"] for one in answer["checks"]] == ["passed"] * (5 + 3 * 4)
+    assert [one["status"] for one in answer["checks"]] == ["passed"] * (5 + 3 * 4 + 2)
+
+
+def test_a_tree_that_is_verified_wrongly_is_caught(parts, monkeypatch):
+    target, drafters = parts
+    monkeypatch.setattr(
+        "mtpsim.targets.tuned.lines_of", lambda parents: [2 ** (row + 1) - 1 for row in range(len(parents) + 1)]
+    )
+    answer = check([drafters["mtp"]], ["abc", "cab", "bba"], model=target, samples=16)
+    assert failures(answer) == ["its trees give the same output"]
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,15 @@ from mtpsim.checking.stand_ins import Knowing, Watched
 from mtpsim.decoding.drafter import Drafter
 from mtpsim.decoding.loop import Decoder
 from mtpsim.errors import first_line
+from mtpsim.modes import Mode
 from mtpsim.replay.answer import Answer, Question
 from mtpsim.replay.chains import replayer_for
 from mtpsim.replay.walk import walk
 from mtpsim.results.records import Decoded
 from mtpsim.settings import Settings
 from mtpsim.targets.model import Model
+
+TREE_SIZE = 11
 
 
 def fresh_logits(target: Model, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:
@@ -44,8 +47,8 @@ class Case:
     def logits(self) -> np.ndarray:
         return fresh_logits(self.target, self.question.prompt, self.plain)
 
-    def decode(self, drafter: Drafter) -> Decoded:
-        return self._decoder.decode(drafter, self.settings)
+    def decode(self, drafter: Drafter, tree: int = 0) -> Decoded:
+        return self._decoder.decode(drafter, replace(self.settings, mode=Mode(tree)))
 
     def difference(self, check: str, drafter: str | None, tokens: Sequence[int]) -> Outcome | None:
         """Where some tokens leave plain decoding's, and whether rounding explains it."""
@@ -136,3 +139,14 @@ def check_greedy(drafter: Drafter, cases: Sequence[Case], answers: Sequence[Answ
         disagreements.append(disagreement)
     yield _worst(differences, Outcome(same, drafter.name, PASSED, f"{sum(len(one.plain) for one in cases)} tokens"))
     yield _worst(disagreements, Outcome(replayed, drafter.name, PASSED, f"{rounds} rounds"))
+
+
+def check_tree(drafter: Drafter, cases: Sequence[Case]) -> Outcome:
+    name = "its trees give the same output"
+    if reason := cases[0].target.runner.tree_obstacle:
+        return Outcome(name, drafter.name, SKIPPED, reason)
+    decoded = [case.decode(drafter, TREE_SIZE) for case in cases]
+    return _worst(
+        [case.difference(name, drafter.name, own.token_ids) for case, own in zip(cases, decoded, strict=True)],
+        Outcome(name, drafter.name, PASSED, f"{sum(len(own.rounds) for own in decoded)} trees of up to {TREE_SIZE}"),
+    )

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mtpsim.checking.greedy import Case, check_greedy, check_verifier
+from mtpsim.checking.greedy import Case, check_greedy, check_tree, check_verifier
 from mtpsim.checking.outcome import FAILED, Outcome
 from mtpsim.checking.sampled import check_rule, check_sampled
 from mtpsim.decoding.drafter import Drafter
+from mtpsim.decoding.proposal import Branching
 from mtpsim.drafters.choice import Choice, choose_drafters
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.prompts import Prompts, gather_prompts, tokenize_prompts
@@ -64,6 +65,8 @@ def _outcomes(cases: list[Case], drafters: list[Drafter], sampling: Settings, sa
     for drafter in drafters:
         try:
             yield from check_greedy(drafter, cases, answers)
+            if isinstance(drafter, Branching):
+                yield check_tree(drafter, cases)
             yield check_sampled(drafter, cases, sampling, samples)
         except MtpsimError as error:
             yield Outcome("its drafts are well formed", drafter.name, FAILED, first_line(error))
