@@ -11,11 +11,14 @@ from hypothesis import strategies as st
 
 from mtpsim.heads.attention import attend as torch_attention
 from mtpsim.heads.store import quantise
-from mtpsim.kernels.attention import CAUSAL, PanelCache, append, attend
+from mtpsim.kernels.attention import attend
+from mtpsim.kernels.cache import PanelCache, append, places_in
 from mtpsim.kernels.cpu import LANES
 from mtpsim.kernels.linear import Matrix
+from mtpsim.kernels.program import Program
+from mtpsim.kernels.rough import RoughMatrix
 from mtpsim.kernels.rounded import rounded_product, rounded_weights
-from mtpsim.kernels.rowwise import rms_norm, swiglu
+from mtpsim.kernels.rowwise import norm, swiglu
 from mtpsim.kernels.tile import PAIRS, QUADS
 from mtpsim.training import fused
 
@@ -32,7 +35,7 @@ def test_product_is_right_and_a_row_does_not_depend_on_the_others(m, n, k, dtype
     x, weight = normal(0, m, k), torch.from_numpy(normal(1, n, k)).to(dtype)
     matrix = Matrix.exact(weight)
     together = matrix(x)
-    np.testing.assert_allclose(together[:, :n], x @ weight.double().numpy().T, atol=1e-4)
+    np.testing.assert_allclose(together, x @ weight.double().numpy().T, atol=1e-4)
     for rows in range(1, 8):
         assert np.array_equal(matrix(x[-rows:]), together[-rows:])
     assert np.array_equal(matrix.rows(np.arange(n)), weight.float().numpy())
@@ -53,7 +56,7 @@ def test_int8_matrix_can_be_cut_and_extended(n, k, more):
     matrix = Matrix.exact(old, scales=old_scales).with_rows(n // 2, new, new_scales)
     expected = torch.cat([(old * old_scales[:, None])[: n // 2], new * new_scales[:, None]])
     x = normal(2, 3, k)
-    np.testing.assert_allclose(matrix(x)[:, : matrix.n], x @ expected.numpy().T, atol=1e-4)
+    np.testing.assert_allclose(matrix(x), x @ expected.numpy().T, atol=1e-4)
 
 
 @pytest.mark.parametrize(("kind", "error"), [(PAIRS, 3e-4), (QUADS, 1.2e-2)])
@@ -64,6 +67,8 @@ def test_rounded_product_is_close_in_every_layout(kind, error, m, n, k, turn_x, 
     y = np.full((m, n), np.nan, np.float32)
     rounded_product(x, rounded_weights(kind, w), y)
     assert (abs(y - x @ w.T) <= error * np.outer(*(np.linalg.norm(own, axis=1) for own in (x, w)))).all()
+    if not turn_x and not turn_w:
+        assert np.array_equal(RoughMatrix(kind, torch.from_numpy(w))(x), y)
 
 
 @pytest.mark.parametrize("row", [np.ones(8192), np.eye(64)[3] * 1e4, np.zeros(8), np.full(50, -1e-9)])
@@ -78,9 +83,14 @@ def test_rounded_product_cannot_overflow(row, kind):
 def test_attention_is_right_and_a_row_does_not_depend_on_the_others(length, group, size, half, window):
     slots, keys_at = np.array([2, 0]), 2 * group * size
     x, cache = 2 * normal(0, length, keys_at + 4 * size), PanelCache(3, size, length, half)
-    spans = np.array([cache.span(0, length, 0)])
-    append(x, keys_at, slots, size, spans)
-    together = attend(x, group, slots, size, spans, CAUSAL, window)
+    program = Program()
+    append(program, source := program.rows("x", x.shape[1]), keys_at, slots, size)
+    attended = attend(program, source, group, slots, size, window)
+
+    def run(first, end):
+        return program.run({source: x[first:end], places_in(program): cache.places(first, end - first)})[attended]
+
+    together = run(0, length)
 
     parts = torch.from_numpy(x).unflatten(1, (-1, size)).transpose(0, 1)[None].split([2 * group, 2, 2], 1)
     queries, keys, values = parts[0], *(part.half().float() if half else part for part in parts[1:])
@@ -89,23 +99,29 @@ def test_attention_is_right_and_a_row_does_not_depend_on_the_others(length, grou
     np.testing.assert_allclose(together, expected[0].transpose(0, 1).flatten(1), atol=1e-4)
     assert np.array_equal(cache.read(slice(2, 3), length), [keys[0, :1], values[0, :1]])
     for row in {0, length // 2, length - 1}:
-        alone = attend(x[row : row + 1], group, slots, size, np.array([cache.span(0, 1, row)]), CAUSAL, window)
-        assert np.array_equal(alone[0], together[row])
+        assert np.array_equal(run(row, row + 1)[0], together[row])
 
 
-def test_a_span_past_the_cache_is_refused():
-    cache = PanelCache(1, 8, 10)
-    with pytest.raises(ValueError, match="do not fit"):
-        cache.span(0, 2, cache.capacity - 1)
+def test_what_a_kernel_would_overrun_is_refused():
+    cache, matrix = PanelCache(1, 8, 10), Matrix.exact(torch.ones(3, 5))
+    for place in [(cache.capacity - 1, 2), (-1, 1), (0, 1, [(cache.capacity - 1, 0b10)])]:
+        with pytest.raises(ValueError, match="do not fit"):
+            cache.places(*place)
+    for overrun in (lambda: matrix(normal(0, 2, 4)), lambda: matrix.times(one := Program(), one.rows("x", 4), "y")):
+        with pytest.raises(ValueError, match="expected rows of 5"):
+            overrun()
 
 
 def test_swiglu_and_norm_match_torch_over_their_whole_range():
     gates = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([-1e4, 1e4, 0])])[None]
     x = torch.cat([gates, torch.full_like(gates, 3)], 1)
-    expected = 3 * torch.nn.functional.silu(gates.double())
-    np.testing.assert_allclose(swiglu(x.numpy(), gates.shape[1]), expected, rtol=6e-7, atol=1e-30)
+    program = Program()
+    gated = swiglu(program, source := program.rows("x", x.shape[1]), gates.shape[1])
+    normed = norm(program, source, x[0].numpy(), 0.5, program.rows("normed", x.shape[1]))
+    results = program.run({source: x.numpy()})
+    np.testing.assert_allclose(results[gated], 3 * torch.nn.functional.silu(gates.double()), rtol=6e-7, atol=1e-30)
     expected = torch.nn.functional.rms_norm(x.double(), x.shape[1:], x[0].double(), 0.5)
-    np.testing.assert_allclose(rms_norm(x.numpy(), x[0].numpy(), 0.5), expected, rtol=1e-5)
+    np.testing.assert_allclose(results[normed], expected, rtol=1e-5)
 
 
 @pytest.mark.skipif("MTPSIM_LANES" in os.environ, reason="this is the inner run")

@@ -132,10 +132,11 @@ def test_the_fingerprint_follows_the_weights_and_not_the_files(model, tmp_path):
     assert generate("a", "plain", model=resaved, max_new_tokens=9).token_ids == naive_greedy(model, "a", 9)
 
 
-def test_a_batch_that_teams_share_gives_the_same_bits(model, monkeypatch):
-    monkeypatch.setattr("numba.get_num_threads", lambda: 3)
-    monkeypatch.setattr("mtpsim.targets.tuned.LEAST_FOR_A_TEAM", 2)
-    runner, texts = model.runner, [list(range(3, 4 + 5 * index % 17)) for index in range(7)]
-    passes = runner.forward_batch([(text, runner.new_cache(20)) for text in texts])
-    for text, together in zip(texts, passes, strict=True):
-        assert np.array_equal(together.logits, runner.forward(text, runner.new_cache(20), 1).logits)
+@pytest.mark.parametrize("workers", [1, 3, 7, 64])
+def test_any_number_of_workers_gives_the_same_bits(model, monkeypatch, workers):
+    """With more workers than threads, some start only after the pass is over."""
+    runner, texts = model.runner, [TOKENS[index : index + 1 + 29 * index % 47] for index in range(7)]
+    alone = [runner.forward(text, runner.new_cache(50), 1).logits for text in texts]
+    monkeypatch.setattr("numba.get_num_threads", lambda: workers)
+    passes = runner.forward_batch([(text, runner.new_cache(50)) for text in texts])
+    assert np.array_equal([one.logits for one in passes], alone)

@@ -75,12 +75,21 @@ def _matrices(target: Model) -> list[Any]:
 
 
 def _kernel_parts(target: Model, cache: Any) -> Work:
+    from mtpsim.kernels.cache import places_in
+    from mtpsim.kernels.program import Program
     from mtpsim.kernels.reading import chunks_of, read_through
 
-    matrices = _matrices(target)
-    rows = {matrix.k: np.ones((1, matrix.k), np.float32) for matrix in matrices}
+    matrices, blocks = _matrices(target), target.runner.blocks  # type: ignore[attr-defined]
+    products, attention = Program(), Program()
+    rows = {products.rows("x", matrix.k): np.ones((1, matrix.k), np.float32) for matrix in matrices}
+    for matrix in matrices:
+        matrix.times(products, products.rows("x", matrix.k), "y")
+    queries = attention.rows("queries", blocks[0].attention_out.k)
+    for block in blocks:
+        block.attend(attention, queries)
+    inputs = {queries: np.zeros((1, queries.width)), places_in(attention): cache.panels.places(cache.length - 1, 1)}
     return {
         READING: partial(read_through, chunks_of([matrix.panels for matrix in matrices])),
-        "a step's products alone": lambda: [matrix(rows[matrix.k]) for matrix in matrices],
-        "a step's attention alone": partial(target.runner.only_attend, cache),  # type: ignore[attr-defined]
+        "a step's products alone": partial(products.run, rows),
+        "a step's attention alone": partial(attention.run, inputs),
     }

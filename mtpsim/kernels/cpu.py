@@ -39,6 +39,7 @@ LANES = int(os.environ.get("MTPSIM_LANES") or (16 if INSTRUCTION_SET == "AVX-512
 PANEL = 2 * LANES  # columns that lie together in memory
 BLOCK = 2 * PANEL  # columns that one tile computes
 TILE_ROWS = 6  # rows that one tile computes
+ROWS_IN_CACHE = 16 * TILE_ROWS  # rows that go through one block of weights together
 ONE_SWEEP_ROWS = 6 if LANES == 16 else 2  # with more, the registers hold the sums of one panel at a time
 
 # numba checks only a kernel's own file for changes, but kernels inline each other across files.
@@ -46,21 +47,21 @@ _SOURCES = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).p
 _COMPILED = cache_folder() / "kernels" / digest([LANES, _SOURCES])
 
 
+def cached_on_disk(compiler: Callable[..., Any], function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """One of numba's decorators, with the machine code kept between runs."""
+    config = numba.config
+    usual, config.CACHE_DIR = config.CACHE_DIR, str(_COMPILED)
+    try:
+        return compiler(*arguments, cache=True, **options)(function)
+    except RuntimeError:  # no folder can be written
+        return compiler(*arguments, **options)(function)
+    finally:
+        config.CACHE_DIR = usual
+
+
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """numba's `njit`, with the machine code kept on disk between runs."""
-
-    def compile_later(function: Callable[..., Any]) -> Any:
-        with_defaults = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options}
-        config = numba.config
-        usual, config.CACHE_DIR = config.CACHE_DIR, str(_COMPILED)
-        try:
-            return numba.njit(cache=True, **with_defaults)(function)
-        except RuntimeError:  # no folder can be written
-            return numba.njit(**with_defaults)(function)
-        finally:
-            config.CACHE_DIR = usual
-
-    return compile_later
+    with_defaults = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options}
+    return lambda function: cached_on_disk(numba.njit, function, **with_defaults)
 
 
 def padded(size: int) -> int:

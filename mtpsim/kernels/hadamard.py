@@ -95,7 +95,7 @@ def _magnitude(bits: Any) -> Any:
 
 
 @kernel(fastmath=True)
-def _round_along(source: int, stride: int, rows: int, k: int, flip: int, words: Any, scales: Any, sums: Any) -> None:
+def round_along(source: int, stride: int, rows: int, k: int, flip: int, words: Any, scales: Any, sums: Any) -> None:
     """For rows whose values lie side by side."""
     steps, group = words.shape[1:]
     padded, mixed, line = np.zeros(4 * steps, np.float32), np.empty(4 * steps, np.float32), np.empty(4 * steps, np.int8)
@@ -176,7 +176,7 @@ def round_to_bytes(
         first = np.int64(index) * size
         at, count, own = source + 4 * first * row_stride, min(size, rows - first), words[first // group :]
         if k_stride == 1:
-            _round_along(at, row_stride, count, k, flip, own, scales[first:], sums[first:])
+            round_along(at, row_stride, count, k, flip, own, scales[first:], sums[first:])
         else:
             _round_across(at, k_stride, count, k, flip, own[: size // group], scales[first:], sums[first:])
     return words, scales, sums

@@ -1,49 +1,50 @@
 """Weight matrices, packed in panels, and their product with a few rows."""
 
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
+from numba import carray, prange
 
-from mtpsim.kernels.cpu import BLOCK, LANES, ONE_SWEEP_ROWS, PANEL, TILE_ROWS, kernel, padded
-from mtpsim.kernels.rounded import ROWS_IN_CACHE, Rounded, rounded_product, rounded_weights
+from mtpsim.kernels.cpu import BLOCK, LANES, ONE_SWEEP_ROWS, PANEL, ROWS_IN_CACHE, TILE_ROWS, kernel, padded
+from mtpsim.kernels.program import Program, Rows, rows_of, task
 from mtpsim.kernels.scalars import floats_at
-from mtpsim.kernels.tile import BF16, FP16, FP32, INT8, STEP_BYTES, lone_weight_tile, weight_tile
+from mtpsim.kernels.tile import BF16, FP16, FP32, INT8, STEP_BYTES, lone_weight_tile, row_tile, weight_tile
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size. numpy has no bf16.
 PREFETCH_BYTES, STEPS_IN_CACHE = 128 * LANES, 256
 
 
-@kernel()
-def _block_times_rows(kind: int, panels: int, row_scales: int, block: int, top: int, x: Any, y: Any) -> None:
-    k, step_bytes = x.shape[1], PANEL * STEP_BYTES[kind]
-    panel_bytes, bottom = k * step_bytes, min(top + ROWS_IN_CACHE, len(x))
-    tiles = (bottom - top + TILE_ROWS - 1) // TILE_ROWS
+@task
+def _block_times_rows(arguments: Any, workspace: int, rows: int, index: int) -> None:
+    kind, panels, row_scales, k, blocks, inputs, outputs = carray(arguments, 7)
+    x, y = rows_of(inputs, workspace, rows), rows_of(outputs, workspace, rows)
+    block, top, step_bytes = index % blocks, index // blocks * ROWS_IN_CACHE, PANEL * STEP_BYTES[kind]
+    panel_bytes, bottom = k * step_bytes, min(top + ROWS_IN_CACHE, rows)
+    tiles, across, down = (bottom - top + TILE_ROWS - 1) // TILE_ROWS, x.strides[0], y.strides[0]
+    paired = LANES == 8 and rows == 1 and (block | 1) < blocks  # the first task of two then does both
+    if paired and block % 2:
+        return
     for tile in range(tiles):
         row, end = top + tile * (bottom - top) // tiles, top + (tile + 1) * (bottom - top) // tiles
         # Several sweeps fetch the next block between them, so that memory is read while the core computes.
         ahead = PREFETCH_BYTES if bottom - top <= ONE_SWEEP_ROWS else 2 * panel_bytes + tile * panel_bytes // tiles
         w, pace = panels + 2 * block * panel_bytes, 16 * step_bytes // tiles
-        source, result = x.ctypes.data + row * x.strides[0], y.ctypes.data + row * y.strides[0] + 4 * BLOCK * block
-        if tiles == 1:
-            lone_weight_tile(kind, end - row, w, panel_bytes, source, 4 * k, k, result, y.strides[0], ahead, pace)
+        source, result = x.ctypes.data + row * across, y.ctypes.data + row * down + 4 * BLOCK * block
+        if paired:
+            row_tile(kind, 1, w, panel_bytes, source, across, k, result, down, ahead // 2, pace)
+        elif tiles == 1:
+            lone_weight_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, ahead, pace)
         else:
-            weight_tile(kind, end - row, w, panel_bytes, source, 4 * k, k, result, y.strides[0], ahead, pace)
+            weight_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, ahead, pace)
     if kind == INT8:
-        scales = floats_at(row_scales)
+        scales = floats_at(row_scales + 4 * BLOCK * block)
         for row in range(top, bottom):
-            for column in range(block * BLOCK, (block + 1) * BLOCK):
-                y[row, column] *= scales[column]
-
-
-@kernel(parallel=True)
-def _multiply(kind: int, panels: int, row_scales: int, x: Any, y: Any) -> None:
-    for top in range(0, len(x), ROWS_IN_CACHE):
-        for block in prange(y.shape[1] // BLOCK):
-            _block_times_rows(kind, panels, row_scales, np.int64(block), top, x, y)
+            own = y[row, block * BLOCK :]
+            for column in range(BLOCK * (1 + paired)):
+                own[column] *= scales[column]
 
 
 @kernel(parallel=True)
@@ -71,7 +72,6 @@ class Matrix:
 
     def __init__(self, kind: int, panels: np.ndarray, scales: np.ndarray, n: int, k: int) -> None:
         self.kind, self.panels, self.scales, self.n, self.k = kind, panels, scales, n, k
-        self._addresses = panels.ctypes.data, scales.ctypes.data
 
     @classmethod
     def exact(cls, *parts: torch.Tensor, scales: torch.Tensor | None = None) -> "Matrix":
@@ -89,16 +89,28 @@ class Matrix:
             row_scales[:n] = scales.numpy()
         return cls(kind, panels, row_scales, n, k)
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        """x[m, k] @ W.T as [m, padded n]; the columns past n are 0."""
-        if x.shape[1] != self.k:  # the kernels check no bounds
-            raise ValueError(f"expected rows of {self.k} values, got shape {x.shape}")
-        y = np.empty((len(x), padded(self.n)), np.float32)
-        self._product(x, y)
+    def times(self, program: Program, x: Rows, name: str) -> Rows:
+        """x @ W.T, in a buffer of that name and padded n columns; those past n are 0."""
+        if x.width != self.k:  # the kernels check no bounds
+            raise ValueError(f"expected rows of {self.k} values, got {x.width}")
+        self._add_stages(program, x, y := program.rows(name, padded(self.n)))
         return y
 
-    def _product(self, x: np.ndarray, y: np.ndarray) -> None:
-        _multiply(self.kind, *self._addresses, np.ascontiguousarray(x, np.float32), y)
+    def _add_stages(self, program: Program, x: Rows, y: Rows) -> None:
+        blocks = y.width // BLOCK
+        panels = self.panels[: y.width * self.k * STEP_BYTES[self.kind]]
+        arguments = self.kind, panels, self.scales, self.k, blocks, x, y
+        program.add(_block_times_rows, *arguments, tasks=blocks, for_rows=ROWS_IN_CACHE, weights=panels)
+
+    @cached_property
+    def _alone(self) -> tuple[Program, Rows, Rows]:
+        program = Program()
+        return program, (x := program.rows("x", self.k)), self.times(program, x, "y")
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """values[m, k] @ W.T as [m, n]."""
+        program, x, y = self._alone
+        return program.run({x: values})[y][:, : self.n]
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """W[indices] in float32, so that tied embeddings need no second copy."""
@@ -122,15 +134,3 @@ class Matrix:
         panels.view(np.int8).reshape(-1, self.k, PANEL)[panel, :, column] = weight.numpy()
         row_scales[first:n], row_scales[n:] = scales.numpy(), 0
         return Matrix(INT8, panels, row_scales, n, self.k)
-
-
-class RoughMatrix(Matrix):
-    """Packed for the faster, inexact product of rounded.py, and for nothing else."""
-
-    def __init__(self, kind: int, *parts: torch.Tensor) -> None:
-        weight = torch.cat(parts)
-        self._weights: Rounded = rounded_weights(kind, weight.float().numpy())
-        super().__init__(kind, self._weights.words, self._weights.scales, *weight.shape)
-
-    def _product(self, x: np.ndarray, y: np.ndarray) -> None:
-        rounded_product(x, self._weights, y)

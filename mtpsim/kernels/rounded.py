@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import prange
 
-from mtpsim.kernels.cpu import BLOCK, PANEL, TILE_ROWS, kernel
+from mtpsim.kernels.cpu import BLOCK, PANEL, ROWS_IN_CACHE, TILE_ROWS, kernel
 from mtpsim.kernels.hadamard import round_to_bytes
 from mtpsim.kernels.scalars import floats_at
 from mtpsim.kernels.tile import PAIR_PRODUCTS, PAIRS, QUAD_PRODUCTS, QUADS, rounded_tile
 
-ROWS_IN_CACHE = 16 * TILE_ROWS
 FASTEST = QUADS if QUAD_PRODUCTS else PAIRS if PAIR_PRODUCTS else None
 
 
@@ -29,7 +28,7 @@ class Rounded(NamedTuple):
 
 
 @kernel(fastmath=True)
-def _round_group(source: int, row_stride: int, k_stride: int, rows: int, k: int, pairs: Any, scales: Any) -> None:
+def round_group(source: int, row_stride: int, k_stride: int, rows: int, k: int, pairs: Any, scales: Any) -> None:
     """Round `rows` rows into pairs[step, row]. Strides count floats, and one of them is 1."""
     x, steps = floats_at(source), len(pairs)
     squares, factors = np.zeros(rows, np.float32), np.empty(rows, np.float32)
@@ -75,12 +74,12 @@ def _round_to_pairs(source: int, row_stride: int, k_stride: int, rows: int, k: i
     for index in prange(groups):
         first = np.int64(index) * group
         count = max(0, min(group, rows - first))
-        _round_group(source + 4 * first * row_stride, row_stride, k_stride, count, k, pairs[index], scales[index])
+        round_group(source + 4 * first * row_stride, row_stride, k_stride, count, k, pairs[index], scales[index])
     return pairs, scales
 
 
 @kernel()
-def _block_times_rows(x: Any, w: Any, block: int, top: int, y: Any) -> None:
+def block_times_rows(x: Any, w: Any, block: int, top: int, y: Any) -> None:
     steps, first = x.words.shape[1], block * BLOCK
     panel_bytes, columns = steps * PANEL * 4, min(BLOCK, y.shape[1] - first)
     sums, column_scales, at = np.empty((TILE_ROWS, BLOCK), np.float32), w.scales[first:], w.words[2 * block].ctypes.data
@@ -104,7 +103,7 @@ def _multiply(x_parts: Any, w_parts: Any, y: Any) -> None:
     for top in range(0, len(x_words), ROWS_IN_CACHE // TILE_ROWS):
         for block in prange((y.shape[1] + BLOCK - 1) // BLOCK):
             x, w = Rounded(kind, x_words, x_scales, x_sums), Rounded(kind, w_words, w_scales, w_sums)
-            _block_times_rows(x, w, np.int64(block), top, y)
+            block_times_rows(x, w, np.int64(block), top, y)
 
 
 def _rounded(kind: int, x: np.ndarray, group: int, groups: int) -> Rounded:

@@ -1,11 +1,13 @@
-"""The small operations between products. Each treats a row by itself."""
+"""The small stages between products. Each treats a row by itself."""
 
 from typing import Any
 
 import numpy as np
+from numba import carray
 
 from mtpsim.kernels.cpu import kernel
-from mtpsim.kernels.scalars import exp
+from mtpsim.kernels.program import Program, Rows, as_float, rows_of, task
+from mtpsim.kernels.scalars import exp, floats_at
 
 
 @kernel(fastmath={"reassoc"})
@@ -17,42 +19,49 @@ def _mean_square(x: Any) -> Any:
 
 
 @kernel()
-def rms_norm(x: Any, weight: Any, eps: float) -> Any:
-    y = np.empty_like(x)
-    for row in range(len(x)):
-        scale = np.float32(1) / np.sqrt(_mean_square(x[row]) + np.float32(eps))
-        for i in range(x.shape[1]):
-            y[row, i] = x[row, i] * scale * weight[i]
-    return y
+def rms_norm(x: Any, weight: Any, eps: Any, out: Any) -> None:
+    scale = np.float32(1) / np.sqrt(_mean_square(x[: len(weight)]) + eps)
+    for i in range(len(weight)):
+        out[i] = x[i] * scale * weight[i]
 
 
-@kernel()
-def norm_heads(x: Any, weights: Any, eps: float) -> None:
-    """Normalise each of a row's first len(weights) heads by itself, in place."""
-    size = weights.shape[1]
-    for row in range(len(x)):
-        for head in range(len(weights)):
-            own = x[row, head * size : (head + 1) * size]
-            scale = np.float32(1) / np.sqrt(_mean_square(own) + np.float32(eps))
-            for i in range(size):
-                own[i] *= scale * weights[head, i]
-
-
-@kernel()
-def add_and_norm(x: Any, update: Any, weight: Any, eps: float) -> Any:
-    """Add `update`, whose rows may be padded, to the residual stream `x` in place. Returns the sum's norm."""
-    for row in range(len(x)):
-        for i in range(x.shape[1]):
-            x[row, i] += update[row, i]
-    return rms_norm(x, weight, eps)
-
-
-@kernel()
-def swiglu(x: Any, size: int) -> Any:
-    """silu(gate) * up, for rows that hold `size` gates and then `size` ups."""
-    y = np.empty((len(x), size), np.float32)
-    for row in range(len(x)):
-        gate, up, out = x[row], x[row, size:], y[row]
+@task
+def _norm(arguments: Any, workspace: int, rows: int, row: int) -> None:
+    source, update, total, weight, size, eps, out, column = carray(arguments, 8)
+    x = rows_of(source, workspace, rows)[row]
+    if update:
+        added, summed = rows_of(update, workspace, rows)[row], rows_of(total, workspace, rows)[row]
         for i in range(size):
-            out[i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]
-    return y
+            added[i] += x[i]
+        for i in range(size):
+            summed[i] = added[i]
+        x = summed
+    rms_norm(x, carray(floats_at(weight), size), as_float(eps), rows_of(out, workspace, rows)[row, column:])
+
+
+def norm(program: Program, x: Rows, weight: np.ndarray, eps: float, out: Rows, column: int = 0) -> Rows:
+    """Write the norm of `x` into `out`, from `column` on."""
+    program.add(_norm, x, None, None, weight, len(weight), float(eps), out, column)
+    return out
+
+
+def add_and_norm(program: Program, x: Rows, update: Rows, weight: np.ndarray, eps: float, total: Rows) -> Rows:
+    """Write x + update into `total`, which may be `x`, and return its norm. `update` is spoilt."""
+    out = program.rows("normed", len(weight))
+    program.add(_norm, x, update, total, weight, len(weight), float(eps), out, 0)
+    return out
+
+
+@task
+def _swiglu(arguments: Any, workspace: int, rows: int, row: int) -> None:
+    source, size, result = carray(arguments, 3)
+    gate, out = rows_of(source, workspace, rows)[row], rows_of(result, workspace, rows)[row]
+    up = gate[size:]
+    for i in range(size):
+        out[i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]
+
+
+def swiglu(program: Program, x: Rows, size: int) -> Rows:
+    """silu(gate) * up, for rows that hold `size` gates and then `size` ups."""
+    program.add(_swiglu, x, size, out := program.rows("gated", size))
+    return out

@@ -21,6 +21,14 @@ def floats_at(_typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def integers_at(_typing: Any, address: Any) -> Any:
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> Any:
+        return b.inttoptr(args[0], ir.IntType(64).as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), emit
+
+
+@intrinsic
 def store_half(_typing: Any, address: Any, value: Any) -> Any:
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         b.store(b.fptrunc(args[1], ir.HalfType()), b.inttoptr(args[0], ir.HalfType().as_pointer()))

@@ -97,7 +97,7 @@ def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: _Operands, two_st
     """One loop along k that computes `rows` rows of the given panels."""
     zero = WORDS([0] * LANES) if kind in ROUNDED else FLOATS([0.0] * LANES)
     sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2 * len(panels))] for _ in range(rows)]
-    starts = [o.w, b.add(o.w, o.panel_stride)]
+    starts = [b.add(o.w, b.mul(o.panel_stride, I64(panel))) for panel in range(max(2, len(panels)))]
     with cgutils.for_range(b, o.steps) as loop:
         if two_streams and len(panels) == 1:  # each of the two sweeps fetches half of both panels
             fetched, progress = starts, b.lshr(b.mul(b.add(loop.index, b.mul(o.steps, I64(panels[0]))), o.pace), I64(5))
@@ -122,17 +122,17 @@ def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: _Operands, two_st
             b.store(result, pointer_to(b, FLOATS, o.y, at), align=1)
 
 
-def _tiles_for(*kinds: int, two_streams: bool = False) -> Any:
+def _tiles_for(*kinds: int, two_streams: bool = False, two_blocks: bool = False) -> Any:
     """A numba intrinsic `tile(kind, rows, *operands)` with a loop of its own for each kind and row count."""
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         done = b.append_basic_block()
         cases = b.switch(b.add(b.mul(args[0], I64(8)), args[1]), done)
         for kind in kinds:
-            for rows in [TILE_ROWS] if kind in ROUNDED else range(1, TILE_ROWS + 1):
+            for rows in [TILE_ROWS] if kind in ROUNDED else [1] if two_blocks else range(1, TILE_ROWS + 1):
                 b.position_at_end(b.append_basic_block())
                 cases.add_case(I64(8 * kind + rows), b.block)
-                for panels in [[0, 1]] if rows <= ONE_SWEEP_ROWS else [[0], [1]]:
+                for panels in [[0, 1, 2, 3]] if two_blocks else [[0, 1]] if rows <= ONE_SWEEP_ROWS else [[0], [1]]:
                     _sweep(b, kind, rows, panels, _Operands(*args[2:]), two_streams)
                 b.branch(done)
         b.position_at_end(done)
@@ -146,5 +146,7 @@ def _tiles_for(*kinds: int, two_streams: bool = False) -> Any:
 weight_tile = _tiles_for(FP32, BF16, FP16, INT8)
 # For a product of one tile, which waits on memory: two streams are served faster than one.
 lone_weight_tile = _tiles_for(FP32, BF16, FP16, INT8, two_streams=True)
+# One row leaves registers for two blocks. Narrow vectors need their four streams to keep up with memory.
+row_tile = _tiles_for(FP32, BF16, FP16, INT8, two_blocks=True)
 cache_tile = _tiles_for(FP32, FP16)
 rounded_tile = _tiles_for(*ROUNDED)

@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from mtpsim.kernels.attention import CAUSAL, EVERYTHING, PanelCache
-from mtpsim.kernels.block import Block, Rotary
+from mtpsim.kernels.attention import EVERYTHING
+from mtpsim.kernels.block import Block
+from mtpsim.kernels.cache import PanelCache, Sight, places_in
 from mtpsim.kernels.cpu import INSTRUCTION_SET
-from mtpsim.kernels.linear import Matrix, RoughMatrix
+from mtpsim.kernels.linear import Matrix
+from mtpsim.kernels.program import Program, Rows
+from mtpsim.kernels.rotary import Rotary, turns_in
+from mtpsim.kernels.rough import RoughMatrix
 from mtpsim.kernels.rounded import FASTEST
-from mtpsim.kernels.rowwise import rms_norm
-from mtpsim.kernels.teams import in_teams
+from mtpsim.kernels.rowwise import norm
 from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, check_truncation, lines_of
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.rotary import rotary_frequencies
 
 LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
 ROWS_AT_ONCE = 384  # bounds the memory of a long prompt's pass
-LEAST_FOR_A_TEAM = 32  # sequences. Each team reads all the weights.
-POSITIONS_LIKE_A_ROW = 500  # attending to this many costs about as much as a row's products
 
 
 def obstacle(checkpoint: Checkpoint) -> str | None:
@@ -102,7 +103,7 @@ class TunedRunner:
                 raise ValueError(f"{names[0]} does not have the shape that config.json gives it")
             return parts
 
-        def norm(name: str) -> np.ndarray:
+        def gains(name: str) -> np.ndarray:
             return stacked((width,), name)[0].float().numpy().copy()
 
         def extras(index: int, at: str) -> dict[str, Any]:
@@ -118,13 +119,13 @@ class TunedRunner:
             return found
 
         layers = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
-        norms = [norm(f"{layer}.input_layernorm") for layer in layers] + [norm("model.norm")]
+        norms = [gains(f"{layer}.input_layernorm") for layer in layers] + [gains("model.norm")]
         self._first_norm = norms[0]
-        self._blocks = [
+        self.blocks = [
             Block(
                 attention_in=pack(*stacked((queries + 2 * keys, width), *(f"{at}.self_attn.{x}_proj" for x in "qkv"))),
                 attention_out=pack(*stacked((width, queries), f"{at}.self_attn.o_proj")),
-                ffn_norm=norm(f"{at}.post_attention_layernorm"),
+                ffn_norm=gains(f"{at}.post_attention_layernorm"),
                 ffn_in=pack(*stacked((2 * ffn, width), f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")),
                 ffn_out=pack(*stacked((width, ffn), f"{at}.mlp.down_proj")),
                 next_norm=norms[index + 1],
@@ -141,9 +142,10 @@ class TunedRunner:
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.dtypes
         self._output = self._embedding if tied else Matrix.exact(*stacked(table, "lm_head"))
         self._scorer = pack(*stacked(table, "model.embed_tokens" if tied else "lm_head")) if rough else self._output
+        self._programs: dict[tuple[int, ...], tuple[Program, dict[int, Rows], Rows]] = {}
 
     def new_cache(self, capacity: int) -> TunedCache:
-        slots = len(self._blocks) * self._kv_heads
+        slots = len(self.blocks) * self._kv_heads
         panels = PanelCache(slots, self._head_size, capacity, half=self._rough)
         streams = {layer: np.empty((panels.capacity, self._embedding.k), np.float32) for layer in self._taps}
         return TunedCache(panels, self._kv_heads, streams)
@@ -160,14 +162,10 @@ class TunedRunner:
         return Pass(torch.from_numpy(states), self._logits(states[len(states) - scored :]))
 
     def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache) -> Pass:
-        states = self._states([(tokens, cache)], np.array([(cache.length, line) for line in lines_of(parents)]))
+        states = self._states([(tokens, cache)], [(cache.length, line) for line in lines_of(parents)])
         return Pass(torch.from_numpy(states), self._logits(states))
 
     def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
-        costs = [len(tokens) + cache.length / POSITIONS_LIKE_A_ROW for tokens, cache in batch]
-        return in_teams(self._forward_together, batch, costs, LEAST_FOR_A_TEAM)
-
-    def _forward_together(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
         states, ends = self._states(batch), np.cumsum([len(tokens) for tokens, _ in batch])
         pairs = zip(np.split(states, ends[:-1]), self._logits(states[ends - 1]), strict=True)
         return [Pass(torch.from_numpy(own), logits[None]) for own, logits in pairs]
@@ -178,36 +176,45 @@ class TunedRunner:
     @property
     def matrices(self) -> list[Matrix]:
         """All that a step multiplies by, in order."""
-        blocks = [(one.attention_in, one.attention_out, one.ffn_in, one.ffn_out) for one in self._blocks]
+        blocks = [(one.attention_in, one.attention_out, one.ffn_in, one.ffn_out) for one in self.blocks]
         return [*(matrix for own in blocks for matrix in own), self._scorer]
 
-    def only_attend(self, cache: TunedCache) -> None:
-        """A step's attention without the rest, for timing."""
-        spans = np.array([cache.panels.span(0, 1, cache.length - 1)])
-        for block in self._blocks:
-            block.attend(np.zeros((1, block.attention_out.k), np.float32), spans)
-
     def _logits(self, states: np.ndarray) -> np.ndarray:
-        return self._scorer(states)[:, : self._scorer.n]
+        return self._scorer(states)
 
-    def _states(self, batch: Sequence[tuple[Sequence[int], Cache]], sights: np.ndarray = CAUSAL) -> np.ndarray:
+    def _program(self, taps: tuple[int, ...]) -> tuple[Program, dict[int, Rows], Rows]:
+        """All the layers, with the streams that enter the first and the tapped ones, and the final states."""
+        if taps not in self._programs:
+            program, width = Program(), self._embedding.k
+            streams = {layer: program.rows(f"stream {layer}", width) for layer in (0, *taps)}
+            stream, usual = streams[0], program.rows("stream", width)
+            normed = norm(program, stream, self._first_norm, self._eps, program.rows("normed", width))
+            for layer, block in enumerate(self.blocks):
+                total = streams.get(layer + 1, usual)
+                normed, stream = block.finish(program, stream, block.project(program, normed), total), total
+            self._programs[taps] = program, streams, normed
+        return self._programs[taps]
+
+    def _states(self, batch: Sequence[tuple[Sequence[int], Cache]], sights: Sequence[Sight] = ()) -> np.ndarray:
         rows: list[int] = []
         positions: list[int] = []
-        table, kept = [], []
+        places, kept = [], []
         for tokens, cache in batch:
             assert isinstance(cache, TunedCache)
-            table.append(cache.panels.span(len(rows), len(tokens), cache.length))
+            places.append(cache.panels.places(cache.length, len(tokens), sights))
             kept.append((cache.streams, slice(cache.length, cache.length + len(tokens)), len(rows)))
             positions += range(cache.length, cache.length + len(tokens))
             rows += tokens
             cache.length += len(tokens)
-        positions = [base + line.bit_count() - 1 for base, line in sights.tolist()] or positions
-        spans, turns = np.array(table), self._rotary.at(np.array(positions))
-        stream = self._embedding.rows(np.array(rows))
-        normed: np.ndarray = rms_norm(stream, self._first_norm, self._eps)
-        for layer, block in enumerate(self._blocks):
-            for streams, at, row in kept if layer in self._taps else ():
-                if layer in streams:
-                    streams[layer][at] = stream[row : row + at.stop - at.start]
-            normed = block.finish(stream, block.project(normed, turns, spans), spans, sights)
-        return normed
+        positions = [base + line.bit_count() - 1 for base, line in sights] or positions
+        program, streams, states = self._program(tuple(sorted(self._taps)))
+        inputs = {
+            streams[0]: self._embedding.rows(np.array(rows)),
+            places_in(program): np.concatenate(places),
+            turns_in(program, self._head_size): self._rotary.at(np.array(positions)),
+        }
+        workspace = program.run(inputs)
+        for own, at, row in kept:
+            for layer, stream in own.items():
+                stream[at] = workspace[streams[layer]][row : row + at.stop - at.start]
+        return workspace[states].copy()
