@@ -50,7 +50,7 @@ def _fetch(_typing: Any, address: Any) -> Any:
 @intrinsic
 def _pause(_typing: Any) -> Any:
     def emit(_context: Any, b: Any, _signature: Any, _args: Any) -> None:
-        if INSTRUCTION_SET != "NEON":
+        if INSTRUCTION_SET in ("AVX2", "AVX-512"):
             call(b, "llvm.x86.sse2.pause", ir.VoidType())
 
     return types.void(), emit
