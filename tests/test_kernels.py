@@ -15,6 +15,7 @@ from mtpsim.kernels.attention import attend
 from mtpsim.kernels.cache import PanelCache, append, places_in
 from mtpsim.kernels.cpu import LANES
 from mtpsim.kernels.linear import Matrix
+from mtpsim.kernels.narrow import LARGEST, NARROW
 from mtpsim.kernels.program import Program
 from mtpsim.kernels.rough import RoughMatrix
 from mtpsim.kernels.rounded import rounded_product, rounded_weights
@@ -59,7 +60,7 @@ def test_int8_matrix_can_be_cut_and_extended(n, k, more):
     np.testing.assert_allclose(matrix(x), x @ expected.numpy().T, atol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "error"), [(PAIRS, 3e-4), (QUADS, 1.2e-2)])
+@pytest.mark.parametrize(("kind", "error"), [(PAIRS, 3e-4), (QUADS, 2e-2 if NARROW else 1.2e-2)])
 @given(sizes, sizes, sizes | st.integers(250, 700), st.booleans(), st.booleans())
 def test_rounded_product_is_close_in_every_layout(kind, error, m, n, k, turn_x, turn_w):
     x = normal(0, k, m).T if turn_x else normal(0, m, k)
@@ -71,12 +72,24 @@ def test_rounded_product_is_close_in_every_layout(kind, error, m, n, k, turn_x, 
         assert np.array_equal(RoughMatrix(kind, torch.from_numpy(w))(x), y)
 
 
-@pytest.mark.parametrize("row", [np.ones(8192), np.eye(64)[3] * 1e4, np.zeros(8), np.full(50, -1e-9)])
+@pytest.mark.parametrize(
+    "row",
+    [
+        np.ones(8192),
+        np.eye(64)[3] * 1e4,
+        np.eye(960)[4:6].sum(0),  # the largest values meet in one pair
+        np.arange(1024) < 64,  # every value is the largest
+        (np.arange(1024) < 64) & (np.arange(1024) % 4 > 1),
+        np.zeros(8),
+        np.full(50, -1e-9),
+    ],
+)
+@pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("kind", [PAIRS, QUADS])
-def test_rounded_product_cannot_overflow(row, kind):
-    x, y = row[None].astype(np.float32), np.empty((1, 1), np.float32)
+def test_rounded_product_cannot_overflow(row, order, kind):
+    x, y = np.array([row, -1.0 * row], np.float32, order=order), np.empty((2, 2), np.float32)
     rounded_product(x, rounded_weights(kind, x), y)
-    assert y[0, 0] == pytest.approx(row @ row, rel=5e-3, abs=0)
+    np.testing.assert_allclose(y, x @ x.T, rtol=0.04 if NARROW and kind == QUADS else 5e-3)
 
 
 @given(st.integers(1, 140), st.integers(1, 8), st.sampled_from([2, 12, 64, 80]), st.booleans(), st.integers(1, 300))
@@ -147,7 +160,7 @@ module = ir.Module()
 module.triple = triple
 b = ir.IRBuilder(ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * 9), "tile").append_basic_block())
 for kind in (tile.BF16, tile.PAIRS)[: 1 + bool(tile.PAIR_PRODUCTS)]:
-    tile._sweep(b, kind, 6, [0, 1] if cpu.LANES == 16 else [0], tile._Operands(*b.function.args))
+    tile._sweep(b, kind, 6, [0, 1] if cpu.LANES == 16 else [0], tile.Operands(*b.function.args))
 b.ret_void()
 try:
     machine = llvm.Target.from_triple(triple).create_target_machine(processor, opt=3)
@@ -185,7 +198,7 @@ def test_an_outlier_does_not_drown_the_rest_of_an_int8_row(turned):
     x, w, y = normal(0, 100, 960), normal(1, 64, 960), np.empty((100, 64), np.float32)
     x[:, 7], w[:, 7] = 100, 0
     rounded_product(np.asfortranarray(x) if turned else x, rounded_weights(QUADS, w), y)
-    assert np.linalg.norm(y - x @ w.T) < 0.08 * np.linalg.norm(x @ w.T)  # plain rounding is off by 0.23
+    assert np.linalg.norm(y - x @ w.T) < 10 / LARGEST * np.linalg.norm(x @ w.T)  # plain rounding: 29 / LARGEST
 
 
 @given(st.integers(1, 15), st.integers(1, 140), st.integers(1, 3), st.sampled_from([6, 64, 80]), st.booleans())

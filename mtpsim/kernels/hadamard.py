@@ -13,11 +13,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mtpsim.kernels.cpu import LANES, TILE_ROWS, kernel
+from mtpsim.kernels.narrow import LARGEST, LONGEST, NARROW, OFFSET, RUN_STEPS
 from mtpsim.kernels.scalars import floats_at
 from mtpsim.kernels.tile import FLOATS, I8, I32, I64, WORDS, call, load_at, pointer_to
 
 PARTS = 16  # a row is cut into this many parts, and the values at one place in all of them are mixed
 ROWS_AT_ONCE = 96  # whole groups, for tiles and for panels
+_IS_LOW = np.tile(np.array([1, 1, 0, 0], np.float32), RUN_STEPS)
 
 
 @intrinsic
@@ -59,21 +61,21 @@ def _fetch(_typing, address):  # type: ignore[no-untyped-def]
 
 
 @intrinsic
-def _join_four(_typing, source, factors, flip, line, totals):  # type: ignore[no-untyped-def]
+def _join_four(_typing, source, factors, offset, line, totals):  # type: ignore[no-untyped-def]
     """Round four lines of ROWS_AT_ONCE floats into one of words. numba's own integers would be twice as wide."""
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
-        source, factors, flip, line, totals = args
-        flips = b.shuffle_vector(
-            b.insert_element(WORDS(None), b.trunc(flip, I32), I32(0)), WORDS(None), WORDS([0] * LANES)
+        source, factors, offset, line, totals = args
+        offsets = b.shuffle_vector(
+            b.insert_element(WORDS(None), b.trunc(offset, I32), I32(0)), WORDS(None), WORDS([0] * LANES)
         )
         for at in range(0, 4 * ROWS_AT_ONCE, 4 * LANES):
-            factor, total, word = load_at(b, FLOATS, factors, I64(at)), load_at(b, WORDS, totals, I64(at)), flips
+            factor, total, word = load_at(b, FLOATS, factors, I64(at)), load_at(b, WORDS, totals, I64(at)), WORDS(None)
             for place in range(4):
                 scaled = b.fmul(load_at(b, FLOATS, source, I64(at + 4 * ROWS_AT_ONCE * place)), factor)
                 value = b.fptosi(call(b, f"llvm.rint.v{LANES}f32", FLOATS, scaled), WORDS)
-                byte = b.shl(b.and_(value, WORDS([255] * LANES)), WORDS([8 * place] * LANES))
-                total, word = b.add(total, value), b.xor(word, byte)
+                byte = b.shl(b.and_(b.add(value, offsets), WORDS([255] * LANES)), WORDS([8 * place] * LANES))
+                total, word = b.add(total, value), b.or_(word, byte)
             b.store(word, pointer_to(b, WORDS, line, I64(at)), align=1)
             b.store(total, pointer_to(b, WORDS, totals, I64(at)), align=1)
 
@@ -95,7 +97,20 @@ def _magnitude(bits: Any) -> Any:
 
 
 @kernel(fastmath=True)
-def round_along(source: int, stride: int, rows: int, k: int, flip: int, words: Any, scales: Any, sums: Any) -> None:
+def _longest_run(x: Any) -> Any:
+    """The greatest length of the values that meet in one of narrow.py's sums."""
+    most = np.float32(0)
+    for first in range(0, len(x), 4 * RUN_STEPS):
+        run, both, low = x[first : first + 4 * RUN_STEPS], np.float32(0), np.float32(0)
+        for i in range(len(run)):
+            both += run[i] * run[i]
+            low += run[i] * run[i] * _IS_LOW[i]
+        most = max(most, low, both - low)
+    return np.sqrt(most)
+
+
+@kernel(fastmath=True)
+def round_along(source: int, stride: int, rows: int, k: int, offset: int, words: Any, scales: Any, sums: Any) -> None:
     """For rows whose values lie side by side."""
     steps, group = words.shape[1:]
     padded, mixed, line = np.zeros(4 * steps, np.float32), np.empty(4 * steps, np.float32), np.empty(4 * steps, np.int8)
@@ -108,35 +123,38 @@ def round_along(source: int, stride: int, rows: int, k: int, flip: int, words: A
                 padded[i] = x[i]
             at = padded.ctypes.data
         _mix(at, steps, mixed.ctypes.data, steps, len(mixed) // PARTS)
-        for offset in range(0, 4 * k, 64):  # no CPU foresees reads that jump between the parts
-            _fetch(source + 4 * (row + 2) * stride + offset)
+        for ahead in range(0, 4 * k, 64):  # no CPU foresees reads that jump between the parts
+            _fetch(source + 4 * (row + 2) * stride + ahead)
         top = np.int32(0)
         for i in range(len(bits)):
             top = max(top, _magnitude(bits[i]))
-        scale = max(np.int32(top).view(np.float32), np.float32(1e-18)) / np.float32(127)
+        scale = max(np.int32(top).view(np.float32), np.float32(1e-18)) / np.float32(LARGEST)
+        if NARROW:
+            scale = max(scale, _longest_run(mixed) / np.float32(LONGEST))
         factor, total = np.float32(1) / scale, np.float32(0)
         for i in range(len(mixed)):
             value = np.rint(mixed[i] * factor)
-            line[i] = np.int32(value)
+            line[i] = np.int32(value) + offset
             total += value
         scales[row], sums[row] = scale / np.float32(4), total
         column = words[row // group].ctypes.data + 4 * (row % group)
         for step in range(steps):
-            _store_alone(column + 4 * group * step, quads[step] ^ flip)
+            _store_alone(column + 4 * group * step, quads[step])
 
 
 @kernel(fastmath=True)
-def _round_across(source: int, stride: int, rows: int, k: int, flip: int, words: Any, scales: Any, sums: Any) -> None:
+def _round_across(source: int, stride: int, rows: int, k: int, offset: int, words: Any, scales: Any, sums: Any) -> None:
     """For rows that lie side by side, as in a transposed matrix."""
     steps, group = words.shape[1:]
     part, size = 4 * steps // PARTS, ROWS_AT_ONCE
     gathered, mixed = np.zeros((PARTS, size), np.float32), np.empty((4 * steps, size), np.float32)
     bits, tops, totals = mixed.view(np.int32), np.zeros(size, np.int32), np.zeros(size, np.int32)
+    squares = np.zeros((steps // RUN_STEPS * 2, size), np.float32)
     for place in range(part):
         at, apart = source + 4 * place * stride, 4 * part * stride
         for i in range(PARTS):  # no CPU foresees reads that are so short and far apart
-            for offset in range(0, 4 * size + 64, 64):
-                _fetch(at + stride * 8 + i * apart + offset)
+            for ahead in range(0, 4 * size + 64, 64):
+                _fetch(at + stride * 8 + i * apart + ahead)
         if rows < size or place + (PARTS - 1) * part >= k:
             for i in range(PARTS):
                 x, inside = floats_at(at + i * apart), place + i * part < k
@@ -148,10 +166,18 @@ def _round_across(source: int, stride: int, rows: int, k: int, flip: int, words:
         for i in range(PARTS):
             for row in range(size):
                 tops[row] = max(tops[row], _magnitude(bits[place + i * part, row]))
-    own = np.maximum(tops.view(np.float32), np.float32(1e-18)) / np.float32(127)
+            if NARROW:
+                step, within = divmod(place + i * part, 4)
+                values, run = mixed[4 * step + within], squares[step // RUN_STEPS * 2 + within // 2]
+                for row in range(size):
+                    run[row] += values[row] * values[row]
+    own = np.maximum(tops.view(np.float32), np.float32(1e-18)) / np.float32(LARGEST)
+    for index in range(len(squares) * NARROW):
+        for row in range(size):
+            own[row] = max(own[row], np.sqrt(squares[index, row]) / np.float32(LONGEST))
     factors, line = np.float32(1) / own, np.empty(size, np.int32)
     for step in range(steps):
-        _join_four(mixed[4 * step].ctypes.data, factors.ctypes.data, flip, line.ctypes.data, totals.ctypes.data)
+        _join_four(mixed[4 * step].ctypes.data, factors.ctypes.data, offset, line.ctypes.data, totals.ctypes.data)
         if group == TILE_ROWS:  # a loop this short is fast only if its length is known
             _deal(line, words, step, TILE_ROWS)
         else:
@@ -166,9 +192,10 @@ def round_to_bytes(
 ) -> Any:
     """x[rows, k] as words of four values [groups, steps, group], with each row's scale and sum. Strides count floats.
 
-    `unsigned` adds 128 to every value. Rows past the end have a scale of 0.
+    `unsigned` adds OFFSET to every value. Rows past the end have a scale of 0.
     """
-    steps, flip = max(LANES, (k + PARTS - 1) // PARTS) * PARTS // 4, -0x7F7F7F80 * unsigned
+    steps, offset = max(LANES, (k + PARTS - 1) // PARTS) * PARTS // 4, OFFSET * unsigned
+    steps += -steps % RUN_STEPS * NARROW
     words = np.empty((groups, steps, group), np.int32)
     scales, sums = np.zeros(groups * group, np.float32), np.zeros(groups * group, np.float32)
     size = group if k_stride == 1 else ROWS_AT_ONCE
@@ -176,7 +203,7 @@ def round_to_bytes(
         first = np.int64(index) * size
         at, count, own = source + 4 * first * row_stride, min(size, rows - first), words[first // group :]
         if k_stride == 1:
-            round_along(at, row_stride, count, k, flip, own, scales[first:], sums[first:])
+            round_along(at, row_stride, count, k, offset, own, scales[first:], sums[first:])
         else:
-            _round_across(at, k_stride, count, k, flip, own[: size // group], scales[first:], sums[first:])
+            _round_across(at, k_stride, count, k, offset, own[: size // group], scales[first:], sums[first:])
     return words, scales, sums

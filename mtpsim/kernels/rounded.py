@@ -5,6 +5,7 @@ to a length of 32,700, so no value leaves int16 and, by Cauchy-Schwarz, no sum l
 a thousand values keeps about 11 bits of each, where bf16 keeps 8.
 
 QUADS: with VNNI it multiplies four times as many int8. A product is then off by about 1% (see hadamard.py).
+AVX2 gets about half of that gain, with a little less precision (see narrow.py).
 """
 
 from typing import Any, NamedTuple
@@ -14,17 +15,18 @@ from numba import prange
 
 from mtpsim.kernels.cpu import BLOCK, PANEL, ROWS_IN_CACHE, TILE_ROWS, kernel
 from mtpsim.kernels.hadamard import round_to_bytes
+from mtpsim.kernels.narrow import NARROW, OFFSET, narrow_tile
 from mtpsim.kernels.scalars import floats_at
 from mtpsim.kernels.tile import PAIR_PRODUCTS, PAIRS, QUAD_PRODUCTS, QUADS, rounded_tile
 
-FASTEST = QUADS if QUAD_PRODUCTS else PAIRS if PAIR_PRODUCTS else None
+FASTEST = QUADS if QUAD_PRODUCTS or NARROW else PAIRS if PAIR_PRODUCTS else None
 
 
 class Rounded(NamedTuple):
     kind: int
     words: np.ndarray  # [groups of rows, steps along k, rows in a group]
     scales: np.ndarray  # of each row
-    sums: np.ndarray  # of each row's values, to take out the 128 that is added to QUADS weights; else zeros
+    sums: np.ndarray  # of each row's values, to take out the offset that is added to QUADS weights; else zeros
 
 
 @kernel(fastmath=True)
@@ -88,10 +90,13 @@ def block_times_rows(x: Any, w: Any, block: int, top: int, y: Any) -> None:
         # Between them the tiles fetch the next block, so that memory is read while the core computes.
         ahead, pace = 2 * panel_bytes + tile * panel_bytes // tiles, 16 * PANEL * 4 // tiles
         rows, above = x.words[top + tile].ctypes.data, (top + tile) * TILE_ROWS
-        rounded_tile(x.kind, TILE_ROWS, at, panel_bytes, rows, 0, steps, sums.ctypes.data, 4 * BLOCK, ahead, pace)
+        if NARROW and x.kind == QUADS:
+            narrow_tile(at, panel_bytes, rows, 0, steps, sums.ctypes.data, 4 * BLOCK, ahead, pace)
+        else:
+            rounded_tile(x.kind, TILE_ROWS, at, panel_bytes, rows, 0, steps, sums.ctypes.data, 4 * BLOCK, ahead, pace)
         for row in range(min(TILE_ROWS, len(y) - above)):
             out = floats_at(y.ctypes.data + y.strides[0] * (above + row) + 4 * first)
-            scale, added = x.scales[above + row], np.float32(128) * x.sums[above + row]
+            scale, added = x.scales[above + row], np.float32(0 if NARROW else OFFSET) * x.sums[above + row]
             for column in range(columns):
                 out[column] = (sums[row, column] - added) * scale * column_scales[column]
 

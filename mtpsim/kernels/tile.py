@@ -27,7 +27,7 @@ PAIR_PRODUCTS = {("AVX2", 8): "llvm.x86.avx2.pmadd.wd", ("AVX-512", 16): "llvm.x
 QUAD_PRODUCTS = "llvm.x86.avx512.vpdpbusd.512" if "avx512vnni" in FEATURES and LANES == 16 else None
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     """LLVM values. Addresses and strides are in bytes."""
 
     w: Any
@@ -93,7 +93,7 @@ def _multiply_add(b: Any, kind: int, word: Any, weights: Any, total: Any) -> Any
     return b.add(total, b.add(even, odd))
 
 
-def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: _Operands, two_streams: bool = False) -> None:
+def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: Operands, two_streams: bool = False) -> None:
     """One loop along k that computes `rows` rows of the given panels."""
     zero = WORDS([0] * LANES) if kind in ROUNDED else FLOATS([0.0] * LANES)
     sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2 * len(panels))] for _ in range(rows)]
@@ -133,7 +133,7 @@ def _tiles_for(*kinds: int, two_streams: bool = False, two_blocks: bool = False)
                 b.position_at_end(b.append_basic_block())
                 cases.add_case(I64(8 * kind + rows), b.block)
                 for panels in [[0, 1, 2, 3]] if two_blocks else [[0, 1]] if rows <= ONE_SWEEP_ROWS else [[0], [1]]:
-                    _sweep(b, kind, rows, panels, _Operands(*args[2:]), two_streams)
+                    _sweep(b, kind, rows, panels, Operands(*args[2:]), two_streams)
                 b.branch(done)
         b.position_at_end(done)
 

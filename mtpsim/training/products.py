@@ -39,10 +39,11 @@ def precision(device: torch.device) -> str:
         return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported() else "fp32"
     try:
         from mtpsim.kernels.cpu import FEATURES
+        from mtpsim.kernels.narrow import NARROW
         from mtpsim.kernels.tile import PAIR_PRODUCTS, QUAD_PRODUCTS
     except (ImportError, OSError):
         return "fp32"
-    if QUAD_PRODUCTS and "amx-bf16" not in FEATURES:
+    if NARROW or (QUAD_PRODUCTS and "amx-bf16" not in FEATURES):
         return "int8"
     return "bf16" if "avx512bf16" in FEATURES else "int16" if PAIR_PRODUCTS else "fp32"
 
