@@ -20,7 +20,6 @@ from mtpsim.kernels.program import Program
 from mtpsim.kernels.rough import RoughMatrix
 from mtpsim.kernels.rounded import rounded_product, rounded_weights
 from mtpsim.kernels.rowwise import norm, swiglu
-from mtpsim.kernels.tile import PAIRS, QUADS
 from mtpsim.training import fused
 
 sizes = st.integers(1, 150)
@@ -60,16 +59,16 @@ def test_int8_matrix_can_be_cut_and_extended(n, k, more):
     np.testing.assert_allclose(matrix(x), x @ expected.numpy().T, atol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "error"), [(PAIRS, 3e-4), (QUADS, 2e-2 if NARROW else 1.2e-2)])
 @given(sizes, sizes, sizes | st.integers(250, 700), st.booleans(), st.booleans())
-def test_rounded_product_is_close_in_every_layout(kind, error, m, n, k, turn_x, turn_w):
+def test_rounded_product_is_close_in_every_layout(m, n, k, turn_x, turn_w):
+    error = 2e-2 if NARROW else 1.2e-2
     x = normal(0, k, m).T if turn_x else normal(0, m, k)
     w = normal(1, k, n).T if turn_w else normal(1, n, k)
     y = np.full((m, n), np.nan, np.float32)
-    rounded_product(x, rounded_weights(kind, w), y)
+    rounded_product(x, rounded_weights(w), y)
     assert (abs(y - x @ w.T) <= error * np.outer(*(np.linalg.norm(own, axis=1) for own in (x, w)))).all()
     if not turn_x and not turn_w:
-        assert np.array_equal(RoughMatrix(kind, torch.from_numpy(w))(x), y)
+        assert np.array_equal(RoughMatrix(torch.from_numpy(w))(x), y)
 
 
 @pytest.mark.parametrize(
@@ -85,11 +84,10 @@ def test_rounded_product_is_close_in_every_layout(kind, error, m, n, k, turn_x, 
     ],
 )
 @pytest.mark.parametrize("order", "CF")
-@pytest.mark.parametrize("kind", [PAIRS, QUADS])
-def test_rounded_product_cannot_overflow(row, order, kind):
+def test_rounded_product_cannot_overflow(row, order):
     x, y = np.array([row, -1.0 * row], np.float32, order=order), np.empty((2, 2), np.float32)
-    rounded_product(x, rounded_weights(kind, x), y)
-    np.testing.assert_allclose(y, x @ x.T, rtol=0.04 if NARROW and kind == QUADS else 5e-3)
+    rounded_product(x, rounded_weights(x), y)
+    np.testing.assert_allclose(y, x @ x.T, rtol=0.04 if NARROW else 5e-3)
 
 
 @given(st.integers(1, 140), st.integers(1, 8), st.sampled_from([2, 12, 64, 80]), st.booleans(), st.integers(1, 300))
@@ -159,8 +157,7 @@ llvm.initialize_all_asmprinters()
 module = ir.Module()
 module.triple = triple
 b = ir.IRBuilder(ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * 9), "tile").append_basic_block())
-for kind in (tile.BF16, tile.PAIRS)[: 1 + bool(tile.PAIR_PRODUCTS)]:
-    tile._sweep(b, kind, 6, [0, 1] if cpu.LANES == 16 else [0], tile.Operands(*b.function.args))
+tile._sweep(b, tile.BF16, 6, [0, 1] if cpu.LANES == 16 else [0], tile.Operands(*b.function.args))
 b.ret_void()
 try:
     machine = llvm.Target.from_triple(triple).create_target_machine(processor, opt=3)
@@ -173,31 +170,26 @@ print(machine.emit_assembly(parsed))
 
 
 @pytest.mark.parametrize(
-    ("target", "lanes", "instructions"),
+    ("target", "lanes", "pattern", "least"),
     [
-        (
-            ["AVX-512", "x86_64-linux-gnu", "icelake-server"],
-            16,
-            {r"vfmadd\w+ps.*zmm": 24, r"vp(madd|dpwss)\w+.*zmm": 24},
-        ),
-        (["AVX2", "x86_64-linux-gnu", "haswell"], 8, {r"vfmadd\w+ps.*ymm": 12, r"vpmaddwd.*ymm": 12}),
-        (["NEON", "aarch64-linux-gnu", "neoverse-n1"], 8, {r"fmla.*\.4s": 24}),
+        (["AVX-512", "x86_64-linux-gnu", "icelake-server"], 16, r"vfmadd\w+ps.*zmm", 24),
+        (["AVX2", "x86_64-linux-gnu", "haswell"], 8, r"vfmadd\w+ps.*ymm", 12),
+        (["NEON", "aarch64-linux-gnu", "neoverse-n1"], 8, r"fmla.*\.4s", 24),
     ],
 )
-def test_machine_code_for_each_cpu_uses_its_full_vectors(target, lanes, instructions):
+def test_machine_code_for_each_cpu_uses_its_full_vectors(target, lanes, pattern, least):
     command, environment = [sys.executable, "-c", CROSS_COMPILE, *target], {**os.environ, "MTPSIM_LANES": str(lanes)}
     assembly = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
     if not assembly:
         pytest.skip(f"this LLVM cannot compile for {target[1]}")
-    for pattern, least in instructions.items():
-        assert len(re.findall(pattern, assembly)) >= least
+    assert len(re.findall(pattern, assembly)) >= least
 
 
 @pytest.mark.parametrize("turned", [False, True])
 def test_an_outlier_does_not_drown_the_rest_of_an_int8_row(turned):
     x, w, y = normal(0, 100, 960), normal(1, 64, 960), np.empty((100, 64), np.float32)
     x[:, 7], w[:, 7] = 100, 0
-    rounded_product(np.asfortranarray(x) if turned else x, rounded_weights(QUADS, w), y)
+    rounded_product(np.asfortranarray(x) if turned else x, rounded_weights(w), y)
     assert np.linalg.norm(y - x @ w.T) < 10 / LARGEST * np.linalg.norm(x @ w.T)  # plain rounding: 29 / LARGEST
 
 

@@ -10,52 +10,48 @@ from mtpsim.kernels.cpu import BLOCK, PANEL, ROWS_IN_CACHE, TILE_ROWS, kernel, p
 from mtpsim.kernels.hadamard import round_along
 from mtpsim.kernels.linear import Matrix
 from mtpsim.kernels.program import Program, Rows, address_of, rows_of, task
-from mtpsim.kernels.rounded import Rounded, block_times_rows, round_group, rounded_weights
+from mtpsim.kernels.rounded import Rounded, block_times_rows, rounded_weights
 from mtpsim.kernels.scalars import floats_at
 from mtpsim.kernels.tile import QUADS
 
 
 @kernel(forceinline=True)
-def _rounded_rows(kind: int, buffer: int, steps: int, workspace: int, rows: int) -> Any:
+def _rounded_rows(buffer: int, steps: int, workspace: int, rows: int) -> Any:
     """The buffer holds all words, then all scales, then all sums."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     parts = carray(floats_at(address_of(buffer, workspace, rows)), (steps + 2, tiles * TILE_ROWS))
-    return Rounded(kind, parts[:steps].view(np.int32).reshape(tiles, steps, TILE_ROWS), parts[steps], parts[steps + 1])
+    return Rounded(parts[:steps].view(np.int32).reshape(tiles, steps, TILE_ROWS), parts[steps], parts[steps + 1])
 
 
 @task
 def _round(arguments: Any, workspace: int, rows: int, tile: int) -> None:
-    kind, source, k, buffer, steps = carray(arguments, 5)
-    x, first = _rounded_rows(kind, buffer, steps, workspace, rows), tile * TILE_ROWS
+    source, k, buffer, steps = carray(arguments, 4)
+    x, first = _rounded_rows(buffer, steps, workspace, rows), tile * TILE_ROWS
     own = rows_of(source, workspace, rows)[first : first + TILE_ROWS]
     at, scales, sums = np.int64(own.ctypes.data), x.scales[first : first + TILE_ROWS], x.sums[first : first + TILE_ROWS]
-    if kind == QUADS:
-        round_along(at, own.shape[1], len(own), k, 0, x.words[tile:], scales, sums)
-    else:
-        round_group(at, own.shape[1], 1, len(own), k, x.words[tile], scales)
-        sums[:] = 0
+    round_along(at, own.shape[1], len(own), k, 0, x.words[tile:], scales, sums)
 
 
 @task
 def _multiply(arguments: Any, workspace: int, rows: int, index: int) -> None:
-    kind, buffer, steps, panels, column_scales, blocks, result = carray(arguments, 7)
+    buffer, steps, panels, column_scales, blocks, result = carray(arguments, 6)
     words = carray(floats_at(panels), (2 * blocks, steps, PANEL)).view(np.int32)
     scales, top = carray(floats_at(column_scales), blocks * BLOCK), index // blocks * (ROWS_IN_CACHE // TILE_ROWS)
-    x, w = _rounded_rows(kind, buffer, steps, workspace, rows), Rounded(kind, words, scales, scales[:0])
+    x, w = _rounded_rows(buffer, steps, workspace, rows), Rounded(words, scales, scales[:0])
     block_times_rows(x, w, index % blocks, top, rows_of(result, workspace, rows))
 
 
 class RoughMatrix(Matrix):
     """Packed for the faster, inexact product, and for nothing else."""
 
-    def __init__(self, kind: int, *parts: torch.Tensor) -> None:
+    def __init__(self, *parts: torch.Tensor) -> None:
         weight = torch.cat(parts)
-        rounded = rounded_weights(kind, weight.float().numpy())
-        super().__init__(kind, rounded.words, rounded.scales, *weight.shape)
+        rounded = rounded_weights(weight.float().numpy())
+        super().__init__(QUADS, rounded.words, rounded.scales, *weight.shape)
 
     def _add_stages(self, program: Program, x: Rows, y: Rows) -> None:
         steps, blocks = self.panels.shape[1], padded(self.n) // BLOCK
         rounded = program.rows("rounded", steps + 2)
-        program.add(_round, self.kind, x, self.k, rounded, steps, for_rows=TILE_ROWS)
-        arguments = self.kind, rounded, steps, self.panels, self.scales, blocks, y
+        program.add(_round, x, self.k, rounded, steps, for_rows=TILE_ROWS)
+        arguments = rounded, steps, self.panels, self.scales, blocks, y
         program.add(_multiply, *arguments, tasks=blocks, for_rows=ROWS_IN_CACHE, weights=self.panels)

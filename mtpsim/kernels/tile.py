@@ -12,18 +12,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mtpsim.kernels.cpu import FEATURES, INSTRUCTION_SET, LANES, ONE_SWEEP_ROWS, PANEL, TILE_ROWS
+from mtpsim.kernels.cpu import FEATURES, LANES, ONE_SWEEP_ROWS, PANEL, TILE_ROWS
 
-# How weights are held. PAIRS (of int16) and QUADS (of int8) are for training only: x is rounded too (see rounded.py).
-FP32, BF16, FP16, INT8, PAIRS, QUADS = range(6)
-ROUNDED = PAIRS, QUADS
-STEP_BYTES = (4, 2, 2, 1, 4, 4)  # of one column, for one step along k
+# How weights are held. QUADS (of int8) are for training only: x is rounded too (see rounded.py).
+FP32, BF16, FP16, INT8, QUADS = range(5)
+STEP_BYTES = (4, 2, 2, 1, 4)  # of one column, for one step along k
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-FLOATS, WORDS, SHORTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES), ir.VectorType(I16, PANEL)
-PAIR_PRODUCTS = {("AVX2", 8): "llvm.x86.avx2.pmadd.wd", ("AVX-512", 16): "llvm.x86.avx512.pmaddw.d.512"}.get(
-    (str(INSTRUCTION_SET), LANES)
-)
+FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 QUAD_PRODUCTS = "llvm.x86.avx512.vpdpbusd.512" if "avx512vnni" in FEATURES and LANES == 16 else None
 
 
@@ -65,7 +61,6 @@ def _panel_step(b: Any, kind: int, panel: Any, step: Any) -> list[Any]:
         FP32: (FLOATS, b.bitcast),
         FP16: (ir.VectorType(ir.HalfType(), LANES), b.fpext),
         INT8: (ir.VectorType(I8, LANES), b.sitofp),
-        PAIRS: (SHORTS, lambda pairs, _: pairs),
         QUADS: (WORDS, lambda quads, _: quads),
     }[kind]
     return [
@@ -75,27 +70,19 @@ def _panel_step(b: Any, kind: int, panel: Any, step: Any) -> list[Any]:
 
 def _multiply_add(b: Any, kind: int, word: Any, weights: Any, total: Any) -> Any:
     spread = b.shuffle_vector(b.insert_element(WORDS(None), word, I32(0)), WORDS(None), WORDS([0] * LANES))
-    if kind not in ROUNDED:
+    if kind != QUADS:
         return call(b, f"llvm.fma.v{LANES}f32", FLOATS, b.bitcast(spread, FLOATS), weights, total)
-    if kind == QUADS:  # the weights are unsigned, and x is signed
-        if QUAD_PRODUCTS:
-            return call(b, QUAD_PRODUCTS, WORDS, total, weights, spread)
-        top = WORDS([24] * LANES)
-        for shift in (WORDS([bits] * LANES) for bits in (0, 8, 16, 24)):
-            total = b.add(total, b.mul(b.lshr(b.shl(weights, shift), top), b.ashr(b.shl(spread, shift), top)))
-        return total
-    pairs = b.bitcast(spread, SHORTS)
-    if PAIR_PRODUCTS:
-        return b.add(total, call(b, PAIR_PRODUCTS, WORDS, pairs, weights))
-    wide = ir.VectorType(I32, PANEL)
-    products = b.mul(b.sext(pairs, wide), b.sext(weights, wide))
-    even, odd = (b.shuffle_vector(products, products, WORDS(list(range(first, PANEL, 2)))) for first in (0, 1))
-    return b.add(total, b.add(even, odd))
+    if QUAD_PRODUCTS:  # the weights are unsigned, and x is signed
+        return call(b, QUAD_PRODUCTS, WORDS, total, weights, spread)
+    top = WORDS([24] * LANES)
+    for shift in (WORDS([bits] * LANES) for bits in (0, 8, 16, 24)):
+        total = b.add(total, b.mul(b.lshr(b.shl(weights, shift), top), b.ashr(b.shl(spread, shift), top)))
+    return total
 
 
 def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: Operands, two_streams: bool = False) -> None:
     """One loop along k that computes `rows` rows of the given panels."""
-    zero = WORDS([0] * LANES) if kind in ROUNDED else FLOATS([0.0] * LANES)
+    zero = WORDS([0] * LANES) if kind == QUADS else FLOATS([0.0] * LANES)
     sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2 * len(panels))] for _ in range(rows)]
     starts = [b.add(o.w, b.mul(o.panel_stride, I64(panel))) for panel in range(max(2, len(panels)))]
     with cgutils.for_range(b, o.steps) as loop:
@@ -109,7 +96,7 @@ def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: Operands, two_str
                 call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
         weights = [vector for panel in panels for vector in _panel_step(b, kind, starts[panel], loop.index)]
         for row in range(rows):
-            if kind in ROUNDED:  # the rows of a tile are interleaved
+            if kind == QUADS:  # the rows of a tile are interleaved
                 word = load_at(b, I32, o.x, b.add(b.mul(loop.index, I64(4 * TILE_ROWS)), I64(4 * row)))
             else:
                 word = load_at(b, I32, b.add(o.x, b.mul(o.x_stride, I64(row))), b.mul(loop.index, I64(4)))
@@ -117,7 +104,7 @@ def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: Operands, two_str
                 b.store(_multiply_add(b, kind, word, weight, b.load(total)), total)
     for row in range(rows):
         for vector, total in enumerate(sums[row], start=2 * panels[0]):
-            result = b.sitofp(b.load(total), FLOATS) if kind in ROUNDED else b.load(total)
+            result = b.sitofp(b.load(total), FLOATS) if kind == QUADS else b.load(total)
             at = b.add(b.mul(o.y_stride, I64(row)), I64(4 * LANES * vector))
             b.store(result, pointer_to(b, FLOATS, o.y, at), align=1)
 
@@ -129,7 +116,7 @@ def _tiles_for(*kinds: int, two_streams: bool = False, two_blocks: bool = False)
         done = b.append_basic_block()
         cases = b.switch(b.add(b.mul(args[0], I64(8)), args[1]), done)
         for kind in kinds:
-            for rows in [TILE_ROWS] if kind in ROUNDED else [1] if two_blocks else range(1, TILE_ROWS + 1):
+            for rows in [TILE_ROWS] if kind == QUADS else [1] if two_blocks else range(1, TILE_ROWS + 1):
                 b.position_at_end(b.append_basic_block())
                 cases.add_case(I64(8 * kind + rows), b.block)
                 for panels in [[0, 1, 2, 3]] if two_blocks else [[0, 1]] if rows <= ONE_SWEEP_ROWS else [[0], [1]]:
@@ -149,4 +136,4 @@ lone_weight_tile = _tiles_for(FP32, BF16, FP16, INT8, two_streams=True)
 # One row leaves registers for two blocks. Narrow vectors need their four streams to keep up with memory.
 row_tile = _tiles_for(FP32, BF16, FP16, INT8, two_blocks=True)
 cache_tile = _tiles_for(FP32, FP16)
-rounded_tile = _tiles_for(*ROUNDED)
+rounded_tile = _tiles_for(QUADS)

@@ -1,7 +1,6 @@
 """The tuned runner: a Llama-style model on the CPU kernels."""
 
 from collections.abc import Collection, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from mtpsim.kernels.linear import Matrix
 from mtpsim.kernels.program import Program, Rows
 from mtpsim.kernels.rotary import Rotary, turns_in
 from mtpsim.kernels.rough import RoughMatrix
-from mtpsim.kernels.rounded import FASTEST
+from mtpsim.kernels.rounded import INT8_PAYS
 from mtpsim.kernels.rowwise import norm
 from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, check_truncation, lines_of
 from mtpsim.targets.checkpoint import Checkpoint
@@ -92,7 +91,7 @@ class TunedRunner:
         frequencies, heads = rotary_frequencies(config, self._head_size), config.num_attention_heads
         assert frequencies is not None
         self._rotary = Rotary(frequencies.numpy())
-        pack = partial(RoughMatrix, FASTEST) if rough and FASTEST else Matrix.exact
+        pack = RoughMatrix if rough and INT8_PAYS else Matrix.exact
         width, ffn = config.hidden_size, config.intermediate_size
         queries, keys = heads * self._head_size, self._kv_heads * self._head_size
 

@@ -16,21 +16,15 @@ def _bf16(x: Tensor, w: Tensor) -> Tensor:
     return (x.bfloat16() @ w.bfloat16().T).float()
 
 
-def _integers(bits: int, x: Tensor, w: Tensor) -> Tensor:
+def _int8(x: Tensor, w: Tensor) -> Tensor:
     from mtpsim.kernels.rounded import rounded_product, rounded_weights
-    from mtpsim.kernels.tile import PAIRS, QUADS
 
     y = x.new_empty(len(x), len(w))
-    rounded_product(x.detach().numpy(), rounded_weights(QUADS if bits == 8 else PAIRS, w.detach().numpy()), y.numpy())
+    rounded_product(x.detach().numpy(), rounded_weights(w.detach().numpy()), y.numpy())
     return y
 
 
-PRODUCTS: dict[str, Product] = {
-    "fp32": lambda x, w: x @ w.T,
-    "bf16": _bf16,
-    "int16": partial(_integers, 16),
-    "int8": partial(_integers, 8),
-}
+PRODUCTS: dict[str, Product] = {"fp32": lambda x, w: x @ w.T, "bf16": _bf16, "int8": _int8}
 
 
 @cache
@@ -39,13 +33,10 @@ def precision(device: torch.device) -> str:
         return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported() else "fp32"
     try:
         from mtpsim.kernels.cpu import FEATURES
-        from mtpsim.kernels.narrow import NARROW
-        from mtpsim.kernels.tile import PAIR_PRODUCTS, QUAD_PRODUCTS
+        from mtpsim.kernels.rounded import INT8_PAYS
     except (ImportError, OSError):
         return "fp32"
-    if NARROW or (QUAD_PRODUCTS and "amx-bf16" not in FEATURES):
-        return "int8"
-    return "bf16" if "avx512bf16" in FEATURES else "int16" if PAIR_PRODUCTS else "fp32"
+    return "bf16" if "amx-bf16" in FEATURES else "int8" if INT8_PAYS else "fp32"
 
 
 class _Linear(torch.autograd.Function):
