@@ -28,11 +28,12 @@ def main(
     tokens: int = sys.maxsize,
     stretch: int = 13,
     corpus_seed: int = 0,
+    mix: str | None = None,
 ) -> None:
     target = mtpsim.Model(model)
-    conversations = Corpus(target, corpus_seed, []).read(tokens)
+    conversations = Corpus(target, corpus_seed, [], mix=mix).read(tokens)
     if not conversations:
-        sys.exit("error: the cache has no corpus for this model and seed; run mtpsim train first")
+        sys.exit("error: the cache has no corpus for this model, seed and mix; run mtpsim train first")
     words = [word for talk in conversations for word in words_of(target.tokenizer.decode(talk.tokens.tolist()))]
     whole = f" {' '.join(words)} "
     stretches = {tuple(words[at : at + stretch]) for at in range(len(words) - stretch + 1)}

@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import tomllib
 from collections import namedtuple
 from pathlib import Path
 
@@ -14,13 +15,13 @@ from mtpsim import Model, MtpsimError, generate, train
 from mtpsim.decoding.loop import Decoder
 from mtpsim.drafters.head import HeadDrafter
 from mtpsim.heads.store import StoredHead
-from mtpsim.settings import Settings
+from mtpsim.settings import CORPUS_MIX, Settings
 from mtpsim.targets.base import read_streams
 from mtpsim.training import corpus as corpus_module
 from mtpsim.training import job, loop, products
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.recipe import Recipe
-from mtpsim.training.scripts import ANSWERED, GIVEN
+from mtpsim.training.scripts import ANSWERED, GIVEN, OPENERS, Scripts, weights_of
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,8 @@ def learnable(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["mtp", "eagle"])
-def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_path, kind):
+def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("mtpsim.targets.tuned.INT8_PAYS", False)  # so that the corpus's text is what decoding writes
     record = train(kind, "head", model=learnable, tokens=15_000, epochs=2)
     assert sorted(path.name for path in (tmp_path / "head").glob("[!.]*")) == ["head.json", "head.safetensors"]
     assert record["training"]["tokens"] == 2 * record["data"]["tokens"]
@@ -70,7 +72,7 @@ def test_a_continued_head_starts_where_its_parent_stopped_and_leaves_it_alone(le
     assert snapshot(tmp_path / "parent") == before
 
 
-def test_only_a_continuation_much_longer_than_all_training_so_far_gets_the_full_recipe(model):
+def test_only_a_continuation_as_long_as_all_training_so_far_gets_the_full_recipe(model):
     first = train("mtp", "first", model=model, tokens=2000, epochs=2)
     brief = train(None, "brief", model=model, from_head="first", tokens=2000, epochs=1)
     second = train(None, "second", model=model, from_head="brief", tokens=2000, epochs=3)
@@ -96,15 +98,16 @@ def test_the_corpus_holds_the_targets_own_states_and_cache(either_runner, last_l
     corpus.grow(1200, math.inf, width=4, progress=False)
     conversations = corpus.read(1200, last_layer)
     either_runner.taps.update(corpus.streams)
+    rounding = 0.12 if either_runner.is_tuned else 0.01  # int8 products, with fewer bits on AVX2; or float16 storage
     assert any("u:what is 12, 34?a:" in either_runner.tokenizer.decode(talk.tokens.tolist()) for talk in conversations)
     for talk in conversations:
         cache = runner.new_cache(len(talk.tokens))
         states = runner.forward(talk.tokens.tolist(), cache, 0).states
-        assert (talk.states - states).norm() < 0.06 * states.norm()
+        assert (talk.states - states).norm() < rounding * states.norm()
         for stored, part in ((talk.keys, 0), (talk.values, 1)):
             fresh = torch.stack([cache.read(layer)[part][head] for layer, head in corpus.kv_heads(last_layer)], 1)
-            assert (stored - fresh).norm() < 0.06 * fresh.norm()
-        assert (talk.streams - read_streams(cache, corpus.streams)).norm() < 0.06 * talk.streams.float().norm()
+            assert (stored - fresh).norm() < rounding * fresh.norm()
+        assert (talk.streams - read_streams(cache, corpus.streams)).norm() < rounding * talk.streams.float().norm()
         assert talk.roles[0] == GIVEN
 
 
@@ -225,6 +228,9 @@ def test_each_option_gives_its_design_and_a_head_that_drafts_well(learnable, opt
         (["--attention-top-k", -1], "give a whole number"),
         (["--learning-rate", "nan"], "between 0 and 1"),
         (["--from", "mtp", "--blocks", 2], "leave out one of them"),
+        (["--mix", "maths=80"], "choose from chat, fact"),
+        *((["--mix", mix], "as in math=80") for mix in ("math", "math=-1", "math=0.5", "math=80,", "")),
+        (["--mix", ",".join(f"{kind}=0" for kind in CORPUS_MIX)], "a weight above 0"),
     ],
 )
 def test_options_that_do_not_fit_are_refused_before_any_work(cli, tmp_path, no_long_work, flags, message):
@@ -250,3 +256,24 @@ def test_seeds_can_share_a_corpus(model):
     )
     assert first["data"] == second["data"]
     assert first["sha256"] != second["sha256"]
+
+
+@pytest.mark.parametrize(("mix", "share"), [(None, 0.2), ("math=80", 0.5), (" Math = 0", 0)])
+def test_the_mix_sets_how_often_each_kind_is_written(model, monkeypatch, mix, share):
+    kinds, real = [], tomllib.loads(OPENERS)
+    monkeypatch.setattr(tomllib, "loads", lambda _: real | {"openers": real["openers"] | {"math": ["@@"]}})
+    scripts = Scripts(model.tokenizer, 0, [], weights_of(mix))
+    monkeypatch.setattr(model.tokenizer, "encode", lambda text, _: kinds.append(text.endswith("@@")) or [1])
+    for index in range(2000):
+        scripts.script(index, greedy=False)
+    assert sum(kinds) / 2000 == pytest.approx(share, rel=0.1)
+
+
+def test_another_mix_is_another_corpus_and_is_recorded(model):
+    usual, same, other = (
+        train("mtp", name, model=model, tokens=2000, epochs=1, mix=mix)
+        for name, mix in (("usual", None), ("same", "math=20"), ("other", "math=80,passage=0"))
+    )
+    assert usual["data"] == same["data"]
+    assert other["data"]["mix"] == CORPUS_MIX | {"math": 80, "passage": 0}
+    assert other["data"]["text"] != usual["data"]["text"]

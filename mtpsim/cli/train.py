@@ -9,7 +9,7 @@ from typer import Option
 
 import mtpsim
 from mtpsim.cli import options
-from mtpsim.settings import DEFAULT_MODEL
+from mtpsim.settings import CORPUS_MIX, DEFAULT_MODEL
 from mtpsim.training.budget import DEFAULT_EPOCHS, DEFAULT_TOKENS
 
 
@@ -25,6 +25,13 @@ def train(
     ] = None,
     prompts: Annotated[str | None, Option(help="A file of your own prompts, to add to the corpus.")] = None,
     prompt_field: options.PromptField = None,
+    mix: Annotated[
+        str | None,
+        Option(
+            help="Other weights for the corpus's kinds of conversation, as in math=80,code=0.",
+            show_default=",".join(f"{kind}={weight}" for kind, weight in CORPUS_MIX.items()),
+        ),
+    ] = None,
     tokens: Annotated[int | None, Option(help="The corpus's size.", show_default=str(DEFAULT_TOKENS))] = None,
     epochs: Annotated[int | None, Option(help="Passes over the corpus.", show_default=str(DEFAULT_EPOCHS))] = None,
     minutes: Annotated[float | None, Option(help="Time for the corpus and training together.")] = None,
@@ -69,6 +76,7 @@ def train(
         minutes=minutes,
         seed=seed,
         corpus_seed=corpus_seed,
+        mix=mix,
         cache=cache,
         inputs=inputs,
         blocks=blocks,

@@ -25,10 +25,11 @@ from mtpsim.files import (
 )
 from mtpsim.heads.module import Design
 from mtpsim.progress import progress_bar
+from mtpsim.settings import CORPUS_MIX
 from mtpsim.targets.base import KVHead
 from mtpsim.targets.model import Model
 from mtpsim.training.layers import STREAMS, copying_heads, heads_read, input_layers
-from mtpsim.training.scripts import OPENERS, Scripts
+from mtpsim.training.scripts import OPENERS, Scripts, weights_of
 from mtpsim.training.writer import Conversation, write_conversations
 
 FORMAT = 2
@@ -39,12 +40,15 @@ PER_TOKEN = ("tokens", "roles", "states", "streams", "keys", "values", "chosen")
 
 
 class Corpus:
-    """Heads for one model, seed and set of prompts share a corpus. It only ever grows."""
+    """Heads for one model, seed, mix and set of prompts share a corpus. It only ever grows."""
 
-    def __init__(self, model: Model, seed: int, prompts: Sequence[str], reader: Design | None = None) -> None:
+    def __init__(
+        self, model: Model, seed: int, prompts: Sequence[str], reader: Design | None = None, mix: str | None = None
+    ) -> None:
         """If `reader` reads other parts of the target than the shared corpus holds, it gets a corpus of its own."""
-        self._model, self._seed, self._prompts = model, seed, prompts
-        self.name = digest([FORMAT, model.checkpoint.fingerprint, seed, list(prompts), OPENERS])
+        self._model, self._seed, self._prompts, self.mix = model, seed, prompts, weights_of(mix)
+        unusual = [] if self.mix == CORPUS_MIX else [self.mix]
+        self.name = digest([FORMAT, model.checkpoint.fingerprint, seed, list(prompts), OPENERS, *unusual])
         self._wanted: dict[str, Any] = {}
         if reader and reader.reads and list(reader.reads) != self.kv_heads(last_layer=True):
             self._wanted["kv_heads"] = [list(head) for head in reader.reads]
@@ -105,7 +109,7 @@ class Corpus:
                     return held < tokens and time.monotonic() < deadline
 
                 width = min(width, self._widest())
-                scripts = Scripts(self._model.tokenizer, self._seed, self._prompts)
+                scripts = Scripts(self._model.tokenizer, self._seed, self._prompts, self.mix)
                 missing = (index for index in itertools.count() if index not in written)
                 waiting: list[Conversation] = []
                 heads = self.kv_heads() + self.kv_heads(last_layer=True)

@@ -60,6 +60,7 @@ def train(
     steps: int | None = None,
     learning_rate: float | None = None,
     corpus_seed: int | None = None,
+    mix: str | None = None,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Train an "mtp" or "eagle" head on the model's own text, save it in `out`, and return its record.
@@ -101,7 +102,8 @@ def train(
     if parent:
         parent.require_fit(target.checkpoint)
     tokenize_prompts(own_prompts, target, raw=False)
-    corpus = Corpus(target, corpus_seed, [prompt.text for prompt in own_prompts], parent.design if parent else None)
+    texts = [prompt.text for prompt in own_prompts]
+    corpus = Corpus(target, corpus_seed, texts, parent.design if parent else None, mix)
     request = {
         "drafter": drafter,
         "corpus": corpus.name,
@@ -158,6 +160,7 @@ def train(
             "data": {
                 "source": "written by the target",
                 "text": digest([talk.tokens.tolist() for talk in training]),
+                "mix": corpus.mix,
                 "conversations": len(training),
                 "tokens": _count(training),
                 "held_out_tokens": _count(held_out),

@@ -3,14 +3,15 @@
 import random
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
+from mtpsim.errors import MtpsimError
+from mtpsim.settings import CORPUS_MIX, names_in, one_of
 from mtpsim.targets.tokenizer import Tokenizer
 
 OPENERS = (resources.files("mtpsim") / "data" / "openers.toml").read_text(encoding="utf-8")
-KINDS = {"chat": 26, "fact": 10, "code": 12, "function": 6, "math": 20, "translation": 10, "passage": 16}
 ANSWER_TOKENS = 176
 ANSWER_TEMPERATURE = 0.6
 GIVEN, ASKED, ANSWERED = range(3)  # who wrote a token: we did, the target as the user, or the target as itself
@@ -34,6 +35,19 @@ def _ask(least: int, most: int, *stops: str) -> Gap:
     return Gap(ASKED, 0.9, least, most, stops)
 
 
+def weights_of(mix: str | None) -> dict[str, int]:
+    """Each kind's weight, after a `--mix` such as "math=80,code=0"."""
+    weights = dict(CORPUS_MIX)
+    for entry in [] if mix is None else names_in(str(mix)):
+        kind, _, weight = (part.strip() for part in entry.partition("="))
+        if not re.fullmatch(r"[0-9]{1,6}", weight):
+            raise MtpsimError(f"--mix holds {entry!r}; give kinds with whole weights below a million, as in math=80")
+        weights[one_of("a kind in --mix", kind, list(CORPUS_MIX))] = int(weight)
+    if not any(weights.values()):
+        raise MtpsimError("--mix leaves no kind of conversation; give at least one a weight above 0")
+    return weights
+
+
 def own_prompt(index: int, count: int) -> int | None:
     """Which of the user's `count` prompts conversation `index` takes. Every second one does, while they last."""
     return index // 2 if index % 2 == 1 and index // 2 < count else None
@@ -42,8 +56,8 @@ def own_prompt(index: int, count: int) -> int | None:
 class Scripts:
     """Script `index` depends on the seed and the index alone."""
 
-    def __init__(self, tokenizer: Tokenizer, seed: int, prompts: Sequence[str]) -> None:
-        self._tokenizer, self._seed, self._lists = tokenizer, seed, tomllib.loads(OPENERS)
+    def __init__(self, tokenizer: Tokenizer, seed: int, prompts: Sequence[str], mix: Mapping[str, int]) -> None:
+        self._tokenizer, self._seed, self._mix, self._lists = tokenizer, seed, mix, tomllib.loads(OPENERS)
         self._prompts = random.Random(seed).sample(list(prompts), len(prompts))
         self._start, self._before_answer, self._after_answer = "", "\n\n", "\n\n"
         if tokenizer.has_chat_template:
@@ -79,7 +93,7 @@ class Scripts:
             text = pick("tasks", name)
             return [text] if text.endswith((".", "?")) else [text, _ask(3, 30, "?", "\n")]
 
-        kind = chance.choices(list(KINDS), list(KINDS.values()))[0]
+        kind = chance.choices(list(self._mix), list(self._mix.values()))[0]
         if kind == "translation":
             source = chance.choice(["german", "german", "french", "spanish", "english"])
             target = chance.choice(["German", "French", "Spanish"]) if source == "english" else "English"
