@@ -8,11 +8,12 @@ from typing import Any
 
 from mtpsim.decoding.drafter import Drafter
 from mtpsim.drafters.head import HeadDrafter
-from mtpsim.drafters.hybrid import LOOKUP_WEIGHTS, HybridDrafter
+from mtpsim.drafters.hybrid import GATE, HybridDrafter
 from mtpsim.drafters.imported import import_drafter, names_a_class, require_drafter
 from mtpsim.drafters.lookup import LookupDrafter
 from mtpsim.drafters.separate import ModelDrafter
 from mtpsim.errors import MtpsimError, notice
+from mtpsim.files import digest
 from mtpsim.heads.store import SHIPPED, StoredHead
 from mtpsim.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, DRAFTERS, HEAD_KINDS, HYBRID, PLAIN, names_in
 from mtpsim.targets.model import Model, as_model
@@ -107,7 +108,7 @@ def _build(choice: Choice, target: Model, draft_model: str | Model | None) -> Dr
 def identity(drafter: Drafter) -> dict[str, Any]:
     """What a run records, to tell this drafter from others of the same name."""
     if isinstance(drafter, HeadDrafter):
-        weights = {"lookup_weights": list(LOOKUP_WEIGHTS)} if isinstance(drafter, HybridDrafter) else {}
+        weights = {"gate": digest(GATE)} if isinstance(drafter, HybridDrafter) else {}
         return {"name": drafter.name, "head": drafter.stored.record, **weights}
     if isinstance(drafter, ModelDrafter):
         return {"name": drafter.name, "model": drafter.model.checkpoint.identity()}

@@ -1,24 +1,33 @@
 """`mtp+lookup`: a head and the context lookup together. It is a hybrid, and never stands for MTP."""
 
+import json
+from functools import cache
+from importlib import resources
+
 import numpy as np
 
 from mtpsim.drafters.head import HeadDrafter
-from mtpsim.drafters.lookup import longest_match
 
-# The lookup's confidence, by the length of its match from 1. experiments/hybrid_weights.py fits these.
-LOOKUP_WEIGHTS = (0.02, 0.15, 0.27, 0.35, 0.41, 0.69)
+GATE = (resources.files("mtpsim") / "data" / "hybrid_gate.json").read_text(encoding="utf-8")
+
+
+@cache
+def _layers() -> list[np.ndarray]:
+    """A small network from a token's evidence to what its logit gains. experiments/hybrid_gate.py fits it."""
+    gate = json.loads(GATE)
+    return [np.array(part, np.float32) for part in (list(gate["inputs"].values()), *gate["later"].values())]
 
 
 class HybridDrafter(HeadDrafter):
-    """Each draft comes from a mixture: the lookup's token with its weight, and the head's distribution with the rest.
+    """The head's distribution, with each likely token of the text raised or lowered by the evidence for it.
 
     So a long match overrules the head, and a short one only tips a close call. Either way the head takes the next step.
     """
 
     def weigh(self, logits: np.ndarray, vocabulary: np.ndarray, text: str) -> np.ndarray:
-        size, position = longest_match(text)
-        if not size:
-            return logits
-        weight, looked_up, mixed = LOOKUP_WEIGHTS[size - 1], vocabulary == ord(text[position]), logits - logits.max()
-        mixed[looked_up] = np.log(np.exp(mixed[looked_up]) + np.exp(mixed).sum() * weight / (1 - weight))
-        return np.asarray(mixed)
+        from mtpsim.drafters.evidence import evidence  # numba is slow to import
+
+        (places, rows), weighed = evidence(text, logits, vocabulary), logits.copy()
+        inputs, biases, output, offset = _layers()
+        weighed[places] += np.maximum(rows @ inputs + biases, 0) @ output + offset
+        return weighed

@@ -8,7 +8,7 @@ from mtpsim.decoding.drafter import Context
 from mtpsim.decoding.sampling import Draft, Sampler
 from mtpsim.modes import Purse
 
-# How often the lookup is right, by the length of its match from 1. experiments/hybrid_weights.py counts these.
+# How often the lookup is right, by the length of its match from 1. experiments/hybrid_gate.py counts these.
 CHANCES = (0.20, 0.52, 0.64, 0.71, 0.74, 0.89)
 LONGEST_MATCH = len(CHANCES)
 

@@ -1,0 +1,146 @@
+"""Fit the hybrid drafter's gate for a head, and count how often the lookup is right.
+
+    python experiments/hybrid_gate.py mtpsim/data/hybrid_gate.json
+
+The text is a corpus that the head has not trained on, written first if need be. No evaluation prompt is used.
+The gate is fitted on the sampled answers, and the printed figures come from the held-out, greedy ones.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import typer
+from torch import Tensor, nn
+from torch.nn import functional
+
+import mtpsim
+from mtpsim.drafters.choice import stored_head
+from mtpsim.drafters.evidence import CANDIDATES, FEATURES, evidence
+from mtpsim.drafters.lookup import LONGEST_MATCH, as_string, longest_match
+from mtpsim.files import write_bytes
+from mtpsim.heads.module import Head
+from mtpsim.heads.unroll import Unrolling
+from mtpsim.progress import progress_bar
+from mtpsim.targets.base import Runner
+from mtpsim.training.batch import Batch
+from mtpsim.training.budget import WIDEST_BATCH
+from mtpsim.training.corpus import Corpus
+from mtpsim.training.held_out import JUDGED_DEPTH
+from mtpsim.training.products import linear, speed_up
+from mtpsim.training.scripts import ANSWERED
+from mtpsim.training.writer import Conversation
+
+HIDDEN, STEPS, BATCH, RATE = 32, 4000, 256, 0.02
+ABSENT = -1e4  # the log chance of a candidate that a short text lacks
+
+
+class Step(NamedTuple):
+    """One draft. Its choices are the candidates, then the head's best other token, then all the rest."""
+
+    rows: np.ndarray
+    log_chances: np.ndarray
+    right_choice: int
+    held_out: bool
+    match: int
+    lookup_right: bool
+
+
+@torch.no_grad()
+def steps_of(talk: Conversation, head: Head, runner: Runner, common: Tensor) -> Iterator[Step]:
+    """A round from every position, for as long as the head or one of the first three candidates could be right."""
+    batch, text = Batch.of([talk], head, runner), talk.tokens.tolist()
+    known, sizes = dict.fromkeys(head.vocabulary.tolist()), [0]
+    for token in text:
+        known[token] = None
+        sizes.append(len(known))
+    vocabulary, rare, string = np.array(list(known)), list(known)[len(common) :], as_string(text)
+    output, answered = torch.cat([common, runner.output_rows(rare)]) if rare else common, batch.roles == ANSWERED
+    greedy = text if talk.held_out else [0, *vocabulary[linear(batch.text.states, output).argmax(1).cpu().numpy()]]
+    rounds = Unrolling(head, batch.text, (answered[1:-1] & answered[2:]).nonzero()[:, 0])
+    while rounds.depth < JUDGED_DEPTH and len(rounds.starts):
+        going_on = []
+        for start, logits in zip(rounds.starts.tolist(), linear(rounds.step(), output).cpu(), strict=True):
+            at, size = start + rounds.depth + 1, sizes[start + 2]
+            places, rows = evidence(string[:at], logits[:size].numpy(), vocabulary[:size])
+            chances, lacking = logits[:size].softmax(0).numpy(), CANDIDATES - len(places)
+            own, chances[places] = chances[places], 0
+            other = chances.argmax()
+            tokens = [*vocabulary[places], *[-1] * lacking, vocabulary[other], greedy[at]]
+            shares = np.log(np.r_[own, chances[other], max(chances.sum() - chances[other], 0)] + 1e-30)
+            log_chances = np.insert(shares, len(places), [ABSENT] * lacking).astype(np.float32)
+            (match, source), right = longest_match(string[:at]), tokens.index(greedy[at])
+            rows = np.pad(rows, ((0, lacking), (0, 0)))
+            yield Step(rows, log_chances, right, talk.held_out, match, text[source] == greedy[at])
+            in_reach = right < 3 or right == log_chances[:-1].argmax()
+            going_on.append(in_reach and text[at] == greedy[at] and bool(answered[at + 1]))
+        rounds.keep(torch.tensor(going_on, device=runner.device))
+
+
+def weighed(gate: nn.Module, rows: Tensor, log_chances: Tensor) -> Tensor:
+    return log_chances + functional.pad(gate(rows)[:, :, 0], (0, 2))
+
+
+@torch.enable_grad()
+def fit(rows: Tensor, log_chances: Tensor, right: Tensor) -> nn.Sequential:
+    """By greatest likelihood. The features are standardised while it learns, and the first layer takes that over."""
+    torch.manual_seed(0)
+    spread, mean = torch.std_mean(rows[log_chances[:, :CANDIDATES] > ABSENT], 0)
+    gate = nn.Sequential(first := nn.Linear(len(FEATURES), HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1))
+    optimiser = torch.optim.AdamW(gate.parameters())
+    for step in range(STEPS):
+        some, optimiser.param_groups[0]["lr"] = torch.randint(len(rows), (BATCH,)), RATE * (1 - step / STEPS)
+        optimiser.zero_grad()
+        functional.cross_entropy(weighed(gate, (rows[some] - mean) / spread, log_chances[some]), right[some]).backward()
+        optimiser.step()
+    gate.requires_grad_(False)
+    first.weight.div_(spread)
+    first.bias.sub_(first.weight @ mean)
+    return gate
+
+
+def as_json(gate: nn.Sequential) -> str:
+    def lines(parts: dict[str, Tensor]) -> str:
+        return ",\n".join(f'    "{name}": {part.double().round(decimals=4).tolist()}' for name, part in parts.items())
+
+    weights, biases, output, offset = gate.parameters()
+    inputs = lines(dict(zip(FEATURES, weights.T, strict=True)))
+    later = lines({"biases": biases, "output": output[0], "offset": offset[0]})
+    return f'{{\n  "inputs": {{\n{inputs}\n  }},\n  "later": {{\n{later}\n  }}\n}}\n'
+
+
+def main(out: Path, head: str = "mtp", tokens: int = 100_000, corpus_seed: int = 1) -> None:
+    model, stored = mtpsim.Model(), stored_head(head)
+    module, corpus = stored.module().to(model.device), Corpus(model, corpus_seed, [], stored.design)
+    corpus.grow(tokens, math.inf, WIDEST_BATCH, progress=True)
+    speed_up(module)
+    common = model.runner.output_rows(module.vocabulary.tolist())
+    steps: list[Step] = []
+    with progress_bar("Drafting", tokens, "tokens", True) as bar:
+        for talk in corpus.read(tokens):
+            steps += steps_of(talk, module, model.runner, common)
+            bar.update(len(talk.tokens))
+    columns = (torch.tensor(np.array(column)) for column in zip(*steps, strict=True))
+    rows, log_chances, right, held_out, match, lookup_right = columns
+    gate = fit(rows[~held_out], log_chances[~held_out], right[~held_out])
+    write_bytes(out, as_json(gate).encode())
+
+    def share(hits: Tensor) -> float:
+        return round(hits.float().mean().item(), 3)
+
+    report = {
+        "head": stored.record["sha256"],
+        "drafts": {"fitted": int((~held_out).sum()), "held_out": int(held_out.sum())},
+        "head_right": share((log_chances[:, :-1].argmax(1) == right)[held_out]),
+        "hybrid_right": share((weighed(gate, rows, log_chances)[:, :-1].argmax(1) == right)[held_out]),
+        "lookup_right": {size: share(lookup_right[held_out & (match == size)]) for size in range(1, LONGEST_MATCH + 1)},
+    }
+    print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    typer.run(main)

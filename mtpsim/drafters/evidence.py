@@ -1,0 +1,146 @@
+"""What a text says for each of its own tokens as the next one. The hybrid's gate weighs this."""
+
+from typing import Any
+
+import numpy as np
+
+try:
+    from mtpsim.kernels.cpu import kernel
+
+    compiled = kernel()
+except (ImportError, OSError):  # as for the runner: without numba it is slower, and no different
+
+    def compiled(function: Any) -> Any:
+        return function
+
+
+CANDIDATES, LONGEST, RECENT = 16, 24, 32
+FADING, SLOW_FADING = 0.8, 0.9  # what a token counts for, against the one after it
+
+# Of a token, over the places where it stands. A place's match is the run before it that the text also ends with.
+OWN = (
+    "longest match",
+    "places",
+    "places with a match of 1",
+    "places with a match of 2",
+    "places with a match of 4",
+    "best match with gaps",
+    "best match in any order",
+    "distance to its best match",
+    "distance to its last place",
+    "newness after its best match",
+)
+SHARED = (
+    "longest match of any token",
+    "all matches of 1",
+    "all matches of 2",
+    "best match with gaps of any token",
+    "recent pairs seen before",
+    "recent triples seen before",
+    "length of the text",
+    "the head's greatest chance",
+)
+FEATURES = (*OWN, *SHARED, "the head's log chance", "the head's chance", "rarity", "the lookup's choice")
+MATCH, PLACES, ONES, TWOS, FOURS, GAPPED, UNORDERED, BEST_AT, LAST_AT, NEWNESS = range(len(OWN))
+
+
+def evidence(text: str, logits: np.ndarray, vocabulary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where in `vocabulary` the text's most promising tokens are, and a row of FEATURES for each."""
+    tokens = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<i4")
+    shifted = (logits - logits.max()).astype(np.float32, copy=False)
+    found: tuple[np.ndarray, np.ndarray] = _evidence(tokens, shifted - np.log(np.exp(shifted).sum()), vocabulary)
+    return found
+
+
+@compiled
+def _numbered(tokens: Any, vocabulary: Any) -> Any:
+    """The text with its tokens numbered from 0 as they first appear, and each one's place in the vocabulary or -1."""
+    numbers, text, count = np.zeros(tokens.max() + 1, np.int32), np.empty(len(tokens), np.int64), 0
+    for at in range(len(tokens)):
+        if not numbers[tokens[at]]:
+            count += 1
+            numbers[tokens[at]] = count
+        text[at] = numbers[tokens[at]] - 1
+    places = np.full(count, -1, np.int64)
+    for place in range(len(vocabulary)):
+        if vocabulary[place] < len(numbers) and numbers[vocabulary[place]]:
+            places[numbers[vocabulary[place]] - 1] = place
+    return text, places
+
+
+@compiled
+def _tally(text: Any, distinct: int) -> Any:
+    """OWN for each token, in plain counts and distances."""
+    end, own, recency = len(text), np.zeros((distinct, len(OWN)), np.float32), np.zeros(distinct, np.float32)
+    for at in range(end):
+        own[text[at], PLACES] += 1
+    for back in range(min(RECENT // 2, end) - 1, -1, -1):
+        recency[text[end - 1 - back]] = SLOW_FADING**back / np.sqrt(own[text[end - 1 - back], PLACES])
+    gapped, worth = np.zeros(end, np.float32), np.float32(1)
+    for back in range(1, min(RECENT // 2, end)):
+        earlier, later, wanted = text[: end - back], gapped[back:], text[end - back]
+        for at in range(end - back):
+            later[at] += worth * (earlier[at] == wanted)
+        worth *= np.float32(FADING)
+    unordered = 0.0
+    for at in range(end):
+        row, match = own[text[at]], 0
+        while match < min(at, LONGEST) and text[at - 1 - match] == text[end - 1 - match]:
+            match += 1
+        row[MATCH], row[LAST_AT] = max(row[MATCH], match), end - at
+        row[ONES] += match >= 1
+        row[TWOS] += match >= 2
+        row[FOURS] += match >= 4
+        if gapped[at] >= row[GAPPED]:
+            row[GAPPED], row[BEST_AT] = gapped[at], end - at
+        if end - at > RECENT // 2:  # the latest tokens would match themselves
+            row[UNORDERED] = max(row[UNORDERED], unordered)
+        unordered = FADING * unordered + recency[text[at]]
+    for token in range(distinct):
+        if own[token, BEST_AT] > 1:
+            own[token, NEWNESS] = 1 / own[text[end - int(own[token, BEST_AT]) + 1], PLACES]
+    return own
+
+
+@compiled
+def _repeats(text: Any, distinct: int) -> Any:
+    """How many of the RECENT last tokens end a pair that came before, and a triple, the later counting for more."""
+    end, marks = len(text), np.zeros(distinct, np.int64)
+    for back in range(min(RECENT + 2, end)):
+        marks[text[end - 1 - back]] |= 1 << back
+    pairs = triples = ending = 0
+    for at in range(1, end - 1):
+        later = (1 << min(end - 1 - at, RECENT)) - 1
+        triples |= marks[text[at]] & ending >> 1 & later
+        ending = marks[text[at]] & marks[text[at - 1]] >> 1
+        pairs |= ending & later
+    two = three = 0.0
+    for back in range(RECENT - 1, -1, -1):
+        two, three = SLOW_FADING * two + (pairs >> back & 1), SLOW_FADING * three + (triples >> back & 1)
+    return two, three
+
+
+@compiled
+def _evidence(tokens: Any, log_chances: Any, vocabulary: Any) -> Any:
+    text, places = _numbered(tokens, vocabulary)
+    own, (pairs, triples) = _tally(text, len(places)), _repeats(text, len(places))
+    promise, choice, longest, ones, twos, gapped = np.empty(len(places), np.float32), 0, 0.0, 0.0, 0.0, 0.0
+    for token, row in enumerate(own):
+        bonus = 2 * min(row[MATCH], 3) + 2 * row[GAPPED] + row[UNORDERED]
+        promise[token] = max(log_chances[places[token]], -16) + bonus if places[token] >= 0 else -np.inf
+        if row[MATCH] > longest or (row[MATCH] == longest and row[BEST_AT] < own[choice, BEST_AT]):
+            choice, longest = token, row[MATCH]
+        ones, twos, gapped = ones + row[ONES], twos + row[TWOS], max(gapped, row[GAPPED])
+    rows, kept = np.empty((min(CANDIDATES, (places >= 0).sum()), len(FEATURES)), np.float32), []
+    greatest = np.exp(log_chances.max())
+    for row in rows:
+        token = int(promise.argmax())
+        promise[token], log_chance = -np.inf, max(log_chances[places[token]], -16)
+        kept.append(places[token])
+        for index in range(len(OWN)):
+            row[index] = np.log1p(own[token, index])
+        for index, count in enumerate((longest, ones, twos, gapped, pairs, triples, float(len(text)))):
+            row[len(OWN) + index] = np.log1p(count)
+        row[-5], row[-4], row[-3] = greatest, log_chance, np.exp(log_chance)
+        row[-2], row[-1] = np.log1p(places[token]), longest > 0 and token == choice
+    return np.array(kept, np.int64), rows
