@@ -14,7 +14,7 @@ from tiny import Killed, kill_at, make_model, snapshot
 from mtpsim import Model, MtpsimError, generate, train
 from mtpsim.decoding.loop import Decoder
 from mtpsim.drafters.head import HeadDrafter
-from mtpsim.heads.store import StoredHead
+from mtpsim.heads.store import StoredHead, quantise
 from mtpsim.settings import CORPUS_MIX, Settings
 from mtpsim.targets.base import read_streams
 from mtpsim.training import corpus as corpus_module
@@ -40,9 +40,15 @@ def learnable(tmp_path_factory):
     return Model(folder)
 
 
+def scored_as_in_drafting(states, output):
+    rows, scales = quantise(output)
+    return states @ rows.T.float() * scales.flatten()
+
+
 @pytest.mark.parametrize("kind", ["mtp", "eagle"])
 def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_path, monkeypatch, kind):
     monkeypatch.setattr("mtpsim.targets.tuned.INT8_PAYS", False)  # so that the corpus's text is what decoding writes
+    monkeypatch.setattr("mtpsim.training.held_out.linear", scored_as_in_drafting)  # other rounding tips near ties
     record = train(kind, "head", model=learnable, tokens=15_000, epochs=2)
     assert sorted(path.name for path in (tmp_path / "head").glob("[!.]*")) == ["head.json", "head.safetensors"]
     assert record["training"]["tokens"] == 2 * record["data"]["tokens"]
@@ -56,13 +62,14 @@ def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_
             decoder = Decoder(learnable, talk.tokens[:first].tolist(), int(end - first))
             decoded = decoder.decode(HeadDrafter(kind, stored, learnable), Settings(max_new_tokens=end - first))
             tokens, rounds = tokens + len(decoded.token_ids) - 1, rounds + len(decoded.rounds)
-    assert record["held_out_acceptance_length"] == pytest.approx(tokens / rounds, rel=0.02)
+    assert record["held_out_acceptance_length"] == pytest.approx(tokens / rounds)
 
 
 def test_a_continued_head_starts_where_its_parent_stopped_and_leaves_it_alone(learnable, tmp_path, monkeypatch):
     monkeypatch.setattr("mtpsim.training.start.fit_for_copying", lambda *_: None)  # it would leave nothing to learn
-    parent = train("eagle", "parent", model=learnable, tokens=4000, epochs=1)
-    before, options = snapshot(tmp_path / "parent"), {"model": learnable, "tokens": 4000, "epochs": 1, "seed": 1}
+    options = {"model": learnable, "tokens": 4000, "epochs": 1, "learning_rate": 0.001}  # so would a faster rate
+    parent = train("eagle", "parent", **options)
+    before, options = snapshot(tmp_path / "parent"), options | {"seed": 1}
     child, fresh = train(None, "child", from_head="parent", **options), train("eagle", "fresh", **options)
     assert (child["design"], child["continued_from"]["sha256"]) == (parent["design"], parent["sha256"])
     assert child["held_out_acceptance_length"] > child["continued_from"]["held_out_acceptance_length"]
