@@ -103,7 +103,7 @@ def test_a_tree_holds_the_likeliest_paths(seed, size, depth):
     def path_of(node):
         return (*path_of(node.parent), node.token) if node else ()
 
-    tree = trees.grow(lambda level: [chances(path_of(node)) for node in level], np.arange(4), size, depth, None)
+    tree = trees.grow(lambda level: [enumerate(chances(path_of(node))) for node in level], size, depth, None)
     every = [path for length in range(depth) for path in itertools.product(range(4), repeat=length + 1)]
     likeliest = sorted(every, key=lambda path: -np.prod([chances(path[:at])[token] for at, token in enumerate(path)]))
     paths = [tuple(tree.tokens[at - 1] for at in path_to(row + 1, tree.parents)[1:]) for row in range(len(tree.tokens))]
@@ -114,7 +114,7 @@ def test_a_tree_holds_the_likeliest_paths(seed, size, depth):
 def test_an_auto_tree_is_as_large_as_pays(top, nodes, steps):
     chances = np.array([top, *[(1 - top) / 99] * 99])
     tariff = Tariff((1.6, 1.65, 1.75, 1.9, 2.1, 2.4, 3.4), 0.05)
-    tree = trees.grow(lambda level: [chances] * len(level), np.arange(100), 6, 8, tariff)
+    tree = trees.grow(lambda level: [list(enumerate(chances.tolist()))] * len(level), 6, 8, tariff)
     assert (len(tree.tokens), tree.steps <= steps) == (nodes, True)
 
 

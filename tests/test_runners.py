@@ -137,6 +137,6 @@ def test_any_number_of_workers_gives_the_same_bits(model, monkeypatch, workers):
     """With more workers than threads, some start only after the pass is over."""
     runner, texts = model.runner, [TOKENS[index : index + 1 + 29 * index % 47] for index in range(7)]
     alone = [runner.forward(text, runner.new_cache(50), 1).logits for text in texts]
-    monkeypatch.setattr("numba.get_num_threads", lambda: workers)
+    monkeypatch.setattr("torch.get_num_threads", lambda: workers)
     passes = runner.forward_batch([(text, runner.new_cache(50)) for text in texts])
     assert np.array_equal([one.logits for one in passes], alone)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from mtpsim.decoding.drafter import Context, Drafter
 from mtpsim.decoding.proposal import Chain, propose
@@ -87,22 +89,30 @@ class Decoder:
             states, logits = self._runner.forward_tree([tokens[-1], *tree.tokens], tree.parents, self._cache)
             rows, emitted, drafted = tree.follow(lambda row: sampler.choose(logits[row]))
             self._cache.keep_path(verified, rows)
-            states, logits, proposed = states[rows], logits[rows], len(tree.tokens)
+            proposed = len(tree.tokens)
         else:
             drafts = proposal.drafts
             drafted, proposed = [int(draft.token) for draft in drafts], len(drafts)
             states, logits = self._runner.forward([tokens[-1], *drafted], self._cache, scored=len(drafts) + 1)
             emitted = [int(token) for token in sampler.verify(logits, drafts)]
+            rows = list(range(len(emitted)))
         for index, token in enumerate(emitted[:-1]):
             if token in self._tokenizer.end_tokens:  # it stands as the target's own; what follows never counts
                 emitted, drafted, proposed = emitted[: index + 1], drafted[:index], index
                 break
 
         self._cache.truncate(verified + len(emitted))
-        self._states[verified : verified + len(emitted)] = states[: len(emitted)]
+        rows = rows[: len(emitted)]
+        self._keep(verified, states, rows)
         tokens += emitted
         seconds = verifying - started, self._model.clock() - verifying
-        return Round(drafted, emitted, proposed, *seconds), logits[: len(emitted)]
+        return Round(drafted, emitted, proposed, *seconds), logits[rows]
+
+    def _keep(self, first: int, states: Tensor, rows: list[int]) -> None:
+        if states.is_cpu and states.dtype == torch.float32:  # a pass evicts all code, and numpy has less to reload
+            self._states.numpy()[first : first + len(rows)] = states.numpy()[rows]
+        else:
+            self._states[first : first + len(rows)] = states[rows]
 
     def _context(self, tokens: list[int]) -> Context:
         return Context(tuple(tokens), self._states[: len(tokens) - 1], self._cache, self._capacity)

@@ -75,9 +75,14 @@ class Sampler:
     def vocabulary_size(self) -> int:
         return self._size
 
+    @property
+    def guessing_temperature(self) -> float:
+        """At which a drafter's logits give its `chances`."""
+        return max(self._settings.temperature or 1.0, 0.05)
+
     def chances(self, logits: np.ndarray) -> np.ndarray:
         """A drafter's own estimate that the target will choose each token."""
-        weights: np.ndarray = np.exp((logits - logits.max()) / max(self._settings.temperature or 1.0, 0.05))
+        weights: np.ndarray = np.exp((logits - logits.max()) / self.guessing_temperature)
         weights /= weights.sum()
         return weights
 

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
-
 from mtpsim.modes import USUAL_CHANCE, Tariff
 
 WIDEST_STEP = 4  # nodes that one step of the drafter extends
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     token: int
     parent: "Node | None"  # None is the last verified token
@@ -40,39 +38,34 @@ class Tree(NamedTuple):
             rows.append(children[emitted[-1]])
 
 
-# For each of some nodes of one level, or for the root: the drafter's chances for the tokens of its vocabulary.
-Extend = Callable[[Sequence[Node | None]], Sequence[np.ndarray]]
+# For each of some nodes of one level, or for the root: the likeliest next tokens, each with its chance.
+Extend = Callable[[Sequence[Node | None]], Sequence[Sequence[tuple[int, float]]]]
 
 
-def grow(extend: Extend, vocabulary: np.ndarray, size: int, depth: int, tariff: Tariff | None) -> Tree:
+def grow(extend: Extend, size: int, depth: int, tariff: Tariff | None) -> Tree:
     """The `size` likeliest nodes that it finds, or with a tariff as many of them as pay."""
     best, level, steps = list[Node](), list[Node | None]([None]), 0
+    costs = [tariff.verifying(count) for count in range(size + 1)] if tariff else []
     while level and steps < depth:
         fresh, steps = [], steps + 1
-        for parent, chances in zip(level, extend(level), strict=True):
+        for parent, children in zip(level, extend(level), strict=True):
             so_far = 1.0 if parent is None else parent.chance
-            fresh += [Node(int(vocabulary[at]), parent, so_far * float(chances[at])) for at in _top(chances, size)]
+            fresh += [Node(token, parent, so_far * chance) for token, chance in children]
         best = sorted(best + fresh, key=lambda node: -node.chance)[:size]  # stable, so a parent precedes its child
         bar = best[-1].chance if len(best) == size else 0.0
         parents = [node for node in best if node in fresh and node.chance > bar][:WIDEST_STEP]
         if tariff:
             known = [node.chance for node in best]
             hoped = sorted([*known, *(USUAL_CHANCE * node.chance for node in parents)], reverse=True)[:size]
-            parents *= max(_profits(hoped, tariff)) - max(_profits(known, tariff)) > tariff.step
+            parents *= max(_profits(hoped, costs)) - max(_profits(known, costs)) > tariff.step
         level = list(parents)
     if tariff:
-        del best[int(np.argmax(_profits([node.chance for node in best], tariff))) :]
+        profits = _profits([node.chance for node in best], costs)
+        del best[profits.index(max(profits)) :]
     rows: dict[Node | None, int] = {node: row for row, node in enumerate([None, *best])}
     return Tree([node.token for node in best], [rows[node.parent] for node in best], steps)
 
 
-def _top(chances: np.ndarray, count: int) -> list[int]:
-    """Few chances are large enough to be worth sorting, or a row of the target's pass."""
-    likely = np.flatnonzero(chances >= 1e-3 * chances.max())
-    chosen: list[int] = likely[np.argsort(-chances[likely], kind="stable")[:count]].tolist()
-    return chosen
-
-
-def _profits(chances: Sequence[float], tariff: Tariff) -> list[float]:
+def _profits(chances: Sequence[float], costs: Sequence[float]) -> list[float]:
     """Of verifying the first 0, 1, 2 ... nodes."""
-    return [gain - tariff.verifying(count) for count, gain in enumerate(accumulate(chances, initial=0.0))]
+    return [gain - cost for gain, cost in zip(accumulate(chances, initial=0.0), costs, strict=False)]

@@ -1,18 +1,11 @@
 """What a text says for each of its own tokens as the next one. The hybrid's gate weighs this."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-try:
-    from mtpsim.kernels.cpu import kernel
-
-    compiled = kernel()
-except (ImportError, OSError):  # as for the runner: without numba it is slower, and no different
-
-    def compiled(function: Any) -> Any:
-        return function
-
+from mtpsim.drafters.compiled import compiled, largest, total_weight
 
 CANDIDATES, LONGEST, RECENT = 16, 24, 32
 FADING, SLOW_FADING = 0.8, 0.9  # what a token counts for, against the one after it
@@ -46,10 +39,35 @@ MATCH, PLACES, ONES, TWOS, FOURS, GAPPED, UNORDERED, BEST_AT, LAST_AT, NEWNESS =
 
 def evidence(text: str, logits: np.ndarray, vocabulary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where in `vocabulary` the text's most promising tokens are, and a row of FEATURES for each."""
-    tokens = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<i4")
-    shifted = (logits - logits.max()).astype(np.float32, copy=False)
-    found: tuple[np.ndarray, np.ndarray] = _evidence(tokens, shifted - np.log(np.exp(shifted).sum()), vocabulary)
+    found: tuple[np.ndarray, np.ndarray] = _evidence(_tokens(text), logits.astype(np.float32, copy=False), vocabulary)
     return found
+
+
+def gated(text: str, logits: np.ndarray, vocabulary: np.ndarray, gate: Sequence[np.ndarray]) -> np.ndarray:
+    """`logits`, plus what the gate makes of the evidence. It has one hidden layer."""
+    weighed = logits.astype(np.float32)
+    _add_gains(_tokens(text), weighed, vocabulary, *gate)
+    return weighed
+
+
+def _tokens(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<i4")
+
+
+@compiled
+def _add_gains(tokens: Any, logits: Any, vocabulary: Any, inputs: Any, biases: Any, output: Any, offset: Any) -> None:
+    (places, rows), hidden = _evidence(tokens, logits, vocabulary), np.empty(len(biases), np.float32)
+    for index in range(len(places)):
+        for unit in range(len(hidden)):
+            hidden[unit] = biases[unit]
+        for feature in range(len(inputs)):
+            value = rows[index, feature]
+            for unit in range(len(hidden)):
+                hidden[unit] += value * inputs[feature, unit]
+        gain = offset[()]
+        for unit in range(len(hidden)):
+            gain += max(hidden[unit], np.float32(0)) * output[unit]
+        logits[places[index]] += gain
 
 
 @compiled
@@ -121,26 +139,29 @@ def _repeats(text: Any, distinct: int) -> Any:
 
 
 @compiled
-def _evidence(tokens: Any, log_chances: Any, vocabulary: Any) -> Any:
+def _evidence(tokens: Any, logits: Any, vocabulary: Any) -> Any:
+    top = largest(logits)
+    total = total_weight(logits, top, np.float32(1))
+    log_total = top + np.log(total)
     text, places = _numbered(tokens, vocabulary)
     own, (pairs, triples) = _tally(text, len(places)), _repeats(text, len(places))
     promise, choice, longest, ones, twos, gapped = np.empty(len(places), np.float32), 0, 0.0, 0.0, 0.0, 0.0
     for token, row in enumerate(own):
         bonus = 2 * min(row[MATCH], 3) + 2 * row[GAPPED] + row[UNORDERED]
-        promise[token] = max(log_chances[places[token]], -16) + bonus if places[token] >= 0 else -np.inf
+        promise[token] = max(logits[places[token]] - log_total, -16) + bonus if places[token] >= 0 else -np.inf
         if row[MATCH] > longest or (row[MATCH] == longest and row[BEST_AT] < own[choice, BEST_AT]):
             choice, longest = token, row[MATCH]
         ones, twos, gapped = ones + row[ONES], twos + row[TWOS], max(gapped, row[GAPPED])
     rows, kept = np.empty((min(CANDIDATES, (places >= 0).sum()), len(FEATURES)), np.float32), []
-    greatest = np.exp(log_chances.max())
+    shared = [np.log1p(count) for count in (longest, ones, twos, gapped, pairs, triples, float(len(text)))]
     for row in rows:
         token = int(promise.argmax())
-        promise[token], log_chance = -np.inf, max(log_chances[places[token]], -16)
+        promise[token], log_chance = -np.inf, max(logits[places[token]] - log_total, -16)
         kept.append(places[token])
         for index in range(len(OWN)):
             row[index] = np.log1p(own[token, index])
-        for index, count in enumerate((longest, ones, twos, gapped, pairs, triples, float(len(text)))):
-            row[len(OWN) + index] = np.log1p(count)
-        row[-5], row[-4], row[-3] = greatest, log_chance, np.exp(log_chance)
+        for index, value in enumerate(shared):
+            row[len(OWN) + index] = value
+        row[-5], row[-4], row[-3] = 1 / total, log_chance, np.exp(log_chance)
         row[-2], row[-1] = np.log1p(places[token]), longest > 0 and token == choice
     return np.array(kept, np.int64), rows

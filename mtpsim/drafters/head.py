@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from mtpsim.decoding.drafter import Context
 from mtpsim.decoding.sampling import Draft, Sampler
@@ -33,9 +31,9 @@ class HeadDrafter:
         if self._target.is_tuned and not self.stored.design.attention_top_k:
             from mtpsim.heads.tuned import TunedEngine
 
-            engine = TunedEngine(self.stored, self._target.checkpoint.kv_shape[0])
+            engine = TunedEngine(self.stored, self._target)
         else:
-            engine = TorchEngine(self.stored, self._target.device)
+            engine = TorchEngine(self.stored, self._target)
         engine.set_output_rows(0, *quantise(self._target.runner.output_rows(self._common.tolist())))
         return engine
 
@@ -54,11 +52,9 @@ class HeadDrafter:
     def propose_while(self, context: Context, depth: int, sampler: Sampler, purse: Purse) -> list[Draft]:
         drafts, text = list[Draft](), as_string(context.tokens)
         while (step := len(drafts)) < depth and purse.pays_for_step():
-            if step == 0:
-                states, vocabulary = self._first_step(context), self._vocabulary
-            else:
-                states = self._engine.extend(states, self._target.runner.embed([drafts[-1].token]), step, [2**step - 1])
-            logits = self.weigh(self._engine.logits(states)[0, : len(vocabulary)], vocabulary, text)
+            own = self._engine.extend([drafts[-1].token], [2**step - 1]) if step else self._first_step(context)
+            vocabulary = self._vocabulary
+            logits = self.weigh(own[0, : len(vocabulary)], vocabulary, text)
             if purse.counts and not purse.pays_for_row(sampler.chances(logits).max()):
                 break
             drafts.append(sampler.draft(logits, vocabulary))
@@ -66,31 +62,30 @@ class HeadDrafter:
         return drafts
 
     def propose_tree(self, context: Context, depth: int, sampler: Sampler, mode: Mode) -> Tree:
-        first, start, vocabulary = self._first_step(context), as_string(context.tokens), self._vocabulary
-        known: dict[Node | None, tuple[Tensor, int, str]] = {None: (first[0], 0, start)}  # output, line, text
+        from mtpsim.drafters.likeliest import likeliest  # numba is slow to import
 
-        def extend(level: Sequence[Node | None]) -> list[np.ndarray]:
-            outputs = first
-            if nodes := [node for node in level if node is not None]:
-                states, above, texts = zip(*(known[node.parent] for node in nodes), strict=True)
-                lines = [line | 1 << row for row, line in enumerate(above, start=len(known) - 1)]
-                embeddings = self._target.runner.embed([node.token for node in nodes])
-                outputs = self._engine.extend(torch.stack(states), embeddings, lines[0].bit_count(), lines)
-                for node, output, line, text in zip(nodes, outputs, lines, texts, strict=True):
-                    known[node] = output, line, text + chr(node.token)
-            rows = zip(level, self._engine.logits(outputs)[:, : len(vocabulary)], strict=True)
-            return [sampler.chances(self.weigh(logits, vocabulary, known[node][2])) for node, logits in rows]
+        first, vocabulary, temperature = self._first_step(context), self._vocabulary, sampler.guessing_temperature
+        known: dict[Node | None, tuple[int, str]] = {None: (0, as_string(context.tokens))}  # line, text
 
-        return grow(extend, vocabulary, mode.tree, depth, mode.tariff)
+        def extend(level: Sequence[Node | None]) -> list[list[tuple[int, float]]]:
+            nodes = [node for node in level if node is not None]
+            for node in nodes:
+                line, text = known[node.parent]
+                known[node] = line | 1 << len(known) - 1, text + chr(node.token)
+            tokens, lines = [node.token for node in nodes], [known[node][0] for node in nodes]
+            rows = (self._engine.extend(tokens, lines) if nodes else first)[:, : len(vocabulary)]
+            weighed = [self.weigh(rows[row], vocabulary, known[node][1]) for row, node in enumerate(level)]
+            return [likeliest(logits, vocabulary, temperature, mode.tree) for logits in weighed]
 
-    def _first_step(self, context: Context) -> Tensor:
+        return grow(extend, mode.tree, depth, mode.tariff)
+
+    def _first_step(self, context: Context) -> np.ndarray:
         """A head with its own cache drops the keys of its drafts, and makes them anew from the target's states."""
-        design, last = self.stored.design, len(context.states) - 1
+        design, last = self.stored.design, len(context.tokens) - 2
         self._learn(context.tokens[self._cached :])
         first, self._cached = min(self._cached, last) if design.own_cache else last, last + 1
-        embeddings = self._target.runner.embed(context.tokens[first + 1 :])
         streams = read_streams(context.cache, design.inputs, first)
-        return self._engine.begin(context.states[first:], streams, embeddings, first, context.cache)
+        return self._engine.begin(context.states, streams, context.tokens[first + 1 :], first, context.cache)
 
     def weigh(self, logits: np.ndarray, vocabulary: np.ndarray, text: str) -> np.ndarray:
         """The logits to draft from after `text`, given the head's own. Replay calls this too, so it keeps no state."""

@@ -1,7 +1,8 @@
 """`mtp+lookup`: a head and the context lookup together. It is a hybrid, and never stands for MTP."""
 
 import json
-from functools import cache
+from collections.abc import Callable
+from functools import cache, cached_property
 from importlib import resources
 
 import numpy as np
@@ -25,9 +26,10 @@ class HybridDrafter(HeadDrafter):
     """
 
     def weigh(self, logits: np.ndarray, vocabulary: np.ndarray, text: str) -> np.ndarray:
-        from mtpsim.drafters.evidence import evidence  # numba is slow to import
+        return self._gated(text, logits, vocabulary, _layers())
 
-        (places, rows), weighed = evidence(text, logits, vocabulary), logits.copy()
-        inputs, biases, output, offset = _layers()
-        weighed[places] += np.maximum(rows @ inputs + biases, 0) @ output + offset
-        return weighed
+    @cached_property
+    def _gated(self) -> Callable[..., np.ndarray]:
+        from mtpsim.drafters.evidence import gated  # numba is slow to import
+
+        return gated

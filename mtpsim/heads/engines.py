@@ -10,6 +10,7 @@ from torch import Tensor
 from mtpsim.heads.attention import among, attend, chosen_by_target, top_positions
 from mtpsim.heads.store import StoredHead
 from mtpsim.targets.base import Cache, read_heads
+from mtpsim.targets.model import Model
 
 MOST_DRAFT_ROWS = 63  # in one round, each with a bit of an int64. A tree takes at most 4 a step for 15 steps.
 
@@ -18,15 +19,17 @@ class Engine(Protocol):
     def reset(self, capacity: int) -> None:
         """Get ready for a new sequence."""
 
-    def begin(self, states: Tensor, streams: Tensor | None, embeddings: Tensor, first: int, cache: Cache) -> Tensor:
-        """A round's step 0: the last row's output, [1, width]. Row j stands at position first + j + 1.
+    def begin(
+        self, states: Tensor, streams: Tensor | None, tokens: Sequence[int], first: int, cache: Cache
+    ) -> np.ndarray:
+        """A round's step 0, from `states[first:]` and the token after each: the last row's logits, [1, output rows].
 
         A head with its own cache keeps the first `first` entries and adds these rows. One without takes one row, and
         reads `cache`, the target's.
         """
 
-    def extend(self, states: Tensor, embeddings: Tensor, step: int, lines: Sequence[int]) -> Tensor:
-        """A later step, for one row or for several rivals.
+    def extend(self, tokens: Sequence[int], lines: Sequence[int]) -> np.ndarray:
+        """The logits of a later step, for one row or for several rivals.
 
         The rows of a round's later steps are numbered from 0. Each row's line has a bit for it and for its ancestors.
         """
@@ -34,12 +37,15 @@ class Engine(Protocol):
     def set_output_rows(self, first: int, rows: Tensor, scales: Tensor) -> None:
         """Keep the first `first` rows of the trimmed output matrix, and add these int8 ones."""
 
-    def logits(self, outputs: Tensor) -> np.ndarray:
-        """For each output, a logit for each row of the trimmed output matrix."""
+
+def parent_of(line: int) -> int:
+    """Step 0 has line 0."""
+    return line ^ 1 << line.bit_length() - 1
 
 
 class TorchEngine:
-    def __init__(self, stored: StoredHead, device: torch.device) -> None:
+    def __init__(self, stored: StoredHead, target: Model) -> None:
+        device, self._embed = target.device, target.runner.embed
         self._head, self._design, self._device = stored.module().to(device), stored.design, device
         self._output = torch.empty(0, stored.design.width, device=device)
 
@@ -48,10 +54,12 @@ class TorchEngine:
             shape = capacity + MOST_DRAFT_ROWS, self._design.kv_heads, self._design.head_size
             self._keys, self._values = torch.empty(2, *shape, device=self._device)
 
-    def begin(self, states: Tensor, streams: Tensor | None, embeddings: Tensor, first: int, cache: Cache) -> Tensor:
-        end = self._length = self._end = first + len(states)
+    def begin(
+        self, states: Tensor, streams: Tensor | None, tokens: Sequence[int], first: int, cache: Cache
+    ) -> np.ndarray:
+        end = self._length = self._end = first + len(tokens)
         positions = torch.arange(first + 1, end + 1, device=self._device)
-        stream, queries, keys, values = self._head.begin(0, states, embeddings, positions, streams)
+        stream, queries, keys, values = self._head.begin(0, states[first:], self._embed(tokens), positions, streams)
         self._context = torch.ones(1, end, dtype=torch.bool, device=self._device)
         if self._design.own_cache:
             self._keys[first:end], self._values[first:end] = keys, values
@@ -62,11 +70,14 @@ class TorchEngine:
         visible = self._visible(queries[-1:])
         if self._design.reuse_indices:
             self._context = visible
-        return self._head.finish(stream[-1:], attend(queries[-1:], self._keys[:end], self._values[:end], visible))
+        output = self._head.finish(stream[-1:], attend(queries[-1:], self._keys[:end], self._values[:end], visible))
+        self._outputs = {0: output[0]}
+        return self.logits(output)
 
-    def extend(self, states: Tensor, embeddings: Tensor, step: int, lines: Sequence[int]) -> Tensor:
+    def extend(self, tokens: Sequence[int], lines: Sequence[int]) -> np.ndarray:
+        step, states = lines[0].bit_count(), torch.stack([self._outputs[parent_of(line)] for line in lines])
         positions = torch.full((len(states),), self._length + step, device=self._device)
-        stream, queries, keys, values = self._head.begin(step, states, embeddings, positions)
+        stream, queries, keys, values = self._head.begin(step, states, self._embed(tokens), positions)
         visible = self._visible(queries)
         if self._design.cache == "growing":
             first, self._end = self._end, self._end + len(states)
@@ -74,7 +85,9 @@ class TorchEngine:
             own = [[bool(line >> bit & 1) for bit in range(self._end - self._length)] for line in lines]
             visible = torch.cat([visible.expand(len(states), -1), torch.tensor(own, device=self._device)], 1)
         attended = attend(queries, self._keys[: self._end], self._values[: self._end], visible)
-        return self._head.block(step).finish(stream, attended)
+        outputs = self._head.block(step).finish(stream, attended)
+        self._outputs.update(zip(lines, outputs, strict=True))
+        return self.logits(outputs)
 
     def _visible(self, queries: Tensor) -> Tensor:
         """Among the verified positions."""

@@ -6,16 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtpsim.heads.engines import MOST_DRAFT_ROWS
+from mtpsim.heads.engines import MOST_DRAFT_ROWS, parent_of
 from mtpsim.heads.store import StoredHead
 from mtpsim.kernels.block import Block
 from mtpsim.kernels.cache import PanelCache, places_in
 from mtpsim.kernels.linear import Matrix
-from mtpsim.kernels.program import Program, Rows
+from mtpsim.kernels.program import EVERY_STAGE, Program, Rows
 from mtpsim.kernels.rotary import Rotary, turns_in
 from mtpsim.kernels.rowwise import add_and_norm, norm
 from mtpsim.targets.base import Cache, read_heads
-from mtpsim.targets.tuned import TunedCache
+from mtpsim.targets.model import Model
+from mtpsim.targets.tuned import TunedCache, TunedRunner
 
 
 class _Weights:
@@ -67,8 +68,10 @@ class _Step:
 
 
 class TunedEngine:
-    def __init__(self, stored: StoredHead, target_kv_heads: int) -> None:
+    def __init__(self, stored: StoredHead, target: Model) -> None:
+        assert isinstance(target.runner, TunedRunner)
         design = self._design = stored.design
+        self._embed, target_kv_heads = target.runner.embedding.rows, target.checkpoint.kv_shape[0]
         slots = [layer * target_kv_heads + head for layer, head in design.reads] or range(design.kv_heads)
         self._slots = np.array(slots)
         prefixes = ["", *(f"later.{index}." for index in range(design.blocks - 1))]
@@ -82,26 +85,33 @@ class TunedEngine:
         if self._design.own_cache:
             self._panels = PanelCache(self._design.kv_heads, self._design.head_size, capacity + MOST_DRAFT_ROWS)
 
-    def begin(self, states: Tensor, streams: Tensor | None, embeddings: Tensor, first: int, cache: Cache) -> Tensor:
+    def begin(
+        self, states: Tensor, streams: Tensor | None, tokens: Sequence[int], first: int, cache: Cache
+    ) -> np.ndarray:
         if not self._design.own_cache:
             self._panels = cache.panels if isinstance(cache, TunedCache) else self._copy_of(cache)
-        step, self._length, self._end = self._steps[0], first + len(states), first
-        inputs = self._inputs(step, states, embeddings, np.arange(first + 1, self._length + 1), [0] * len(states))
+        step, self._length, self._end = self._steps[0], first + len(tokens), first
+        inputs = self._inputs(step, tokens, range(first + 1, self._length + 1), [0] * len(tokens))
+        inputs[step.states], stages = states.numpy()[first:], EVERY_STAGE
         if step.streams is not None:
             assert streams is not None
             inputs[step.streams] = streams.flatten(1).numpy()
-        if len(states) == 1:
-            return torch.from_numpy(step.program.run(inputs)[step.output])
-        front = step.program.run(inputs, step.front)
-        last = {step.stream: front[step.stream][-1:], step.queries: front[step.queries][-1:]}
-        last[step.places] = self._panels.places(self._length - 1, 1)
-        return torch.from_numpy(step.program.run(last, step.back)[step.output])
+        if len(tokens) > 1:
+            front, stages = step.program.run(inputs, step.front), step.back
+            inputs = {step.stream: front[step.stream][-1:], step.queries: front[step.queries][-1:]}
+            inputs[step.places] = self._panels.places(self._length - 1, 1)
+        output = step.program.run(inputs, stages)[step.output]
+        self._outputs = {0: output[0]}
+        return self._output(output)
 
-    def extend(self, states: Tensor, embeddings: Tensor, step: int, lines: Sequence[int]) -> Tensor:
-        own, seen = self._steps[min(step, len(self._steps) - 1)], self._design.cache == "growing"
-        positions = np.full(len(states), self._length + step)
-        inputs = self._inputs(own, states, embeddings, positions, lines if seen else [0] * len(lines))
-        return torch.from_numpy(own.program.run(inputs)[own.output])
+    def extend(self, tokens: Sequence[int], lines: Sequence[int]) -> np.ndarray:
+        step, seen = lines[0].bit_count(), self._design.cache == "growing"
+        own = self._steps[min(step, len(self._steps) - 1)]
+        inputs = self._inputs(own, tokens, [self._length + step] * len(lines), lines if seen else [0] * len(lines))
+        inputs[own.states] = np.array([self._outputs[parent_of(line)] for line in lines])
+        outputs = own.program.run(inputs)[own.output]
+        self._outputs.update(zip(lines, outputs, strict=True))
+        return self._output(outputs)
 
     def _copy_of(self, recorded: Cache) -> PanelCache:
         """In a replay the target's cache is a record, which only grows."""
@@ -113,22 +123,13 @@ class TunedEngine:
         return panels
 
     def _inputs(
-        self, step: _Step, states: Tensor, embeddings: Tensor, positions: np.ndarray, lines: Sequence[int]
+        self, step: _Step, tokens: Sequence[int], positions: Sequence[int], lines: Sequence[int]
     ) -> dict[Rows, np.ndarray]:
         """A head with its own cache writes these rows to the end of it. With the target's, nothing is written."""
         sights = [(self._length, line) for line in lines]
         places = self._panels.places(self._end * self._design.own_cache, len(lines), sights)
         self._end += len(lines)
-        turns = self._rotary.at(positions)
-        return {
-            step.states: states.numpy(),
-            step.embeddings: embeddings.numpy(),
-            step.places: places,
-            step.turns: turns,
-        }
+        return {step.embeddings: self._embed(tokens), step.places: places, step.turns: self._rotary.at(positions)}
 
     def set_output_rows(self, first: int, rows: Tensor, scales: Tensor) -> None:
         self._output = self._output.with_rows(first, rows, scales)
-
-    def logits(self, outputs: Tensor) -> np.ndarray:
-        return self._output(outputs.numpy())

@@ -10,26 +10,10 @@ from mtpsim.kernels.cpu import BLOCK, PANEL, TILE_ROWS, kernel
 from mtpsim.kernels.linear import PREFETCH_BYTES
 from mtpsim.kernels.program import Program, Rows, rows_of, task
 from mtpsim.kernels.scalars import exp, integers_at
+from mtpsim.kernels.softmax import largest, sum_of
 from mtpsim.kernels.tile import STEP_BYTES, cache_tile
 
 EVERYTHING = 2**40  # as a window
-
-
-@kernel(fastmath={"reassoc", "nnan", "nsz"})
-def largest(x: Any) -> Any:
-    # As integers, floats sort by magnitude; flipping a negative's bits makes that their own order.
-    bits, top = x.view(np.int32), np.int32(-(2**31))
-    for i in range(len(bits)):
-        top = max(top, np.int32(bits[i] ^ ((bits[i] >> 31) & 0x7FFFFFFF)))
-    return np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(np.float32)
-
-
-@kernel(fastmath={"reassoc"})
-def _sum(x: Any) -> Any:
-    total = np.float32(0)
-    for i in range(len(x)):
-        total += x[i]
-    return total
 
 
 @kernel(forceinline=True)
@@ -56,7 +40,7 @@ def _softmax(weights: Any, base: int, bits: int, window: int) -> Any:
     for i in range(len(scores)):
         # Weights too small to matter become 0, as their products would be slow denormals.
         scores[i] = exp(scores[i] - top) if scores[i] - top > np.float32(-60) else np.float32(0)
-    total = _sum(scores)
+    total = sum_of(scores)
     weights[:oldest] = 0
     weights[end:] = 0
     for at in range(end - 1, base - 1, -1):

@@ -1,5 +1,6 @@
 """Weight matrices, packed in panels, and their product with a few rows."""
 
+from collections.abc import Sequence
 from functools import cached_property, reduce
 from typing import Any
 
@@ -47,6 +48,11 @@ def _block_times_rows(arguments: Any, workspace: int, rows: int, index: int) -> 
                 own[column] *= scales[column]
 
 
+@kernel(forceinline=True)
+def _column(row: int, paired: bool) -> int:
+    return 2 * (row % LANES) + row % PANEL // LANES if paired else row % PANEL
+
+
 @kernel(parallel=True)
 def _pack(weight: Any, first: int, paired: bool, panels: Any) -> None:
     """Write `weight` as the rows from `first` on. `paired` puts columns i and i + LANES side by side."""
@@ -55,10 +61,22 @@ def _pack(weight: Any, first: int, paired: bool, panels: Any) -> None:
         panel, top = panels[index].ravel(), int(np.int64(index)) * PANEL
         for left in range(0, k, STEPS_IN_CACHE):
             for row in range(max(first, top), min(end, top + PANEL)):
-                column = 2 * (row % LANES) + row % PANEL // LANES if paired else row % PANEL
+                column = _column(row, paired)
                 source, into = weight[row - first, left : left + STEPS_IN_CACHE], panel[left * PANEL + column :]
                 for step in range(len(source)):
                     into[np.uint64(step * PANEL)] = source[step]
+
+
+@kernel()
+def _unpack(panels: Any, indices: Any, n: int, paired: bool) -> Any:
+    """The bits of some rows. Paired ones are bf16, which is the top half of a float."""
+    rows, shift = np.empty((len(indices), panels.shape[1]), np.uint32), 16 * paired
+    for at, row in enumerate(indices):
+        if not 0 <= row < n:
+            raise IndexError("the matrix has no such row")
+        for step in range(panels.shape[1]):
+            rows[at, step] = panels[row // PANEL, step, _column(row, paired)] << shift
+    return rows
 
 
 def aligned_zeros(size: int) -> np.ndarray:
@@ -112,16 +130,20 @@ class Matrix:
         program, x, y = self._alone
         return program.run({x: values})[y][:, : self.n]
 
-    def rows(self, indices: np.ndarray) -> np.ndarray:
+    def rows(self, indices: Sequence[int]) -> np.ndarray:
         """W[indices] in float32, so that tied embeddings need no second copy."""
-        panel, column = np.divmod(indices, PANEL)
-        if self.kind == BF16:
-            stored = self.panels.view(np.uint16).reshape(-1, self.k, LANES, 2)[
-                panel, :, column % LANES, column // LANES
-            ]
-            return (stored.astype(np.uint32) << 16).view(np.float32)
-        dtype = {FP32: np.float32, FP16: np.float16}[self.kind]
-        return self.panels.view(dtype).reshape(-1, self.k, PANEL)[panel, :, column].astype(np.float32)
+        stored: np.ndarray = _unpack(self._by_panel, np.array(indices, np.int64), self.n, self.kind == BF16)
+        return (
+            stored.astype(np.uint16).view(np.float16).astype(np.float32)
+            if self.kind == FP16
+            else stored.view(np.float32)
+        )
+
+    @cached_property
+    def _by_panel(self) -> np.ndarray:
+        return self.panels.view({FP32: np.uint32, BF16: np.uint16, FP16: np.uint16}[self.kind]).reshape(
+            -1, self.k, PANEL
+        )
 
     def with_rows(self, first: int, weight: torch.Tensor, scales: torch.Tensor) -> "Matrix":
         """The first `first` rows of an int8 matrix, then `weight`. It reuses this matrix's memory if that has room."""

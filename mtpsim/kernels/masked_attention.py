@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from mtpsim.kernels.attention import largest
 from mtpsim.kernels.cpu import BLOCK, PANEL, TILE_ROWS, kernel
 from mtpsim.kernels.scalars import exp
+from mtpsim.kernels.softmax import largest
 from mtpsim.kernels.tile import FP32, cache_tile
 
 

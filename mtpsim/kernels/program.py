@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+import torch
 from numba import carray, types
 
 from mtpsim.kernels.cpu import TILE_ROWS, cached_on_disk, kernel
@@ -125,6 +126,6 @@ class Program:
                 raise ValueError(f"expected rows of {buffer.width} values, {rows} of them, got shape {values.shape}")
             workspace[buffer][:] = values
         # The spare columns keep the workers' counts on cache lines of their own.
-        counts = np.zeros((numba.get_num_threads() + 1, len(self._table) + 16), np.int64)
+        counts = np.zeros((torch.get_num_threads() + 1, len(self._table) + 16), np.int64)
         work_through(self._table[stages], workspace.floats, rows, counts, _GIVE_WAY)
         return workspace

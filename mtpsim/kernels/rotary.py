@@ -1,5 +1,6 @@
 """Rotary positions, and the stage that gives them to queries and keys."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ class Rotary:
         self._frequencies = frequencies.astype(np.float32)
         self._table = np.empty((0, 2 * len(frequencies)), np.float32)
 
-    def at(self, positions: np.ndarray) -> np.ndarray:
+    def at(self, positions: Sequence[int]) -> np.ndarray:
         """For each row, its cosines and then its sines."""
-        if (last := int(positions.max())) >= len(table := self._table):
+        if (last := max(positions)) >= len(table := self._table):
             angles = (np.arange(2 * last + 256, dtype=np.float32)[:, None] * self._frequencies).astype(np.float64)
             self._table = table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
         return table.take(positions, axis=0)

@@ -136,28 +136,29 @@ class TunedRunner:
             for index, at in enumerate(layers)
         ]
         table = (config.vocab_size, width)
-        self._embedding = Matrix.exact(*stacked(table, "model.embed_tokens"))
+        self.embedding = Matrix.exact(*stacked(table, "model.embed_tokens"))
         # As in transformers, a stored output matrix wins over a config that ties it.
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.dtypes
-        self._output = self._embedding if tied else Matrix.exact(*stacked(table, "lm_head"))
+        self._output = self.embedding if tied else Matrix.exact(*stacked(table, "lm_head"))
         self._scorer = pack(*stacked(table, "model.embed_tokens" if tied else "lm_head")) if rough else self._output
         self._programs: dict[tuple[int, ...], tuple[Program, dict[int, Rows], Rows]] = {}
 
     def new_cache(self, capacity: int) -> TunedCache:
         slots = len(self.blocks) * self._kv_heads
         panels = PanelCache(slots, self._head_size, capacity, half=self._rough)
-        streams = {layer: np.empty((panels.capacity, self._embedding.k), np.float32) for layer in self._taps}
+        streams = {layer: np.empty((panels.capacity, self.embedding.k), np.float32) for layer in self._taps}
         return TunedCache(panels, self._kv_heads, streams)
 
     def embed(self, tokens: Sequence[int]) -> torch.Tensor:
-        return torch.from_numpy(self._embedding.rows(np.asarray(tokens)))
+        return torch.from_numpy(self.embedding.rows(tokens))
 
     def output_rows(self, tokens: Sequence[int]) -> torch.Tensor:
-        return torch.from_numpy(self._output.rows(np.asarray(tokens)))
+        return torch.from_numpy(self._output.rows(tokens))
 
     def forward(self, tokens: Sequence[int], cache: Cache, scored: int) -> Pass:
         starts = range(0, len(tokens), ROWS_AT_ONCE)
-        states = np.concatenate([self._states([(tokens[at : at + ROWS_AT_ONCE], cache)]) for at in starts])
+        parts = [self._states([(tokens[at : at + ROWS_AT_ONCE], cache)]) for at in starts]
+        states = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return Pass(torch.from_numpy(states), self._logits(states[len(states) - scored :]))
 
     def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache) -> Pass:
@@ -184,7 +185,7 @@ class TunedRunner:
     def _program(self, taps: tuple[int, ...]) -> tuple[Program, dict[int, Rows], Rows]:
         """All the layers, with the streams that enter the first and the tapped ones, and the final states."""
         if taps not in self._programs:
-            program, width = Program(), self._embedding.k
+            program, width = Program(), self.embedding.k
             streams = {layer: program.rows(f"stream {layer}", width) for layer in (0, *taps)}
             stream, usual = streams[0], program.rows("stream", width)
             normed = norm(program, stream, self._first_norm, self._eps, program.rows("normed", width))
@@ -208,9 +209,9 @@ class TunedRunner:
         positions = [base + line.bit_count() - 1 for base, line in sights] or positions
         program, streams, states = self._program(tuple(sorted(self._taps)))
         inputs = {
-            streams[0]: self._embedding.rows(np.array(rows)),
+            streams[0]: self.embedding.rows(rows),
             places_in(program): np.concatenate(places),
-            turns_in(program, self._head_size): self._rotary.at(np.array(positions)),
+            turns_in(program, self._head_size): self._rotary.at(positions),
         }
         workspace = program.run(inputs)
         for own, at, row in kept:
