@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mtpsim.modes import USUAL_CHANCE, Tariff
 
 WIDEST_STEP = 4  # nodes that one step of the drafter extends
+FURTHER_ROW = 0.3  # what each of them after the first costs, in steps
 
 
 @dataclass(eq=False, slots=True)
@@ -55,15 +56,24 @@ def grow(extend: Extend, size: int, depth: int, tariff: Tariff | None) -> Tree:
         bar = best[-1].chance if len(best) == size else 0.0
         parents = [node for node in best if node in fresh and node.chance > bar][:WIDEST_STEP]
         if tariff:
-            known = [node.chance for node in best]
-            hoped = sorted([*known, *(USUAL_CHANCE * node.chance for node in parents)], reverse=True)[:size]
-            parents *= max(_profits(hoped, costs)) - max(_profits(known, costs)) > tariff.step
+            del parents[_worth_extending(parents, best, costs, tariff.step) :]
         level = list(parents)
     if tariff:
         profits = _profits([node.chance for node in best], costs)
         del best[profits.index(max(profits)) :]
     rows: dict[Node | None, int] = {node: row for row, node in enumerate([None, *best])}
     return Tree([node.token for node in best], [rows[node.parent] for node in best], steps)
+
+
+def _worth_extending(parents: list[Node], best: list[Node], costs: list[float], step: float) -> int:
+    """How many of `parents`: each is taken for as long as its hoped-for child pays for the drafter's time."""
+    chances = [node.chance for node in best]
+    profit = max(_profits(chances, costs))
+    for count, parent in enumerate(parents):
+        chances, before = sorted([*chances, USUAL_CHANCE * parent.chance], reverse=True), profit
+        if (profit := max(_profits(chances, costs))) - before <= step * (FURTHER_ROW if count else 1):
+            return count
+    return len(parents)
 
 
 def _profits(chances: Sequence[float], costs: Sequence[float]) -> list[float]:
