@@ -16,6 +16,7 @@ def own_folders(tmp_path, monkeypatch):
     import mtpsim.kernels.cpu  # noqa: F401 - it reads the cache folder on import
 
     monkeypatch.setenv("MTPSIM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("mtpsim.targets.packed.MOST_BYTES", 0)  # or each test would keep its own copy of a real model
     monkeypatch.chdir(tmp_path)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from mtpsim.decoding.drafter import Context
 from mtpsim.decoding.sampling import Draft, Sampler
@@ -14,6 +16,8 @@ from mtpsim.heads.store import StoredHead, quantise
 from mtpsim.modes import Mode, Purse
 from mtpsim.targets.base import read_streams
 from mtpsim.targets.model import Model
+
+ROWS_AT_ONCE = 256
 
 
 class HeadDrafter:
@@ -34,7 +38,7 @@ class HeadDrafter:
             engine = TunedEngine(self.stored, self._target)
         else:
             engine = TorchEngine(self.stored, self._target)
-        engine.set_output_rows(0, *quantise(self._target.runner.output_rows(self._common.tolist())))
+        engine.set_output_rows(0, *self._output_rows(self._common.tolist()))
         return engine
 
     def start(self, context: Context) -> None:
@@ -93,6 +97,12 @@ class HeadDrafter:
 
     def _learn(self, tokens: Sequence[int]) -> None:
         if new := [token for token in dict.fromkeys(tokens) if token not in self._known]:
-            self._engine.set_output_rows(len(self._vocabulary), *quantise(self._target.runner.output_rows(new)))
+            self._engine.set_output_rows(len(self._vocabulary), *self._output_rows(new))
             self._vocabulary = np.append(self._vocabulary, new)
             self._known.update(new)
+
+    def _output_rows(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
+        """In int8, with their scales. A few at a time, since fresh memory is slow to touch."""
+        parts = [tokens[at : at + ROWS_AT_ONCE] for at in range(0, len(tokens), ROWS_AT_ONCE)]
+        rows, scales = zip(*(quantise(self._target.runner.output_rows(part)) for part in parts), strict=True)
+        return torch.cat(rows), torch.cat(scales)

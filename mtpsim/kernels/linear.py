@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,17 @@ class Matrix:
         if scales is not None:
             row_scales[:n] = scales.numpy()
         return cls(kind, panels, row_scales, n, k)
+
+    @classmethod
+    def already_packed(cls, memory: np.ndarray, *parts: torch.Tensor) -> "Matrix | None":
+        """`exact(*parts)`, if `memory` starts with its panels. It compares each part's first and last row."""
+        dtype, k = reduce(torch.promote_types, (part.dtype for part in parts)), parts[0].shape[1]
+        ends = list(accumulate(map(len, parts)))
+        if (size := padded(ends[-1]) * k * dtype.itemsize) > len(memory):
+            return None
+        matrix = cls(KINDS[dtype], memory[:size], np.zeros(padded(ends[-1]), np.float32), ends[-1], k)
+        found = matrix.rows([row for part, end in zip(parts, ends, strict=True) for row in (end - len(part), end - 1)])
+        return matrix if np.array_equal(found, torch.cat([part[[0, -1]] for part in parts]).float()) else None
 
     def times(self, program: Program, x: Rows, name: str) -> Rows:
         """x @ W.T, in a buffer of that name and padded n columns; those past n are 0."""

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -120,9 +121,10 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Tells these weights from others of the same shapes, whatever their name, sharding or a wider dtype."""
         summary = hashlib.sha256()
-        for key in sorted(self._stored):
-            values = self.tensor(key).flatten()
-            summary.update(values[:: max(1, len(values) // 61) | 1].float().numpy().tobytes())
+        for file, keys in groupby(sorted(self._stored), lambda key: self._stored[key].file):
+            with safe_open(file, "pt") as weights:
+                for values in (weights.get_tensor(key).flatten() for key in keys):
+                    summary.update(values[:: max(1, len(values) // 61) | 1].float().numpy().tobytes())
         return summary.hexdigest()[:16]
 
     @cached_property

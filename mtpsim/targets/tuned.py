@@ -18,6 +18,7 @@ from mtpsim.kernels.rounded import INT8_PAYS
 from mtpsim.kernels.rowwise import norm
 from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, check_truncation, lines_of
 from mtpsim.targets.checkpoint import Checkpoint
+from mtpsim.targets.packed import Packer
 from mtpsim.targets.rotary import rotary_frequencies
 
 LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
@@ -91,7 +92,8 @@ class TunedRunner:
         frequencies, heads = rotary_frequencies(config, self._head_size), config.num_attention_heads
         assert frequencies is not None
         self._rotary = Rotary(frequencies.numpy())
-        pack = RoughMatrix if rough and INT8_PAYS else Matrix.exact
+        exact = Matrix.exact if rough else Packer(checkpoint)
+        pack = RoughMatrix if rough and INT8_PAYS else exact
         width, ffn = config.hidden_size, config.intermediate_size
         queries, keys = heads * self._head_size, self._kv_heads * self._head_size
 
@@ -136,11 +138,13 @@ class TunedRunner:
             for index, at in enumerate(layers)
         ]
         table = (config.vocab_size, width)
-        self.embedding = Matrix.exact(*stacked(table, "model.embed_tokens"))
+        self.embedding = exact(*stacked(table, "model.embed_tokens"))
         # As in transformers, a stored output matrix wins over a config that ties it.
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.dtypes
-        self._output = self.embedding if tied else Matrix.exact(*stacked(table, "lm_head"))
+        self._output = self.embedding if tied else exact(*stacked(table, "lm_head"))
         self._scorer = pack(*stacked(table, "model.embed_tokens" if tied else "lm_head")) if rough else self._output
+        if isinstance(exact, Packer):
+            exact.keep()
         self._programs: dict[tuple[int, ...], tuple[Program, dict[int, Rows], Rows]] = {}
 
     def new_cache(self, capacity: int) -> TunedCache:
