@@ -66,7 +66,11 @@ class Llama:
         options.n_ctx = options.n_batch = CONTEXT
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         options.flash_attn_type = int(flash_attention)
-        self._model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        loading = api.llama_model_default_params()
+        loading.load_mode = (
+            api.LLAMA_LOAD_MODE_NONE
+        )  # mapped weights could be evicted while other engines have their turns
+        self._model = api.llama_model_load_from_file(bytes(path), loading)
         self._context = api.llama_init_from_model(self._model, options)
         self._batch, self._size, self._read = (
             api.llama_batch_init(CONTEXT, 0, 1),

@@ -81,11 +81,23 @@ def test_the_evidence_is_what_its_names_say(phrases, data):
         assert found == pytest.approx(wanted, abs=1e-4)
 
 
+def test_the_gate_is_the_network_that_its_file_describes(model, heads):
+    (drafter,), gate = build_drafters([f"{heads['mtp']}+lookup"], model, None), json.loads(GATE)
+    text, logits, vocabulary = "the cat sat on the mat, and the cat sat on the ", random_logits(0, 128), np.arange(128)
+    (places, rows), wanted, later = evidence(text, logits, vocabulary), logits.copy(), gate["later"]
+    hidden = rows @ np.array([gate["inputs"][name] for name in FEATURES]) + later["biases"]
+    wanted[places] += np.maximum(hidden, 0) @ later["output"] + later["offset"]
+    np.testing.assert_allclose(drafter.weigh(logits, vocabulary, text), wanted, atol=1e-4)
+
+
 def test_the_evidence_is_the_same_without_numba():
     code = (
-        "import numpy as np; from mtpsim.drafters.evidence import evidence; "
+        "import numpy as np; from mtpsim.drafters.evidence import evidence, gated; "
+        "from mtpsim.drafters.hybrid import _layers; from mtpsim.drafters.likeliest import likeliest; "
         "text = 'the cat sat on the mat, and the cat sat on the ' * 2; "
-        "print(evidence(text, np.sin(np.arange(128.0)), np.arange(128))[1].tolist())"
+        "given = text, np.sin(np.arange(128.0)), np.arange(128); "
+        "children = likeliest(gated(*given, _layers()), given[2], 1.0, 5); "
+        "print(np.append(evidence(*given)[1], children).tolist())"
     )
     compiled, plain = (
         json.loads(subprocess.check_output([sys.executable, "-c", first + code]))

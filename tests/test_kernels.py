@@ -118,6 +118,9 @@ def test_what_a_kernel_would_overrun_is_refused():
     for place in [(cache.capacity - 1, 2), (-1, 1), (0, 1, [(cache.capacity - 1, 0b10)])]:
         with pytest.raises(ValueError, match="do not fit"):
             cache.places(*place)
+    for row in (-1, 3):
+        with pytest.raises(IndexError):
+            matrix.rows([row])
     for overrun in (lambda: matrix(normal(0, 2, 4)), lambda: matrix.times(one := Program(), one.rows("x", 4), "y")):
         with pytest.raises(ValueError, match="expected rows of 5"):
             overrun()

@@ -17,6 +17,7 @@ from tiny import DESIGNS, Scripted, make_model, naive_greedy, random_logits, sto
 from mtpsim import Context, Model, MtpsimError, Sampler, compare, generate, project, sweep
 from mtpsim.decoding import trees
 from mtpsim.drafters.choice import build_drafters
+from mtpsim.drafters.likeliest import likeliest as likeliest_tokens
 from mtpsim.drafters.head import HeadDrafter
 from mtpsim.jobs import fastest
 from mtpsim.modes import Mode, Purse, Tariff
@@ -116,6 +117,30 @@ def test_an_auto_tree_is_as_large_as_pays(top, nodes, steps):
     tariff = Tariff((1.6, 1.65, 1.75, 1.9, 2.1, 2.4, 3.4), 0.05)
     tree = trees.grow(lambda level: [list(enumerate(chances.tolist()))] * len(level), 6, 8, tariff)
     assert (len(tree.tokens), tree.steps <= steps) == (nodes, True)
+
+
+@pytest.mark.parametrize(("second", "widths"), [(0.4, [1, 2]), (0.18, [1, 1])])
+def test_an_auto_tree_extends_only_the_nodes_that_pay(second, widths):
+    levels = []
+
+    def extend(level):
+        levels.append(level)
+        return [[(0, 0.6), (1, second)]] * len(level)
+
+    tree = trees.grow(extend, 6, 2, Tariff((1.6, 1.7), 0.05))
+    assert [len(level) for level in levels] == widths
+    assert tree.parents.count(0) == 2
+
+
+@given(st.integers(0, 999), st.integers(1, 300), st.sampled_from([0.0, 0.01, 0.7, 3.0]), st.integers(1, 32))
+def test_a_nodes_children_are_the_samplers_likeliest(seed, size, temperature, count):
+    logits, vocabulary = np.round(random_logits(seed, size), 1), np.arange(size)[::-1] + 7  # with ties
+    sampler = Sampler(Settings(max_new_tokens=1, temperature=temperature), size, np.random.default_rng(0))
+    chances = sampler.chances(logits)
+    wanted = [at for at in np.argsort(-chances, kind="stable")[:count] if chances[at] >= 1e-3 * chances.max()]
+    tokens, found = zip(*likeliest_tokens(logits, vocabulary, sampler.guessing_temperature, count), strict=True)
+    assert list(tokens) == vocabulary[wanted].tolist()
+    np.testing.assert_allclose(found, chances[wanted], rtol=1e-4)
 
 
 @pytest.mark.parametrize(("confidence", "drafts", "steps"), [(1.0, 9, 9), (0.5, 2, 2), (0.2, 1, 1), (0.04, 0, 1)])

@@ -78,7 +78,7 @@ class Sampler:
     @property
     def guessing_temperature(self) -> float:
         """At which a drafter's logits give its `chances`."""
-        return max(self._settings.temperature or 1.0, 0.05)
+        return float(max(self._settings.temperature or 1.0, 0.05))
 
     def chances(self, logits: np.ndarray) -> np.ndarray:
         """A drafter's own estimate that the target will choose each token."""
