@@ -17,8 +17,8 @@ from tiny import DESIGNS, Scripted, make_model, naive_greedy, random_logits, sto
 from mtpsim import Context, Model, MtpsimError, Sampler, compare, generate, project, sweep
 from mtpsim.decoding import trees
 from mtpsim.drafters.choice import build_drafters
-from mtpsim.drafters.likeliest import likeliest as likeliest_tokens
 from mtpsim.drafters.head import HeadDrafter
+from mtpsim.drafters.likeliest import likeliest as likeliest_tokens
 from mtpsim.jobs import fastest
 from mtpsim.modes import Mode, Purse, Tariff
 from mtpsim.replay.costs import Costs
