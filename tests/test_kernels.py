@@ -13,7 +13,7 @@ from mtpsim.heads.attention import attend as torch_attention
 from mtpsim.heads.store import quantise
 from mtpsim.kernels.attention import attend
 from mtpsim.kernels.cache import PanelCache, append, places_in
-from mtpsim.kernels.cpu import LANES
+from mtpsim.kernels.cpu import INSTRUCTION_SET, LANES
 from mtpsim.kernels.linear import Matrix
 from mtpsim.kernels.narrow import LARGEST, NARROW
 from mtpsim.kernels.program import Program
@@ -140,7 +140,11 @@ def test_swiglu_and_norm_match_torch_over_their_whole_range():
 
 @pytest.mark.skipif("MTPSIM_LANES" in os.environ, reason="this is the inner run")
 def test_the_other_vector_width_passes_too(request, monkeypatch):
+    """On a CPU with AVX-512, the kernels are built as for one with AVX2 alone."""
     monkeypatch.delenv("MTPSIM_CACHE")
+    if INSTRUCTION_SET == "AVX-512":
+        monkeypatch.setenv("NUMBA_CPU_NAME", "haswell")
+        monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c")
     files = [str(request.path), str(request.path.with_name("test_runners.py"))]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "not machine_code and not other_process", *files]
     done = subprocess.run(command, env={**os.environ, "MTPSIM_LANES": str(24 - LANES)}, capture_output=True, text=True)
