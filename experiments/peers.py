@@ -3,8 +3,9 @@
     pip install gguf llama-cpp-python    # compiles llama.cpp for this machine
     python experiments/peers.py FOLDER > experiments/results/peers.json
 
-The engines take turns on each prompt, so keep the machine idle. After a kill, the same command goes on.
-A peer's settings are the fastest on the trial prompts that `--fastest` uses for ours.
+The engines take turns on each prompt, so keep the machine idle. After a kill, the same command goes on,
+and a run on more prompts keeps those that are done. A peer's settings are the fastest on the trial
+prompts that `--fastest` uses for ours.
 """
 
 import json
@@ -128,12 +129,11 @@ def main(folder: Path, prompts: str = "spec-bench", every: int = 10, max_new_tok
     target, small = mtpsim.Model(DEFAULT_MODEL, device="cpu"), Checkpoint(DEFAULT_DRAFT_MODEL)
     drafters, encode = build_drafters(["mtp", "mtp+lookup"], target, None), target.tokenizer.encode_prompt
     texts, trials = [encode(one.text) for one in gather_prompts(prompts, every=every)], [*map(encode, TRIAL_PROMPTS)]
-    about = {
+    setup = {
         **{"format": 1, "model": target.checkpoint.identity(), "machine": describe_machine(target.device)},
-        **{"llama_cpp": build(), "prompt_source": describe_source(prompts), "prompts": len(texts)},
-        **{"max_new_tokens": max_new_tokens, "head": identity(drafters[0])["head"]["sha256"]},
+        **{"llama_cpp": build(), "max_new_tokens": max_new_tokens, "head": identity(drafters[0])["head"]["sha256"]},
     }
-    (work := folder / digest(about)).mkdir(parents=True, exist_ok=True)
+    (work := folder / digest(setup)).mkdir(parents=True, exist_ok=True)
 
     def choose(name: str, makers: dict[str, Callable[[], Engine]]) -> str:
         def speeds() -> dict[str, float]:
@@ -159,6 +159,7 @@ def main(folder: Path, prompts: str = "spec-bench", every: int = 10, max_new_tok
             turns.append(once(work / f"{digest([list(engines), text])}.json", partial(turn, text)))
             bar.update()
     answers = {name: [Answer(*one[name]) for one in turns] for name in engines}
+    about = setup | {"prompt_source": describe_source(prompts), "prompts": len(texts)}
     print(json.dumps(about | summary(answers, sum(map(len, texts))), indent=2))
 
 
