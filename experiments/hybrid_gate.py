@@ -1,13 +1,15 @@
-"""Fit the hybrid drafter's gate for a head, and count how often the lookup is right.
+"""Fit a gate of the hybrid drafter, for a head or for the draft model, and count how often the lookup is right.
 
-    python experiments/hybrid_gate.py mtpsim/data/hybrid_gate.json
+    python experiments/hybrid_gate.py mtpsim/data/gates/head.json
+    python experiments/hybrid_gate.py mtpsim/data/gates/draft_model.json --drafter draft-int8
 
-The text is a corpus that the head has not trained on, written first if need be. No evaluation prompt is used.
+The text is a corpus that the drafter has not trained on, written first if need be. No evaluation prompt is used.
 The gate is fitted on the sampled answers, and the printed figures come from the held-out, greedy ones.
 """
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,18 +20,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import mtpsim
-from mtpsim.drafters.choice import stored_head
+from mtpsim.drafters.choice import choose_drafters
+from mtpsim.drafters.draft_model import StoredModel
 from mtpsim.drafters.evidence import CANDIDATES, FEATURES, evidence
+from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.lookup import LONGEST_MATCH, as_string, longest_match
-from mtpsim.files import write_bytes
+from mtpsim.drafters.own_head import OwnHead
+from mtpsim.files import digest, write_bytes
 from mtpsim.heads.base import Head
 from mtpsim.heads.vocabulary import DraftVocabulary
 from mtpsim.policy import DEFAULT_DEPTH
 from mtpsim.progress import progress_bar
+from mtpsim.targets.logits import on_host
 from mtpsim.training.batch import Batch
 from mtpsim.training.conversation import ANSWERED, Conversation
 from mtpsim.training.corpus import Corpus
-from mtpsim.training.scripts import Scripts
+from mtpsim.training.documents import read_documents
+from mtpsim.training.scripts import Scripts, weights_of
 
 HIDDEN, STEPS, BATCH, RATE = 32, 4000, 256, 0.02
 HELD_OUT_EVERY = 8  # conversations
@@ -42,40 +49,50 @@ class Step(NamedTuple):
     rows: np.ndarray
     log_probs: np.ndarray
     right_choice: int
-    held_out: bool
     match: int
     lookup_right: bool
 
 
+def step_of(text: list[int], string: str, logits: np.ndarray, known: np.ndarray, wanted: int) -> Step:
+    """The draft that follows `string`, which is the start of `text`. `known` names the logits."""
+    places, rows = evidence(string, logits, known)
+    probs, lacking = torch.from_numpy(logits).softmax(0).numpy(), CANDIDATES - len(places)
+    candidates, probs[places] = probs[places], 0
+    other = probs.argmax()
+    tokens = [*known[places], *[-1] * lacking, known[other], wanted]
+    shares = np.log(np.r_[candidates, probs[other], max(probs.sum() - probs[other], 0)] + 1e-30)
+    log_probs = np.insert(shares, len(places), [ABSENT] * lacking).astype(np.float32)
+    match, source = longest_match(string)
+    return Step(np.pad(rows, ((0, lacking), (0, 0))), log_probs, tokens.index(wanted), match, text[source] == wanted)
+
+
 @torch.no_grad()
-def steps_of(
-    talk: Conversation, held_out: bool, head: Head, model: mtpsim.Model, common: DraftVocabulary
-) -> Iterator[Step]:
+def head_steps(head: Head, common: DraftVocabulary, model: mtpsim.Model, talk: Conversation) -> Iterator[Step]:
     """A round from every position, for as long as the head or one of the first three candidates could be right."""
     batch, text, vocabulary = Batch.of([talk], head, model), talk.tokens.tolist(), common.copy()
     sizes, string, answered = vocabulary.sizes_along(text), as_string(text), batch.roles == ANSWERED
     known = vocabulary.tokens
-    greedy = [0, *known[vocabulary.logits(batch.text.states).argmax(1)]]
+    greedy = [0, *known[on_host(vocabulary.logits(batch.text.states)).argmax(1)]]
     rounds = head.unroll(batch.text, (answered[1:-1] & answered[2:]).nonzero()[:, 0])
     while rounds.depth < DEFAULT_DEPTH and len(rounds.starts):
         going_on = []
-        for start, logits in zip(
-            rounds.starts.tolist(), torch.from_numpy(vocabulary.logits(rounds.step())), strict=True
-        ):
+        for start, logits in zip(rounds.starts.tolist(), on_host(vocabulary.logits(rounds.step())), strict=True):
             at, size = start + rounds.depth + 1, sizes[start + 2]
-            places, rows = evidence(string[:at], logits[:size].numpy(), known[:size])
-            probs, lacking = logits[:size].softmax(0).numpy(), CANDIDATES - len(places)
-            candidates, probs[places] = probs[places], 0
-            other = probs.argmax()
-            tokens = [*known[places], *[-1] * lacking, known[other], greedy[at]]
-            shares = np.log(np.r_[candidates, probs[other], max(probs.sum() - probs[other], 0)] + 1e-30)
-            log_probs = np.insert(shares, len(places), [ABSENT] * lacking).astype(np.float32)
-            (match, source), right = longest_match(string[:at]), tokens.index(greedy[at])
-            rows = np.pad(rows, ((0, lacking), (0, 0)))
-            yield Step(rows, log_probs, right, held_out, match, text[source] == greedy[at])
-            in_reach = right < 3 or right == log_probs[:-1].argmax()
+            yield (step := step_of(text, string[:at], logits[:size], known[:size], greedy[at]))
+            in_reach = step.right_choice < 3 or step.right_choice == step.log_probs[:-1].argmax()
             going_on.append(in_reach and text[at] == greedy[at] and bool(answered[at + 1]))
         rounds.keep(torch.tensor(going_on, device=model.device))
+
+
+def model_steps(drafter: StoredModel, common: DraftVocabulary, talk: Conversation) -> Iterator[Step]:
+    """A draft model's step at a position is the same in every round. `common` has the target's rows."""
+    text, own, targets = talk.tokens.tolist(), drafter.vocabulary.copy(), common.copy()
+    sizes, string = own.sizes_along(text), as_string(text)
+    targets.add(text)
+    greedy = targets.tokens[on_host(targets.logits(talk.states.float())).argmax(1)]
+    logits = on_host(own.logits(drafter.guesses(text, drafter.model.runner.new_cache(len(text)), len(text))))
+    for at in (talk.roles == ANSWERED).nonzero()[:, 0].tolist():
+        yield step_of(text, string[:at], logits[at - 1, : sizes[at]], own.tokens[: sizes[at]], greedy[at - 1])
 
 
 def weighed(gate: nn.Module, rows: Tensor, log_probs: Tensor) -> Tensor:
@@ -110,18 +127,32 @@ def as_json(gate: nn.Sequential) -> str:
     return f'{{\n  "inputs": {{\n{inputs}\n  }},\n  "later": {{\n{later}\n  }}\n}}\n'
 
 
-def main(out: Path, head: str = "mtp", tokens: int = 100_000, corpus_seed: int = 1) -> None:
-    model, stored = mtpsim.Model(), stored_head(head)
-    module, needs = stored.module().to(model.device), mtpsim.Needs(stored.design.inputs, stored.design.reads)
-    corpus = Corpus(model, Scripts(model, corpus_seed), [needs])
-    common = DraftVocabulary(model, module.vocabulary.tolist())
-    steps: list[Step] = []
+def main(
+    out: Path,
+    drafter: str = "mtp",
+    tokens: int = 100_000,
+    corpus_seed: int = 1,
+    mix: str | None = None,
+    text: Path | None = None,
+) -> None:
+    """--mix and --text are as in `mtpsim train`."""
+    model, (built,) = choose_drafters([drafter], mtpsim.Model())
+    assert isinstance(built, HeadDrafter)
+    common = DraftVocabulary(model, built.head.vocabulary.tokens.tolist())
+    if isinstance(built.head, OwnHead):
+        steps_of = partial(head_steps, built.head.stored.module().to(model.device), common, model)
+    else:
+        assert isinstance(built.head, StoredModel)
+        steps_of = partial(model_steps, built.head, common)
+    blocks = read_documents(text) if text else []
+    corpus = Corpus(model, Scripts(model, corpus_seed, weights_of(mix, bool(blocks)), blocks=blocks), [built.needs])
+    steps: list[tuple[Step, bool]] = []
     with progress_bar("Drafting", tokens, "tokens", True) as bar:
         for index, talk in enumerate(corpus.first(tokens)):
-            steps += steps_of(talk.narrowed(needs), index % HELD_OUT_EVERY == 0, module, model, common)
+            steps += [(step, index % HELD_OUT_EVERY == 0) for step in steps_of(talk.narrowed(built.needs))]
             bar.update(len(talk.tokens))
-    columns = (torch.tensor(np.array(column)) for column in zip(*steps, strict=True))
-    rows, log_probs, right, held_out, match, lookup_right = columns
+    columns = (torch.tensor(np.array(column)) for column in zip(*((*step, kept) for step, kept in steps), strict=True))
+    rows, log_probs, right, match, lookup_right, held_out = columns
     gate = fit(rows[~held_out], log_probs[~held_out], right[~held_out])
     write_bytes(out, as_json(gate).encode())
 
@@ -129,9 +160,9 @@ def main(out: Path, head: str = "mtp", tokens: int = 100_000, corpus_seed: int =
         return round(hits.float().mean().item(), 3)
 
     report = {
-        "head": stored.record["sha256"],
+        "drafter": {"name": built.name, "digest": digest(built.identity)},
         "drafts": {"fitted": int((~held_out).sum()), "held_out": int(held_out.sum())},
-        "head_right": share((log_probs[:, :-1].argmax(1) == right)[held_out]),
+        "drafter_right": share((log_probs[:, :-1].argmax(1) == right)[held_out]),
         "hybrid_right": share((weighed(gate, rows, log_probs)[:, :-1].argmax(1) == right)[held_out]),
         "lookup_right": {size: share(lookup_right[held_out & (match == size)]) for size in range(1, LONGEST_MATCH + 1)},
     }

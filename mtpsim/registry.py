@@ -10,6 +10,7 @@ from typing import Any
 # Subclasses of engine.drafter.BaseDrafter. A trained head is a drafter too: see HEADS.
 DRAFTERS = {
     "draft": "mtpsim.drafters.draft_model:DraftModelDrafter",
+    "draft-int8": "mtpsim.drafters.draft_model:Int8ModelDrafter",
     "lookup": "mtpsim.drafters.lookup:LookupDrafter",
 }
 

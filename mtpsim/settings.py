@@ -16,10 +16,11 @@ from mtpsim.registry import VERIFIERS
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHIPPED_HEADS = ("mtp", "eagle")
-DEFAULT_DRAFTERS = (*SHIPPED_HEADS, "draft", "lookup")
+DRAFT_MODELS = ("draft", "draft-int8")
+DEFAULT_DRAFTERS = (*SHIPPED_HEADS, *DRAFT_MODELS, "lookup")
 DEFAULT_VERIFIER = "token"
 COMPARE_PROMPTS = 30  # the built-in set cycles through its six categories, so these are five of each
-HYBRID = "+lookup"  # after a head's name or folder
+HYBRID = "+lookup"  # after the name or folder of a head, or the name of a draft model
 RUNNERS = ("auto", "tuned", "transformers")
 PLAIN = "plain"
 RECORDS_GB = 2

@@ -51,6 +51,14 @@ def either_runner(request, model_folder):
     return Model(model_folder, runner=request.param)
 
 
+@pytest.fixture(scope="session", params=["tuned", "transformers", "no kernels"])
+def any_drafting(request, model_folder):
+    """A target for each way in which a head takes its steps. The last is as on a GPU."""
+    target = Model(model_folder, runner="tuned" if request.param == "tuned" else "transformers")
+    target.has_kernels = request.param != "no kernels"
+    return target
+
+
 @pytest.fixture(scope="session")
 def heads(tmp_path_factory, model):
     return {kind: make_head(tmp_path_factory.mktemp("heads") / kind, kind, model) for kind in DESIGNS}

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 from mtpsim import Model, bench
+from mtpsim.kernels.decode import arithmetic
 from mtpsim.kernels.decode import bandwidth as reading
 from mtpsim.targets.cpu.runner import TunedRunner
+from mtpsim.timing.floors import bytes_read, over_floors
 
 SMALL = ["--limit", 2, "--laps", 2, "--context", 20, "--long-context", 90, "--max-new-tokens", 8]
 
@@ -46,3 +48,23 @@ def test_reading_the_weights_reads_every_word(monkeypatch):
     arrays = [np.random.default_rng(size).integers(2**31, size=size, dtype=np.int32) for size in (3, 50, 1237)]
     totals = reading.Reader(arrays)()
     assert np.bitwise_xor.reduce(totals) == np.bitwise_xor.reduce(np.concatenate(arrays))
+
+
+def test_the_arithmetic_is_all_done():
+    assert arithmetic.Multiplier()() == arithmetic.MULTIPLY_ADDS
+
+
+def test_a_pass_is_set_against_the_higher_of_its_two_floors(model):
+    """Here reading the weights takes 1, and so do a million multiply-adds."""
+    layers, output, position = 3 * (72 * 192 + 3 * 72 * 100), 45 * 72, 3 * 2 * 72
+    steps = {"reading the weights": 1, "arithmetic alone": arithmetic.MULTIPLY_ADDS / 1e6}
+    steps |= {"plain step": 2, "pass of 17 rows": 3, "prompt pass": 5}
+    found, weights = over_floors(model, steps, 30, 0), bytes_read(model, 0)
+    assert {name: tuple(each.values()) for name, each in found.items()} == {
+        "plain step": ("memory", pytest.approx(2 * weights / (weights + 30 * 3 * 2 * 2 * 12 * 4))),
+        "pass of 17 rows": (
+            "arithmetic",
+            pytest.approx(3e6 / (17 * (layers + output) + sum(range(31, 48)) * position)),
+        ),
+        "prompt pass": ("arithmetic", pytest.approx(5e6 / (30 * layers + output + sum(range(1, 31)) * position))),
+    }

@@ -11,10 +11,11 @@ from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.own_head import OwnHead
 from mtpsim.heads import unrolling as unroll
 from mtpsim.heads.attention import top_positions
-from mtpsim.heads.store import SHIPPED, StoredHead, quantise
+from mtpsim.heads.store import SHIPPED, StoredHead
 from mtpsim.heads.unrolling import Sequences
 from mtpsim.policy import DraftBudget
 from mtpsim.targets.base import read_hidden_states
+from mtpsim.targets.rounding import quantise
 
 TEXTS = [np.random.default_rng(seed).integers(0, 45, length).tolist() for seed, length in ((0, 30), (1, 75))]
 STEPS = 4
@@ -44,10 +45,10 @@ def record(runner, design):
 
 
 @pytest.mark.parametrize("kind", DESIGNS)
-def test_training_and_live_drafting_give_the_same_logits_at_every_step(either_runner, heads, kind, monkeypatch):
+def test_training_and_live_drafting_give_the_same_logits_at_every_step(any_drafting, heads, kind, monkeypatch):
     monkeypatch.setattr(unroll, "ROUNDS_AT_ONCE", 3)
-    runner, stored = either_runner.runner, StoredHead(heads[kind])
-    (drafter,), last_text = build_drafters([heads[kind]], either_runner), None
+    runner, stored = any_drafting.runner, StoredHead(heads[kind])
+    (drafter,), last_text = build_drafters([heads[kind]], any_drafting), None
     rounds = [(0, 0), (0, 1), (0, 7), (0, 25), (1, 40), (1, 45), (1, 46), (1, 63), (1, 68)]  # text, start
     starts = torch.tensor([start + len(TEXTS[0]) * text for text, start in rounds])
     # A round that is dropped on the way must not disturb the others.
@@ -59,7 +60,7 @@ def test_training_and_live_drafting_give_the_same_logits_at_every_step(either_ru
     for row, (text, start) in enumerate(rounds):
         tokens, cache = TEXTS[text], runner.new_cache(80)
         context = Context(
-            tokens[: start + 2], runner.forward(tokens[: start + 1], cache, 0).states, cache, 80, either_runner
+            tokens[: start + 2], runner.forward(tokens[: start + 1], cache, 0).states, cache, 80, any_drafting
         )
         if text != last_text:
             state = drafter.new_state(context)

@@ -11,7 +11,7 @@ from tiny import build_drafters, naive_greedy, random_logits
 
 from mtpsim import compare
 from mtpsim.drafters.evidence import CANDIDATES, FEATURES, evidence
-from mtpsim.drafters.hybrid import GATE
+from mtpsim.drafters.hybrid import gate_text
 from mtpsim.drafters.lookup import as_string
 
 
@@ -81,7 +81,7 @@ def test_the_evidence_is_what_its_names_say(phrases, data):
 
 
 def test_the_gate_is_the_network_that_its_file_describes(model, heads):
-    (drafter,), gate = build_drafters([f"{heads['mtp']}+lookup"], model, None), json.loads(GATE)
+    (drafter,), gate = build_drafters([f"{heads['mtp']}+lookup"], model, None), json.loads(gate_text("head"))
     text, logits, vocabulary = "the cat sat on the mat, and the cat sat on the ", random_logits(0, 128), np.arange(128)
     (places, rows), wanted, later = evidence(text, logits, vocabulary), logits.copy(), gate["later"]
     hidden = rows @ np.array([gate["inputs"][name] for name in FEATURES]) + later["biases"]
@@ -95,7 +95,7 @@ def test_the_evidence_is_the_same_without_numba():
         "from mtpsim.drafters.hybrid import _layers; from mtpsim.drafters.topk import likeliest; "
         "text = 'the cat sat on the mat, and the cat sat on the ' * 2; "
         "given = text, np.sin(np.arange(128.0)), np.arange(128); "
-        "children = likeliest(gated(*given, _layers()), given[2], 1.0, 5); "
+        "children = likeliest(gated(*given, _layers('head')), given[2], 1.0, 5); "
         "print(np.append(evidence(*given)[1], children).tolist())"
     )
     compiled, plain = (
@@ -109,7 +109,7 @@ def test_a_long_match_overrules_the_head_and_a_short_one_does_not(model, heads):
     (drafter,), vocabulary = build_drafters([f"{heads['mtp']}+lookup"], model, None), np.arange(3000)
     logits, filler = np.zeros(3000, np.float32), list(range(1000, 1100))
     logits[[50, 700]] = 9, 7  # the head leans to 50, and the text goes on with 700
-    assert list(json.loads(GATE)["inputs"]) == list(FEATURES)
+    assert list(json.loads(gate_text("head"))["inputs"]) == list(FEATURES)
     for match, draft in (([], 50), ([3], 50), (list(range(200, 212)), 700)):
         text = [*filler[:50], *match, 700, *filler[50:], *match]
         weighed = drafter.weigh(logits, vocabulary, as_string(text))

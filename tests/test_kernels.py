@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from mtpsim.heads import fused
 from mtpsim.heads.attention import attend as torch_attention
-from mtpsim.heads.store import quantise
 from mtpsim.kernels.decode.attention import attend
 from mtpsim.kernels.decode.kv_cache import PanelCache, append, places_in
 from mtpsim.kernels.decode.linear import Matrix
@@ -21,6 +20,7 @@ from mtpsim.kernels.runtime.program import Program
 from mtpsim.kernels.train.int8_gemm import int8_product, int8_weights
 from mtpsim.kernels.train.int8_linear import Int8Matrix
 from mtpsim.kernels.train.int8_no_vnni import LARGEST, NO_VNNI
+from mtpsim.targets.rounding import quantise
 
 sizes = st.integers(1, 150)
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])

@@ -67,7 +67,7 @@ def test_a_trees_rows_are_those_of_their_own_chains_and_one_path_can_be_kept(eit
     cache, plain = runner.new_cache(110), runner.new_cache(110)
     for own in (cache, plain):
         runner.forward(text, own, 0)
-    logits, path = runner.forward_tree(tokens, parents, cache).logits, path_to(pick % len(tokens), parents)
+    logits, path = runner.forward_tree(tokens, parents, cache, len(tokens)).logits, path_to(pick % len(tokens), parents)
     close = {"atol": 0 if either_runner.is_tuned else 1e-3, "rtol": 0}
     np.testing.assert_allclose(
         logits[path], runner.forward([tokens[row] for row in path], plain, len(path)).logits, **close
@@ -92,7 +92,7 @@ def test_a_window_slides_along_each_path_of_a_tree(tmp_path, runner, config):
         range(9, 17),
     )
     model.runner.forward([3, 4, 5, 6], cache := model.runner.new_cache(20), 0)
-    logits = model.runner.forward_tree(tokens, parents, cache).logits
+    logits = model.runner.forward_tree(tokens, parents, cache, len(tokens)).logits
     for row in range(8):
         text = [3, 4, 5, 6, *(tokens[at] for at in path_to(row, parents))]
         np.testing.assert_allclose(logits[row], stock(model)(torch.tensor([text])).logits[0, -1], atol=1e-3)
@@ -171,15 +171,13 @@ def test_a_cost_model_never_pays_for_a_wider_pass():
 
 
 @pytest.mark.parametrize("kind", DESIGNS)
-def test_a_head_gives_each_node_the_logits_of_its_own_chain(either_runner, heads, kind, monkeypatch):
-    (drafter,), runner = build_drafters([f"{heads[kind]}+lookup"], either_runner, None), either_runner.runner
-    text, shown, weigh = either_runner.tokenizer.encode(PROMPT), {}, drafter.weigh
+def test_a_head_gives_each_node_the_logits_of_its_own_chain(any_drafting, heads, kind, monkeypatch):
+    (drafter,), runner = build_drafters([f"{heads[kind]}+lookup"], any_drafting, None), any_drafting.runner
+    text, shown, weigh = any_drafting.tokenizer.encode(PROMPT), {}, drafter.weigh
     monkeypatch.setattr(
         drafter, "weigh", lambda logits, vocabulary, path: shown.setdefault(path, weigh(logits, vocabulary, path))
     )
-    context = Context(
-        text, runner.forward(text[:-1], cache := runner.new_cache(50), 0).states, cache, 50, either_runner
-    )
+    context = Context(text, runner.forward(text[:-1], cache := runner.new_cache(50), 0).states, cache, 50, any_drafting)
     state = drafter.new_state(context)
     sampler = Sampler(Settings(max_new_tokens=1, temperature=0.7), 45, np.random.default_rng(0))
     state.tree(context, 4, sampler, DraftPolicy(tree=32))
@@ -243,13 +241,11 @@ def test_replay_gives_the_live_rounds_in_every_mode(either_runner, heads, small_
     drafters = [heads["mtp"], heads["eagle"], "draft", "lookup"]
     run = assert_same_rounds(drafters, PROMPTS[::2], depths="2,auto", tree="0,7", **options)
     modes = [(row["mode"], row["depth"]) for row in run.results]
-    assert (
-        modes[1:]
-        == [("chain", 2), ("auto", 8), ("tree 7", 2), ("tree 7 auto", 8)] * 2 + [("chain", 2), ("auto", 8)] * 2
-    )
-    assert "these draft chains: draft, lookup" in caplog.text
+    chains = [("chain", 2), ("auto", 8)]
+    assert modes[1:] == [*chains, ("tree 7", 2), ("tree 7 auto", 8)] * 3 + chains
+    assert "and draft chains: lookup" in caplog.text
     for row in run.summary["differences"]:
-        assert row["mode"] in ("chain", "auto") or {row["drafter"], row["against"]} == {"mtp:mtp", "eagle:eagle"}
+        assert row["mode"] in ("chain", "auto") or "lookup" not in (row["drafter"], row["against"])
 
 
 def test_a_report_keeps_trees_and_chains_apart(cli, model, heads, made_up_costs):

@@ -30,7 +30,7 @@ from mtpsim.settings import (
 )
 from mtpsim.targets.model import Model
 from mtpsim.timing.harness import shared_window
-from mtpsim.timing.parts import LONG_STEP, PROMPT, READING, ROWS, time_parts, weight_bytes
+from mtpsim.timing.parts import ARITHMETIC, LONG_STEP, PROMPT, READING, ROWS, time_parts
 
 FORMAT = 1
 KEPT = (
@@ -85,7 +85,6 @@ def bench(
     outputs = [output for answers in decode_prompts(plan, range(len(chosen)), progress) for output in answers]
 
     steps = {name: part["plain_steps"]["median"] for name, part in parts.items()}
-    weights, position = weight_bytes(target), 4 * (target.checkpoint.values_kept() - target.checkpoint.values_kept(0))
     return {
         **{"format": FORMAT, "model": target.identity, "runner": target.runner_name},
         **{
@@ -96,13 +95,28 @@ def bench(
         **{"max_new_tokens": settings.max_new_tokens, "context": context, "long_context": long_context, "laps": laps},
         "parts": parts,
         "prompt_tokens_per_second": context / parts[PROMPT]["seconds"]["median"],
-        "weight_bytes": weights,
         "step_over_reading": ratio(1, steps.get(READING)),
         "long_step_over_step": steps.get(LONG_STEP),
-        "long_bytes_over_bytes": (weights + long_context * position) / (weights + context * position)
-        if weights and long_context
-        else None,
+        **_limits(target, parts, context, long_context),
         "decoding": _decoding(outputs, settings),
+    }
+
+
+def _limits(target: Model, parts: dict[str, Any], context: int, long_context: int) -> Row:
+    """What the machine allows, which only the tuned runner's kernels measure."""
+    if not target.is_tuned:
+        return dict.fromkeys(("weight_bytes", "long_bytes_over_bytes", "multiply_adds_per_second", "floors"))
+    from mtpsim.kernels.decode.arithmetic import MULTIPLY_ADDS
+    from mtpsim.timing.floors import bytes_read, over_floors
+
+    steps = {name: part["plain_steps"]["median"] for name, part in parts.items()}
+    return {
+        "weight_bytes": bytes_read(target, 0),
+        "long_bytes_over_bytes": bytes_read(target, long_context) / bytes_read(target, context)
+        if long_context
+        else None,
+        "multiply_adds_per_second": MULTIPLY_ADDS / parts[ARITHMETIC]["seconds"]["median"],
+        "floors": over_floors(target, steps, context, long_context),
     }
 
 

@@ -16,6 +16,7 @@ from mtpsim.replay.stepwise import replay_rounds
 from mtpsim.replay.trace import Request, Trace
 from mtpsim.results.records import Decoded
 from mtpsim.settings import Settings
+from mtpsim.targets.logits import on_host
 from mtpsim.targets.model import Model
 
 TREE_SIZE = 11
@@ -25,7 +26,7 @@ def fresh_logits(target: Model, prompt: Sequence[int], answer: Sequence[int]) ->
     """Those behind each token of the answer, from one pass with no rollback."""
     text, runner = [*prompt, *answer[:-1]], target.runner
     logits = runner.forward(text, runner.new_cache(len(text)), scored=len(answer)).logits
-    return target.generation.adjusted(logits, text, len(prompt))[:, : target.tokenizer.size]
+    return on_host(target.generation.adjusted(logits, text, len(prompt)))[:, : target.tokenizer.size]
 
 
 class Case:

@@ -10,6 +10,7 @@ from mtpsim.checking.greedy import Case, fresh_logits
 from mtpsim.checking.outcome import FAILED, PASSED, SKIPPED, TOLERANCE, Outcome, tolerance, within_rounding
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.hf.modules import load_module
+from mtpsim.targets.logits import on_host
 from mtpsim.targets.support import total_memory
 
 NAME = "the model equals transformers' own loading of it"
@@ -33,7 +34,7 @@ def check_loading(cases: Sequence[Case]) -> Outcome:
     for case, answer in zip(cases, answers, strict=True):
         text = [*case.request.prompt, *answer][:-1][:reach]
         scored = min(len(text), len(answer))
-        ours = target.runner.forward(text, target.runner.new_cache(len(text)), scored).logits[:, :size]
+        ours = on_host(target.runner.forward(text, target.runner.new_cache(len(text)), scored).logits)[:, :size]
         theirs = module(torch.tensor([text]), use_cache=False).logits[0, -scored:, :size].float().numpy()
         worst = max(worst, error := float(np.abs(ours - theirs).max()))
         if not error <= max(10 * TOLERANCE, tolerance(target.dtype)) * max(1.0, np.abs(theirs).max()):

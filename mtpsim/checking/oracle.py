@@ -7,6 +7,7 @@ import numpy as np
 from mtpsim.engine.drafter import BaseDrafter, Context, DraftState
 from mtpsim.engine.sampling import Draft, Sampler
 from mtpsim.policy import DraftBudget
+from mtpsim.targets.logits import Logits, on_host
 
 
 class OracleDrafter(BaseDrafter, DraftState):
@@ -54,6 +55,6 @@ class _RecordingSampler(Sampler):
         vars(self).update(vars(sampler))  # it shares the sampler's random numbers
         self.best_logits: list[list[float]] = []
 
-    def draft(self, logits: np.ndarray, tokens: np.ndarray | None = None) -> Draft:
-        self.best_logits.append(np.sort(logits)[-2:].tolist())
+    def draft(self, logits: Logits, tokens: np.ndarray | None = None) -> Draft:
+        self.best_logits.append(np.sort(on_host(logits))[-2:].tolist())
         return super().draft(logits, tokens)

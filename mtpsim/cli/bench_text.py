@@ -18,11 +18,12 @@ def print_bench(answer: dict[str, Any]) -> None:
         f"\nAt a context of {answer['context']:,} tokens. "
         f"Brackets hold the middle half of {counted(answer['laps'], 'lap')}.\n"
     )
+    floors = {name: "{over_floor:.2f} x {floor}".format(**each) for name, each in (answer["floors"] or {}).items()}
     rows = [
-        [one_line(name), _spread(part["seconds"], 1e3), _spread(part["plain_steps"])]
+        [one_line(name), _spread(part["seconds"], 1e3), _spread(part["plain_steps"]), floors.get(name, "-")]
         for name, part in answer["parts"].items()
     ]
-    print_table(Table("", "", "", ["part", "ms", "plain steps"], rows))
+    print_table(Table("", "", "", ["part", "ms", "plain steps", "over its floor"], rows))
     print("", *_sentences(answer), sep="\n")
     print(
         f"\nGreedy decoding of {counted(answer['prompts'], 'prompt')}, at depth 5 and in each drafter's fastest mode. "
@@ -45,6 +46,8 @@ def _sentences(answer: dict[str, Any]) -> Iterator[str]:
     if over := answer["step_over_reading"]:
         size = answer["weight_bytes"] / 1e6
         yield f"A plain step takes {over:.2f} times as long as reading its {size:,.0f} MB of weights."
+    if peak := answer["multiply_adds_per_second"]:
+        yield f"At most, this machine does {peak / 1e9:,.0f} billion multiply-adds a second in float32."
     if longer := answer["long_step_over_step"]:
         more = answer["long_bytes_over_bytes"]
         yield f"At a context of {answer['long_context']:,} it takes {longer:.2f} times as long" + (

@@ -16,7 +16,16 @@ from mtpsim.errors import MtpsimError, notice
 from mtpsim.heads.architectures import TRUST_OPTION
 from mtpsim.heads.published.files import is_published
 from mtpsim.heads.store import RECORD, SHIPPED, StoredHead
-from mtpsim.settings import DEFAULT_DRAFTERS, DEFAULT_MODEL, HYBRID, NATIVE, PLAIN, SHIPPED_HEADS, names_in
+from mtpsim.settings import (
+    DEFAULT_DRAFTERS,
+    DEFAULT_MODEL,
+    DRAFT_MODELS,
+    HYBRID,
+    NATIVE,
+    PLAIN,
+    SHIPPED_HEADS,
+    names_in,
+)
 from mtpsim.targets.model import Model, as_model
 from mtpsim.user_code import names_a_class
 
@@ -77,7 +86,13 @@ def _recognise(choice: Choice, options: dict[str, Any], taken: set[str]) -> str 
         taken |= keys
         return drafter
     head = str(choice).removesuffix(HYBRID)
-    if choice in registry.DRAFTERS or head == NATIVE or is_head(choice) or is_head(head) or is_published(head):
+    if (
+        choice in registry.DRAFTERS
+        or head in (NATIVE, *DRAFT_MODELS)
+        or is_head(choice)
+        or is_head(head)
+        or is_published(head)
+    ):
         return choice
     if head in registry.HEADS:
         raise MtpsimError(f"no {head} head is shipped; make one with `mtpsim train --drafter {head} --out {head}`")
@@ -95,7 +110,8 @@ def _default_drafters(setup: Setup) -> list[BaseDrafter]:
         try:
             drafters.append(_build(name, setup))
         except MtpsimError as error:
-            if setup.target.name == DEFAULT_MODEL or (name == "draft" and setup.draft_model is not None):
+            is_expected = setup.target.name == DEFAULT_MODEL or (name == "draft" and setup.draft_model is not None)
+            if is_expected and name != "draft-int8":  # it depends on the machine, and draft has met any other fault
                 raise
             notice(f"Leaving out {name}: {error}")
     return drafters
@@ -112,6 +128,9 @@ def _build(choice: str | os.PathLike[str] | BaseDrafter, setup: Setup) -> BaseDr
 
 
 def _head(name: str | os.PathLike[str], setup: Setup) -> DraftingHead:
+    if name in DRAFT_MODELS:
+        model: DraftingHead = registry.load(registry.DRAFTERS, str(name)).build(setup).head
+        return model
     if name == NATIVE or names_published_head(name):
         from mtpsim.drafters.published_head import PublishedHead
 

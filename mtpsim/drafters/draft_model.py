@@ -1,72 +1,93 @@
-"""`draft`: a smaller model with the same tokenizer decodes ahead."""
+"""`draft` and `draft-int8`: a smaller model with the same tokenizer decodes ahead.
 
-from collections.abc import Sequence
+It takes steps as a head does, and so it has a head's trees and its hybrid with the lookup.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
-
-from mtpsim.engine.drafter import BaseDrafter, Context, DraftState, Setup
-from mtpsim.engine.sampling import Draft, Sampler
-from mtpsim.policy import DraftBudget
+from mtpsim.drafters.head import HeadDrafter
+from mtpsim.drafters.lookup import as_string
+from mtpsim.engine.drafter import Context, Needs, Setup
+from mtpsim.errors import MtpsimError
+from mtpsim.heads.steppers import MOST_DRAFT_ROWS, Guesses, Stepper, parent_of
+from mtpsim.heads.vocabulary import DraftVocabulary, FixedVocabulary, PackedVocabulary
+from mtpsim.policy import MAX_DEPTH
+from mtpsim.replay.head_chains import Weigh
 from mtpsim.replay.trace import FIRST_CARRY, Trace
 from mtpsim.replay.walk import Propose, from_chains
 from mtpsim.settings import DEFAULT_DRAFT_MODEL
-from mtpsim.targets.base import Cache
+from mtpsim.targets.base import Cache, Pass
 from mtpsim.targets.model import Model
 from mtpsim.targets.support import require_memory
 
 SCORED_AT_ONCE = 128  # positions of a replay; it bounds the memory of their logits
+COMMON_SHARE = 1 / 3  # of the token ids, from 0. In a BPE vocabulary, a lower id is a commoner token.
 
 
-class DraftModelDrafter(BaseDrafter):
-    name = "draft"
+class StoredModel:
+    """The model as it is stored. Its guesses are its logits, over the tokens that both models have."""
+
+    name = long_name = "draft"
+    options: Collection[str] = ()
+    deepest, needs, gate = MAX_DEPTH, Needs(), "draft_model"
 
     def __init__(self, target: Model, model: Model) -> None:
         target.tokenizer.require_same(model.tokenizer)
         if model is not target:
             require_memory(f"{target.name} with {model.name}", target.weight_bytes + model.weight_bytes, target.home)
-        self.model, self._shared = model, min(target.tokenizer.size, model.tokenizer.size)
+        self.model, self._narrower = model, min(target, model, key=lambda each: each.tokenizer.size)
+        self.window, self._shared = model.checkpoint.window, self._narrower.tokenizer.size
         self._replayed: tuple[list[int], Cache] | None = None  # a prompt's answers are replayed one after another
-
-    @classmethod
-    def build(cls, setup: Setup) -> Self:
-        target, model = setup.target, setup.draft_model
-        if not isinstance(model, Model):
-            runner = "transformers" if target.runner_choice == "transformers" else "auto"
-            model = Model(DEFAULT_DRAFT_MODEL if model is None else model, device=str(target.device), runner=runner)
-        return cls(target, model)
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {"name": self.name, "model": self.model.identity}
+        return {"model": self.model.identity}
 
     @property
-    def window(self) -> int:
-        return self.model.checkpoint.window
+    def drafts_trees(self) -> bool:
+        return self.model.is_tuned or not self.model.runner.tree_obstacle
 
-    def run(self, tokens: Sequence[int], cache: Cache, scored: int) -> np.ndarray:
-        """Logits for the tokens that both models have. One that only the target has is read as token 0."""
-        known = [token if token < self._shared else 0 for token in tokens]
-        return self.model.runner.forward(known, cache, scored).logits[:, : self._shared]
+    @cached_property
+    def vocabulary(self) -> DraftVocabulary:
+        return FixedVocabulary(self._narrower, None, lambda logits: logits)
 
-    def new_state(self, context: Context) -> DraftState:
-        return _State(self, context)
+    def guesses(self, tokens: Sequence[int], cache: Cache, count: int, parents: Sequence[int] = ()) -> Guesses:
+        """Run `tokens`, and guess what follows each of the last `count`."""
+        return self._run(tokens, cache, count, parents).logits
 
-    def replay(self, trace: Trace, deepest: int) -> Propose:
-        """Its logits at a position are the same whichever round that is in, so one pass gives them all."""
-        text, prompt = trace.text, trace.prompt
+    def _run(self, tokens: Sequence[int], cache: Cache, scored: int, parents: Sequence[int]) -> Pass:
+        """A token that only the target has is read as token 0."""
+        known, runner = [token if token < self._shared else 0 for token in tokens], self.model.runner
+        return runner.forward_tree(known, parents, cache, scored) if parents else runner.forward(known, cache, scored)
+
+    def stepper(self, context: Context) -> Stepper:
+        return _Stepper(self, context)
+
+    def readings(self) -> list[tuple[dict[str, Any], float]]:
+        return []
+
+    def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose:
+        """Its logits at a position are the same whichever round that is in, so one pass gives them all.
+
+        So is its vocabulary, since a round that has come so far drafted every token on the way.
+        """
+        text, prompt, vocabulary = trace.text, trace.prompt, self.vocabulary.copy()
         if self._replayed is None or self._replayed[0] != prompt:
             self._replayed = prompt, self.model.runner.new_cache(trace.capacity)
-            self.run(prompt, self._replayed[1], scored=0)
-        cache = self._replayed[1]
+            self.guesses(prompt, self._replayed[1], 0)
+        cache, string, sizes = self._replayed[1], as_string(text), vocabulary.sizes_along(text)
         cache.truncate(len(prompt))
         chains: dict[int, list[int]] = {}
         following: dict[int, float] = {}  # the rounds whose drafts have all been right so far, with their carries
         for first in range(len(prompt), len(text) - 1, SCORED_AT_ONCE):
             fed = text[first : min(first + SCORED_AT_ONCE, len(text) - 1)]
-            for position, logits in enumerate(self.run(fed, cache, len(fed)), start=first + 1):
+            for position, logits in enumerate(vocabulary.logits(self.guesses(fed, cache, len(fed))), start=first + 1):
                 chains[position], following[position] = [], FIRST_CARRY
-                outcomes = trace.drafts_for(position, logits, None, set(following.values()))
+                tokens = vocabulary.tokens[: sizes[position]]
+                weighed = weigh(logits[: len(tokens)], tokens, string[:position])
+                outcomes = trace.drafts_for(position, weighed, tokens, set(following.values()))
                 for start, carry in list(following.items()):
                     token, following[start] = outcomes[carry]
                     chains[start].append(token)
@@ -75,28 +96,72 @@ class DraftModelDrafter(BaseDrafter):
         return from_chains(chains, deepest)
 
 
-class _State(DraftState):
-    def __init__(self, drafter: DraftModelDrafter, context: Context) -> None:
-        self._run, self._cache = drafter.run, drafter.model.runner.new_cache(context.capacity)
-        self._fed = list(context.tokens[:-1])  # the tokens in the cache, drafts included
-        self._verified = len(self._fed)
-        self._run(self._fed, self._cache, 0)
+class Int8Model(StoredModel):
+    """The model with the care that a head gets: int8 weights, and a trimmed vocabulary. Its guesses are its states."""
 
-    def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
-        tokens = context.tokens
-        kept = min(self._verified, len(tokens) - 1)
-        while kept < min(len(self._fed), len(tokens) - 1) and self._fed[kept] == tokens[kept]:
-            kept += 1
-        self._cache.truncate(kept)
-        del self._fed[kept:]
-        self._verified = kept
+    name = long_name = "draft-int8"
 
-        drafts, pending = list[Draft](), list(tokens[kept:])
-        while len(drafts) < depth and budget.pays_for_step():
-            logits = self._run(pending, self._cache, 1)[0]
-            self._fed += pending
-            if budget.is_adaptive and not budget.pays_for_row(sampler.draft_confidence(logits)):
+    def __init__(self, target: Model, model: Model) -> None:
+        if reason := model.tuned_obstacle:
+            raise MtpsimError(f"draft-int8 needs the tuned runner, which cannot run {model.name}: {reason}; use draft")
+        super().__init__(target, model.in_int8())
+        self._common = round(COMMON_SHARE * self._shared)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity, "weights": "int8", "vocabulary_size": self._common}
+
+    @cached_property
+    def vocabulary(self) -> DraftVocabulary:
+        return PackedVocabulary(self.model, range(self._common), self._shared)
+
+    def guesses(self, tokens: Sequence[int], cache: Cache, count: int, parents: Sequence[int] = ()) -> Guesses:
+        return self._run(tokens, cache, 0, parents).states.numpy()[len(tokens) - count :]
+
+
+class _Stepper:
+    """The cache ends in a tree whose root is the last verified token. A round keeps the path that was accepted."""
+
+    def __init__(self, drafter: StoredModel, context: Context) -> None:
+        self._guesses, self._cache = drafter.guesses, drafter.model.runner.new_cache(context.capacity + MOST_DRAFT_ROWS)
+        self._guesses(context.tokens[:-1], self._cache, 0)
+        self._root, self._parents = len(context.tokens) - 1, list[int]()
+        self._rows: dict[tuple[int | None, int], int] = {}  # by a row's parent and token
+
+    def begin(self, context: Context) -> Guesses:
+        tokens, path = context.tokens, list[int]()
+        for token in tokens[self._root : -1]:
+            if (row := self._rows.get((path[-1] if path else None, token))) is None:
                 break
-            drafts.append(sampler.draft(logits))
-            pending = [drafts[-1].token]
-        return drafts
+            path.append(row)
+        if _is_chain(path):
+            self._cache.truncate(self._root + len(path))
+        else:
+            self._cache.keep_path(self._root, path)
+        self._root, self._parents, self._rows = len(tokens) - 1, [], {(None, tokens[-1]): 0}
+        return self._guesses(tokens[self._cache.length :], self._cache, 1)
+
+    def extend(self, tokens: Sequence[int], ancestors: Sequence[int]) -> Guesses:
+        for token, mask in zip(tokens, ancestors, strict=True):
+            self._parents.append(parent_of(mask).bit_length())
+            self._rows[self._parents[-1], token] = len(self._parents)
+        return self._guesses(tokens, self._cache, len(tokens), () if _is_chain(self._parents) else self._parents)
+
+
+def _is_chain(rows: list[int]) -> bool:
+    return rows == list(range(len(rows)))
+
+
+class DraftModelDrafter(HeadDrafter):
+    form = StoredModel
+
+    @classmethod
+    def build(cls, setup: Setup) -> Self:
+        target, model = setup.target, setup.draft_model
+        if not isinstance(model, Model):
+            model = Model(DEFAULT_DRAFT_MODEL if model is None else model, device=str(target.device))
+        return cls(cls.form(target, model))
+
+
+class Int8ModelDrafter(DraftModelDrafter):
+    form = Int8Model

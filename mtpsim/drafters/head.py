@@ -1,6 +1,6 @@
-"""A head as a drafter, whether it is our own or a published one."""
+"""A head as a drafter: our own, a published one, or a draft model in the place of one."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from mtpsim.policy import DraftBudget, DraftPolicy
 from mtpsim.replay.head_chains import Weigh
 from mtpsim.replay.trace import Trace
 from mtpsim.replay.walk import Propose
+from mtpsim.targets.logits import Logits, on_host
 
 
 class DraftingHead(Protocol):
@@ -24,7 +25,11 @@ class DraftingHead(Protocol):
     long_name: str
     options: Collection[str]
     deepest: int
-    drafts_trees: bool
+    window: int
+    gate: str  # which of the hybrid's gates suits it
+
+    @property
+    def drafts_trees(self) -> bool: ...
 
     @property
     def needs(self) -> Needs: ...
@@ -47,7 +52,15 @@ class HeadDrafter(BaseDrafter):
 
     def __init__(self, head: DraftingHead) -> None:
         self.head, self.name = head, head.name + self.suffix
-        self.options, self.drafts_trees = head.options, head.drafts_trees
+        self.options = head.options
+
+    @property
+    def drafts_trees(self) -> bool:
+        return self.head.drafts_trees
+
+    @property
+    def window(self) -> int:
+        return self.head.window
 
     @property
     def needs(self) -> Needs:
@@ -61,7 +74,7 @@ class HeadDrafter(BaseDrafter):
     def long_name(self) -> str:
         return self.head.long_name + self.suffix
 
-    def weigh(self, logits: np.ndarray, tokens: np.ndarray, text: str) -> np.ndarray:
+    def weigh(self, logits: Logits, tokens: np.ndarray, text: str) -> Logits:
         """The logits to draft from after `text`, given the head's own. It keeps no state."""
         return logits
 
@@ -84,7 +97,7 @@ class _State(DraftState):
         self,
         stepper: Stepper,
         vocabulary: DraftVocabulary,
-        weigh: Callable[..., np.ndarray],
+        weigh: Weigh,
         deepest: int,
         context: Context,
     ) -> None:
@@ -126,6 +139,6 @@ class _State(DraftState):
                 self._stepper.extend(drafts, ancestors) if nodes else self._stepper.begin(context)
             )
             weighed = (self._weigh(logits, tokens, texts[node]) for logits, node in zip(rows, level, strict=True))
-            return [likeliest(logits, tokens, temperature, policy.tree) for logits in weighed]
+            return [likeliest(on_host(logits), tokens, temperature, policy.tree) for logits in weighed]
 
         return grow(extend, policy.tree, min(depth, self._deepest), policy.cost_model)

@@ -1,4 +1,4 @@
-"""`mtp+lookup`: a head and the context lookup together. It is a hybrid, and never stands for MTP."""
+"""`mtp+lookup`: a head or a draft model, and the context lookup. It is a hybrid, and never stands for MTP."""
 
 import json
 from collections.abc import Callable
@@ -11,14 +11,19 @@ import numpy as np
 from mtpsim.drafters.head import HeadDrafter
 from mtpsim.files import digest
 from mtpsim.settings import HYBRID
-
-GATE = (resources.files("mtpsim") / "data" / "hybrid_gate.json").read_text(encoding="utf-8")
+from mtpsim.targets.logits import Logits, on_host
 
 
 @cache
-def _layers() -> list[np.ndarray]:
+def gate_text(name: str) -> str:
+    """A draft model copies far better than a head, so each has a gate of its own."""
+    return (resources.files("mtpsim") / "data" / "gates" / f"{name}.json").read_text(encoding="utf-8")
+
+
+@cache
+def _layers(name: str) -> list[np.ndarray]:
     """A small network from a token's evidence to what its logit gains. experiments/hybrid_gate.py fits it."""
-    gate = json.loads(GATE)
+    gate = json.loads(gate_text(name))
     return [np.array(part, np.float32) for part in (list(gate["inputs"].values()), *gate["later"].values())]
 
 
@@ -32,10 +37,10 @@ class HybridDrafter(HeadDrafter):
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {**super().identity, "gate": digest(GATE)}
+        return {**super().identity, "gate": digest(gate_text(self.head.gate))}
 
-    def weigh(self, logits: np.ndarray, tokens: np.ndarray, text: str) -> np.ndarray:
-        return self._gated(text, logits, tokens, _layers())
+    def weigh(self, logits: Logits, tokens: np.ndarray, text: str) -> Logits:
+        return self._gated(text, on_host(logits), tokens, _layers(self.head.gate))
 
     @cached_property
     def _gated(self) -> Callable[..., np.ndarray]:

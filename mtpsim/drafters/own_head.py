@@ -1,5 +1,6 @@
 """A head that mtpsim trained, ready to draft. heads/base.py shows which token lines up with which state."""
 
+import sys
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from mtpsim.targets.model import Model
 
 
 class OwnHead:
-    drafts_trees = True
+    drafts_trees, window, gate = True, sys.maxsize, "head"
     options: Collection[str] = (OTHER_WEIGHTS,)
 
     def __init__(self, name: str, stored: StoredHead, target: Model, options: Mapping[str, Any]) -> None:
@@ -35,7 +36,7 @@ class OwnHead:
 
     @cached_property
     def vocabulary(self) -> DraftVocabulary:
-        usual = PackedVocabulary if self._target.is_tuned else DraftVocabulary
+        usual = PackedVocabulary if self._target.has_kernels else DraftVocabulary
         return self.stored.architecture.head_class.draft_vocabulary(self.stored.tensors, self._target, usual)
 
     def stepper(self, context: Context) -> Stepper:

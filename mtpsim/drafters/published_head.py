@@ -5,6 +5,7 @@ text, and where its files are ambiguous or it does hardly better than chance, so
 """
 
 import json
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +47,8 @@ def as_flags(reading: Reading, between: str = " ") -> str:
 
 
 class PublishedHead:
+    window, gate = sys.maxsize, "head"
+
     def __init__(self, speculator: Speculator, source: dict[str, Any], options: Mapping[str, Any]) -> None:
         """`source` says where its weights come from, and holds their digest."""
         self._speculator, self._source, self._target = speculator, source, speculator.target

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from mtpsim.engine.verifier import Verifier, verifier_named
 from mtpsim.policy import MAX_TREE
 from mtpsim.results.records import Decoded, Round
 from mtpsim.settings import Settings
+from mtpsim.targets.logits import Logits
 from mtpsim.targets.model import Model
 
 # Called with each round's tokens, and with the first token alone. All but the last are accepted drafts.
@@ -75,7 +75,7 @@ class Decoder:
 
     def _round(
         self, tokens: list[int], drafter: DraftState | None, verifier: Verifier, sampler: Sampler
-    ) -> tuple[Round, np.ndarray]:
+    ) -> tuple[Round, Logits]:
         """Draft, verify, roll back, record. Extends `tokens`, and also returns the logits behind the new ones."""
         started, cached, policy = self._model.clock(), len(tokens) - 1, sampler.settings.policy
         proposal: Chain | Tree = Chain([], 0)
@@ -86,7 +86,9 @@ class Decoder:
         # One pass of the target scores the last token and every draft. `rows` are those of the tokens that stay.
         if isinstance(proposal, Tree):
             tree, verified = proposal, len(proposal.tokens)
-            states, logits = self._runner.forward_tree([tokens[-1], *tree.tokens], tree.parents, self._cache)
+            states, logits = self._runner.forward_tree(
+                [tokens[-1], *tree.tokens], tree.parents, self._cache, verified + 1
+            )
 
             def choose(row: int, path: list[int]) -> int:
                 logits[row] = self._adjusted(logits[row : row + 1], tokens + path)[0]
@@ -103,9 +105,8 @@ class Decoder:
 
         proposed, answer = verified, tokens[len(self._prompt) :]
         for index in range(len(emitted) - 1):
-            if self._generation.ends(
-                answer + emitted[: index + 1]
-            ):  # it counts as the target's own, and ends the round
+            # A draft that ends the answer counts as the target's own token.
+            if self._generation.ends(answer + emitted[: index + 1]):
                 emitted, drafted, rows, proposed = emitted[: index + 1], drafted[:index], rows[: index + 1], index
                 break
 
@@ -115,7 +116,7 @@ class Decoder:
         seconds = verifying - started, self._model.clock() - verifying
         return Round(drafted, emitted, proposed, *seconds, proposal.steps, verified), logits[rows]
 
-    def _adjusted(self, logits: np.ndarray, text: Sequence[int]) -> np.ndarray:
+    def _adjusted(self, logits: Logits, text: Sequence[int]) -> Logits:
         return self._generation.adjusted(logits, text, len(self._prompt))
 
     def _keep_states(self, first: int, states: Tensor, rows: list[int]) -> None:

@@ -15,6 +15,7 @@ from mtpsim.engine.trees import Tree
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import DraftBudget, DraftPolicy
 from mtpsim.targets.base import Cache, KVHead
+from mtpsim.targets.logits import on_host
 from mtpsim.targets.model import Model
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ class Context:
     def score(self, states: Tensor) -> np.ndarray:
         """The logits that the target's output layer gives for final states: [..., width] to [..., vocabulary]."""
         rows = states.detach().reshape(-1, states.shape[-1]).to(self.states)
-        return self._target.runner.score(rows)[:, : self._target.tokenizer.size].reshape(*states.shape[:-1], -1)
+        logits = on_host(self._target.runner.score(rows))
+        return logits[:, : self._target.tokenizer.size].reshape(*states.shape[:-1], -1)
 
 
 def hidden_index(target: Model, layer: int) -> int | None:
@@ -127,7 +129,6 @@ class BaseDrafter(ABC):
 
     name: str
     options: Collection[str] = ()  # the keys of --drafter-option that it takes
-    drafts_trees = False
     is_adaptive = True  # whether it knows its confidence, as --depth auto needs
 
     @classmethod
@@ -138,6 +139,10 @@ class BaseDrafter(ABC):
     @property
     def needs(self) -> Needs:
         return Needs()
+
+    @property
+    def drafts_trees(self) -> bool:
+        return False
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from mtpsim.settings import Settings
+from mtpsim.targets.logits import Logits, on_host
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,10 @@ class Draft:
     probs: np.ndarray | None = None
 
 
-def distribution(logits: np.ndarray, settings: Settings) -> np.ndarray:
+def distribution(logits: Logits, settings: Settings) -> np.ndarray:
     """Temperature, then top-k, then top-p, as in transformers. Tokens that tie at a cut all stay."""
+    if isinstance(logits, Tensor):
+        return on_host(_distribution_on_device(logits, settings))
     with np.errstate(over="ignore"):  # a tiny temperature sends all but the largest to -inf, as it should
         probs: np.ndarray = np.exp((logits.astype(np.float64) - logits.max()) / settings.temperature)
     if 0 < settings.top_k < len(probs):
@@ -33,10 +38,26 @@ def distribution(logits: np.ndarray, settings: Settings) -> np.ndarray:
     return probs
 
 
-def confidence(logits: np.ndarray) -> list[float]:
+def _distribution_on_device(logits: Tensor, settings: Settings) -> Tensor:
+    probs = ((logits.double() - logits.max()) / settings.temperature).exp()
+    if 0 < settings.top_k < len(probs):
+        probs *= probs >= probs.topk(settings.top_k).values[-1]
+    if settings.top_p < 1:
+        descending = probs.sort(descending=True).values
+        mass = descending.cumsum(0)
+        probs *= probs >= descending[torch.searchsorted(mass, settings.top_p * mass[-1])]
+    return probs / probs.sum()
+
+
+def _largest_probs(logits: Logits, temperature: float) -> list[float]:
+    if isinstance(logits, Tensor):
+        return (logits / temperature).softmax(1).amax(1).tolist()
+    return [1 / total for total in np.exp((logits - logits.max(1, keepdims=True)) / temperature).sum(1).tolist()]
+
+
+def confidence(logits: Logits) -> list[float]:
     """Each row's largest probability at temperature 1."""
-    totals = np.exp(logits - logits.max(1, keepdims=True)).sum(1)
-    return [round(1 / total, 4) for total in totals.tolist()]
+    return [round(prob, 4) for prob in _largest_probs(logits, 1)]
 
 
 def rng_for(prompt: Sequence[int], seed: int, repeat: int) -> np.random.Generator:
@@ -44,9 +65,11 @@ def rng_for(prompt: Sequence[int], seed: int, repeat: int) -> np.random.Generato
     return np.random.default_rng([seed, repeat, len(prompt), *prompt])
 
 
-def draw(weights: np.ndarray, uniform: float) -> int:
+def draw(weights: np.ndarray | Tensor, uniform: float) -> int:
     """The index that a number in [0, 1) picks. It never has weight 0."""
-    mass = weights.cumsum()
+    mass = weights.cumsum(0)
+    if isinstance(mass, Tensor):
+        return int(torch.searchsorted(mass, (1 - uniform) * mass[-1]))
     return int(np.searchsorted(mass, (1 - uniform) * mass[-1]))
 
 
@@ -56,28 +79,30 @@ class Sampler:
     def __init__(self, settings: Settings, vocabulary_size: int, rng: np.random.Generator) -> None:
         self.settings, self.vocabulary_size, self._rng = settings, vocabulary_size, rng
 
-    def draft(self, logits: np.ndarray, tokens: np.ndarray | None = None) -> Draft:
+    def draft(self, logits: Logits, tokens: np.ndarray | None = None) -> Draft:
         """Draw a draft as the run's settings ask. `tokens` names the logits of a trimmed vocabulary, once each."""
         if tokens is None:
             logits = logits[: self.vocabulary_size]
             tokens = np.arange(len(logits))
         if not self.settings.samples_drafts:
-            return Draft(int(tokens[logits.argmax()]))
+            return Draft(int(tokens[int(logits.argmax())]))
         probs = np.zeros(self.vocabulary_size)
         probs[tokens] = distribution(logits, self.settings)
         return Draft(self.draw(probs), probs)
 
-    def choose(self, logits: np.ndarray) -> int:
+    def choose(self, logits: Logits) -> int:
         """The target's token, as plain decoding chooses it."""
         if not self.settings.temperature:
             return int(logits[: self.vocabulary_size].argmax())
+        if isinstance(logits, Tensor):
+            return self.draw(_distribution_on_device(logits[: self.vocabulary_size], self.settings))
         return self.draw(self.target_probs(logits))
 
-    def target_probs(self, logits: np.ndarray) -> np.ndarray:
+    def target_probs(self, logits: Logits) -> np.ndarray:
         """Ids that only pad the embedding matrix are left out."""
         return distribution(logits[: self.vocabulary_size], self.settings)
 
-    def draw(self, weights: np.ndarray) -> int:
+    def draw(self, weights: np.ndarray | Tensor) -> int:
         return draw(weights, self._rng.random())
 
     def flip(self, prob: float) -> bool:
@@ -87,6 +112,6 @@ class Sampler:
     def draft_temperature(self) -> float:
         return float(max(self.settings.temperature or 1.0, 0.05))
 
-    def draft_confidence(self, logits: np.ndarray) -> float:
+    def draft_confidence(self, logits: Logits) -> float:
         """A drafter's own estimate that the target will choose its likeliest token."""
-        return float(1 / np.exp((logits - logits.max()) / self.draft_temperature).sum())
+        return _largest_probs(logits[None], self.draft_temperature)[0]

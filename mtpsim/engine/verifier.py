@@ -8,6 +8,7 @@ import numpy as np
 
 from mtpsim import registry
 from mtpsim.engine.sampling import Draft, Sampler
+from mtpsim.targets.logits import Logits, on_host
 
 
 class Coupling(NamedTuple):
@@ -21,10 +22,10 @@ class Coupling(NamedTuple):
 class Verifier(ABC):
     """The output must follow the target's distribution, whatever the drafts are."""
 
-    def verify(self, logits: np.ndarray, drafts: Sequence[Draft], sampler: Sampler) -> list[int]:
+    def verify(self, logits: Logits, drafts: Sequence[Draft], sampler: Sampler) -> list[int]:
         """The accepted drafts, then one token of the target's own. `logits` has a row for each draft and one more."""
         if sampler.settings.temperature and drafts:
-            return self.verify_sampled(logits, drafts, sampler)
+            return self.verify_sampled(on_host(logits), drafts, sampler)
         emitted = [sampler.choose(logits[0])]
         for draft, row in zip(drafts, logits[1:], strict=True):
             if draft.token != emitted[-1]:

@@ -18,6 +18,7 @@ from mtpsim.heads.base import Head
 from mtpsim.heads.migrations import current_design, current_tensors
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.model import Model
+from mtpsim.targets.rounding import quantise
 from mtpsim.targets.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -27,12 +28,6 @@ FORMAT = 3
 OTHER_WEIGHTS = "other_weights"  # an option
 RECORD, WEIGHTS = "head.json", "head.safetensors"
 SHIPPED = Path(__file__).parent.parent / "data" / "heads"
-
-
-def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 values, and the scale of each row."""
-    scales = matrix.abs().amax(1).clamp(min=1e-30) / 127
-    return (matrix / scales[:, None]).round().to(torch.int8), scales
 
 
 def _packed(head: Head) -> dict[str, Tensor]:

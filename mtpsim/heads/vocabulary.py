@@ -4,6 +4,7 @@ Scoring the whole output matrix would cost a head more than its block does. Leav
 but it cannot change the output. Training, replay and live drafting all score through this class.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from typing import Any, Self
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from mtpsim.heads.products import linear
 from mtpsim.heads.steppers import Guesses
-from mtpsim.heads.store import quantise
+from mtpsim.targets.logits import Logits, as_logits
 from mtpsim.targets.model import Model
+from mtpsim.targets.rounding import quantise
 
 ROWS_AT_ONCE = 256  # fresh memory is slow to touch, so float rows are made a few at a time
 
@@ -23,8 +25,9 @@ ROWS_AT_ONCE = 256  # fresh memory is slow to touch, so float rows are made a fe
 class DraftVocabulary:
     """This one is for many rows at once, as in replay. Its rows of the output matrix are rounded to int8."""
 
-    def __init__(self, target: Model, common: Iterable[int]) -> None:
-        self._output, self._known = target.output_layer, set[int]()
+    def __init__(self, target: Model, common: Iterable[int], size: int = sys.maxsize) -> None:
+        """It takes in no token from `size` on."""
+        self._output, self._known, self._size = target.output_layer, set[int](), size
         self.tokens, self._rows = np.empty(0, np.int64), list[Tensor]()
         self.add(common)
 
@@ -35,7 +38,7 @@ class DraftVocabulary:
         return twin
 
     def add(self, text: Iterable[int]) -> None:
-        if new := [token for token in dict.fromkeys(text) if token not in self._known]:
+        if new := [token for token in dict.fromkeys(text) if token not in self._known and token < self._size]:
             self._add_rows(new)
             self.tokens = np.append(self.tokens, new)
             self._known.update(new)
@@ -44,7 +47,8 @@ class DraftVocabulary:
         """Add a whole text. After its first n tokens, a round could draft the first sizes[n] of `tokens`."""
         known, sizes = set(self._known), [len(self._known)]
         for token in text:
-            known.add(token)
+            if token < self._size:
+                known.add(token)
             sizes.append(len(known))
         self.add(text)
         return sizes
@@ -57,10 +61,10 @@ class DraftVocabulary:
             seen.add(token)
         return lacks
 
-    def logits(self, guesses: Guesses) -> np.ndarray:
+    def logits(self, guesses: Guesses) -> Logits:
         """[rows, len(tokens)]"""
         products = torch.cat([torch.as_tensor(guesses) @ rows.T for rows in self._rows], 1)
-        return self._output.finish(products, self.tokens).cpu().numpy()
+        return as_logits(self._output.finish(products, self.tokens))
 
     def _add_rows(self, tokens: list[int]) -> None:
         rows, scales = self._quantised(tokens)
@@ -73,7 +77,7 @@ class DraftVocabulary:
 
 
 class PackedVocabulary(DraftVocabulary):
-    """For a few rows at a time beside the tuned runner, whose output layer is linear. The rows stay in int8."""
+    """For a few rows at a time, on the CPU kernels. The rows stay in int8."""
 
     _matrix: Any = None
 
@@ -82,9 +86,13 @@ class PackedVocabulary(DraftVocabulary):
         twin._matrix = self._matrix.copy()
         return twin
 
-    def logits(self, guesses: Guesses) -> np.ndarray:
-        logits: np.ndarray = self._matrix(np.asarray(guesses))
-        return logits
+    def logits(self, guesses: Guesses) -> Logits:
+        products: np.ndarray = self._matrix(np.asarray(guesses))
+        return (
+            products
+            if self._output.is_linear
+            else as_logits(self._output.finish(torch.from_numpy(products), self.tokens))
+        )
 
     def _add_rows(self, tokens: list[int]) -> None:
         from mtpsim.kernels.decode.linear import Matrix
@@ -127,5 +135,5 @@ class FixedVocabulary(DraftVocabulary):
         return list(np.isin(answer, self.tokens, invert=True).tolist())
 
     @torch.no_grad()
-    def logits(self, guesses: Guesses) -> np.ndarray:
-        return self._score(torch.as_tensor(guesses))[:, self._columns].contiguous().cpu().numpy()
+    def logits(self, guesses: Guesses) -> Logits:
+        return as_logits(self._score(torch.as_tensor(guesses))[:, self._columns].contiguous())

@@ -17,11 +17,12 @@ from mtpsim.heads.vocabulary import DraftVocabulary
 from mtpsim.replay.trace import FIRST_CARRY, Trace, TraceCache
 from mtpsim.replay.walk import Propose, from_chains
 from mtpsim.targets.base import hidden_sizes, read_heads, read_hidden_states
+from mtpsim.targets.logits import Logits
 from mtpsim.targets.model import Model
 
 ROUNDS_AT_ONCE = 128  # bounds the memory of logits and attention masks
 
-Weigh = Callable[[np.ndarray, np.ndarray, str], np.ndarray]  # as HeadDrafter.weigh
+Weigh = Callable[[Logits, np.ndarray, str], Logits]  # as HeadDrafter.weigh
 
 
 class Rounds(Protocol):
@@ -35,7 +36,7 @@ class Rounds(Protocol):
     def keep(self, rounds: Tensor) -> None: ...
 
 
-def as_it_is(logits: np.ndarray, tokens: np.ndarray, text: str) -> np.ndarray:
+def as_it_is(logits: Logits, tokens: np.ndarray, text: str) -> Logits:
     return logits
 
 

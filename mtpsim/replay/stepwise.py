@@ -12,6 +12,7 @@ from mtpsim.policy import DraftPolicy
 from mtpsim.replay.trace import FIRST_CARRY, Trace, TraceCache
 from mtpsim.replay.walk import Propose, Proposed, walk
 from mtpsim.results.records import Round
+from mtpsim.targets.logits import Logits
 
 
 def replay_rounds(drafter: BaseDrafter, trace: Trace, policies: Sequence[DraftPolicy]) -> list[list[Round]]:
@@ -35,7 +36,7 @@ class _Following(Sampler):
     def begin(self, length: int) -> None:
         self._position, self._carry, self.made = length, FIRST_CARRY, list[Draft]()
 
-    def draft(self, logits: np.ndarray, tokens: np.ndarray | None = None) -> Draft:
+    def draft(self, logits: Logits, tokens: np.ndarray | None = None) -> Draft:
         draft, text = super().draft(logits, tokens), self._trace.text
         if draft.probs is None:
             return draft

@@ -14,6 +14,7 @@ from mtpsim.engine.verifier import ReplayableVerifier, verifier_named
 from mtpsim.errors import MtpsimError
 from mtpsim.settings import Settings
 from mtpsim.targets.base import EVERY_HEAD, Cache, KVHead
+from mtpsim.targets.logits import Logits
 from mtpsim.targets.model import Model
 
 FIRST_CARRY = 1.0
@@ -79,7 +80,7 @@ class Trace:
         return cache
 
     def drafts_for(
-        self, position: int, logits: np.ndarray, tokens: np.ndarray | None, carries: Iterable[float]
+        self, position: int, logits: Logits, tokens: np.ndarray | None, carries: Iterable[float]
     ) -> dict[float, tuple[int, float]]:
         """The draft that these logits gave for `text[position]`, drawn in the knowledge of that token.
 
@@ -90,7 +91,8 @@ class Trace:
             logits = logits[: self.target.tokenizer.size]
             tokens = np.arange(len(logits))
         if not self.settings.samples_drafts:
-            return {carry: (int(tokens[logits.argmax()]), carry) for carry in carries}
+            likeliest = int(tokens[int(logits.argmax())])
+            return {carry: (likeliest, carry) for carry in carries}
         token, (coin, pick) = self.text[position], self._uniforms[position - len(self.prompt)]
         draft_probs, drafts = distribution(logits, self.settings), {}
         if not len(found := np.flatnonzero(tokens == token)):  # the drafter cannot draft it

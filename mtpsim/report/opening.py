@@ -132,7 +132,8 @@ def _described(result: Result) -> str:
     if published := drafter.get("published"):
         return f"A published head ({published['format']}), as its makers trained it.{mixed}"
     if model := drafter.get("model"):
-        return f"A separate, smaller language model, {model['name']}, with all of its own training."
+        rounded = " Its weights are rounded to int8, and its vocabulary is trimmed." if "weights" in drafter else ""
+        return f"A separate, smaller language model, {model['name']}, with all of its own training.{rounded}{mixed}"
     if result["drafter"] == "lookup":
         return "It copies what followed the same words earlier in the text, and has no training."
     return "A drafter of the author's own, whose training is not on record."

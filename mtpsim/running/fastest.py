@@ -62,14 +62,14 @@ class Tuner:
         chains = dict.fromkeys(method.name for method in methods if method.drafter and not method.drafter.drafts_trees)
         if all(method.name in chains for method in methods):
             raise MtpsimError(
-                "only a head that drafts step by step drafts a --tree; give mtp, eagle, mtp+lookup or a head's folder"
+                "none of these drafters drafts a --tree; give one that does, such as mtp, draft or a head's folder"
             )
         for method in (method for method in methods if not method.settings.allows_trees):
             raise MtpsimError(f"--verify {method.settings.verify} is a rule for chains; leave out it or --tree")
         if reason := self._target.runner.tree_obstacle:
             raise MtpsimError(f"{self._target.name} cannot verify a tree: {reason}; leave out --tree")
         if chains:
-            notice(f"Only heads draft trees, so these draft chains: {', '.join(chains)}.")
+            notice(f"These cannot draft trees, and draft chains: {', '.join(chains)}.")
 
     def _with_costs(self, drafter: BaseDrafter, policy: DraftPolicy) -> DraftPolicy:
         if not policy.adaptive:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch.nn.functional import pad, rms_norm
 
+from mtpsim.targets.logits import Logits
 from mtpsim.targets.rotary import Rotation
 
 EVERY_HEAD = slice(None)
@@ -56,13 +56,14 @@ def padded_to(size: int, heads: torch.Tensor) -> torch.Tensor:
     return heads if heads.shape[-1] == size else pad(heads, (0, size - heads.shape[-1]))
 
 
-def read_heads(cache: Cache, heads: Sequence[KVHead], size: int) -> Heads:
-    """Layers may differ in head size, so all are padded to `size`."""
+def read_heads(cache: Cache, heads: Sequence[KVHead], size: int, first: int = 0) -> Heads:
+    """From position `first` on. Layers may differ in head size, so all are padded to `size`."""
     pairs = [cache.read(layer, slice(head, head + 1)) for layer, head in heads]
     keys, values = (
-        torch.cat([padded_to(size, head) for head in part]).transpose(0, 1) for part in zip(*pairs, strict=True)
+        torch.cat([padded_to(size, head[:, first:]) for head in part]).transpose(0, 1)
+        for part in zip(*pairs, strict=True)
     )
-    chosen = [positions for layer, _ in heads if (positions := cache.chosen(layer)) is not None]
+    chosen = [positions[first:] for layer, _ in heads if (positions := cache.chosen(layer)) is not None]
     return Heads(keys, values, torch.stack(chosen, 1) if chosen else None)
 
 
@@ -82,7 +83,7 @@ def hidden_sizes(cache: Cache, layers: Sequence[int]) -> torch.Tensor | None:
 
 class Pass(NamedTuple):
     states: torch.Tensor  # [tokens, width], after the final norm
-    logits: np.ndarray  # [the last `scored` tokens, vocabulary], float32
+    logits: Logits  # [the last `scored` tokens, vocabulary]
 
 
 class Runner(Protocol):
@@ -99,13 +100,16 @@ class Runner(Protocol):
     def tree_obstacle(self) -> str | None:
         """Why it has no `forward_tree`, if it has none."""
 
-    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache) -> Pass:
-        """`forward`, scoring every row, where row i + 1 follows row `parents[i]`. `cache.keep_path` must come next."""
+    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache, scored: int) -> Pass:
+        """`forward`, where row i + 1 of a tree follows row `parents[i]`.
+
+        `tokens` are its last rows; the cache ends in any others. Once it is whole, `cache.keep_path` must come next.
+        """
 
     def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
         """`forward` for several sequences, scoring the last token of each."""
 
-    def score(self, states: torch.Tensor) -> np.ndarray:
+    def score(self, states: torch.Tensor) -> Logits:
         """The logits that go with some final states."""
 
     def rotations(self) -> list[Rotation]:

@@ -10,6 +10,7 @@ import torch
 from mtpsim.errors import notice
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.checkpoint import Checkpoint
+from mtpsim.targets.logits import Logits, as_logits, on_host
 from mtpsim.targets.tokenizer import Tokenizer
 
 # Each with the value at which it does nothing. Temperature, top-k and top-p come from the flags alone.
@@ -57,19 +58,19 @@ class Generation:
         tail = "".join(self._tokenizer.spell(answer[-self._longest_stop :]))
         return any(text in tail for text in self._stop_strings)
 
-    def adjusted(self, logits: np.ndarray, text: Sequence[int], prompt_length: int) -> np.ndarray:
-        """`logits` after the penalties and bans.
+    def adjusted(self, logits: Logits, text: Sequence[int], prompt_length: int) -> Logits:
+        """`logits` after the penalties and bans, which are worked out on the host.
 
         The last row follows all of `text`, and each earlier one a token less.
         """
         if not self._applied:
             return logits
         tokens, rows = torch.tensor([text]), []
-        for length, row in enumerate(torch.tensor(logits).split(1), start=len(text) - len(logits) + 1):
+        for length, row in enumerate(torch.tensor(on_host(logits)).split(1), start=len(text) - len(logits) + 1):
             for processor in self._processors(prompt_length):
                 row = processor(tokens[:, :length], row)
             rows.append(row)
-        return torch.cat(rows).numpy()
+        return as_logits(torch.cat(rows).to(torch.as_tensor(logits).device))
 
     def _make_processors(self, prompt_length: int) -> list[Any]:
         """transformers' own, in the order in which its `generate` applies them."""

@@ -29,12 +29,22 @@ def _usable(name: str) -> torch.device:
     return device
 
 
-def _tuned_obstacle(checkpoint: Checkpoint, device: torch.device) -> str | None:
+def _kernels_obstacle(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return "it runs on the CPU only"
     try:
-        from mtpsim.targets.cpu.runner import config_obstacle
+        from mtpsim.kernels.runtime.cpu import INSTRUCTION_SET
     except (ImportError, OSError) as error:
         return f"numba does not load ({first_line(error)})"
-    return config_obstacle(checkpoint) if device.type == "cpu" else "it runs on the CPU only"
+    return None if INSTRUCTION_SET else "numba compiles for none of AVX2, AVX-512 and NEON here"
+
+
+def _tuned_obstacle(checkpoint: Checkpoint, device: torch.device) -> str | None:
+    if reason := _kernels_obstacle(device):
+        return reason
+    from mtpsim.targets.cpu.runner import config_obstacle
+
+    return config_obstacle(checkpoint)
 
 
 class Model:
@@ -68,6 +78,13 @@ class Model:
             device = "cuda" if runner != "tuned" and torch.cuda.is_available() else "cpu"
         self.name, self.device, self.runner_choice = str(name), _usable(device), runner
         self.hidden_layers: set[int] = set()  # the layers whose incoming hidden states every new cache keeps
+        self._is_rounded = False
+
+    def in_int8(self) -> "Model":
+        """To draft with: the tuned runner, with each layer's matrices rounded to int8."""
+        rounded = Model(self.name, runner="tuned")
+        rounded.checkpoint, rounded.tokenizer, rounded._is_rounded = self.checkpoint, self.tokenizer, True
+        return rounded
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -147,13 +164,23 @@ class Model:
         return self.runner_choice == "tuned" or (self.runner_choice == "auto" and self.device.type == "cpu")
 
     @cached_property
+    def has_kernels(self) -> bool:
+        """Whether its drafters can use the CPU kernels, whichever runner it has itself."""
+        return not _kernels_obstacle(self.device)
+
+    @cached_property
+    def tuned_obstacle(self) -> str | None:
+        if reason := _tuned_obstacle(self.checkpoint, self.device):
+            return reason
+        from mtpsim.targets.cpu.runner import weights_obstacle
+
+        return weights_obstacle(self.checkpoint)
+
+    @cached_property
     def is_tuned(self) -> bool:
         if not self._wants_tuned:
             return False
-        if not (reason := _tuned_obstacle(self.checkpoint, self.device)):
-            from mtpsim.targets.cpu.runner import weights_obstacle
-
-            reason = weights_obstacle(self.checkpoint)
+        reason = self.tuned_obstacle
         if reason and self.runner_choice == "tuned":
             raise MtpsimError(f"the tuned runner cannot run {self.name}: {reason}; use --runner transformers")
         if reason:
@@ -177,7 +204,7 @@ class Model:
             if self.is_tuned:
                 from mtpsim.targets.cpu.runner import TunedRunner
 
-                return TunedRunner(self.checkpoint, hidden_layers, approximate)
+                return TunedRunner(self.checkpoint, hidden_layers, approximate, self._is_rounded)
             from mtpsim.targets.hf.runner import TransformersRunner
 
             return TransformersRunner(self.checkpoint, self.device, hidden_layers, self.dtype, self._device_map)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mtpsim.errors import MtpsimError
 from mtpsim.targets.base import Runner
+from mtpsim.targets.logits import on_host
 
 PROBED_TOKENS, TOLERANCE = 256, 1e-3
 
@@ -22,7 +23,7 @@ class OutputLayer:
         products = matrix @ direction
         largest, eps = min(1e7, torch.finfo(dtype).max / 16), torch.finfo(dtype).eps
         sizes = torch.tensor([0, 0.5, 4, largest / 10, largest]) / products.abs().max()
-        logits = torch.tensor(runner.score((sizes[:, None] * direction).to(runner.device))).double()
+        logits = torch.tensor(on_host(runner.score((sizes[:, None] * direction).to(runner.device)))).double()
         huge, huger = logits[-2:, tokens].abs().amax(1).tolist()
         self.cap: float | None = huger if huger < 1.01 * huge else None
 

@@ -58,7 +58,7 @@ def require_supported(name: str, config: Any) -> None:
     text = config.get_text_config()
     if config.model_type not in TUNED_LAYOUTS:  # these are known to be causal, and the lookup is slow to import
         auto_class(name, config)
-    kinds = set(getattr(text, "layer_types", None) or ())
+    kinds = layer_types(text)
     if kinds - ROLLS_BACK or kinds == {LINEAR} or not hasattr(text, "num_attention_heads"):
         raise rollback_refusal(name)
     if quantisation := getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
@@ -91,9 +91,7 @@ def count_parameters(name: str, config: Any) -> int:
 
     with torch.device("meta"):
         empty = auto_class(name, config).from_config(deepcopy(config))
-    if getattr(empty, "_is_stateful", False) and LINEAR not in (
-        getattr(config.get_text_config(), "layer_types", None) or ()
-    ):
+    if getattr(empty, "_is_stateful", False) and LINEAR not in layer_types(config.get_text_config()):
         raise rollback_refusal(name)
     return int(sum(weight.numel() for weight in empty.parameters()))
 
@@ -122,3 +120,7 @@ def require_memory(what: str, needed: int, device: torch.device | None) -> None:
             "choose a smaller model or --dtype, give --device-map auto for several GPUs, "
             "or use `mtpsim project` for a large one"
         )
+
+
+def layer_types(config: Any) -> set[str]:
+    return set(getattr(config, "layer_types", None) or ())

@@ -15,9 +15,14 @@ from mtpsim.timing.harness import Harness
 
 ROWS = (2, 3, 4, 6, 8, 12, 17)
 STEP, READING, PROMPT, LONG_STEP = "plain step", "reading the weights", "prompt pass", "plain step, long context"
+ARITHMETIC = "arithmetic alone"
 PROMPT_EVERY = 4  # laps. It takes as long as all the rest of one.
 
 Parts = dict[str, Callable[[], float]]  # each runs once and returns its seconds
+
+
+def pass_of(rows: int) -> str:
+    return f"pass of {rows} rows"
 
 
 def time_parts(
@@ -35,7 +40,7 @@ def time_parts(
     }
     untimed |= _kernel_parts(target, harness.cache) if target.is_tuned else {}
     parts: Parts = {name: partial(harness.time, work) for name, work in untimed.items()}
-    parts |= {f"pass of {rows} rows": partial(harness.time_pass, rows - 1) for rows in ROWS}
+    parts |= {pass_of(rows): partial(harness.time_pass, rows - 1) for rows in ROWS}
     if long_context:
         parts[LONG_STEP] = partial(Harness(target, [], text, range(long_context + 1, long_context + 2), 0).time_pass, 0)
     parts |= {f"{DEFAULT_DEPTH} drafts by {drafter.name}": partial(draft, drafter.name) for drafter in drafters}
@@ -52,20 +57,13 @@ def time_parts(
     return {STEP: [(step, step) for pairs in times.values() for _, step in pairs], **times}
 
 
-def weight_bytes(target: Model) -> int | None:
-    return sum(matrix.panels.nbytes for matrix in _matrices(target)) if target.is_tuned else None
-
-
-def _matrices(target: Model) -> list[Any]:
-    return target.runner.matrices  # type: ignore[attr-defined,no-any-return]
-
-
 def _kernel_parts(target: Model, cache: Any) -> dict[str, Callable[[], Any]]:
+    from mtpsim.kernels.decode.arithmetic import Multiplier
     from mtpsim.kernels.decode.bandwidth import Reader
     from mtpsim.kernels.decode.kv_cache import places_in
     from mtpsim.kernels.runtime.program import Program
 
-    matrices, blocks = _matrices(target), target.runner.blocks  # type: ignore[attr-defined]
+    matrices, blocks = target.runner.matrices, target.runner.blocks  # type: ignore[attr-defined]
     products, attention = Program(), Program()
     rows = {products.rows("x", matrix.k): np.ones((1, matrix.k), np.float32) for matrix in matrices}
     for matrix in matrices:
@@ -76,6 +74,7 @@ def _kernel_parts(target: Model, cache: Any) -> dict[str, Callable[[], Any]]:
     inputs = {queries: np.zeros((1, queries.width)), places_in(attention): cache.panels.places(cache.length - 1, 1)}
     return {
         READING: Reader([matrix.panels for matrix in matrices]),
+        ARITHMETIC: Multiplier(),
         "a step's products alone": partial(products.run, rows),
         "a step's attention alone": partial(attention.run, inputs),
     }

@@ -10,6 +10,7 @@ from torch import Tensor
 from mtpsim.engine.drafter import Needs
 from mtpsim.engine.scheduler import Feed, Job, run_jobs
 from mtpsim.targets.base import Cache, Pass, hidden_sizes, read_heads, read_hidden_states
+from mtpsim.targets.logits import Logits, on_host
 from mtpsim.targets.model import Model
 from mtpsim.training.conversation import Text
 from mtpsim.training.scripts import Script
@@ -94,9 +95,12 @@ class Writer:
         return halves if chosen is None else halves | {"chosen": chosen.int().cpu().contiguous()}
 
 
-def _likeliest(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _likeliest(logits: Logits) -> tuple[np.ndarray, np.ndarray]:
     """The candidates, and their logits. The commonest tokens, which come first, give a bar that few others pass."""
     count = min(CANDIDATES, len(logits))
+    if isinstance(logits, Tensor):
+        top = logits.topk(count)
+        return on_host(top.indices), on_host(top.values)
     above = np.flatnonzero(logits >= np.partition(logits[: 64 * CANDIDATES], -count)[-count])
     candidates = above[np.argsort(-logits[above], kind="stable")[:count]]
     return candidates, logits[candidates]

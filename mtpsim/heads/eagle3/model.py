@@ -43,8 +43,11 @@ class Eagle3Head(Head, Eagle3Layers):
 
     @classmethod
     def settle_options(cls, kind: str, options: Options, parent: Any = None) -> Options:
+        """Its guesses are in the space of the target's states, unless it has an output matrix of its own."""
+        if parent is None or not parent.own_output:
+            return options
         if options.loss == "regression":
-            raise MtpsimError("EAGLE-3 predicts tokens and not states; give --loss kl or acceptance")
+            raise MtpsimError("a published EAGLE-3 head predicts tokens and not states; give --loss kl or acceptance")
         return replace(options, loss=options.loss or "kl")
 
     @classmethod
@@ -80,12 +83,20 @@ class Eagle3Head(Head, Eagle3Layers):
         )
 
     def initialise(self, target: Model, conversations: Sequence["Conversation"]) -> None:
+        from mtpsim.heads.eagle3.least_squares import fit_for_copying
+
         for part in self.modules():
             if isinstance(part, nn.Linear):
                 nn.init.normal_(part.weight, std=0.5 * part.in_features**-0.5)
         sizes = torch.cat([talk.hidden_sizes for talk in conversations if talk.hidden_sizes is not None])
         self.input_sizes.copy_(sizes.median(0).values)
         self.norm.weight.copy_(torch.cat([talk.states for talk in conversations[:64]]).float().square().mean(0).sqrt())
+        fit_for_copying(self.to(target.device), target, conversations)
+
+    def scaled_inputs(self, text: Sequences) -> Tensor:
+        assert text.hidden is not None
+        assert text.hidden_sizes is not None
+        return (text.hidden * (text.hidden_sizes / self.input_sizes)[..., None]).flatten(1)
 
     @property
     def own_output(self) -> Tensor | None:
@@ -143,9 +154,7 @@ class _Unrolling(Unrolling):
         head, text, starts = self._head, self._text, self.starts
         layer, norm_first = head.layers[0], bool(head.design.config.get("norm_before_residual"))
         if self.depth == 1:
-            assert text.hidden is not None
-            assert text.hidden_sizes is not None
-            features = head.fused((text.hidden * (text.hidden_sizes / head.input_sizes)[..., None]).flatten(1))
+            features = head.fused(head.scaled_inputs(text))
             # The roll pairs each sequence's last state with a stranger's token, but no round starts there.
             residual, inputs = layer.inputs(features, text.embeddings.roll(-1, 0), norm_first)
             self._keys, self._values = layer.self_attn.keys_and_values(inputs, self._positions, head.rotary)

@@ -53,7 +53,7 @@ class MedusaHead(Head):
 
     @classmethod
     def stepper_maker(cls, stored: "StoredHead", target: Model) -> MakeStepper:
-        if not target.is_tuned:
+        if not target.has_kernels:
             return super().stepper_maker(stored, target)
         from mtpsim.heads.medusa.cpu_steps import stepper_maker
 

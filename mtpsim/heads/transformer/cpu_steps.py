@@ -1,6 +1,6 @@
 """A head's draft steps on the CPU kernels, with its weights left in int8."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -19,6 +19,7 @@ from mtpsim.kernels.runtime.program import EVERY_STAGE, Program, Rows
 from mtpsim.targets.base import read_heads, read_hidden_states
 from mtpsim.targets.cpu.runner import TunedCache, TunedRunner
 from mtpsim.targets.model import Model
+from mtpsim.targets.support import INDEXED, layer_types
 
 
 class _Weights:
@@ -68,24 +69,24 @@ class _Step:
         self.front, self.back = slice(half), slice(half, None)
 
 
-def can_run(stored: StoredHead) -> bool:
-    """The kernels attend to every position, and rotate all heads alike, as the tuned runner's models do."""
-    order, frequencies = stored.tensors["key_order"], stored.tensors["frequencies"]
-    is_usual = bool(
-        (order == torch.arange(order.shape[1])).all() and ((frequencies - frequencies[0]).abs() < 1e-6).all()
-    )
-    return is_usual and not stored.design.attention_top_k
+def can_run(stored: StoredHead, target: Model) -> bool:
+    """The kernels attend to every position, and rotate all heads alike."""
+    frequencies, design = stored.tensors["frequencies"], stored.design
+    is_sparse = design.attention_top_k or (design.reads and INDEXED in layer_types(target.checkpoint.config))
+    return bool(((frequencies - frequencies[0]).abs() < 1e-6).all()) and not is_sparse
 
 
 def stepper_maker(stored: StoredHead, target: Model) -> MakeStepper:
-    assert isinstance(target.runner, TunedRunner)
-    design, per_layer = stored.design, target.checkpoint.kv_shape[0]
-    slots = np.array([layer * per_layer + head for layer, head in design.reads] or range(design.kv_heads))
+    design, runner, per_layer = stored.design, target.runner, target.checkpoint.kv_shape[0]
+    slots = np.arange(design.kv_heads)
+    if design.reads and isinstance(runner, TunedRunner):  # its cache is read in place
+        slots = np.array([layer * per_layer + head for layer, head in design.reads])
     blocks = [_Weights(stored, index, slots) for index in range(design.blocks)]
     fuse = stored.matrix("fuse.weight") if design.inputs else None
     steps = [_Step(blocks[0], fuse), *(_Step(block, None) for block in blocks[1:] or blocks)]
     rotary = Rotary(stored.tensors["frequencies"][0].numpy())
-    return partial(CpuStepper, design, steps, slots, rotary, target.runner.embedding)
+    embed = runner.embedding.rows if isinstance(runner, TunedRunner) else lambda tokens: runner.embed(tokens).numpy()
+    return partial(CpuStepper, design, steps, slots, stored.tensors["key_order"], rotary, embed)
 
 
 class CpuStepper:
@@ -94,12 +95,14 @@ class CpuStepper:
         design: TransformerDesign,
         steps: list[_Step],
         slots: np.ndarray,
+        key_order: torch.Tensor,
         rotary: Rotary,
-        embedding: Matrix,
+        embed: Callable[[Sequence[int]], np.ndarray],
         context: Context,
     ) -> None:
-        self._design, self._steps, self._slots, self._rotary, self._embed = design, steps, slots, rotary, embedding.rows
-        self._length = self._copied = 0  # the verified positions that the last round saw, and that a replay has copied
+        self._design, self._steps, self._slots, self._rotary, self._embed = design, steps, slots, rotary, embed
+        self._key_order = key_order
+        self._length = self._copied = 0  # the verified positions that the last round saw, and that are copied
         if design.own_cache:
             self._panels = PanelCache(design.kv_heads, design.head_size, context.capacity + MOST_DRAFT_ROWS)
             self.begin(context)
@@ -138,12 +141,12 @@ class CpuStepper:
         return guesses
 
     def _copy_of(self, context: Context) -> PanelCache:
-        """In a replay the target's cache is a record, which only grows."""
+        """A record, or transformers' cache. Verified positions never change, so only the new ones are copied."""
         size, first = self._design.head_size, self._copied
         panels = self._panels if first else PanelCache(int(self._slots.max()) + 1, size, context.capacity)
-        keys, values, _ = read_heads(context.cache, self._design.reads, size)
-        panels.write(self._slots, first, keys[first:].numpy(), values[first:].numpy())
-        self._copied = len(keys)
+        keys, values, _ = read_heads(context.cache, self._design.reads, size, first)
+        panels.write(self._slots, first, keys.gather(2, self._key_order.expand_as(keys)).numpy(), values.numpy())
+        self._copied += len(keys)
         return panels
 
     def _inputs(

@@ -7,33 +7,37 @@ gets keys that imitate the target's best two for copying, and values that hold e
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from mtpsim.heads.fitting import (
+    LEAST_ROWS_A_COLUMN,
+    SLOW,
+    STREAM_SIZE,
+    axes,
+    centred,
+    matching_queries,
+    ridge,
+    sample_of,
+    with_carried,
+)
 from mtpsim.heads.products import linear
 from mtpsim.heads.transformer.model import TransformerHead
 from mtpsim.targets.model import Model
 from mtpsim.targets.rotary import rotated
-from mtpsim.training.batch import Batch
-from mtpsim.training.conversation import GIVEN, Conversation
+from mtpsim.training.conversation import Conversation
 
-TOKENS, LEAST_ROWS_A_COLUMN = 40_000, 4
-SLOW = 0.01  # radians a position. Faster coordinates of a key cannot be matched from far away.
-STREAM_SIZE = 2.0  # so large that the optimiser's first steps do not wash the fit out
-KEYS_IMITATED, CARRIED_SIZE = 2, 0.7
+KEYS_IMITATED = 2
 
 
 def fit_for_copying(head: TransformerHead, target: Model, conversations: Sequence[Conversation]) -> None:
     """With too little text, or no coordinate that rotates slowly, the head is left as it is."""
-    totals = accumulate((len(talk.tokens) for talk in conversations), initial=0)
-    talks = [talk for talk, total in zip(conversations, totals, strict=False) if total < TOKENS]
-    batch, design, block = Batch.of(talks, head, target), head.design, head.block(0)
+    talks, batch, starts = sample_of(conversations, head, target)
+    text, design, block = batch.text, head.design, head.block(0)
     rotations = [target.rotations[layer] for layer, _ in talks[0].kv_heads]
     order, frequencies = (torch.stack(parts).to(target.device) for parts in zip(*rotations, strict=True))
     slow = (torch.cat([frequencies, head.frequencies]) < SLOW).all(0).repeat(2)
-    text, starts = batch.text, ((batch.roles[1:-1] != GIVEN) & (batch.roles[2:] != GIVEN)).nonzero()[:, 0]
     if len(starts) < LEAST_ROWS_A_COLUMN * design.width or not slow.any():
         return
     inputs = block.joined(text.states, text.embeddings.roll(-1, 0))
@@ -41,12 +45,12 @@ def fit_for_copying(head: TransformerHead, target: Model, conversations: Sequenc
     now, wanted = inputs[starts], text.states[starts + 1] / block.final_norm.weight
     positions = torch.cat([torch.arange(length) for length in text.lengths]).to(target.device)[starts + 2]
     keys = torch.cat([talk.keys for talk in talks]).to(target.device)[starts + 2].float()
-    keys = _centred(rotated(keys.gather(2, order.expand_as(keys)), -positions, frequencies)[:, :, slow])
+    keys = centred(rotated(keys.gather(2, order.expand_as(keys)), -positions, frequencies)[:, :, slow])
 
-    merge = _ridge(now, wanted)
+    merge = ridge(now, wanted)
     merge /= linear(now, merge).square().mean().sqrt()
     if text.values is None:
-        following, tokens = inputs[starts + 1], _centred(now[:, design.width : 2 * design.width])
+        following, tokens = inputs[starts + 1], centred(now[:, design.width : 2 * design.width])
         merge = _also_carrying(merge, now, following, keys[:, :KEYS_IMITATED].flatten(1), tokens)
     merge *= STREAM_SIZE
     block.merge.weight.copy_(merge[:, : 2 * design.width])
@@ -63,7 +67,7 @@ def fit_for_copying(head: TransformerHead, target: Model, conversations: Sequenc
     else:
         values = text.values[starts + 2]
     _fit_queries(head, normed, keys, slow)
-    out = _ridge(_centred(values.flatten(1)), STREAM_SIZE * wanted - stream) / design.group
+    out = ridge(centred(values.flatten(1)), STREAM_SIZE * wanted - stream) / design.group
     by_head = design.width, design.kv_heads, -1, design.head_size
     block.attention_out.weight.view(by_head).copy_(out.reshape(by_head))
 
@@ -72,13 +76,9 @@ def _also_carrying(merge: Tensor, now: Tensor, following: Tensor, keys: Tensor, 
     """An own cache is made from the stream. So its least used directions carry a query, a key and the token."""
     width = len(merge)
     carried = torch.cat(
-        [_ridge(following, keys), _ridge(now, torch.cat([keys, tokens @ _axes(tokens)[: width // 3].T], 1))]
+        [ridge(following, keys), ridge(now, torch.cat([keys, tokens @ axes(tokens)[: width // 3].T], 1))]
     )
-    made = linear(now, carried := carried[: 2 * width // 3])
-    spread = torch.linalg.cholesky(_damped(made.T @ made / len(made)))
-    whitened: Tensor = torch.linalg.solve_triangular(spread, carried, upper=False)
-    idle = _axes(linear(now, merge))[-len(carried) :]
-    return merge + idle.T @ (CARRIED_SIZE * whitened - idle @ merge)
+    return with_carried(merge, now, carried[: 2 * width // 3])
 
 
 def _fit_own_cache(
@@ -88,46 +88,21 @@ def _fit_own_cache(
     design = head.design
     cache_weights = head.block(0).attention_in.weight[design.query_size :]
     keys, values = cache_weights.view(2, design.kv_heads, design.head_size, design.width)
-    keys[:, slow] = _ridge(following, imitated.flatten(1) / imitated.square().mean().sqrt()).view_as(keys[:, slow])
-    reading = _ridge(now, tokens)
-    reading = _axes(linear(now, reading))[torch.arange(len(cache_weights) // 2) % design.width] @ reading
+    keys[:, slow] = ridge(following, imitated.flatten(1) / imitated.square().mean().sqrt()).view_as(keys[:, slow])
+    reading = ridge(now, tokens)
+    reading = axes(linear(now, reading))[torch.arange(len(cache_weights) // 2) % design.width] @ reading
     reading /= linear(now, reading).square().mean(0).sqrt().clamp(min=1e-2)[:, None]
     values.copy_(reading.view(design.head_size, design.kv_heads, -1).transpose(0, 1))
     made = linear(following, cache_weights).unflatten(1, (2, design.kv_heads, design.head_size))
-    return _centred(made[:, 0, :, slow]), made[:, 1]
+    return centred(made[:, 0, :, slow]), made[:, 1]
 
 
 def _fit_queries(head: TransformerHead, normed: Tensor, keys: Tensor, slow: Tensor) -> None:
     """Two thirds of each group are fitted, ever less sharply. The rest stay random."""
-    design, guess = head.design, _ridge(normed, keys.flatten(1))
-    errors = keys - linear(normed, guess).view_as(keys)
-    spread = _damped(torch.einsum("nhi,nhj->hij", errors, errors) / len(errors), 0.05)
-    # Under Gaussian errors, this query's score for a key grows with the likelihood that it is the one predicted.
-    matched = design.head_size**0.5 * torch.linalg.solve(spread, guess.unflatten(0, keys.shape[1:]))
+    design, matched = head.design, matching_queries(normed, keys, head.design.head_size)
     queries = (
         head.block(0).attention_in.weight[: design.query_size].view(design.kv_heads, design.group, -1, design.width)
     )
     for index in range(max(1, design.group * 2 // 3)):
         queries[:, index] *= 0.3
         queries[:, index, slow] += matched * 0.5**index
-
-
-def _centred(x: Tensor) -> Tensor:
-    return x - x.mean(0)
-
-
-def _damped(squares: Tensor, share: float = 0.01) -> Tensor:
-    size = squares.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]
-    return squares + (share * size + 1e-12) * torch.eye(squares.shape[-1], device=squares.device)
-
-
-def _ridge(x: Tensor, y: Tensor) -> Tensor:
-    """The weight for which x @ weight.T is near y."""
-    weight: Tensor = torch.linalg.solve(_damped(x.T @ x), x.T @ y).T
-    return weight
-
-
-def _axes(x: Tensor) -> Tensor:
-    """The principal ones, as rows, the largest first."""
-    axes: Tensor = torch.linalg.eigh((x.T @ x / len(x)).cpu())[1].T.flip(0).to(x.device)  # MPS has no eigh
-    return axes

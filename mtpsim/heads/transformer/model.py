@@ -110,10 +110,10 @@ class TransformerHead(Head):
 
     @classmethod
     def stepper_maker(cls, stored: "StoredHead", target: Model) -> MakeStepper:
-        if target.is_tuned:
+        if target.has_kernels:
             from mtpsim.heads.transformer import cpu_steps
 
-            if cpu_steps.can_run(stored):
+            if cpu_steps.can_run(stored, target):
                 return cpu_steps.stepper_maker(stored, target)
         from mtpsim.heads.transformer.torch_steps import TransformerStepper
 

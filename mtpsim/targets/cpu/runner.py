@@ -13,7 +13,6 @@ from mtpsim.kernels.decode.kv_cache import PanelCache, Visibility, places_in
 from mtpsim.kernels.decode.linear import Matrix
 from mtpsim.kernels.decode.rotary import Rotary, cos_sin_in
 from mtpsim.kernels.decode.rowwise import norm
-from mtpsim.kernels.runtime.cpu import INSTRUCTION_SET
 from mtpsim.kernels.runtime.program import Program, Rows
 from mtpsim.kernels.train.int8_gemm import INT8_PAYS
 from mtpsim.kernels.train.int8_linear import Int8Matrix
@@ -21,16 +20,15 @@ from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, ancestor_masks, check_t
 from mtpsim.targets.checkpoint import FLOATS, Checkpoint
 from mtpsim.targets.cpu.packed import Packer
 from mtpsim.targets.rotary import Rotation, rotary_frequencies
+from mtpsim.targets.rounding import quantise
 from mtpsim.targets.support import TUNED_LAYOUTS
 
 ROWS_AT_ONCE = 384  # bounds the memory of a long prompt's pass
 
 
 def config_obstacle(checkpoint: Checkpoint) -> str | None:
-    """Why the tuned runner cannot run this model here, as far as its config shows."""
+    """Why the tuned runner cannot run this model, as far as its config shows."""
     config = checkpoint.whole_config
-    if INSTRUCTION_SET is None:
-        return "numba compiles for none of AVX2, AVX-512 and NEON here"
     if config.model_type not in TUNED_LAYOUTS:
         return f"its layout is {config.model_type}, not one of {', '.join(TUNED_LAYOUTS)}"
     if config.hidden_act != "silu" or getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False):
@@ -54,6 +52,11 @@ def _window(config: Any, layer: int) -> int:
         config.model_type != "llama" and kinds and kinds[layer] != "full_attention"
     )
     return (config.sliding_window if slides else None) or EVERYTHING
+
+
+def _rounded(*parts: torch.Tensor) -> Matrix:
+    values, scales = quantise(torch.cat(parts).float())
+    return Matrix.exact(values, scales=scales)
 
 
 class TunedCache:
@@ -88,22 +91,28 @@ class TunedRunner:
     """Weights stay as stored and sums are float32. A row's result does not depend on the other rows.
 
     `approximate` gives up exactness for speed in large batches (integer products on x86, a float16 cache).
-    It is for writing a corpus, never for a measurement.
+    It is for writing a corpus, never for a measurement. `rounded` holds the layers' weights in int8, for a draft model.
     """
 
     device, tree_obstacle = torch.device("cpu"), None
 
     embedding_scale = 1.0
 
-    def __init__(self, checkpoint: Checkpoint, hidden_layers: Collection[int] = (), approximate: bool = False) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        hidden_layers: Collection[int] = (),
+        approximate: bool = False,
+        rounded: bool = False,
+    ) -> None:
         config, self._hidden_layers, self._approximate = checkpoint.config, hidden_layers, approximate
         (self._kv_heads, self._head_size), self._eps = checkpoint.kv_shape, config.rms_norm_eps
         frequencies, heads = rotary_frequencies(config, self._head_size), config.num_attention_heads
         assert frequencies is not None
         self._rotary, self._rotation = Rotary(frequencies.numpy()), Rotation(torch.arange(self._head_size), frequencies)
         unused = set(checkpoint.dtypes)
-        exact = Matrix.exact if approximate else Packer(checkpoint)
-        pack = Int8Matrix if approximate and INT8_PAYS else exact
+        exact = Matrix.exact if approximate or rounded else Packer(checkpoint)
+        pack = _rounded if rounded else Int8Matrix if approximate and INT8_PAYS else exact
         width, ffn = config.hidden_size, config.intermediate_size
         queries, keys = heads * self._head_size, self._kv_heads * self._head_size
 
@@ -188,11 +197,11 @@ class TunedRunner:
         states = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return Pass(torch.from_numpy(states), self._logits(states[len(states) - scored :]))
 
-    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache) -> Pass:
-        states = self._states(
-            [(tokens, cache)], [(cache.length, ancestor_mask) for ancestor_mask in ancestor_masks(parents)]
-        )
-        return Pass(torch.from_numpy(states), self._logits(states))
+    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache, scored: int) -> Pass:
+        masks = ancestor_masks(parents)
+        root = cache.length + len(tokens) - len(masks)
+        states = self._states([(tokens, cache)], [(root, mask) for mask in masks[-len(tokens) :]])
+        return Pass(torch.from_numpy(states), self._logits(states[len(states) - scored :]))
 
     def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
         states, ends = self._states(batch), np.cumsum([len(tokens) for tokens, _ in batch])

@@ -8,18 +8,14 @@ from transformers import DynamicCache, DynamicLayer
 
 from mtpsim.targets.base import EVERY_HEAD, check_truncation
 from mtpsim.targets.checkpoint import Checkpoint
-from mtpsim.targets.support import INDEXED
-
-
-def layer_types(checkpoint: Checkpoint) -> set[str]:
-    return set(getattr(checkpoint.config, "layer_types", None) or ())
+from mtpsim.targets.support import INDEXED, layer_types
 
 
 class TransformersCache:
     def __init__(self, checkpoint: Checkpoint, hidden_layers: Collection[int], device: torch.device) -> None:
         """Whatever is read from it comes in float32, on `device`."""
         self._device = device
-        self._is_latent, is_sparse = checkpoint.is_latent, INDEXED in layer_types(checkpoint)
+        self._is_latent, is_sparse = checkpoint.is_latent, INDEXED in layer_types(checkpoint.config)
         # Without a config every layer keeps every position, so even a sliding window can roll back.
         self.inner: Any = DynamicCache(config=checkpoint.config if is_sparse else None)
         self.indices: dict[int, torch.Tensor] = {}  # by the layer whose indexer chose them

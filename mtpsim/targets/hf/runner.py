@@ -12,12 +12,13 @@ import torch
 
 from mtpsim.targets.base import Cache, Pass, padded_to
 from mtpsim.targets.checkpoint import Checkpoint
-from mtpsim.targets.hf.kv_cache import TransformersCache, joined, layer_types
+from mtpsim.targets.hf.kv_cache import TransformersCache, joined
 from mtpsim.targets.hf.modules import DeviceMap, cache_argument, load_module, watch_indexer, weight_of
 from mtpsim.targets.hf.recurrent_cache import RecurrentCache
 from mtpsim.targets.hf.trees import tree_inputs
+from mtpsim.targets.logits import Logits, as_logits, on_host
 from mtpsim.targets.rotary import Rotation, rotation_between
-from mtpsim.targets.support import LINEAR, rollback_refusal
+from mtpsim.targets.support import LINEAR, layer_types, rollback_refusal
 
 PADDABLE = {"full_attention", "sliding_attention"}
 PROBED_POSITIONS, PROBED_TOKENS = (0, 1, 61, 4001), 4
@@ -41,7 +42,7 @@ class TransformersRunner:
         )
         self._cache_argument = cache_argument(self.module)
         self._takes_positions = "position_ids" in inspect.signature(self.module.forward).parameters
-        self._can_pad = self._takes_positions and layer_types(checkpoint) <= PADDABLE
+        self._can_pad = self._takes_positions and layer_types(checkpoint.config) <= PADDABLE
         self._checkpoint, self._latest_indices = checkpoint, dict[int, torch.Tensor]()
         self.embedding_scale = float(getattr(self.module.get_input_embeddings(), "embed_scale", 1))
         for name, part in self.module.named_modules():
@@ -57,18 +58,19 @@ class TransformersRunner:
         cache = self.new_cache(4)
         with suppress(AttributeError, IndexError, TypeError):  # a recurrent layer asks for a state that the cache lacks
             self.forward([0], cache, scored=1)
-            if LINEAR not in layer_types(self._checkpoint):
+            if LINEAR not in layer_types(self._checkpoint.config):
                 return cache.length == 1
             wanted = self.forward([1, 2, 0], cache, scored=3).logits[1]
             cache.truncate(2)
             return self._agree(self.forward([2], cache, scored=1).logits[0], wanted)
         return False
 
-    def _agree(self, logits: np.ndarray, wanted: np.ndarray) -> bool:
-        return bool(np.abs(logits - wanted).max() <= max(1e-4, 8 * torch.finfo(self._dtype).eps) * np.abs(wanted).max())
+    def _agree(self, logits: Logits, wanted: Logits) -> bool:
+        error, size = np.abs(on_host(logits) - on_host(wanted)).max(), np.abs(on_host(wanted)).max()
+        return bool(error <= max(1e-4, 8 * torch.finfo(self._dtype).eps) * size)
 
     def new_cache(self, capacity: int) -> TransformersCache:
-        if LINEAR in layer_types(self._checkpoint):
+        if LINEAR in layer_types(self._checkpoint.config):
             return RecurrentCache(self._checkpoint, self._hidden_layers, self.device, partial(self.forward, scored=0))
         return TransformersCache(self._checkpoint, self._hidden_layers, self.device)
 
@@ -78,15 +80,15 @@ class TransformersRunner:
         if not self._can_pad:
             return "its attention takes no mask of ours"
         with suppress(Exception):
-            logits = self.forward_tree([1, 0, 0, 2, 0], [0, 1, 0, 3], self.new_cache(5)).logits[[0, 3, 4]]
+            logits = self.forward_tree([1, 0, 0, 2, 0], [0, 1, 0, 3], self.new_cache(5), 5).logits[[0, 3, 4]]
             wanted = self.forward([1, 2, 0], self.new_cache(3), scored=3).logits
             if self._agree(logits, wanted):
                 return None
         return "it does not follow a mask and positions of ours"
 
-    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache) -> Pass:
-        inputs = tree_inputs(self._checkpoint, parents, cache.length, self.device, self._dtype)
-        return self.forward(tokens, cache, len(tokens), **inputs)
+    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache, scored: int) -> Pass:
+        inputs = tree_inputs(self._checkpoint, parents, len(tokens), cache.length, self.device, self._dtype)
+        return self.forward(tokens, cache, scored, **inputs)
 
     @torch.no_grad()
     def forward(self, tokens: Sequence[int], cache: Cache, scored: int, **inputs: Any) -> Pass:
@@ -103,7 +105,7 @@ class TransformersRunner:
         cache.add_hidden_states(hidden_states, 0)
         return Pass(states[0], logits[0, logits.shape[1] - scored :])
 
-    def _run(self, **inputs: Any) -> tuple[list[torch.Tensor], torch.Tensor, np.ndarray]:
+    def _run(self, **inputs: Any) -> tuple[list[torch.Tensor], torch.Tensor, Logits]:
         """What enters each layer and, if that is kept, the final norm; the final states; and the logits."""
         last: list[torch.Tensor] = []
         with ExitStack() as hooks:
@@ -116,7 +118,11 @@ class TransformersRunner:
                 )
             result = self.module(**inputs, use_cache=True, output_hidden_states=True)
         *entering, states = result.hidden_states
-        return [*entering, *last], states.to(self.device, torch.float32), result.logits.float().cpu().numpy()
+        return (
+            [*entering, *last],
+            states.to(self.device, torch.float32),
+            as_logits(result.logits.to(self.device, torch.float32)),
+        )
 
     def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
         stepping = [
@@ -144,16 +150,14 @@ class TransformersRunner:
         return list(map(Pass, states, logits))
 
     @torch.no_grad()
-    def score(self, states: torch.Tensor) -> np.ndarray:
+    def score(self, states: torch.Tensor) -> Logits:
         # Some models scale or cap their logits, so the states go through the model's own last steps.
         def swap(_decoder: Any, _inputs: Any, output: Any) -> None:
             output["last_hidden_state"] = states[None].to(output["last_hidden_state"])
 
         with self.module.get_decoder().register_forward_hook(swap):
-            logits: np.ndarray = (
-                self.module(input_ids=self._tensor([0])[None], use_cache=False).logits[0].float().cpu().numpy()
-            )
-        return logits
+            logits = self.module(input_ids=self._tensor([0])[None], use_cache=False).logits[0]
+        return as_logits(logits.to(self.device, torch.float32))
 
     def rotations(self) -> list[Rotation]:
         """A token that stands alone attends only to itself, so its position changes nothing but its keys' rotation."""
