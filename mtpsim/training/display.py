@@ -53,7 +53,9 @@ class Display:
 
     @property
     def _written(self) -> int:
-        return max(self._progress.pool.tokens, self._written_before + self._corpus.tokens_written)
+        """Text that is found in the cache counts as written before."""
+        self._written_before = max(self._written_before, self._progress.pool.tokens - self._corpus.tokens_written)
+        return self._written_before + self._corpus.tokens_written
 
     def _advance(self, left: str | None = None) -> None:
         self._left = self._left if left is None else left

@@ -50,6 +50,16 @@ def load_at(b: Any, kind: Any, base: Any, offset: Any) -> Any:
     return b.load(pointer_to(b, kind, base, offset), align=1)
 
 
+@intrinsic
+def fetch(_typing, address):  # type: ignore[no-untyped-def]
+    """Into the second-level cache."""
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(args[0], I8.as_pointer()), I32(0), I32(2), I32(1))
+
+    return types.void(types.int64), emit
+
+
 def _panel_step(b: Any, kind: int, panel: Any, step: Any) -> list[Any]:
     """One step of one panel, as two vectors."""
     at = b.mul(step, I64(PANEL * STEP_BYTES[kind]))

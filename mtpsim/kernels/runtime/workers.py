@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from mtpsim.kernels.runtime.compiler import kernel
 from mtpsim.kernels.runtime.cpu import INSTRUCTION_SET
-from mtpsim.kernels.runtime.tile import I8, I32, I64, call
+from mtpsim.kernels.runtime.tile import I64, call, fetch
 
 # A stage has TASKS tasks for every ROWS rows. The next product's weights lie at WEIGHTS, in PARTS of PART_BYTES.
 FUNCTION, TASKS, ROWS, WEIGHTS, PARTS, PART_BYTES, ARGUMENTS = range(7)
@@ -39,14 +39,6 @@ def _read(_typing: Any, address: Any) -> Any:
         return b.load_atomic(b.inttoptr(args[0], I64.as_pointer()), "acquire", 8)
 
     return types.int64(types.int64), emit
-
-
-@intrinsic
-def _fetch(_typing: Any, address: Any) -> Any:
-    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
-        call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(args[0], I8.as_pointer()), I32(0), I32(2), I32(1))
-
-    return types.void(types.int64), emit
 
 
 @intrinsic
@@ -88,7 +80,7 @@ def _work(worker: int, workers: int, stages: Any, workspace: int, rows: int, cou
         while _read(finished) < due:
             if fetched < last:
                 for line in range(8):
-                    _fetch(fetched + 64 * line)
+                    fetch(fetched + 64 * line)
                 fetched += 512
             else:
                 looks = _wait(looks, give_way)

@@ -7,7 +7,6 @@ The idea is QuaRot's (Ashkboos et al., 2024).
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -15,7 +14,7 @@ from numba.extending import intrinsic
 from mtpsim.kernels.runtime.compiler import kernel
 from mtpsim.kernels.runtime.cpu import LANES, TILE_ROWS
 from mtpsim.kernels.runtime.scalars import floats_at
-from mtpsim.kernels.runtime.tile import FLOATS, I8, I32, I64, WORDS, call, load_at, pointer_to
+from mtpsim.kernels.runtime.tile import FLOATS, I32, I64, WORDS, call, fetch, load_at, pointer_to
 from mtpsim.kernels.train.int8_no_vnni import LARGEST, LONGEST, NO_VNNI, OFFSET, RUN_STEPS
 
 PARTS = 16  # a row is cut into this many parts, and the values at one place in all of them are mixed
@@ -51,14 +50,6 @@ def _store_alone(_typing, address, word):  # type: ignore[no-untyped-def]
         b.store_atomic(args[1], b.inttoptr(args[0], I32.as_pointer()), "unordered", 4)
 
     return types.void(types.int64, types.int32), emit
-
-
-@intrinsic
-def _fetch(_typing, address):  # type: ignore[no-untyped-def]
-    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
-        call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(args[0], I8.as_pointer()), I32(0), I32(2), I32(1))
-
-    return types.void(types.int64), emit
 
 
 @intrinsic
@@ -127,7 +118,7 @@ def quantise_along(
             at = padded.ctypes.data
         _mix(at, steps, mixed.ctypes.data, steps, len(mixed) // PARTS)
         for ahead in range(0, 4 * k, 64):  # no CPU foresees reads that jump between the parts
-            _fetch(source + 4 * (row + 2) * stride + ahead)
+            fetch(source + 4 * (row + 2) * stride + ahead)
         top = np.int32(0)
         for i in range(len(bits)):
             top = max(top, _magnitude(bits[i]))
@@ -159,7 +150,7 @@ def _quantise_across(
         at, apart = source + 4 * place * stride, 4 * part * stride
         for i in range(PARTS):  # no CPU foresees reads that are so short and far apart
             for ahead in range(0, 4 * size + 64, 64):
-                _fetch(at + stride * 8 + i * apart + ahead)
+                fetch(at + stride * 8 + i * apart + ahead)
         if rows < size or place + (PARTS - 1) * part >= k:
             for i in range(PARTS):
                 x, inside = floats_at(at + i * apart), place + i * part < k

@@ -7,14 +7,26 @@ Other x86 CPUs get about half of that gain, with a little less precision (int8_n
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
+from numba import prange, types
+from numba.extending import intrinsic
 
 from mtpsim.kernels.runtime.compiler import kernel
-from mtpsim.kernels.runtime.cpu import BLOCK, PANEL, ROWS_IN_CACHE, TILE_ROWS
+from mtpsim.kernels.runtime.cpu import BLOCK, LANES, PANEL, ROWS_IN_CACHE, TILE_ROWS
 from mtpsim.kernels.runtime.scalars import floats_at
-from mtpsim.kernels.runtime.tile import QUAD_PRODUCTS, QUADS, int8_tile
+from mtpsim.kernels.runtime.tile import (
+    FLOATS,
+    I32,
+    I64,
+    QUAD_PRODUCTS,
+    QUADS,
+    WORDS,
+    fetch,
+    int8_tile,
+    load_at,
+    pointer_to,
+)
 from mtpsim.kernels.train.hadamard import quantise_rows
-from mtpsim.kernels.train.int8_no_vnni import NO_VNNI, OFFSET, no_vnni_tile
+from mtpsim.kernels.train.int8_no_vnni import NO_VNNI, OFFSET, RUN_STEPS, no_vnni_tile, store_starts
 
 INT8_PAYS = bool(QUAD_PRODUCTS or NO_VNNI)
 
@@ -25,8 +37,31 @@ class Quantised(NamedTuple):
     sums: np.ndarray  # of each row's values, to take out the offset that is added to weights
 
 
+@intrinsic
+def _scale_block(_typing, sums, added, scale, column_scales, out):  # type: ignore[no-untyped-def]
+    """out = (sums - added) * scale * column_scales, for BLOCK floats at each address."""
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        added, scale = (
+            b.shuffle_vector(b.insert_element(FLOATS(None), x, I32(0)), FLOATS(None), WORDS([0] * LANES))
+            for x in args[1:3]
+        )
+        for at in map(I64, range(0, 4 * BLOCK, 4 * LANES)):
+            scaled = b.fmul(b.fsub(load_at(b, FLOATS, args[0], at), added), scale)
+            b.store(b.fmul(scaled, load_at(b, FLOATS, args[3], at)), pointer_to(b, FLOATS, args[4], at), align=1)
+
+    return types.void(types.int64, types.float32, types.float32, types.int64, types.int64), emit
+
+
 @kernel()
-def block_times_rows(x: Any, w: Any, block: int, top: int, y: Any) -> None:
+def find_starts(words: Any, starts: Any) -> None:
+    """Of one tile: for each run, what int8_no_vnni.py starts its sums from."""
+    for run in range(len(starts) * NO_VNNI):
+        store_starts(words[run * RUN_STEPS].ctypes.data, starts[run].ctypes.data)
+
+
+@kernel()
+def block_times_rows(x: Any, starts: Any, w: Any, block: int, top: int, y: Any) -> None:
     steps, first = x.words.shape[1], block * BLOCK
     panel_bytes, columns = steps * PANEL * 4, min(BLOCK, y.shape[1] - first)
     sums, column_scales, at = np.empty((TILE_ROWS, BLOCK), np.float32), w.scales[first:], w.words[2 * block].ctypes.data
@@ -35,24 +70,34 @@ def block_times_rows(x: Any, w: Any, block: int, top: int, y: Any) -> None:
         # Between them the tiles fetch the next block, so that memory is read while the core computes.
         ahead, pace = 2 * panel_bytes + tile * panel_bytes // tiles, 16 * PANEL * 4 // tiles
         rows, above = x.words[top + tile].ctypes.data, (top + tile) * TILE_ROWS
+        count, results = min(TILE_ROWS, len(y) - above), y.ctypes.data + y.strides[0] * above + 4 * first
+        for row in range(count):
+            for line in range(0, 4 * BLOCK + 64, 64):
+                fetch(results + y.strides[0] * row + line)
         if NO_VNNI:
-            no_vnni_tile(at, panel_bytes, rows, 0, steps, sums.ctypes.data, 4 * BLOCK, ahead, pace)
+            no_vnni_tile(
+                at, panel_bytes, rows, starts[top + tile].ctypes.data, steps, sums.ctypes.data, 4 * BLOCK, ahead, pace
+            )
         else:
             int8_tile(QUADS, TILE_ROWS, at, panel_bytes, rows, 0, steps, sums.ctypes.data, 4 * BLOCK, ahead, pace)
-        for row in range(min(TILE_ROWS, len(y) - above)):
-            out = floats_at(y.ctypes.data + y.strides[0] * (above + row) + 4 * first)
+        for row in range(count):
+            out, found = results + y.strides[0] * row, sums.ctypes.data + 4 * BLOCK * row
             scale, added = x.scales[above + row], np.float32(0 if NO_VNNI else OFFSET) * x.sums[above + row]
-            for column in range(columns):
-                out[column] = (sums[row, column] - added) * scale * column_scales[column]
+            _scale_block(found, added, scale, column_scales.ctypes.data, out if columns == BLOCK else found)
+            for column in range(columns % BLOCK):
+                floats_at(out)[column] = sums[row, column]
 
 
 @kernel(parallel=True)
 def _multiply(x_parts: Any, w_parts: Any, y: Any) -> None:
     (x_words, x_scales, x_sums), (w_words, w_scales, w_sums) = x_parts, w_parts
+    starts = np.empty((len(x_words), x_words.shape[1] // RUN_STEPS, TILE_ROWS), np.int32)
     for top in range(0, len(x_words), ROWS_IN_CACHE // TILE_ROWS):
+        for tile in range(top, min(top + ROWS_IN_CACHE // TILE_ROWS, len(x_words))):
+            find_starts(x_words[tile], starts[tile])
         for block in prange((y.shape[1] + BLOCK - 1) // BLOCK):
             x, w = Quantised(x_words, x_scales, x_sums), Quantised(w_words, w_scales, w_sums)
-            block_times_rows(x, w, np.int64(block), top, y)
+            block_times_rows(x, starts, w, np.int64(block), top, y)
 
 
 def _quantised(x: np.ndarray, group: int, groups: int) -> Quantised:

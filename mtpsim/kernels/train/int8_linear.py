@@ -13,21 +13,24 @@ from mtpsim.kernels.runtime.program import Program, Rows, address_of, rows_of, t
 from mtpsim.kernels.runtime.scalars import floats_at
 from mtpsim.kernels.runtime.tile import QUADS
 from mtpsim.kernels.train.hadamard import quantise_along
-from mtpsim.kernels.train.int8_gemm import Quantised, block_times_rows, int8_weights
+from mtpsim.kernels.train.int8_gemm import Quantised, block_times_rows, find_starts, int8_weights
+from mtpsim.kernels.train.int8_no_vnni import RUN_STEPS
 
 
 @kernel(forceinline=True)
 def _quantised_rows(buffer: int, steps: int, workspace: int, rows: int) -> Any:
-    """The buffer holds all words, then all scales, then all sums."""
+    """The buffer holds all words, then all scales, then all sums, then the starts of all runs."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    parts = carray(floats_at(address_of(buffer, workspace, rows)), (steps + 2, tiles * TILE_ROWS))
-    return Quantised(parts[:steps].view(np.int32).reshape(tiles, steps, TILE_ROWS), parts[steps], parts[steps + 1])
+    parts = carray(floats_at(address_of(buffer, workspace, rows)), (steps + 2 + steps // RUN_STEPS, tiles * TILE_ROWS))
+    words, starts = parts[:steps].view(np.int32), parts[steps + 2 :].view(np.int32)
+    x = Quantised(words.reshape(tiles, steps, TILE_ROWS), parts[steps], parts[steps + 1])
+    return x, starts.reshape(tiles, steps // RUN_STEPS, TILE_ROWS)
 
 
 @task
 def _round(arguments: Any, workspace: int, rows: int, tile: int) -> None:
     source, k, buffer, steps = carray(arguments, 4)
-    x, first = _quantised_rows(buffer, steps, workspace, rows), tile * TILE_ROWS
+    (x, starts), first = _quantised_rows(buffer, steps, workspace, rows), tile * TILE_ROWS
     tile_rows = rows_of(source, workspace, rows)[first : first + TILE_ROWS]
     at, scales, sums = (
         np.int64(tile_rows.ctypes.data),
@@ -35,6 +38,7 @@ def _round(arguments: Any, workspace: int, rows: int, tile: int) -> None:
         x.sums[first : first + TILE_ROWS],
     )
     quantise_along(at, tile_rows.shape[1], len(tile_rows), k, 0, x.words[tile:], scales, sums)
+    find_starts(x.words[tile], starts[tile])
 
 
 @task
@@ -42,8 +46,8 @@ def _multiply(arguments: Any, workspace: int, rows: int, index: int) -> None:
     buffer, steps, panels, column_scales, blocks, result = carray(arguments, 6)
     words = carray(floats_at(panels), (2 * blocks, steps, PANEL)).view(np.int32)
     scales, top = carray(floats_at(column_scales), blocks * BLOCK), index // blocks * (ROWS_IN_CACHE // TILE_ROWS)
-    x, w = _quantised_rows(buffer, steps, workspace, rows), Quantised(words, scales, scales[:0])
-    block_times_rows(x, w, index % blocks, top, rows_of(result, workspace, rows))
+    (x, starts), w = _quantised_rows(buffer, steps, workspace, rows), Quantised(words, scales, scales[:0])
+    block_times_rows(x, starts, w, index % blocks, top, rows_of(result, workspace, rows))
 
 
 class Int8Matrix(Matrix):
@@ -56,7 +60,7 @@ class Int8Matrix(Matrix):
 
     def _add_stages(self, program: Program, x: Rows, y: Rows) -> None:
         steps, blocks = self.panels.shape[1], padded(self.n) // BLOCK
-        rounded = program.rows("rounded", steps + 2)
+        rounded = program.rows("rounded", steps + 2 + steps // RUN_STEPS)
         program.add(_round, x, self.k, rounded, steps, for_rows=TILE_ROWS)
         arguments = rounded, steps, self.panels, self.scales, blocks, y
         program.add(_multiply, *arguments, tasks=blocks, for_rows=ROWS_IN_CACHE, weights=self.panels)

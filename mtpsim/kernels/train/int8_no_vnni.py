@@ -8,6 +8,7 @@ Weights are unsigned, with OFFSET added. A sum starts at minus all that the offs
 """
 
 from functools import reduce
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -32,6 +33,7 @@ from mtpsim.kernels.runtime.tile import (
 
 NO_VNNI = (INSTRUCTION_SET, LANES) in (("AVX2", 8), ("AVX-512", 8), ("AVX-512", 16)) and not QUAD_PRODUCTS
 LARGEST, OFFSET = (90, 90) if NO_VNNI else (127, 128)
+STEPS_A_FETCH = 4  # they are written out in full, between two fetches of the next block
 RUN_STEPS, LONGEST = 16, 178  # rounding lengthens the 32 values by less than 3, and 181 x 181 fits
 BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, PANEL)
 WIDEN = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
@@ -46,18 +48,31 @@ def _pick(b: Any, first: Any, second: Any, places: list[int]) -> Any:
     return b.shuffle_vector(first, second, ir.VectorType(I32, len(places))(places))
 
 
-def _starts(b: Any, x: Any) -> Any:
-    """A word for each row, with the two sums that it starts this run from. Three vectors hold whole steps."""
-    offsets, vectors = BYTES([OFFSET] * BYTES.count), RUN_STEPS * TILE_ROWS // LANES
-    added = [_pairs(b, offsets, load_at(b, BYTES, x, I64(4 * LANES * index))) for index in range(vectors)]
-    low, middle, high = (reduce(b.add, added[index::3]) for index in range(3))
-    halves = _pick(b, low, middle, [*range(2 * PANEL)]), _pick(b, high, high, [*range(2 * PANEL)])
-    steps = [_pick(b, *halves, [*range(first, first + 2 * TILE_ROWS)]) for first in range(0, 3 * PANEL, 2 * TILE_ROWS)]
-    return b.bitcast(b.neg(reduce(b.add, steps)), ir.VectorType(I32, TILE_ROWS))
+@intrinsic
+def store_starts(_typing, x, into):  # type: ignore[no-untyped-def]
+    """A word for each row of a tile, with the two sums that it starts the run at `x` from."""
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        if not NO_VNNI:
+            return
+        offsets, vectors = BYTES([OFFSET] * BYTES.count), RUN_STEPS * TILE_ROWS // LANES
+        added = [_pairs(b, offsets, load_at(b, BYTES, args[0], I64(4 * LANES * index))) for index in range(vectors)]
+        low, middle, high = (reduce(b.add, added[index::3]) for index in range(3))  # three vectors hold whole steps
+        halves = _pick(b, low, middle, [*range(2 * PANEL)]), _pick(b, high, high, [*range(2 * PANEL)])
+        steps = [_pick(b, *halves, [*range(at, at + 2 * TILE_ROWS)]) for at in range(0, 3 * PANEL, 2 * TILE_ROWS)]
+        words = b.neg(reduce(b.add, steps))
+        b.store(words, pointer_to(b, words.type, args[1], I64(0)), align=4)
+
+    return types.void(types.int64, types.int64), emit
 
 
 def _spread(b: Any, word: Any, kind: Any) -> Any:
     return b.bitcast(_pick(b, b.insert_element(WORDS(None), word, I32(0)), WORDS(None), [0] * LANES), kind)
+
+
+def _settled(b: Any, total: Any) -> Any:
+    """Otherwise LLVM regroups the sums of several steps, and AVX2 runs out of registers."""
+    return b.asm(ir.FunctionType(SHORTS, [SHORTS]), "", "=x,0", [total], True) if LANES == 8 else total
 
 
 def _run(b: Any, o: Operands, panels: list[int], first: Any, starts: Any) -> None:
@@ -65,18 +80,20 @@ def _run(b: Any, o: Operands, panels: list[int], first: Any, starts: Any) -> Non
     sums = [[cgutils.alloca_once(b, SHORTS) for _ in range(2 * len(panels))] for _ in range(TILE_ROWS)]
     for row, row_sums in enumerate(sums):
         for total in row_sums:
-            b.store(_spread(b, b.load(cgutils.gep_inbounds(b, starts, 0, row)), SHORTS), total)
-    with cgutils.for_range(b, I64(RUN_STEPS)) as loop:
-        step, weights = b.add(first, loop.index), []
-        for w in (b.add(o.w, b.mul(o.panel_stride, I64(panel))) for panel in panels):
-            for line in range(0, 4 * PANEL, 64):
-                address = pointer_to(b, I8, b.add(w, o.ahead), b.add(b.lshr(b.mul(step, o.pace), I64(4)), I64(line)))
-                call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
-            weights += [load_at(b, BYTES, w, b.add(b.mul(step, I64(4 * PANEL)), I64(at))) for at in (0, 4 * LANES)]
-        for row, row_sums in enumerate(sums):
-            values = _spread(b, load_at(b, I32, o.x, b.add(b.mul(step, I64(4 * TILE_ROWS)), I64(4 * row))), BYTES)
-            for weight, total in zip(weights, row_sums, strict=True):
-                b.store(b.add(b.load(total), _pairs(b, weight, values)), total)
+            b.store(_spread(b, load_at(b, I32, starts, I64(4 * row)), SHORTS), total)
+    tops = [b.add(o.w, b.mul(o.panel_stride, I64(panel))) for panel in panels]
+    with cgutils.for_range(b, I64(RUN_STEPS // STEPS_A_FETCH)) as loop:
+        base = b.add(first, b.mul(loop.index, I64(STEPS_A_FETCH)))
+        for w, line in product(tops, range(0, 4 * PANEL, 64)):
+            address = pointer_to(b, I8, b.add(w, o.ahead), b.add(b.lshr(b.mul(base, o.pace), I64(4)), I64(line)))
+            call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+        for step in (b.add(base, I64(more)) for more in range(STEPS_A_FETCH)):
+            at = b.mul(step, I64(4 * PANEL))
+            weights = [load_at(b, BYTES, w, b.add(at, I64(half))) for w, half in product(tops, (0, 4 * LANES))]
+            for row, row_sums in enumerate(sums):
+                values = _spread(b, load_at(b, I32, o.x, b.add(b.mul(step, I64(4 * TILE_ROWS)), I64(4 * row))), BYTES)
+                for weight, total in zip(weights, row_sums, strict=True):
+                    b.store(_settled(b, b.add(b.load(total), _pairs(b, weight, values))), total)
     for row, row_sums in enumerate(sums):
         for vector, total in enumerate(row_sums, start=2 * panels[0]):
             widened = call(b, WIDEN, WORDS, b.load(total), SHORTS([I16(1)] * PANEL))
@@ -89,19 +106,18 @@ def _result(b: Any, o: Operands, row: int, vector: int) -> Any:
 
 
 @intrinsic
-def no_vnni_tile(_typing, w, panel_stride, x, x_stride, steps, y, y_stride, ahead, pace):  # type: ignore[no-untyped-def]
-    """As tile.py's int8_tile, but the offset is already taken out. `steps` makes whole runs."""
+def no_vnni_tile(_typing, w, panel_stride, x, starts, steps, y, y_stride, ahead, pace):  # type: ignore[no-untyped-def]
+    """As tile.py's int8_tile, but the offset is already taken out. `steps` makes whole runs, each with `starts`."""
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         if not NO_VNNI:
             return
-        o, starts = Operands(*args), cgutils.alloca_once(b, ir.ArrayType(I32, TILE_ROWS))
+        o = Operands(*args)
         results = [_result(b, o, row, vector) for row in range(TILE_ROWS) for vector in range(BLOCK // LANES)]
         for result in results:
             b.store(WORDS(None), result, align=1)
-        with cgutils.for_range_slice(b, I64(0), o.steps, I64(RUN_STEPS)) as (first, _):
-            words = _starts(b, b.add(o.x, b.mul(first, I64(4 * TILE_ROWS))))
-            b.store(words, b.bitcast(starts, words.type.as_pointer()), align=4)
+        with cgutils.for_range_slice(b, I64(0), o.steps, I64(RUN_STEPS)) as (first, run):
+            starts = b.add(args[3], b.mul(run, I64(4 * TILE_ROWS)))
             for panels in [[0, 1]] if TILE_ROWS <= ONE_SWEEP_ROWS else [[0], [1]]:
                 _run(b, o, panels, first, starts)
         for result in results:
