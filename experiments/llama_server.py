@@ -24,20 +24,12 @@ from mtpsim.settings import DEFAULT_DRAFT_MODEL
 PROMPTS, DEPTH = 24, 5
 
 
-def converted(source: Path, files: Path, out: Path, target: Path | None = None) -> Path:
-    """In float32, so that the server runs the very same weights."""
+def converted(source: Path, files: Path, out: Path, target: Path | None = None, precision: str = "f32") -> Path:
+    """In float32, the server runs the very same weights."""
     if not out.exists():
         partial, of_head = out.with_suffix(".partial"), ["--target-model-dir", target] if target else []
-        command = [
-            sys.executable,
-            source / "convert_hf_to_gguf.py",
-            files,
-            *of_head,
-            "--outtype",
-            "f32",
-            "--outfile",
-            partial,
-        ]
+        command = [sys.executable, source / "convert_hf_to_gguf.py", files, *of_head]
+        command += ["--outtype", precision, "--outfile", partial]
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
         partial.rename(out)
     return out
@@ -47,9 +39,7 @@ def converted(source: Path, files: Path, out: Path, target: Path | None = None) 
 def serving(program: Path, flags: list[object], log: Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [
-        str(part) for part in (program, *flags, "--host", "127.0.0.1", "--port", port, "-c", 2048, "-np", 1, "-t", 1)
-    ]
+    command = [str(part) for part in (program, *flags, "--host", "127.0.0.1", "--port", port, "-np", 1)]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
         try:
             while server.poll() is None:
@@ -66,19 +56,8 @@ def serving(program: Path, flags: list[object], log: Path) -> Iterator[str]:
 
 def beside_mtpsim(program: Path, target: Path, drafter: Path, kind: str, folder: Path, **ours: Any) -> dict[str, Any]:
     run = mtpsim.sweep(**ours, limit=PROMPTS, depths=DEPTH, out=folder / "mtpsim")
-    flags = [
-        "-m",
-        target,
-        "-md",
-        drafter,
-        "--spec-type",
-        kind,
-        "--spec-draft-n-max",
-        DEPTH,
-        "--spec-draft-p-min",
-        0,
-        "--metrics",
-    ]
+    flags = ["-m", target, "-md", drafter, "-c", 2048, "-t", 1, "--metrics"]
+    flags += ["--spec-type", kind, "--spec-draft-n-max", DEPTH, "--spec-draft-p-min", 0]
     with serving(program, flags, folder / "server.log") as address:
         served = mtpsim.measure(
             address, limit=PROMPTS, depth=DEPTH, out=folder / f"served-{int(time.time())}", progress=True

@@ -1,25 +1,25 @@
-"""Time greedy decoding beside transformers and llama.cpp, on the same weights, prompts and threads.
+"""Time greedy decoding beside llama-server and transformers, on the same weights, prompts and threads.
 
-    pip install gguf llama-cpp-python    # compiles llama.cpp for this machine
-    python experiments/peers.py FOLDER > experiments/results/peers.json
+    python experiments/peers.py FOLDER LLAMA_SERVER LLAMA_CPP_SOURCE > experiments/results/peers.json
 
-The engines take turns on each prompt, so keep the machine idle. After a kill, the same command goes on,
-and a run on more prompts keeps those that are done. A peer's settings are the fastest on the trial
-prompts that `--fastest` uses for ours.
+Compile the server for this machine. The source is needed for its convert_hf_to_gguf.py. The engines take turns, a few
+prompts at a time, so keep the machine idle. After a kill, the same command goes on. Each peer's mode runs at the
+settings that were fastest on six built-in prompts.
 """
 
 import json
-from collections.abc import Callable, Iterator
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import typer
-from peers_answer import Answer
-from peers_llama import PRECISIONS, Llama, build, looked_up
+from peers_answer import Answer, Engine, speed
+from peers_llama_server import SETTINGS, Flags, LlamaServer
 from peers_transformers import stock_generate
 from resumable import once
 
@@ -33,145 +33,154 @@ from mtpsim.policy import NO_DRAFTS
 from mtpsim.progress import progress_bar
 from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.sources import describe_source, gather_prompts
-from mtpsim.prompts.trial import TRIAL_PROMPTS
+from mtpsim.results.intervals import ends_of, resampled
 from mtpsim.running.fastest import Tuner
 from mtpsim.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, Settings
-from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.hf.modules import load_module
 
-Engine = Callable[[list[int], int], Answer]  # given a prompt, and the most new tokens
-Chooser = Callable[[str, dict[str, Callable[[], Engine]]], str]
-TRIAL_TOKENS, OUR_PLAIN = 32, "mtpsim, plain"
-OUTSIDE = "Q8_0"  # its output is another model's
+Start = Callable[[], AbstractContextManager[Engine]]
+Chooser = Callable[[str, dict[str, Start]], str]  # the fastest of some ways to run a mode
+OURS, OUR_PLAIN = ("mtp", "mtp+lookup", "draft-int8", "draft-int8+lookup"), "mtpsim, plain"
+TRIAL_PROMPTS, TRIAL_TOKENS, PROMPTS_A_TURN = 6, 64, 12
+ROUNDED = "q8_0"  # a target in it is another model, so it is outside the ratios of note
 
 
-def ours(target: mtpsim.Model, drafters: list[BaseDrafter]) -> Iterator[tuple[str, Engine]]:
+def in_process(target: mtpsim.Model, decode: Callable[[list[int], int], Answer]) -> Start:
+    def answers(prompts: Sequence[str], limit: int) -> list[Answer]:
+        decode(encode_text(target, "Count to ten."), 8)  # `measure` warms a server up too
+        return [decode(encode_text(target, prompt), limit) for prompt in prompts]
+
+    return partial(nullcontext, answers)
+
+
+def ours(target: mtpsim.Model, drafters: list[BaseDrafter]) -> Iterator[tuple[str, Start]]:
     def decode(drafter: BaseDrafter | None, settings: Settings, prompt: list[int], limit: int) -> Answer:
         done = Decoder(target, prompt, limit).decode(drafter, replace(settings, max_new_tokens=limit))
-        seconds = sum(latest.seconds for latest in done.rounds)
-        return Answer(done.token_ids, len(done.token_ids) - 1, seconds, done.first_token_seconds)
+        text, seconds = target.tokenizer.decode(done.token_ids), sum(latest.seconds for latest in done.rounds)
+        return Answer(text, len(done.token_ids) - 1, seconds, done.first_token_seconds or 0.0)
 
     plain = Settings(max_new_tokens=1, policy=NO_DRAFTS)
-    yield OUR_PLAIN, partial(decode, None, plain)
+    yield OUR_PLAIN, in_process(target, partial(decode, None, plain))
     for drafter in drafters:
         best = Tuner(target).fastest(drafter, plain).settings
-        yield f"mtpsim, {drafter.name} ({best.policy.mode}, depth {best.policy.depth})", partial(decode, drafter, best)
+        name = f"mtpsim, {drafter.name} ({best.policy.mode}, depth {best.policy.depth})"
+        yield name, in_process(target, partial(decode, drafter, best))
 
 
-def transformers(target: Checkpoint, small: Checkpoint, choose: Chooser) -> Iterator[tuple[str, Engine]]:
+def transformers(target: mtpsim.Model, small: mtpsim.Model, choose: Chooser) -> Iterator[tuple[str, Start]]:
     """Each mode gets its own dtype, since bf16 can be the faster for one row and far the slower for several."""
-    modes: dict[str, dict[str, Engine]] = {"plain": {}, "assisted": {}, "lookup": {}}
+    modes: dict[str, dict[str, Start]] = {"plain": {}, "assisted": {}, "lookup": {}}
     for dtype in ("float32", "bfloat16"):
-        module, assistant = (load_module(checkpoint, dtype=getattr(torch, dtype)) for checkpoint in (target, small))
-        modes["plain"][dtype] = generate = partial(stock_generate, module)
-        modes["assisted"][dtype] = partial(generate, assistant_model=assistant)
+        module, assistant = (load_module(each.checkpoint, dtype=getattr(torch, dtype)) for each in (target, small))
+        generate = partial(stock_generate, module, target)
+        modes["plain"][dtype] = in_process(target, generate)
+        modes["assisted"][dtype] = in_process(target, partial(generate, assistant_model=assistant))
         for depth in (3, 10):
-            modes["lookup"][f"{dtype}, {depth} tokens"] = partial(generate, prompt_lookup_num_tokens=depth)
-    for mode, engines in modes.items():
-        yield _best(f"transformers, {mode}", engines, choose)
+            looking_up = partial(generate, prompt_lookup_num_tokens=depth)
+            modes["lookup"][f"{dtype}, {depth} tokens"] = in_process(target, looking_up)
+    for mode, ways in modes.items():
+        way = choose(name := f"transformers, {mode}", ways)
+        yield f"{name} ({way})", ways[way]
 
 
-def llama_cpp(
-    target: mtpsim.Model, small: Checkpoint, precision: str, folder: Path, choose: Chooser
-) -> Iterator[tuple[str, Engine]]:
-    def engine(llama: Llama, propose: Callable[[list[int]], list[int]] | None = None) -> Engine:
-        return partial(llama.decode, ends=target.generation.end_tokens, propose=propose)
+def llama_server(
+    server: LlamaServer, target: mtpsim.Model, small: mtpsim.Model, choose: Chooser
+) -> Iterator[tuple[str, Start]]:
+    """A mode's own settings are chosen first, and then its precision and attention. Its draft model may be rounded."""
 
-    def plain(flash: str) -> Engine:
-        return engine(Llama(target.checkpoint, precision, folder, flash == "on"))
+    def fastest(name: str, candidates: list[Flags]) -> Flags:
+        ways = {_in_words(flags): flags for flags in candidates}
+        return ways[choose(name, {way: partial(server.engine, flags) for way, flags in ways.items()})]
 
-    name = f"llama.cpp {precision}"
-    flash = choose(f"{name}, flash attention", {switch: partial(plain, switch) for switch in ("on", "off")})
-    llama, drafter = (Llama(checkpoint, precision, folder, flash == "on") for checkpoint in (target.checkpoint, small))
-    yield f"{name}, plain (flash attention {flash})", engine(llama)
-    lookups = {
-        f"{depth} tokens after a match of {least}": engine(llama, partial(looked_up, least_match=least, depth=depth))
-        for least, depth in ((1, 1), (2, 2), (3, 3), (3, 7))
-    }
-    yield _best(f"{name}, lookup", lookups, choose)
-    drafting = {f"depth {depth}": engine(llama, partial(drafter.drafts, depth=depth)) for depth in (1, 2, 4)}
-    yield _best(f"{name}, draft model", drafting, choose)
+    def bases(*precisions: str) -> list[Flags]:
+        return [["-m", server.file(target, each), "-fa", flash] for each in precisions for flash in ("on", "off")]
 
-
-def _best(name: str, engines: dict[str, Engine], choose: Chooser) -> tuple[str, Engine]:
-    way = choose(name, {way: partial(engines.__getitem__, way) for way in engines})
-    return f"{name} ({way})", engines[way]
+    modes = {"plain": fastest("llama-server, plain", bases("f16", "bf16"))}
+    for kind, settings in SETTINGS.items():
+        models: list[Flags] = [["-md", server.file(small, each)] for each in ("f16", ROUNDED)]
+        own = [
+            ["--spec-type", kind, *each, *model] for each in settings for model in (models if "draft" in kind else [[]])
+        ]
+        best = fastest(f"{kind}, settings", [[*modes["plain"], *each] for each in own])[len(modes["plain"]) :]
+        modes[kind] = fastest(f"{kind}, precision", [[*base, *best] for base in bases("f16", "bf16")])
+    modes[f"{ROUNDED} target"] = fastest(f"llama-server, {ROUNDED}", bases(ROUNDED))
+    for mode, flags in modes.items():
+        yield f"llama-server, {mode} ({_in_words(flags)})", partial(server.engine, flags)
 
 
-def speed(answers: list[Answer]) -> float:
-    return sum(answer.timed for answer in answers) / sum(answer.seconds for answer in answers)
+def _in_words(flags: Flags) -> str:
+    return " ".join(flag.stem.rpartition("-")[2] if isinstance(flag, Path) else str(flag) for flag in flags)
+
+
+def over(answers: list[Answer], others: list[Answer]) -> dict[str, Any]:
+    """The ratio of two speeds, with its interval over prompts."""
+    pairs = zip(answers, others, strict=True)
+    tokens, seconds, their_tokens, their_seconds = resampled(
+        [(a.timed, a.seconds, b.timed, b.seconds) for a, b in pairs]
+    )
+    ends = ends_of(tokens / seconds / (their_tokens / their_seconds), len(answers))
+    return {"ratio": speed(answers) / speed(others), "ci95": ends}
 
 
 def summary(answers: dict[str, list[Answer]], prompt_tokens: int) -> dict[str, Any]:
-    rows: dict[str, dict[str, Any]] = {}
-    for name, by_prompt in answers.items():
-        pairs, passes = (
-            list(zip(by_prompt, answers[OUR_PLAIN], strict=True)),
-            [answer.prompt_seconds for answer in by_prompt],
+    def best(start: str) -> list[Answer]:
+        return max(
+            (each for name, each in answers.items() if name.startswith(start) and f"{ROUNDED} target" not in name),
+            key=speed,
         )
-        ratios = [speed([answer]) / speed([plain]) for answer, plain in pairs if answer.timed and plain.timed]
-        rows[name] = {
-            "tokens_per_second": speed(by_prompt),
-            "over_our_plain": speed(by_prompt) / speed(answers[OUR_PLAIN]),
-            "middle_half_of_prompts": np.quantile(ratios, [0.25, 0.75]).tolist(),
-            "prompt_tokens_per_second": prompt_tokens / sum(filter(None, passes)) if ", plain" in name else None,
-            "same_as_our_plain": sum(answer.tokens == plain.tokens for answer, plain in pairs),
+
+    plain = answers[OUR_PLAIN]
+    rows = {
+        name: {
+            "tokens_per_second": speed(each),
+            "over_our_plain": over(each, plain),
+            "prompt_tokens_per_second": prompt_tokens / sum(answer.prompt_seconds for answer in each),
+            "same_as_our_plain": sum(one.text == other.text for one, other in zip(each, plain, strict=True)),
         }
-
-    def top(*words: str, of: str = "tokens_per_second") -> float:
-        return max(float(row[of]) for name, row in rows.items() if OUTSIDE not in name and all(map(name.count, words)))
-
-    reading = partial(top, of="prompt_tokens_per_second")
-    ratios_of_note = {
-        "plain_over_llama_cpp": top(OUR_PLAIN) / top("llama.cpp", "plain"),
-        "prompt_pass_over_llama_cpp": reading(OUR_PLAIN) / reading("llama.cpp", "plain"),
-        "our_best_over_llama_cpp_best": top("mtpsim") / top("llama.cpp"),
-        "our_best_over_transformers_best": top("mtpsim") / top("transformers"),
+        for name, each in answers.items()
     }
-    return {"engines": rows, **ratios_of_note}
-
-
-def main(folder: Path, prompts: str = "spec-bench", every: int = 10, max_new_tokens: int = 128) -> None:
-    target, small = mtpsim.Model(DEFAULT_MODEL, device="cpu"), Checkpoint(DEFAULT_DRAFT_MODEL)
-    drafters, encode = choose_drafters(["mtp", "mtp+lookup"], target)[1], partial(encode_text, target)
-    texts, trials = (
-        [encode(prompt.text) for prompt in gather_prompts(prompts, every=every)],
-        [*map(encode, TRIAL_PROMPTS)],
-    )
-    setup = {
-        **{"format": 1, "model": target.identity, "machine": describe_machine(target.device)},
-        **{"llama_cpp": build(), "max_new_tokens": max_new_tokens, "head": drafters[0].identity["head"]["sha256"]},
+    return {
+        "engines": rows,
+        "plain_over_llama_server": over(plain, best("llama-server, plain")),
+        "our_best_over_llama_server_best": over(best("mtpsim"), best("llama-server")),
+        "our_best_over_transformers_best": over(best("mtpsim"), best("transformers")),
     }
+
+
+def main(
+    folder: Path, server: Path, source: Path, prompts: str = "spec-bench", every: int = 10, max_new_tokens: int = 128
+) -> None:
+    target, small = (mtpsim.Model(name, device="cpu") for name in (DEFAULT_MODEL, DEFAULT_DRAFT_MODEL))
+    drafters, texts = choose_drafters(OURS, target)[1], [prompt.text for prompt in gather_prompts(prompts, every=every)]
+    trials = [prompt.text for prompt in gather_prompts(None, TRIAL_PROMPTS)]
+    version = subprocess.run([server, "--version"], check=True, capture_output=True, text=True).stderr.strip()
+    setup = {"format": 2, "model": target.identity, "machine": describe_machine(target.device), "llama_server": version}
+    setup |= {"max_new_tokens": max_new_tokens, "drafters": digest([drafter.identity for drafter in drafters])}
     (work := folder / digest(setup)).mkdir(parents=True, exist_ok=True)
 
-    def choose(name: str, makers: dict[str, Callable[[], Engine]]) -> str:
-        def speeds() -> dict[str, float]:
-            engines = {way: make() for way, make in makers.items()}
-            turns = [
-                {way: engine(text, TRIAL_TOKENS) for way, engine in engines.items()} for text in [trials[0], *trials]
-            ]
-            return {way: speed([turn[way] for turn in turns[1:]]) for way in engines}  # the first only warms up
+    def choose(name: str, ways: dict[str, Start]) -> str:
+        def timed(start: Start) -> float:
+            with start() as engine:
+                return speed(engine(trials, TRIAL_TOKENS))
 
-        found: dict[str, float] = once(work / f"{name}.json", speeds)
-        return max(found, key=found.__getitem__)
+        speeds = {way: once(work / f"{digest([name, way])}.json", partial(timed, start)) for way, start in ways.items()}
+        return max(speeds, key=speeds.__getitem__)
 
-    engines = dict(ours(target, drafters)) | dict(transformers(target.checkpoint, small, choose))
-    for precision in PRECISIONS:
-        engines |= dict(llama_cpp(target, small, precision, folder, choose))
-    for engine in engines.values():
-        engine(trials[0], 8)
-
-    def turn(text: list[int]) -> dict[str, Answer]:
-        return {name: engine(text, max_new_tokens) for name, engine in engines.items()}
-
-    turns = []
-    with progress_bar("Decoding", len(texts), "prompts", True) as bar:
-        for text in texts:
-            turns.append(once(work / f"{digest([list(engines), text])}.json", partial(turn, text)))
-            bar.update()
-    answers = {name: [Answer(*turn[name]) for turn in turns] for name in engines}
+    starts = dict(ours(target, drafters)) | dict(
+        llama_server(LlamaServer(server, source, folder), target, small, choose)
+    )
+    starts |= dict(transformers(target, small, choose))
+    answers = {name: list[Answer]() for name in starts}
+    with ExitStack() as running, progress_bar("Decoding", len(texts), "prompts", True) as bar:
+        engines = {name: running.enter_context(start()) for name, start in starts.items()}
+        for first in range(0, len(texts), PROMPTS_A_TURN):
+            some = texts[first : first + PROMPTS_A_TURN]
+            turn = partial(lambda some: {name: engine(some, max_new_tokens) for name, engine in engines.items()}, some)
+            for name, found in once(work / f"{digest([list(engines), some])}.json", turn).items():
+                answers[name] += [Answer(*answer) for answer in found]
+            bar.update(len(some))
     about = setup | {"prompt_source": describe_source(prompts), "prompts": len(texts)}
-    print(json.dumps(about | summary(answers, sum(map(len, texts))), indent=2))
+    print(json.dumps(about | summary(answers, sum(len(encode_text(target, text)) for text in texts)), indent=2))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from peers_answer import Answer
 
+from mtpsim import Model
+
 
 class _Clock:
     """A streamer. It is given the prompt, and then the tokens of each pass."""
@@ -22,9 +24,9 @@ class _Clock:
         pass
 
 
-def stock_generate(module: Any, prompt: list[int], new_tokens: int, **options: Any) -> Answer:
+def stock_generate(module: Any, model: Model, prompt: list[int], new_tokens: int, **options: Any) -> Answer:
     clock, ids = _Clock(), torch.tensor([prompt])
     options |= {"do_sample": False, "max_new_tokens": new_tokens, "streamer": clock}
     tokens = module.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
     before, first, last = clock.times[0], clock.times[1], clock.times[-1]
-    return Answer(tokens, sum(clock.counts[2:]), last - first, first - before)
+    return Answer(model.tokenizer.decode(tokens), sum(clock.counts[2:]), last - first, first - before)

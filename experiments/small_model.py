@@ -1,4 +1,4 @@
-"""Two findings on the small model: Medusa and EAGLE-3 beside mtp, and what post-training costs one.
+"""Two findings on the small model: other designs beside mtp, and what post-training costs a head.
 
     python experiments/small_model.py FOLDER > experiments/results/small_model.json
 
@@ -37,8 +37,13 @@ def measured(heads: dict[str, Path], model: mtpsim.Model, out: Path) -> dict[str
 def designs(folder: Path, model: mtpsim.Model) -> dict[str, Any]:
     budget: dict[str, Any] = {"model": model, "tokens": TOKENS, "epochs": EPOCHS, "progress": True}
     records = mtpsim.train("mtp,medusa", folder / "pair", **budget)["heads"]
-    heads = {kind: folder / "pair" / kind for kind in records} | {"eagle3": folder / "eagle3"}
-    records["eagle3"] = mtpsim.train("eagle3", heads["eagle3"], **budget)
+    heads = {kind: folder / "pair" / kind for kind in records}
+    alone: dict[str, dict[str, Any]] = {
+        "eagle3": {"drafter": "eagle3"},
+        "mtp-inputs": {"drafter": "mtp", "inputs": "chosen"},
+    }
+    for name, design in alone.items():
+        heads[name], records[name] = folder / name, mtpsim.train(out=folder / name, **design, **budget)
     lengths = measured(heads, model, folder / "run")
     return {kind: lengths[kind] | {"parameters": record["parameters"]} for kind, record in records.items()}
 

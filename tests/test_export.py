@@ -14,6 +14,10 @@ from tiny import LETTERS, build_drafters, edited, make_model
 from mtpsim import Model, MtpsimError, check, compare, export, generate, train
 from mtpsim.drafters.choice import choose_drafters
 from mtpsim.drafters.published_head import PublishedHead
+from mtpsim.drafters.trial import Trial, trial_of
+from mtpsim.replay.store import TraceStore
+from mtpsim.replay.trace import Request
+from mtpsim.settings import Settings
 from mtpsim.training.recipe import Recipe
 
 
@@ -97,7 +101,9 @@ def test_a_reading_near_chance_is_replaced_and_check_names_the_right_one(head, l
 def test_ambiguous_layer_ids_are_read_in_the_sense_that_wins(model, monkeypatch, caplog):
     lengths = {(0, 1, 2): 1.9, (1, 2, 3): 2.8}
     monkeypatch.setattr(
-        PublishedHead, "_lengths", lambda _, readings: [lengths.get(tuple(each["layers"]), 1.0) for each in readings]
+        PublishedHead,
+        "_trials",
+        lambda _, readings, __: [Trial(lengths.get(tuple(each["layers"]), 1.0), {}) for each in readings],
     )
 
     def reading(folder, **options):
@@ -109,6 +115,27 @@ def test_ambiguous_layer_ids_are_read_in_the_sense_that_wins(model, monkeypatch,
     assert reading(make_published("nested", "eagle3-deep")) == [0, 1, 2]  # speculators' ids have one sense
     lengths[0, 1, 2] = 1.04
     assert reading("nested") == [1, 2, 3]
+
+
+def test_ranks_decide_between_readings_whose_lengths_are_close():
+    def trial(length, *ranks):
+        return Trial(length, dict(enumerate(ranks * 20)))
+
+    right, shifted = trial(1.94, 1, 2, 5, 30), trial(1.99, 1, 3, 5, 50)
+    assert (right.beats(shifted), shifted.beats(right, is_doubtful=True)) == (True, False)
+    assert not trial(1.99, 1, 3, 4, 25).beats(trial(1.9, 1, 2, 5, 30))  # it wins some and loses some
+    assert trial(1.99, 1, 2).beats(trial(1.9, 1, 2), is_doubtful=True)  # they differ after the first step
+    assert not trial(1.01, 90, 200).beats(trial(1.0, 100, 400))  # both are at chance
+
+
+def test_a_trial_ranks_the_targets_token_among_the_first_drafts(model):
+    """A model that drafts for itself always ranks it first."""
+    (drafter,), request = (
+        choose_drafters(["draft"], model, model)[1],
+        Request([0, 5, 9], 0, Settings(max_new_tokens=13)),
+    )
+    trial = trial_of(drafter.head, list(TraceStore(model, []).traces([request])))
+    assert trial == (6, {f"0 {position}": 1 for position in range(4, 16)})
 
 
 def test_a_head_runs_on_a_fine_tune_only_if_asked_and_the_results_say_so(model, heads, tmp_path):

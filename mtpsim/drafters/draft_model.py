@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.lookup import as_string
+from mtpsim.drafters.trial import Trial
 from mtpsim.engine.drafter import Context, Needs, Setup
 from mtpsim.errors import MtpsimError
 from mtpsim.heads.steppers import MOST_DRAFT_ROWS, Guesses, Stepper, parent_of
@@ -65,7 +66,7 @@ class StoredModel:
     def stepper(self, context: Context) -> Stepper:
         return _Stepper(self, context)
 
-    def readings(self) -> list[tuple[dict[str, Any], float]]:
+    def readings(self) -> list[tuple[dict[str, Any], Trial]]:
         return []
 
     def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose:

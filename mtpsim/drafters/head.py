@@ -1,7 +1,7 @@
 """A head as a drafter: our own, a published one, or a draft model in the place of one."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from mtpsim.replay.head_chains import Weigh
 from mtpsim.replay.trace import Trace
 from mtpsim.replay.walk import Propose
 from mtpsim.targets.logits import Logits, on_host
+
+if TYPE_CHECKING:
+    from mtpsim.drafters.trial import Trial
 
 
 class DraftingHead(Protocol):
@@ -44,7 +47,7 @@ class DraftingHead(Protocol):
 
     def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose | None: ...
 
-    def readings(self) -> list[tuple[dict[str, Any], float]]: ...
+    def readings(self) -> list[tuple[dict[str, Any], "Trial"]]: ...
 
 
 class HeadDrafter(BaseDrafter):
@@ -88,7 +91,7 @@ class HeadDrafter(BaseDrafter):
     def replay(self, trace: Trace, deepest: int) -> Propose | None:
         return self.head.replay(trace, deepest, self.weigh)
 
-    def readings(self) -> list[tuple[dict[str, Any], float]]:
+    def readings(self) -> list[tuple[dict[str, Any], "Trial"]]:
         return [] if self.suffix else self.head.readings()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
+from mtpsim.drafters.trial import Trial
 from mtpsim.engine.drafter import Context, Needs
 from mtpsim.heads.steppers import MakeStepper, Stepper
 from mtpsim.heads.store import OTHER_WEIGHTS, StoredHead, is_trained_for
@@ -45,7 +46,7 @@ class OwnHead:
     def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose:
         return self._chains.along(trace, deepest, weigh)
 
-    def readings(self) -> list[tuple[dict[str, Any], float]]:
+    def readings(self) -> list[tuple[dict[str, Any], Trial]]:
         return []
 
     @cached_property

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mtpsim.cache import cache_folder, recall, remember
-from mtpsim.drafters.head import HeadDrafter
+from mtpsim.drafters.trial import NEAR_CHANCE, Trial, trial_of
 from mtpsim.engine.drafter import Context, Needs
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
@@ -22,11 +22,9 @@ from mtpsim.heads.published.files import HeadFiles
 from mtpsim.heads.published.formats import open_speculator
 from mtpsim.heads.steppers import Stepper
 from mtpsim.heads.vocabulary import DraftVocabulary
-from mtpsim.policy import DEFAULT_DEPTH, DraftPolicy
 from mtpsim.prompts.encoding import encode_text
-from mtpsim.prompts.trial import TRIAL_PROMPTS
+from mtpsim.prompts.trial import MANY_TRIAL_PROMPTS, TRIAL_PROMPTS
 from mtpsim.replay.head_chains import Weigh
-from mtpsim.replay.stepwise import replay_rounds
 from mtpsim.replay.store import TraceStore
 from mtpsim.replay.trace import Request, Trace
 from mtpsim.replay.walk import Propose
@@ -34,12 +32,6 @@ from mtpsim.settings import HYBRID, Settings
 from mtpsim.targets.model import Model
 
 TRIAL_TOKENS = 64
-NEAR_CHANCE = 1.2  # an acceptance length
-CLEAR_GAIN, LEAST_GAIN = 0.2, 0.1  # of the accepted drafts a round, as a share and outright
-
-
-def clearly_beats(length: float, other: float) -> bool:
-    return length - other >= max(LEAST_GAIN, CLEAR_GAIN * (other - 1))
 
 
 def as_flags(reading: Reading, between: str = " ") -> str:
@@ -135,27 +127,26 @@ class PublishedHead:
     def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose | None:
         return replayed(self.speculator, trace, deepest, weigh) if self._speculator.runs_many_rounds else None
 
-    def readings(self) -> list[tuple[Reading, float]]:
+    def readings(self) -> list[tuple[Reading, Trial]]:
         used = self._choice["reading"]
         others = (self._stated | change for change in ({}, *self._changes))
         readings = [used, *(reading for reading in others if reading != used)]
-        return list(zip(readings, self._lengths(readings), strict=True))
+        return list(zip(readings, self._trials(readings, MANY_TRIAL_PROMPTS), strict=True))
 
     @cached_property
     def _choice(self) -> dict[str, Any]:
         stated, name = self._stated, self._speculator.name
-        (length,) = self._lengths([stated])
+        length = self._trials([stated], TRIAL_PROMPTS)[0].length
         doubtful = [change for change in self._changes if change.keys() & set(self._speculator.doubtful)]
         if changes := self._changes if length < NEAR_CHANCE else doubtful:
-            lengths = self._lengths([stated | change for change in changes])
-            # Where the files leave it open, the first reading has no better claim than the others.
-            best, least = max(lengths), LEAST_GAIN / 2
-            if clearly_beats(best, length) or (changes[lengths.index(best)] in doubtful and best - length >= least):
-                change = changes[lengths.index(best)]
+            prompts = TRIAL_PROMPTS if length < NEAR_CHANCE else MANY_TRIAL_PROMPTS
+            trial, *others = self._trials([stated | change for change in ({}, *changes)], prompts)
+            tried = zip(changes, others, strict=True)
+            if winners := [(change, other.length) for change, other in tried if other.beats(trial, change in doubtful)]:
+                change, best = max(winners, key=lambda winner: winner[1])
                 notice(
-                    f"{name} is read with {as_flags(change)}, "
-                    f"which gives an acceptance length of {best:.2f} on a short "
-                    f"text, against {length:.2f} with {as_flags({key: stated[key] for key in change})}. "
+                    f"{name} is read with {as_flags(change)}, which gives an acceptance length of {best:.2f} on a "
+                    f"short text, against {trial.length:.2f} with {as_flags({key: stated[key] for key in change})}. "
                     "--head-option overrides that."
                 )
                 return {"reading": stated | change, "chosen_by": "trial"}
@@ -167,24 +158,21 @@ class PublishedHead:
             )
         return {"reading": stated, "chosen_by": "options" if self._given else "its files"}
 
-    def _lengths(self, readings: Sequence[Reading]) -> list[float]:
-        """Greedy, at the default depth, on prompts that are in no evaluation set."""
+    def _trials(self, readings: Sequence[Reading], prompts: Sequence[str]) -> list[Trial]:
+        """On prompts that are in no evaluation set."""
         target, speculator = self._target, self._loaded
-        key = [self._source["digest"], target.identity["digest"], TRIAL_PROMPTS, TRIAL_TOKENS, readings]
-        if lengths := recall(entry := cache_folder() / "digests" / f"readings-{digest(key)}"):
-            return list(lengths)
+        key = [self._source["digest"], target.identity["digest"], prompts, TRIAL_TOKENS, readings]
+        if known := recall(entry := cache_folder() / "digests" / f"trials-{digest(key)}"):
+            return [Trial(*each) for each in known]
         settings, room = Settings(max_new_tokens=TRIAL_TOKENS), max(1, target.checkpoint.window // 2)
-        requests = [Request(encode_text(target, prompt)[-room:], 0, settings) for prompt in TRIAL_PROMPTS]
-        kept, self._is_trying, lengths = set(target.hidden_layers), True, []
+        requests = [Request(encode_text(target, prompt)[-room:], 0, settings) for prompt in prompts]
+        kept, self._is_trying, trials = set(target.hidden_layers), True, []
         try:
             traces = list(TraceStore(target, map(speculator.needs, readings)).traces(requests))
             for speculator.reading in readings:
-                rounds = sum(
-                    len(replay_rounds(HeadDrafter(self), trace, [DraftPolicy(DEFAULT_DEPTH)])[0]) for trace in traces
-                )
-                lengths.append(sum(len(trace.tokens) - 1 for trace in traces) / rounds if rounds else 1.0)
+                trials.append(trial_of(self, traces))
         finally:
             self._is_trying = False
             target.hidden_layers.intersection_update(kept)
-        remember(entry, lengths)
-        return lengths
+        remember(entry, trials)
+        return trials

@@ -19,6 +19,7 @@ from mtpsim.targets.logits import on_host
 from mtpsim.targets.model import Model
 
 if TYPE_CHECKING:
+    from mtpsim.drafters.trial import Trial
     from mtpsim.replay.trace import Trace
     from mtpsim.replay.walk import Propose
 
@@ -167,8 +168,8 @@ class BaseDrafter(ABC):
         """If it drafts from a vocabulary of its own: for each token of an answer, whether that lacked it."""
         return None
 
-    def readings(self) -> "list[tuple[dict[str, Any], float]]":
-        """If its files can be read in several ways: each with its acceptance length, the one in use first."""
+    def readings(self) -> "list[tuple[dict[str, Any], Trial]]":
+        """If its files can be read in several ways: each with its trial, the one in use first."""
         return []
 
     def replay(self, trace: "Trace", deepest: int) -> "Propose | None":

@@ -1,0 +1,139 @@
+"""Two ways to make drafts cheaper: 4-bit weights, and a head that drafts for the draft model. Keep the machine idle.
+
+    python experiments/cheaper_drafts.py FOLDER > experiments/results/cheaper_drafts.json
+
+No kernel here reads 4-bit weights. So their acceptance is measured, and their speed is a bound: the drafter's time is
+taken to fall as its bytes do. The prompts are built-in ones.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import typer
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+import mtpsim
+from mtpsim.drafters.choice import choose_drafters, stored_head
+from mtpsim.drafters.draft_model import Int8Model
+from mtpsim.engine.drafter import BaseDrafter, Context, DraftState
+from mtpsim.engine.sampling import Draft, Sampler
+from mtpsim.heads.store import save_head
+from mtpsim.machine import describe_machine
+from mtpsim.policy import MAX_DEPTH, DraftBudget
+from mtpsim.results.run import Row
+from mtpsim.settings import DEFAULT_DRAFT_MODEL
+
+GROUP, SHARE_OF_BYTES = 32, 4.5 / 8  # each group has a 16-bit scale
+REPLAYED_PROMPTS, LIVE_PROMPTS = 30, 12
+
+
+def in_four_bits(matrix: Tensor) -> Tensor:
+    """Each group gets the scale, of a few, that leaves the least error."""
+    groups = matrix.float().reshape(-1, GROUP)
+    extreme = groups.gather(1, groups.abs().argmax(1, keepdim=True))
+    scales = [torch.where(extreme == 0, 1, extreme / -levels) for levels in (7, 7.5, 8, 8.5, 9)]
+    tried = torch.stack([(groups / scale).round().clamp(-8, 7) * scale for scale in scales])
+    best = (tried - groups).square().sum(2).argmin(0)
+    return tried[best, torch.arange(len(groups))].view_as(matrix)
+
+
+def rounded_copies(folder: Path) -> tuple[Path, Path]:
+    stored, head, model = stored_head("mtp"), folder / "four-bits", folder / "model"
+    module = stored.module()
+    for weight in (weight for weight in module.parameters() if weight.ndim == 2):
+        weight.data = in_four_bits(weight.data)
+    head.mkdir(parents=True, exist_ok=True)
+    save_head(head, module, {"target": stored.record["target"]})
+    shutil.copytree(mtpsim.Model(DEFAULT_DRAFT_MODEL).checkpoint.whole_folder, model, dirs_exist_ok=True)
+    weights = load_file(model / "model.safetensors")
+    rounded = {name: in_four_bits(weight).to(weight) for name, weight in weights.items() if "_proj." in name}
+    save_file(
+        {name: weight.clone() for name, weight in (weights | rounded).items()},
+        model / "model.safetensors",
+        {"format": "pt"},
+    )
+    return head, model
+
+
+def four_bits(folder: Path, model: mtpsim.Model) -> dict[str, Any]:
+    head, small = rounded_copies(folder)
+    drafters = (
+        choose_drafters(["mtp", head, "draft-int8"], model)[1] + choose_drafters(["draft-int8"], model, str(small))[1]
+    )
+    shares = {"mtp": 1, "mtp, 4 bits": SHARE_OF_BYTES, "draft-int8": 1, "draft, 4 bits": SHARE_OF_BYTES}
+    for drafter, name in zip(drafters, shares, strict=True):
+        drafter.name = name
+    rows = mtpsim.sweep(drafters, model=model, limit=REPLAYED_PROMPTS, depths="1-6", out=folder / "replayed").results
+
+    def speedup(row: Row) -> float:
+        drafting, verifying = row["draft_seconds_per_round"], row["verify_seconds_per_round"]
+        return float(row["speedup"] * (drafting + verifying) / (shares[row["drafter"]] * drafting + verifying))
+
+    return {
+        name: {
+            "acceptance_length_at_depth_5": next(row for row in own if row["depth"] == 5)["acceptance_length"],
+            "best_speedup": max(map(speedup, own)),
+        }
+        for name in shares
+        if (own := [row for row in rows if row["drafter"] == name])
+    }
+
+
+class Cascade(BaseDrafter):
+    """Greedy only. The draft model's first pass of a round verifies a head's drafts, so it takes fewer passes."""
+
+    def __init__(self, head: BaseDrafter, model: Int8Model, ahead: int) -> None:
+        self.name, self.head, self.model, self.ahead = f"cascade-{ahead}", head, model, ahead
+
+    def new_state(self, context: Context) -> DraftState:
+        return _CascadeState(self, context)
+
+
+class _CascadeState(DraftState):
+    def __init__(self, cascade: Cascade, context: Context) -> None:
+        self._model, self._ahead, self._head = cascade.model, cascade.ahead, cascade.head.new_state(context)
+        self._cache = self._model.model.runner.new_cache(context.capacity + MAX_DEPTH)
+        self._vocabulary, self._fed = self._model.vocabulary.copy(), list(context.tokens[:-1])
+        self._model.guesses(self._fed, self._cache, 0)
+        self._vocabulary.add(self._fed)
+
+    def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
+        self._vocabulary.add(context.tokens[-MAX_DEPTH:])
+        offered = [
+            draft.token for draft in self._head.chain(context, min(self._ahead, depth - 1), sampler, DraftBudget())
+        ]
+        text, end = list(context.tokens), len(context.tokens) + depth
+        while len(text) < end and budget.pays_for_step():
+            kept = min(len(self._fed), len(text) - 1)
+            kept = next((at for at in range(max(0, kept - 2 * MAX_DEPTH), kept) if self._fed[at] != text[at]), kept)
+            self._cache.truncate(kept)
+            self._fed = text + offered
+            logits = self._vocabulary.logits(self._model.guesses(self._fed[kept:], self._cache, len(offered) + 1))
+            for row, guess in zip(logits, [*offered, None], strict=True):
+                text.append(sampler.draft(row, self._vocabulary.tokens).token)
+                if text[-1] != guess:
+                    break
+            offered = []
+        return [Draft(token) for token in text[len(context.tokens) :]]
+
+
+def cascades(folder: Path, model: mtpsim.Model) -> list[Row]:
+    head, small = choose_drafters(["mtp", "draft-int8"], model)[1]
+    drafters = [small, *(Cascade(head, vars(small)["head"], ahead) for ahead in (1, 2))]
+    run = mtpsim.sweep(drafters, model=model, limit=LIVE_PROMPTS, depths="3,5", live=True, out=folder / "live")
+    fields = "drafter", "depth", "acceptance_length", "draft_seconds_per_round", "speedup", "speedup_ci95"
+    return [{field: row[field] for field in fields} for row in run.results if row["depth"]]
+
+
+def main(folder: Path) -> None:
+    model = mtpsim.Model()
+    found = {"four_bits": four_bits(folder, model), "cascade": cascades(folder, model)}
+    print(json.dumps({"format": 1, "machine": describe_machine(model.device), **found}, indent=2))
+
+
+if __name__ == "__main__":
+    typer.run(main)

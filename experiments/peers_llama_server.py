@@ -1,0 +1,62 @@
+"""llama-server as a peer, timed by `mtpsim measure`. The flags are those of llama-cpp-python 0.3.38's llama.cpp."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from llama_server import converted, serving
+from peers_answer import Answer, Engine
+
+import mtpsim
+from mtpsim.results.run import OUTPUTS
+from mtpsim.servers.load import replies_in
+from mtpsim.settings import PLAIN
+
+Flags = list[object]
+MATCHES_AND_DEPTHS = ((2, 2), (3, 3), (3, 7), (5, 7), (8, 16))
+
+
+def _ngram(kind: str) -> list[Flags]:
+    return [[f"--spec-{kind}-size-n", match, f"--spec-{kind}-size-m", depth] for match, depth in MATCHES_AND_DEPTHS]
+
+
+# The settings that are tried for each --spec-type. Its own defaults are among them.
+SETTINGS: dict[str, list[Flags]] = {
+    **{kind: [[], *_ngram(kind)] for kind in ("ngram-simple", "ngram-map-k", "ngram-map-k4v")},
+    "ngram-mod": [
+        [],
+        *(
+            ["--spec-ngram-mod-n-match", match, "--spec-ngram-mod-n-min", 1, "--spec-ngram-mod-n-max", depth]
+            for match, depth in MATCHES_AND_DEPTHS
+        ),
+    ],
+    "ngram-cache": [[]],
+    "draft-simple": [
+        ["--spec-draft-n-max", depth, "--spec-draft-p-min", least]
+        for depth, least in ((1, 0), (2, 0), (3, 0), (4, 0.5), (8, 0.75))
+    ],
+}
+
+
+class LlamaServer:
+    def __init__(self, program: Path, source: Path, folder: Path) -> None:
+        self._program, self._source, self._folder = program, source, folder
+
+    def file(self, model: mtpsim.Model, precision: str) -> Path:
+        out = self._folder / f"{model.checkpoint.digests.whole}-{precision}.gguf"
+        return converted(self._source, model.checkpoint.whole_folder, out, precision=precision)
+
+    @contextmanager
+    def engine(self, flags: Flags) -> Iterator[Engine]:
+        def answers(prompts: Sequence[str], new_tokens: int) -> list[Answer]:
+            with TemporaryDirectory() as out:
+                drafter = None if "--spec-type" in flags else PLAIN
+                mtpsim.measure(address, prompts, drafter=drafter, max_new_tokens=new_tokens, out=out)
+                replies = [(reply, reply.first_token_seconds or 0.0) for reply in replies_in(Path(out, OUTPUTS))]
+            return [Answer(reply.text, reply.tokens, reply.seconds - first, first) for reply, first in replies]
+
+        usual: Flags = ["-t", torch.get_num_threads(), "-c", 4096, "--cache-ram", 0, "--metrics"]
+        with serving(self._program, [*flags, *usual], self._folder / "server.log") as address:
+            yield answers

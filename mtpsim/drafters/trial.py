@@ -1,0 +1,57 @@
+"""A head's trial on a short text, by which two readings of its files are compared."""
+
+from collections.abc import Sequence
+from math import log
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+import numpy as np
+
+from mtpsim.drafters.head import DraftingHead, HeadDrafter
+from mtpsim.policy import DEFAULT_DEPTH, DraftPolicy
+from mtpsim.replay.stepwise import replay_rounds
+from mtpsim.replay.trace import Trace
+from mtpsim.targets.logits import Logits
+
+NEAR_CHANCE = 1.2  # an acceptance length
+CLEAR_GAIN, LEAST_GAIN = 0.2, 0.1  # of the accepted drafts a round, as a share and outright
+SURE = 3  # standard errors
+
+
+class Trial(NamedTuple):
+    length: float  # greedy, at the default depth
+    ranks: dict[str, int]  # by its place in the text: the rank, from 1, that a first draft gave to the target's token
+
+    def lead_over(self, other: "Trial") -> float:
+        """In standard errors. Ranks show a shift of layers that moves the length by less than chance does."""
+        gains = [log(other.ranks[place] / rank) for place, rank in self.ranks.items() if place in other.ranks]
+        return fmean(gains) * len(gains) ** 0.5 / stdev(gains) if len(set(gains)) > 1 else 0.0
+
+    def beats(self, other: "Trial", is_doubtful: bool = False) -> bool:
+        """Where the files leave the reading in doubt, the other has no better claim than this one."""
+        gain, lead = self.length - other.length, self.lead_over(other)
+        return (
+            gain >= max(LEAST_GAIN, CLEAR_GAIN * (other.length - 1))
+            or (lead >= SURE and self.length >= NEAR_CHANCE and gain > -LEAST_GAIN)
+            or (is_doubtful and lead > -SURE and gain >= LEAST_GAIN / 2)
+        )
+
+
+class _Ranking(HeadDrafter):
+    def __init__(self, head: DraftingHead, trace: Trace) -> None:
+        super().__init__(head)
+        self._text, self.ranks = trace.text, dict[int, int]()
+
+    def weigh(self, logits: Logits, tokens: np.ndarray, text: str) -> Logits:
+        for place in np.flatnonzero(tokens == self._text[len(text)]).tolist():
+            self.ranks[len(text)] = 1 + int((logits > logits[place]).sum())
+        return logits
+
+
+def trial_of(head: DraftingHead, traces: Sequence[Trace]) -> Trial:
+    rounds, ranks = 0, {}
+    for index, trace in enumerate(traces):
+        rounds += len(replay_rounds(HeadDrafter(head), trace, [DraftPolicy(DEFAULT_DEPTH)])[0])
+        replay_rounds(ranking := _Ranking(head, trace), trace, [DraftPolicy(1)])
+        ranks |= {f"{index} {position}": rank for position, rank in ranking.ranks.items()}
+    return Trial(sum(len(trace.tokens) - 1 for trace in traces) / rounds if rounds else 1.0, ranks)
