@@ -39,7 +39,11 @@ def test_every_row_of_a_tree_is_the_models_own_and_so_it_is_after_any_path_is_ke
             guesses.append(stepper.extend([path[-1] for path in level.values()], list(level)))
             paths += level.values()
         logits = vocabulary.logits(np.concatenate(guesses))
-        np.testing.assert_allclose(logits, [wanted(text + path)[vocabulary.tokens] for path in paths], atol=2e-4)
+        np.testing.assert_allclose(
+            logits,
+            [wanted(text + path)[vocabulary.tokens] for path in paths],
+            atol=2e-2 if name == "draft-int8" else 2e-4,
+        )  # its cache is float16
         text = text + accepted
 
 

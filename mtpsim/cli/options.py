@@ -16,7 +16,12 @@ ModelName = Annotated[
 ]
 DraftModel = Annotated[
     str | None,
-    Option("--draft-model", help="The model behind `draft` and `draft-int8`.", show_default=DEFAULT_DRAFT_MODEL, rich_help_panel=MODELS),
+    Option(
+        "--draft-model",
+        help="The model behind `draft` and `draft-int8`.",
+        show_default=DEFAULT_DRAFT_MODEL,
+        rich_help_panel=MODELS,
+    ),
 ]
 Device = Annotated[
     str, Option("--device", help="A torch device. auto is cuda if there is one.", rich_help_panel=MODELS)

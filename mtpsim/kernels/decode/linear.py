@@ -86,6 +86,14 @@ def aligned_zeros(size: int) -> np.ndarray:
     return spare[-spare.ctypes.data % 64 :][:size]
 
 
+def lay_together(matrices: Sequence["Matrix"]) -> None:
+    """In one allocation and in this order. On their own, small ones would get no huge pages."""
+    memory = aligned_zeros(sum(matrix.panels.nbytes for matrix in matrices))
+    for matrix in matrices:
+        place, memory = np.split(memory, [matrix.panels.nbytes])
+        place[:], matrix.panels = matrix.panels, place
+
+
 class Matrix:
     """W[n, k], laid out as [panel, k, PANEL] so that a tile reads memory in order."""
 

@@ -10,7 +10,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.kernels.decode.attention import EVERYTHING
 from mtpsim.kernels.decode.block import Block
 from mtpsim.kernels.decode.kv_cache import PanelCache, Visibility, places_in
-from mtpsim.kernels.decode.linear import Matrix
+from mtpsim.kernels.decode.linear import Matrix, lay_together
 from mtpsim.kernels.decode.rotary import Rotary, cos_sin_in
 from mtpsim.kernels.decode.rowwise import norm
 from mtpsim.kernels.runtime.program import Program, Rows
@@ -91,7 +91,8 @@ class TunedRunner:
     """Weights stay as stored and sums are float32. A row's result does not depend on the other rows.
 
     `approximate` gives up exactness for speed in large batches (integer products on x86, a float16 cache).
-    It is for writing a corpus, never for a measurement. `rounded` holds the layers' weights in int8, for a draft model.
+    It is for writing a corpus, never for a measurement.
+    `rounded` holds the layers' weights in int8 and the cache in float16, for a draft model.
     """
 
     device, tree_obstacle = torch.device("cpu"), None
@@ -105,7 +106,7 @@ class TunedRunner:
         approximate: bool = False,
         rounded: bool = False,
     ) -> None:
-        config, self._hidden_layers, self._approximate = checkpoint.config, hidden_layers, approximate
+        config, self._hidden_layers, self._has_half_cache = checkpoint.config, hidden_layers, approximate or rounded
         (self._kv_heads, self._head_size), self._eps = checkpoint.kv_shape, config.rms_norm_eps
         frequencies, heads = rotary_frequencies(config, self._head_size), config.num_attention_heads
         assert frequencies is not None
@@ -171,11 +172,13 @@ class TunedRunner:
         checkpoint.require_all_used(unused)
         if isinstance(exact, Packer):
             exact.keep()
+        if rounded:
+            lay_together(self.matrices[:-1])
         self._programs: dict[tuple[int, ...], tuple[Program, dict[int, Rows], Rows]] = {}
 
     def new_cache(self, capacity: int) -> TunedCache:
         slots = len(self.blocks) * self._kv_heads
-        panels = PanelCache(slots, self._head_size, capacity, half=self._approximate)
+        panels = PanelCache(slots, self._head_size, capacity, half=self._has_half_cache)
         hidden = {layer: np.empty((panels.capacity, self.embedding.k), np.float32) for layer in self._hidden_layers}
         return TunedCache(panels, self._kv_heads, hidden)
 
