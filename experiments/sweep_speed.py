@@ -52,7 +52,7 @@ def transformers_run(prompts: list[mtpsim.Prompt]) -> dict[str, Any]:
     def seconds(dtype: str, texts: list[list[int]], new_tokens: int) -> float:
         started = perf_counter()
         for text in texts:
-            stock_generate(modules[dtype], text, new_tokens)
+            stock_generate(modules[dtype], model, text, new_tokens)
         return perf_counter() - started
 
     # The trial has prompt and answer in about the proportion of the whole set.

@@ -1,6 +1,7 @@
 """The tables that a published head may have of its own: an embedding, and an output matrix over fewer tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -43,4 +44,15 @@ class WithOwnTables(Speculator):
         return None if self.d2t is None else torch.arange(len(self.d2t), device=self.d2t.device) + self.d2t
 
     def logits(self, guesses: Tensor) -> Tensor:
-        return super().logits(guesses) if self.lm_head is None else self._logit_scale * self.lm_head(guesses).float()
+        return super().logits(guesses) if self.lm_head is None else self._logit_scale * self._products(guesses).float()
+
+    @cached_property
+    def _products(self) -> Callable[[Tensor], Tensor]:
+        """They are most of a step, and the CPU kernels are quicker than torch."""
+        assert self.lm_head is not None
+        if not self.target.has_kernels or self.target.dtype != torch.float32:
+            return self.lm_head.forward
+        from mtpsim.kernels.decode.linear import Matrix
+
+        matrix = Matrix.exact(self.lm_head.weight)
+        return lambda guesses: torch.from_numpy(matrix(guesses.detach().numpy()))
