@@ -50,7 +50,7 @@ def in_process(target: mtpsim.Model, decode: Callable[[list[int], int], Answer])
         decode(encode_text(target, "Count to ten."), 8)  # `measure` warms a server up too
         return [decode(encode_text(target, prompt), limit) for prompt in prompts]
 
-    return partial(nullcontext, answers)
+    return lambda: nullcontext(answers)
 
 
 def ours(target: mtpsim.Model, drafters: list[BaseDrafter]) -> Iterator[tuple[str, Start]]:

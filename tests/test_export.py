@@ -56,7 +56,7 @@ def test_a_design_that_no_engine_runs_is_refused_with_the_reason(cli, heads):
 
 @pytest.mark.parametrize("form", ["eagle3", "eagle3-speculators"])
 def test_a_published_head_is_continued_from_its_own_weights(model, monkeypatch, form):
-    monkeypatch.setattr("mtpsim.drafters.published_head.LEAST_GAIN", 9)
+    monkeypatch.setattr(Trial, "beats", lambda *_: False)
     record = train(
         None, "more", from_head=make_published("theirs", form), model=model, tokens=2000, epochs=1, learning_rate=1e-9
     )
@@ -68,6 +68,8 @@ def test_a_published_head_is_continued_from_its_own_weights(model, monkeypatch, 
     )
     torch.testing.assert_close(ours, again, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(ours, theirs, atol=0.15, rtol=0)  # its matrices are now in int8
+    with pytest.raises(MtpsimError, match="predicts tokens and not states"):
+        train(None, "refused", from_head="theirs", model=model, loss="regression")
     better = train(None, "better", from_head="theirs", model=model, tokens=6000, epochs=3, learning_rate=0.02)
     assert better["held_out_acceptance_length"] > better["continued_from"]["held_out_acceptance_length"]
 

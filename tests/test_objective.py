@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from mtpsim import Needs
 from mtpsim.heads import layers, products, unrolling
+from mtpsim.heads.eagle3.model import Eagle3Design, Eagle3Head
 from mtpsim.heads.store import StoredHead
 from mtpsim.heads.transformer.design import TransformerDesign
 from mtpsim.heads.transformer.least_squares import fit_for_copying
@@ -138,3 +139,31 @@ def test_least_squares_alone_teaches_a_head_to_copy(exact):
     conversations = [talk(index) for index in range(300)]
     assert accuracy(conversations) > 0.8
     assert accuracy([replace(one, keys=one.keys.flip(0)) for one in conversations]) < 0.3
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_least_squares_alone_shows_eagle3_its_token_and_teaches_it_to_copy(exact, copies):
+    """Either each text repeats itself, or a token always has the same successor and the hidden states are noise."""
+    torch.manual_seed(0)
+    table = functional.rms_norm(torch.randn(50, 64), [64])
+
+    def talk(index):
+        text = torch.randperm(50)[:10].repeat(4) if copies else (index + 7 * torch.arange(40)) % 50
+        hidden, none = (table[text] if copies else torch.randn(40, 64))[:, None], torch.zeros(40, 0, 64)
+        roles = torch.where(torch.arange(40) < 12, GIVEN, ANSWERED)
+        states = table[text.roll(-1)] + 2 * table[text]
+        return Conversation(text, roles, Needs([0]), states, hidden, none, none, torch.ones(40, 1))
+
+    target = SimpleNamespace(device=torch.device("cpu"), runner=SimpleNamespace(embed=lambda tokens: table[tokens]))
+    sizes = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 3, "num_key_value_heads": 1}
+    config = sizes | {"head_dim": 64, "rope_theta": 1e6}
+    head = Eagle3Head(
+        Eagle3Design(kind="eagle3", width=64, vocabulary_size=50, head_size=64, inputs=(0,), config=config)
+    )
+    with torch.no_grad():
+        head.initialise(target, [talk(index) for index in range(200)])
+        batch, starts = Batch.of([talk(777)], head, target), torch.arange(11, 37)
+        logits = head.unroll(batch.text, starts).step() @ table.T
+    given, drafts = logits.topk(2).indices.T  # a state holds its own token too
+    assert (given == batch.tokens[starts + 1]).all()
+    assert (drafts == batch.tokens[starts + 2]).float().mean() > (0.35 if copies else 0.8)  # chance is 0.02

@@ -49,7 +49,7 @@ class _Ranking(HeadDrafter):
 
 
 def trial_of(head: DraftingHead, traces: Sequence[Trace]) -> Trial:
-    rounds, ranks = 0, {}
+    rounds, ranks = 0, dict[str, int]()
     for index, trace in enumerate(traces):
         rounds += len(replay_rounds(HeadDrafter(head), trace, [DraftPolicy(DEFAULT_DEPTH)])[0])
         replay_rounds(ranking := _Ranking(head, trace), trace, [DraftPolicy(1)])
