@@ -51,7 +51,7 @@ def tiny_gguf(path, seed):
 @pytest.mark.parametrize("twin", [True, False])
 def test_a_twin_has_every_draft_accepted_and_a_stranger_next_to_none(tmp_path, monkeypatch, twin):
     monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda _: None)
-    target = ["-m", tiny_gguf(tmp_path / "target.gguf", 0)]
+    target = ["-t", 1, "-m", tiny_gguf(tmp_path / "target.gguf", 0)]
     drafting = ["-md", tiny_gguf(tmp_path / "draft.gguf", 0 if twin else 1), "--spec-type", "draft-simple"]
     drafting += ["--spec-draft-n-max", DEPTH, "--spec-draft-p-min", 0]
     with (
@@ -67,3 +67,11 @@ def test_a_twin_has_every_draft_accepted_and_a_stranger_next_to_none(tmp_path, m
         assert (row["rounds"], row["accepted"], row["acceptance_length"]) == (15, 45, DEPTH + 1)
     else:
         assert 1 <= row["acceptance_length"] < 1.2
+
+
+def test_an_ngram_drafter_that_finds_nothing_is_measured_and_is_no_baseline(tmp_path):
+    flags = ["-m", tiny_gguf(tmp_path / "target.gguf", 0), "-t", 1, "--spec-type", "ngram-mod"]
+    with serving(PROGRAM, flags, tmp_path / "server.log") as server:
+        assert measure(server, PROMPTS, max_new_tokens=4).results[0]["acceptance_length"] == 1
+        with pytest.raises(MtpsimError, match="is drafting, so it is no baseline"):
+            measure(server, PROMPTS, drafter="plain")

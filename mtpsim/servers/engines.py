@@ -1,5 +1,6 @@
 """Each engine's requests and replies, as in the sources of vLLM 0.36, SGLang 1.0.1 and llama-cpp-python 0.3.38."""
 
+import re
 import time
 import uuid
 from collections import Counter
@@ -28,6 +29,10 @@ class Engine:
     def describe(self) -> Fields:
         """Its `version`, `drafter` and `depth`, as far as it says."""
         return {}
+
+    def says_it_drafts(self) -> bool:
+        """An n-gram drafter may have nothing to offer for a whole answer."""
+        return False
 
     def options(self, settings: Settings) -> Fields:
         """They turn off the server's own cuts and penalties, and its cache of prompts."""
@@ -134,6 +139,9 @@ class LlamaCpp(Engine):
 
     def describe(self) -> Fields:
         return {"version": self.client.get_json("/props").get("build_info")}
+
+    def says_it_drafts(self) -> bool:
+        return bool(re.search(rb'"speculative":\s*true', self.client.get("/slots") or b""))
 
     def options(self, settings: Settings) -> Fields:
         return {"top_k": settings.top_k, "repeat_penalty": 1.0, "cache_prompt": False}

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count, pairwise, takewhile
 from pathlib import Path
 from queue import Queue
@@ -24,6 +25,7 @@ from mtpsim.settings import Settings
 FORMAT = 1
 WAVES = 3  # prompts are sent again until each connection has had so many, or it would never be under full load
 COUNTER_LAG_SECONDS, ATTEMPTS = 2, 3
+PROBE_TOKENS = 32
 WORD = re.compile(r" ?[A-Za-z\u00c0-\u052f]+|\s+|.", re.DOTALL)  # these stand in for tokens
 
 
@@ -91,12 +93,13 @@ class Sender:
             return
         engine, before = self._engine, self._counters()
         text = Prompt("Repeat this list, and then go on with it: " + "one, two, three, four, five, six, " * 4)
-        reply = self._send(text, "a first short request")
-        if not self._drafts and reply.rounds is not None:
+        reply = self._send(text, "a first short request", replace(self._settings, max_new_tokens=PROBE_TOKENS))
+        has_drafter = reply.rounds is not None or engine.says_it_drafts()
+        if not self._drafts and has_drafter:
             raise MtpsimError(
                 f"{engine.client.address} is drafting, so it is no baseline; give a server without a drafter"
             )
-        if self._drafts and reply.rounds is None:
+        if self._drafts and not has_drafter:
             if before is None and engine.counters() is None:
                 raise MtpsimError(
                     f"{engine.client.address} is not drafting, or gives no figures of it; {engine.how_to_draft}"
@@ -120,9 +123,9 @@ class Sender:
         histogram = [more - less for more, less in pairwise(passed)] if len(passed) > 2 else None
         return Counts(now["drafts"], now["accepted_tokens"], now["draft_tokens"], histogram)
 
-    def _send(self, prompt: Prompt, origin: str | None) -> Reply:
+    def _send(self, prompt: Prompt, origin: str | None, settings: Settings) -> Reply:
         try:
-            return self._engine.complete(prompt, self._settings)
+            return self._engine.complete(prompt, settings)
         except MtpsimError as error:
             raise MtpsimError(f"at {origin}: {error}, and the same command goes on") from error
         except (KeyError, TypeError, AttributeError) as error:
@@ -135,7 +138,7 @@ class Sender:
         prompt = self._prompts[index % len(self._prompts)]
         for _ in range(ATTEMPTS):
             before = self._counters() if self._uses_counters and concurrency == 1 else None
-            reply = self._send(prompt, prompt.origin)
+            reply = self._send(prompt, prompt.origin, self._settings)
             if before is None:
                 break
             if counts := self._since(before, reply.new_tokens):
