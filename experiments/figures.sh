@@ -9,7 +9,7 @@ set -euo pipefail
 work=${1:?give a folder for the runs}
 results=$(dirname "$0")/results
 spec_bench=${2:-spec-bench} humaneval=${3:-humaneval} every=$(($# > 1 ? 1 : 2))
-common=(--max-new-tokens 128 --drafters mtp,eagle,draft,lookup,mtp+lookup)
+common=(--max-new-tokens 128 --drafters mtp,eagle,draft,draft-int8,lookup,mtp+lookup)
 
 mtpsim sweep "${common[@]}" --prompts "$spec_bench" --every $every --depths 1-8 --out "$work/spec-bench"
 mtpsim sweep "${common[@]}" --prompts "$humaneval" --every $every --depths 5 --out "$work/humaneval"

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -17,7 +16,7 @@ from mtpsim.results.folder import PROGRESS, RunFolder, difference, folder_for, o
 from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Combination, Output
 from mtpsim.results.run import ABOUT, EXTENDED, Run, combination_of, load_run, settle
-from mtpsim.running.plan import Plan
+from mtpsim.running.plan import Plan, copies_before
 from mtpsim.running.replayed import COSTS, saved_timing
 from mtpsim.running.writing import Folder, answer_prompts
 from mtpsim.settings import PLAIN
@@ -138,11 +137,7 @@ def _index(output: Output) -> int:
 
 
 def _keys(texts: Sequence[str | None]) -> dict[Key, int]:
-    seen, keys = Counter[str | None](), {}
-    for index, text in enumerate(texts):
-        keys[text, seen[text]] = index
-        seen[text] += 1
-    return keys
+    return {key: index for index, key in enumerate(zip(texts, copies_before(texts), strict=True))}
 
 
 def _union(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:

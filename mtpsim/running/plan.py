@@ -1,10 +1,11 @@
 """What a run is to do: some prompts, and the methods that answer each."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import asdict, replace
 from functools import lru_cache
+from itertools import count
 from typing import Any, NamedTuple
 
 from mtpsim.engine.decoder import capacity_for
@@ -81,11 +82,7 @@ class Plan:
         encoded = encode_for(target, self.drafters, prompts, self.settings)
         self.rendered = [text for text, _ in encoded]
         self.tokens = [tokens for _, tokens in encoded]
-        seen: Counter[str] = Counter()
-        self.repeats = []  # for each prompt, how many copies of it come before
-        for text in self.rendered:
-            self.repeats.append(seen[text])
-            seen[text] += 1
+        self.repeats = copies_before(self.rendered)
         self._read = lru_cache(8)(self._read_answer)  # most methods give the same answer
         is_greedy = not any(method.settings.temperature for method in methods)
         if is_greedy and (self.settings.top_p < 1 or self.settings.top_k):
@@ -158,3 +155,9 @@ def _outside_vocabulary(drafter: BaseDrafter | None, prompt: list[int], answer: 
     if drafter is None or (lacking := drafter.lacking(answer.token_ids, prompt)) is None:
         return None
     return sum(lacking[at] for at in answer.misses)
+
+
+def copies_before(texts: Sequence[str | None]) -> list[int]:
+    """For each prompt, how many of the same text come before it."""
+    counters = defaultdict[str | None, Iterator[int]](count)
+    return [next(counters[text]) for text in texts]
