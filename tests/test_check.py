@@ -42,7 +42,7 @@ def failures(answer):
 def test_sound_drafters_pass_every_check(either_runner, heads, small_folder):
     drafters = [heads["mtp"], heads["eagle"], heads["medusa"], "draft", "lookup"]
     answer = check(drafters, PROMPTS, model=either_runner, draft_model=small_folder, max_new_tokens=14, samples=64)
-    assert [one["status"] for one in answer["checks"]] == ["passed"] * (6 + 3 * 5 + 3)
+    assert [one["status"] for one in answer["checks"]] == ["passed"] * (6 + 3 * 5 + 4)
 
 
 def test_a_tree_that_is_verified_wrongly_is_caught(parts, monkeypatch):

@@ -53,7 +53,7 @@ def test_compare_prints_only_the_summary_on_stdout(cli, model, tmp_path):
 def test_compare_on_a_model_without_heads_runs_the_rest_and_says_how_to_train(cli, model, small_folder, caplog):
     status, out, _ = cli("compare", "--model", model.name, "--draft-model", small_folder, "--limit", 1)
     rows = [line.split()[0] for line in out.splitlines() if line.rstrip().endswith(" s")]
-    assert (status, rows) == (0, ["plain", "draft", "lookup"])
+    assert (status, rows) == (0, ["plain", "draft", "draft-int8", "lookup"])
     assert "Every greedy output equals plain decoding's" in out
     assert f"mtpsim train --drafter eagle --model {model.name}" in caplog.text
 
@@ -89,7 +89,7 @@ def test_compare_on_a_model_without_heads_runs_the_rest_and_says_how_to_train(cl
         (["compare", "--out", "file/run"], "file is not a folder"),
         (["generate", "a", "--out", "file"], "file is not a folder"),
         (["compare", "--out", "x" * 300], "cannot write"),
-        (["compare", "--drafters", "draft+lookup"], "unknown drafter 'draft+lookup'"),
+        (["compare", "--drafters", "lookup+lookup"], "unknown drafter 'lookup+lookup'"),
         (["train", "--out", "h", "--from", "nowhere"], "has no head.json"),
         (["train", "--out", "h", "--from", "mtp"], "trained for HuggingFaceTB/SmolLM2-360M-Instruct"),
         (["train", "--out", "h", "--from", "mtp", "--drafter", "eagle"], "cannot become eagle"),

@@ -143,7 +143,7 @@ def test_shared_indices_change_only_the_later_steps(families):
 
 def test_the_default_comparison_includes_it(families):
     run = compare(None, [PROMPT], model=families["qwen2"][0], draft_model=families["qwen2"][0], max_new_tokens=4)
-    assert [row["drafter"] for row in run.results] == ["plain", "draft", "lookup", "native"]
+    assert [row["drafter"] for row in run.results] == ["plain", "draft", "draft-int8", "lookup", "native"]
 
 
 def test_a_missing_or_incomplete_layer_is_named_before_the_target_loads(cli, model, tmp_path, no_long_work):

@@ -248,7 +248,7 @@ def test_its_guard_passes_until_the_fault_is_put_in(request, model_folder, monke
 
     def arguments():
         fresh = Model(model_folder, runner="tuned")
-        known = {"model": fresh, "either_runner": fresh, "answer": answer, **given}
+        known = {"model": fresh, "either_runner": fresh, "any_drafting": fresh, "answer": answer, **given}
         return {
             name: known[name] if name in known else request.getfixturevalue(name)
             for name in inspect.signature(guard).parameters

@@ -208,7 +208,7 @@ def test_the_built_in_prompts_cover_six_categories_evenly():
     whole, quick = gather_prompts(None, limit=1000), gather_prompts(None)
     assert len({prompt.text for prompt in whole}) == 60
     assert list(Counter(prompt.category for prompt in whole).values()) == [10] * 6
-    assert list(Counter(prompt.category for prompt in quick).values()) == [5] * 6
+    assert list(Counter(prompt.category for prompt in quick).values()) == [4] * 6
 
 
 def test_a_file_that_is_not_unicode_is_read_as_windows_1252_and_says_so(caplog):

@@ -34,7 +34,7 @@ LENGTHS = (9, 10, 14, 24)
 @pytest.fixture(autouse=True)
 def as_stated(monkeypatch):
     """Random heads are at chance in every reading, so luck would choose one."""
-    monkeypatch.setattr("mtpsim.drafters.published_head.LEAST_GAIN", 9)
+    monkeypatch.setattr("mtpsim.drafters.trial.Trial.beats", lambda *_: False)
     monkeypatch.setattr("mtpsim.drafters.published_head.TRIAL_TOKENS", 4)
 
 

@@ -120,7 +120,7 @@ def test_greedy_text_follows_the_generation_config_as_in_transformers(model, sma
     assert wanted != naive_greedy(model, PROMPT, 40)
     options = {"model": target, "draft_model": model, "depths": 4, "tree": "0,9", "max_new_tokens": 40}
     run = assert_same_rounds(["draft", make_head(tmp_path / "head", "mtp", target)], [PROMPT], **options)
-    assert [output.token_ids for output in run.outputs] == [wanted] * 4
+    assert [output.token_ids for output in run.outputs] == [wanted] * 5
     assert run.about["request"]["model"]["generation"] == rules
 
 

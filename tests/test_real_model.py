@@ -21,10 +21,10 @@ def test_every_drafter_helps_and_gives_transformers_own_tokens():
     run = compare(prompts=[prompt], model=model, max_new_tokens=48)
     ids = torch.tensor([encode_text(model, prompt)])
     expected = stock(model).generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=48)
-    assert [output.token_ids for output in run.outputs] == [expected[0, ids.shape[1] :].tolist()] * 5
+    assert [output.token_ids for output in run.outputs] == [expected[0, ids.shape[1] :].tolist()] * 6
     lengths = {row["drafter"]: row["acceptance_length"] for row in run.results}
     assert lengths["plain"] == 1 < lengths["lookup"]
-    assert min(lengths["mtp"], lengths["eagle"], lengths["draft"]) > 1.5
+    assert min(lengths["mtp"], lengths["eagle"], lengths["draft"], lengths["draft-int8"]) > 1.5
     copying = compare(
         ["mtp", "mtp+lookup"],
         ["Repeat exactly: Quill Marrow paints seven amber kettles."],
