@@ -34,10 +34,8 @@ from mtpsim.settings import (
 )
 
 FORMAT = 1
-COSTED_AS, UNCOSTED = (
-    {"eagle3": "eagle", "native": "nextn", "assistant": "mtp", "draft-int8": "draft"},
-    ("dflash", "medusa"),
-)
+COSTED_AS = {"eagle3": "eagle", "native": "nextn", "assistant": "mtp", "draft-int8": "draft"}
+UNCOSTED = ("dflash", "medusa")
 DEFAULT_CURVE = "glm-5.2"
 LONGEST_CONTEXT, MOST_ROLLOUTS, MOST_ROWS = 2**24, 100_000, 5_000
 
