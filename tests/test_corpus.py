@@ -117,6 +117,17 @@ def test_the_pool_gives_each_its_epochs_and_holds_no_more_than_its_size(lengths,
     assert seen == dict.fromkeys(range(len(lengths)), epochs)
 
 
+@pytest.mark.parametrize("batch", [1, 8, 30])
+def test_repeats_are_spread_over_the_whole_pool_however_many_a_batch_takes(batch):
+    pool, stays = Pool(size=50_000, epochs=4, seed=0, next_index=0), []
+    while pool.tokens < 200_000:
+        while pool.has_room:
+            pool.add(Text(pool.next_index, "chat", [3] * 50, bytes([ANSWERED] * 50)))
+        taken = [pool.take() for _ in range(batch) if pool.due]
+        stays += [pool.tokens - 50 * text.index for text, is_last in taken if is_last and pool.tokens > 100_000]
+    assert sum(stays) / len(stays) == pytest.approx(50_000 * 7 / 8, rel=0.02)  # the middle of the last of four parts
+
+
 @pytest.mark.parametrize(
     ("name", "data"),
     [

@@ -28,27 +28,24 @@ class Pool(msgspec.Struct, kw_only=True):
     epochs: int
     seed: int
     next_index: int  # of the conversation to add
-    now: float = 0.0
     due: list[Due] = []  # a heap
     conversations: int = 0  # these three are of all that it has taken in
-    tokens: int = 0
+    tokens: int = 0  # which is also the time
     checksum: str = ""
 
     @property
     def has_room(self) -> bool:
-        return not self.due or self.now <= self.due[0].time
+        return not self.due or self.tokens <= self.due[0].time
 
     def add(self, text: Text) -> None:
+        if any(role != GIVEN for role in text.roles):  # a prompt may fill the window
+            self._schedule(text, 0, self.tokens)
         self.next_index, self.tokens = text.index + 1, self.tokens + len(text.tokens)
         self.conversations, self.checksum = self.conversations + 1, digest([self.checksum, text.tokens])
-        if any(role != GIVEN for role in text.roles):  # a prompt may fill the window
-            self._schedule(text, 0, self.now)
-        self.now += len(text.tokens)
 
     def take(self) -> tuple[Text, bool]:
         """The next to train on, and whether this is its last time."""
         due = heapq.heappop(self.due)
-        self.now = max(self.now, due.time)
         if not (is_last := due.epoch + 1 == self.epochs):
             self._schedule(due.text, due.epoch + 1, due.entered)
         return due.text, is_last
