@@ -14,10 +14,12 @@ from mtpsim import Model, MtpsimError, generate, train
 from mtpsim.api import train as job
 from mtpsim.engine.decoder import Decoder
 from mtpsim.heads import products
+from mtpsim.heads.options import Options
 from mtpsim.heads.store import StoredHead
 from mtpsim.settings import CORPUS_MIX, Settings
 from mtpsim.training import corpus as corpus_module
 from mtpsim.training import loop, spec
+from mtpsim.training.budget import Budget
 from mtpsim.training.checkpoint import trained_text
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.learner import Learner
@@ -85,6 +87,12 @@ def test_only_a_continuation_as_long_as_all_training_so_far_gets_the_full_recipe
     long = train(None, "long", model=model, from_head="brief", tokens=2000, epochs=6)
     assert brief["recipe"]["learning_rate"] == second["recipe"]["learning_rate"] == first["recipe"]["learning_rate"] / 4
     assert long["recipe"] == first["recipe"]
+
+
+def test_batches_grow_with_a_long_training_unless_the_clock_may_cut_it_short(model):
+    budgets = [(500_000, 3, None), (4_000_000, 4, None), (10**9, 4, None), (4_000_000, 4, 10)]
+    specs = [spec.head_specs("mtp", None, Options(), Budget.of(*budget), model)[0] for budget in budgets]
+    assert [each.recipe.batch_tokens for each in specs] == [256, 512, 1024, 256]
 
 
 def test_heads_that_train_together_are_those_that_train_alone(model, cli):

@@ -8,6 +8,7 @@ from mtpsim.heads.options import Options
 # A continuation is fine-tuning unless it is this many times the head's training so far, or this many tokens.
 LONG_CONTINUATION, LONG_TOKENS = 1.5, 4_000_000
 MOST_WARM_UP_STEPS = 100
+MOST_BATCH_GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Recipe:
     teacher_temperature: float = 0.7
     scored_vocabulary: int = 4096  # the loss scores this many common tokens, and the batch's own
     draft_vocabulary: int = 8192
+
+    def for_training_on(self, tokens: int) -> "Recipe":
+        """A long run has steps to spare, and the optimiser takes as long for a small batch as for a large one."""
+        growth = min(MOST_BATCH_GROWTH, max(1.0, tokens / LONG_TOKENS) ** 0.5)
+        return replace(self, batch_tokens=round(growth * self.batch_tokens))
 
     def for_fine_tuning(self) -> "Recipe":
         """The head is past the stage of single steps, and the full rate would undo more than a short run makes up."""

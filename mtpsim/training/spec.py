@@ -44,7 +44,7 @@ class HeadSpec:
             if parent and name in IN_THE_WEIGHTS:
                 raise MtpsimError(f"--from keeps the head's weights, which {flag} would change; leave out one of them")
         options = architecture.head_class.settle_options(architecture.kind, options, parent.design if parent else None)
-        recipe = Recipe()
+        recipe = Recipe() if budget.minutes else Recipe().for_training_on(budget.tokens * budget.epochs)
         long = (
             min(
                 LONG_TOKENS,
