@@ -50,6 +50,11 @@ def load_at(b: Any, kind: Any, base: Any, offset: Any) -> Any:
     return b.load(pointer_to(b, kind, base, offset), align=1)
 
 
+def broadcast(b: Any, scalar: Any) -> Any:
+    empty = ir.VectorType(scalar.type, LANES)(None)
+    return b.shuffle_vector(b.insert_element(empty, scalar, I32(0)), empty, WORDS([0] * LANES))
+
+
 @intrinsic
 def fetch(_typing, address):  # type: ignore[no-untyped-def]
     """Into the second-level cache."""
@@ -79,7 +84,7 @@ def _panel_step(b: Any, kind: int, panel: Any, step: Any) -> list[Any]:
 
 
 def _multiply_add(b: Any, kind: int, word: Any, weights: Any, total: Any) -> Any:
-    spread = b.shuffle_vector(b.insert_element(WORDS(None), word, I32(0)), WORDS(None), WORDS([0] * LANES))
+    spread = broadcast(b, word)
     if kind != QUADS:
         return call(b, f"llvm.fma.v{LANES}f32", FLOATS, b.bitcast(spread, FLOATS), weights, total)
     if QUAD_PRODUCTS:  # the weights are unsigned, and x is signed

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from mtpsim.kernels.runtime.compiler import kernel
 from mtpsim.kernels.runtime.cpu import LANES, TILE_ROWS
 from mtpsim.kernels.runtime.scalars import floats_at
-from mtpsim.kernels.runtime.tile import FLOATS, I32, I64, WORDS, call, fetch, load_at, pointer_to
+from mtpsim.kernels.runtime.tile import FLOATS, I32, I64, WORDS, broadcast, call, fetch, load_at, pointer_to
 from mtpsim.kernels.train.int8_no_vnni import LARGEST, LONGEST, NO_VNNI, OFFSET, RUN_STEPS
 
 PARTS = 16  # a row is cut into this many parts, and the values at one place in all of them are mixed
@@ -58,9 +58,7 @@ def _join_four(_typing, source, factors, offset, line, totals):  # type: ignore[
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         source, factors, offset, line, totals = args
-        offsets = b.shuffle_vector(
-            b.insert_element(WORDS(None), b.trunc(offset, I32), I32(0)), WORDS(None), WORDS([0] * LANES)
-        )
+        offsets = broadcast(b, b.trunc(offset, I32))
         for at in range(0, 4 * ROWS_AT_ONCE, 4 * LANES):
             factor, total, word = load_at(b, FLOATS, factors, I64(at)), load_at(b, WORDS, totals, I64(at)), WORDS(None)
             for place in range(4):

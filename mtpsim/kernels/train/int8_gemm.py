@@ -15,11 +15,10 @@ from mtpsim.kernels.runtime.cpu import BLOCK, LANES, PANEL, ROWS_IN_CACHE, TILE_
 from mtpsim.kernels.runtime.scalars import floats_at
 from mtpsim.kernels.runtime.tile import (
     FLOATS,
-    I32,
     I64,
     QUAD_PRODUCTS,
     QUADS,
-    WORDS,
+    broadcast,
     fetch,
     int8_tile,
     load_at,
@@ -42,10 +41,7 @@ def _scale_block(_typing, sums, added, scale, column_scales, out):  # type: igno
     """out = (sums - added) * scale * column_scales, for BLOCK floats at each address."""
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
-        added, scale = (
-            b.shuffle_vector(b.insert_element(FLOATS(None), x, I32(0)), FLOATS(None), WORDS([0] * LANES))
-            for x in args[1:3]
-        )
+        added, scale = broadcast(b, args[1]), broadcast(b, args[2])
         for at in map(I64, range(0, 4 * BLOCK, 4 * LANES)):
             scaled = b.fmul(b.fsub(load_at(b, FLOATS, args[0], at), added), scale)
             b.store(b.fmul(scaled, load_at(b, FLOATS, args[3], at)), pointer_to(b, FLOATS, args[4], at), align=1)

@@ -26,6 +26,7 @@ from mtpsim.kernels.runtime.tile import (
     QUAD_PRODUCTS,
     WORDS,
     Operands,
+    broadcast,
     call,
     load_at,
     pointer_to,
@@ -66,8 +67,9 @@ def store_starts(_typing, x, into):  # type: ignore[no-untyped-def]
     return types.void(types.int64, types.int64), emit
 
 
-def _spread(b: Any, word: Any, kind: Any) -> Any:
-    return b.bitcast(_pick(b, b.insert_element(WORDS(None), word, I32(0)), WORDS(None), [0] * LANES), kind)
+def _spread(b: Any, base: Any, offset: Any, kind: Any) -> Any:
+    """The word at an address, in every lane."""
+    return b.bitcast(broadcast(b, load_at(b, I32, base, offset)), kind)
 
 
 def _settled(b: Any, total: Any) -> Any:
@@ -80,7 +82,7 @@ def _run(b: Any, o: Operands, panels: list[int], first: Any, starts: Any) -> Non
     sums = [[cgutils.alloca_once(b, SHORTS) for _ in range(2 * len(panels))] for _ in range(TILE_ROWS)]
     for row, row_sums in enumerate(sums):
         for total in row_sums:
-            b.store(_spread(b, load_at(b, I32, starts, I64(4 * row)), SHORTS), total)
+            b.store(_spread(b, starts, I64(4 * row), SHORTS), total)
     tops = [b.add(o.w, b.mul(o.panel_stride, I64(panel))) for panel in panels]
     with cgutils.for_range(b, I64(RUN_STEPS // STEPS_A_FETCH)) as loop:
         base = b.add(first, b.mul(loop.index, I64(STEPS_A_FETCH)))
@@ -91,7 +93,7 @@ def _run(b: Any, o: Operands, panels: list[int], first: Any, starts: Any) -> Non
             at = b.mul(step, I64(4 * PANEL))
             weights = [load_at(b, BYTES, w, b.add(at, I64(half))) for w, half in product(tops, (0, 4 * LANES))]
             for row, row_sums in enumerate(sums):
-                values = _spread(b, load_at(b, I32, o.x, b.add(b.mul(step, I64(4 * TILE_ROWS)), I64(4 * row))), BYTES)
+                values = _spread(b, o.x, b.add(b.mul(step, I64(4 * TILE_ROWS)), I64(4 * row)), BYTES)
                 for weight, total in zip(weights, row_sums, strict=True):
                     b.store(_settled(b, b.add(b.load(total), _pairs(b, weight, values))), total)
     for row, row_sums in enumerate(sums):
@@ -112,12 +114,13 @@ def no_vnni_tile(_typing, w, panel_stride, x, starts, steps, y, y_stride, ahead,
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         if not NO_VNNI:
             return
-        o = Operands(*args)
+        w, panel_stride, x, all_starts, *others = args
+        o = Operands(w, panel_stride, x, None, *others)  # the rows of a tile are interleaved, and have no stride
         results = [_result(b, o, row, vector) for row in range(TILE_ROWS) for vector in range(BLOCK // LANES)]
         for result in results:
             b.store(WORDS(None), result, align=1)
         with cgutils.for_range_slice(b, I64(0), o.steps, I64(RUN_STEPS)) as (first, run):
-            starts = b.add(args[3], b.mul(run, I64(4 * TILE_ROWS)))
+            starts = b.add(all_starts, b.mul(run, I64(4 * TILE_ROWS)))
             for panels in [[0, 1]] if TILE_ROWS <= ONE_SWEEP_ROWS else [[0], [1]]:
                 _run(b, o, panels, first, starts)
         for result in results:
