@@ -97,19 +97,18 @@ def bench(
         "prompt_tokens_per_second": context / parts[PROMPT]["seconds"]["median"],
         "step_over_reading": ratio(1, steps.get(READING)),
         "long_step_over_step": steps.get(LONG_STEP),
-        **_limits(target, parts, context, long_context),
+        **_limits(target, parts, steps, context, long_context),
         "decoding": _decoding(outputs, settings),
     }
 
 
-def _limits(target: Model, parts: dict[str, Any], context: int, long_context: int) -> Row:
+def _limits(target: Model, parts: dict[str, Any], steps: dict[str, float], context: int, long_context: int) -> Row:
     """What the machine allows, which only the tuned runner's kernels measure."""
     if not target.is_tuned:
         return dict.fromkeys(("weight_bytes", "long_bytes_over_bytes", "multiply_adds_per_second", "floors"))
     from mtpsim.kernels.decode.arithmetic import MULTIPLY_ADDS
     from mtpsim.timing.floors import bytes_read, over_floors
 
-    steps = {name: part["plain_steps"]["median"] for name, part in parts.items()}
     return {
         "weight_bytes": bytes_read(target, 0),
         "long_bytes_over_bytes": bytes_read(target, long_context) / bytes_read(target, context)
