@@ -63,9 +63,9 @@ def test_rollback_leaves_no_trace_of_rejected_drafts(either_runner, accepted):
         cache.truncate(cache.length + 1)
 
 
-@pytest.mark.parametrize(("approximate", "tolerance"), [(False, 0), (True, 0.4)])
-def test_a_batch_gives_each_sequence_its_own_result(model, approximate, tolerance):
-    runner, texts = model.load_runner(approximate), [TOKENS[:9], TOKENS[100:170], TOKENS[200:202]]
+@pytest.mark.parametrize(("purpose", "tolerance"), [("measuring", 0), ("writing", 0.4)])
+def test_a_batch_gives_each_sequence_its_own_result(model, purpose, tolerance):
+    runner, texts = model.load_runner(purpose), [TOKENS[:9], TOKENS[100:170], TOKENS[200:202]]
     caches = [runner.new_cache(len(text)) for text in texts]
     runner.forward_batch([(text[:-1], cache) for text, cache in zip(texts, caches, strict=True)])
     passes = runner.forward_batch([(text[-1:], cache) for text, cache in zip(texts, caches, strict=True)])

@@ -1,7 +1,7 @@
 """What decoding, drafting and training need from a model."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch.nn.functional import pad, rms_norm
@@ -11,6 +11,7 @@ from mtpsim.targets.rotary import Rotation
 
 EVERY_HEAD = slice(None)
 KVHead = tuple[int, int]  # a layer, and one of its KV heads
+Purpose = Literal["measuring", "drafting", "writing"]  # the last two let a runner give up exactness for speed
 
 
 class Cache(Protocol):

@@ -10,7 +10,7 @@ import torch
 from mtpsim.errors import MtpsimError, first_line, notice
 from mtpsim.files import digest
 from mtpsim.settings import DEFAULT_MODEL, DEVICE_MAPS, DTYPES, RUNNERS, one_of
-from mtpsim.targets.base import Runner
+from mtpsim.targets.base import Purpose, Runner
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.generation import Generation
@@ -78,12 +78,12 @@ class Model:
             device = "cuda" if runner != "tuned" and torch.cuda.is_available() else "cpu"
         self.name, self.device, self.runner_choice = str(name), _usable(device), runner
         self.hidden_layers: set[int] = set()  # the layers whose incoming hidden states every new cache keeps
-        self._is_rounded = False
+        self._purpose: Purpose = "measuring"
 
     def in_int8(self) -> "Model":
         """To draft with: the tuned runner, with each layer's matrices rounded to int8."""
         rounded = Model(self.name, runner="tuned")
-        rounded.checkpoint, rounded.tokenizer, rounded._is_rounded = self.checkpoint, self.tokenizer, True
+        rounded.checkpoint, rounded.tokenizer, rounded._purpose = self.checkpoint, self.tokenizer, "drafting"
         return rounded
 
     @cached_property
@@ -120,7 +120,7 @@ class Model:
 
     @cached_property
     def runner(self) -> Runner:
-        return self.load_runner()
+        return self.load_runner(self._purpose)
 
     @cached_property
     def output_layer(self) -> OutputLayer:
@@ -197,14 +197,14 @@ class Model:
             torch.accelerator.synchronize(self.device)
         return perf_counter()
 
-    def load_runner(self, approximate: bool = False, hidden_layers: Collection[int] | None = None) -> Runner:
-        """A runner of its own. An `approximate` one may round more coarsely, to be faster on large batches."""
+    def load_runner(self, purpose: Purpose, hidden_layers: Collection[int] | None = None) -> Runner:
+        """A runner of its own."""
         hidden_layers = self.hidden_layers if hidden_layers is None else hidden_layers
         with blaming(self.name, "weights"):
             if self.is_tuned:
                 from mtpsim.targets.cpu.runner import TunedRunner
 
-                return TunedRunner(self.checkpoint, hidden_layers, approximate, self._is_rounded)
+                return TunedRunner(self.checkpoint, hidden_layers, purpose)
             from mtpsim.targets.hf.runner import TransformersRunner
 
             return TransformersRunner(self.checkpoint, self.device, hidden_layers, self.dtype, self._device_map)

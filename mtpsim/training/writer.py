@@ -27,7 +27,7 @@ class Writer:
         self._model, self._kept, self._seed = model, kept, seed
         if not model.is_tuned:
             model.hidden_layers.update(kept.hidden_layers)
-        self._runner = model.load_runner(True, kept.hidden_layers) if model.is_tuned else model.runner
+        self._runner = model.load_runner("writing", kept.hidden_layers) if model.is_tuned else model.runner
 
     def write(
         self, scripts: Iterable[Script], widest: int, go_on: Callable[[int], bool]

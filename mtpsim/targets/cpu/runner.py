@@ -16,7 +16,7 @@ from mtpsim.kernels.decode.rowwise import norm
 from mtpsim.kernels.runtime.program import Program, Rows
 from mtpsim.kernels.train.int8_gemm import INT8_PAYS
 from mtpsim.kernels.train.int8_linear import Int8Matrix
-from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, ancestor_masks, check_truncation
+from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, Purpose, ancestor_masks, check_truncation
 from mtpsim.targets.checkpoint import FLOATS, Checkpoint
 from mtpsim.targets.cpu.packed import Packer
 from mtpsim.targets.rotary import Rotation, rotary_frequencies
@@ -90,30 +90,23 @@ class TunedCache:
 class TunedRunner:
     """Weights stay as stored and sums are float32. A row's result does not depend on the other rows.
 
-    `approximate` gives up exactness for speed in large batches (integer products on x86, a float16 cache).
-    It is for writing a corpus, never for a measurement.
-    `rounded` holds the layers' weights in int8 and the cache in float16, for a draft model.
+    That is for measuring. The other purposes keep the cache in float16. For drafting, the layers' weights are held in
+    int8. For writing a corpus, in large batches, products are of integers on x86.
     """
 
     device, tree_obstacle = torch.device("cpu"), None
 
     embedding_scale = 1.0
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        hidden_layers: Collection[int] = (),
-        approximate: bool = False,
-        rounded: bool = False,
-    ) -> None:
-        config, self._hidden_layers, self._has_half_cache = checkpoint.config, hidden_layers, approximate or rounded
+    def __init__(self, checkpoint: Checkpoint, hidden_layers: Collection[int], purpose: Purpose) -> None:
+        config, self._hidden_layers, self._has_half_cache = checkpoint.config, hidden_layers, purpose != "measuring"
         (self._kv_heads, self._head_size), self._eps = checkpoint.kv_shape, config.rms_norm_eps
         frequencies, heads = rotary_frequencies(config, self._head_size), config.num_attention_heads
         assert frequencies is not None
         self._rotary, self._rotation = Rotary(frequencies.numpy()), Rotation(torch.arange(self._head_size), frequencies)
         unused = set(checkpoint.dtypes)
-        exact = Matrix.exact if approximate or rounded else Packer(checkpoint)
-        pack = _rounded if rounded else Int8Matrix if approximate and INT8_PAYS else exact
+        exact = Packer(checkpoint) if purpose == "measuring" else Matrix.exact
+        pack = _rounded if purpose == "drafting" else Int8Matrix if purpose == "writing" and INT8_PAYS else exact
         width, ffn = config.hidden_size, config.intermediate_size
         queries, keys = heads * self._head_size, self._kv_heads * self._head_size
 
@@ -166,13 +159,13 @@ class TunedRunner:
         # As in transformers, a stored output matrix wins over a config that ties it.
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.dtypes
         self._output = self.embedding if tied else exact(*stacked(table, "lm_head"))
-        self._scorer = (
-            pack(*stacked(table, "model.embed_tokens" if tied else "lm_head")) if approximate else self._output
-        )
+        self._scorer = self._output
+        if purpose == "writing":
+            self._scorer = pack(*stacked(table, "model.embed_tokens" if tied else "lm_head"))
         checkpoint.require_all_used(unused)
         if isinstance(exact, Packer):
             exact.keep()
-        if rounded:
+        if purpose == "drafting":
             lay_together(self.matrices[:-1])
         self._programs: dict[tuple[int, ...], tuple[Program, dict[int, Rows], Rows]] = {}
 
