@@ -35,3 +35,17 @@ def test_the_variants_had_the_same_text_and_budget(monkeypatch):
     variants = importlib.import_module("claims_variants")
     for names in ([name for name, own in variants.VARIANTS.items() if "tokens" not in own], variants.CONTINUED):
         assert len({(MEASURED["heads"][name]["text"], MEASURED["heads"][name]["tokens"]) for name in names}) == 1
+
+
+@pytest.mark.parametrize(("lengths", "gain", "further"), [((1, 2, 2.5, 3), 0.5, 3), ((1, 3, 2.5, 2), -0.5, None)])
+def test_the_training_curve_is_carried_on_from_its_last_doublings(monkeypatch, lengths, gain, further):
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    stages = [
+        {"corpus_tokens": 2**power, "counts": {"mtp": {"spec-bench": [[10 * length, 10], [7, 7], [20 * length, 20]]}}}
+        for power, length in enumerate(lengths)
+    ]
+    measured = {"categories": {"spec-bench": ["summarization", "qa", "summarization"]}, "stages": stages}
+    curve = importlib.import_module("training_curve_figure").Curve(measured, "mtp", "summaries")
+    assert [row["acceptance_length"] for row in curve.rows()] == list(lengths)
+    found = curve.extrapolation()
+    assert (found["prompts"], found["gain_a_doubling_low"], found["doublings_to_claimed"]) == (2, gain, further)
