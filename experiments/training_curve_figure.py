@@ -1,0 +1,99 @@
+"""The figure of acceptance against training, and what its slope says of 4.5, from what training_curve.py measured."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from mtpsim.files import write_bytes
+from mtpsim.report.canvas import LOOKS, Canvas, Chart
+from mtpsim.results.intervals import ends_of, resampled
+from mtpsim.results.run import Row
+from mtpsim.results.spreadsheet import as_csv
+
+MEASURED = Path(__file__).parent / "results/training_curve/measured.json"
+HEADS, CLAIMED = ("mtp", "eagle"), 4.5
+FITTED_STAGES = 3  # the last ones, through which the line is drawn
+# A panel's prompts: a set, and one of its categories or all.
+KINDS = {
+    "Spec-Bench, all": ("spec-bench", None),
+    "math problems": ("spec-bench", "math_reasoning"),
+    "summaries": ("spec-bench", "summarization"),
+    "questions on passages": ("spec-bench", "rag"),
+    "short questions": ("spec-bench", "qa"),
+    "HumanEval": ("humaneval", None),
+}
+
+
+class Curve:
+    """One head on one kind of prompt. Every stage is resampled with the same prompts, so differences are paired."""
+
+    def __init__(self, measured: dict[str, Any], head: str, kind: str) -> None:
+        (name, category), stages = KINDS[kind], measured["stages"]
+        wanted = [category in (None, each) for each in measured["categories"][name]]
+        counts = np.array([stage["counts"][head][name] for stage in stages])[:, wanted]  # [stages, prompts, 2]
+        self.about = {"head": head, "prompts_of": kind, "prompts": sum(wanted)}
+        self.tokens, self._prompts = [stage["corpus_tokens"] for stage in stages], sum(wanted)
+        self.lengths = counts[:, :, 0].sum(1) / counts[:, :, 1].sum(1)
+        self._resampled = np.array([np.divide(*resampled(stage.tolist())) for stage in counts])
+
+    def _with_ends(self, name: str, value: float, resamples: np.ndarray) -> Row:
+        low, high = ends_of(resamples, self._prompts)
+        return {name: round(value, 3), f"{name}_low": round(low, 3), f"{name}_high": round(high, 3)}
+
+    def rows(self) -> Iterator[Row]:
+        for tokens, length, resamples in zip(self.tokens, self.lengths.tolist(), self._resampled, strict=True):
+            yield self.about | {"corpus_tokens": tokens} | self._with_ends("acceptance_length", length, resamples)
+
+    def extrapolation(self) -> Row:
+        """As if every further doubling added what the last ones did. A curve that does not rise gets no figure."""
+        doublings = np.log2(self.tokens[-FITTED_STAGES:])
+        gain, gains = (np.polyfit(doublings, each[-FITTED_STAGES:], 1)[0] for each in (self.lengths, self._resampled))
+        further = max(0.0, (CLAIMED - self.lengths[-1]) / gain) if gain > 0 else None
+        return {
+            **self.about,
+            **self._with_ends("gain_a_doubling", float(gain), gains),
+            "doublings_to_claimed": None if further is None else round(further, 1),
+        }
+
+
+def chart(canvas: Canvas, measured: dict[str, Any], curves: list[Curve]) -> Chart:
+    figure, key = Figure(figsize=(8, 5), dpi=canvas.size.dpi, layout="constrained"), dict[str, Any]()
+    panels = dict(zip(KINDS, figure.subplots(2, math.ceil(len(KINDS) / 2), sharex=True).flat, strict=False))
+    for curve in curves:
+        axes, look, rows = panels[curve.about["prompts_of"]], LOOKS[curve.about["head"]], list(curve.rows())
+        aside = [tokens * (0.97 if curve.about["head"] == HEADS[0] else 1.03) for tokens in curve.tokens]
+        ends = ([row[f"acceptance_length_{end}"] for row in rows] for end in ("low", "high"))
+        axes.vlines(aside, *ends, color=look.colour)
+        (key[curve.about["head"]],) = axes.plot(aside, curve.lengths, color=look.colour, marker=look.marker)
+        axes.set(xscale="log", title=f"{curve.about['prompts_of']} ({curve.about['prompts']})")
+        axes.set_xticks(curve.tokens, [f"{tokens / 1e6:.0f}" for tokens in curve.tokens])
+        axes.xaxis.set_minor_locator(NullLocator())
+        canvas.grid(axes, "y")
+    for axes in panels.values():
+        axes.set(xlabel="Corpus, million tokens", ylabel="Acceptance length")
+        axes.label_outer()
+        axes.tick_params(labelleft=True)
+    settings = (
+        f"{measured['model'].split('/')[-1]}, greedy, depth {measured['depth']}. Prompts, counted in brackets, "
+        "are from "
+        "Spec-Bench (Xia et al., 2024) and HumanEval (Chen et al., 2021). Bars are 95% intervals over prompts"
+    )
+    rows = [row for curve in curves for row in curve.rows()]
+    return canvas.finish(axes, "curve", "Acceptance against training", "", [settings], rows, key)
+
+
+def draw(source: Path = MEASURED, folder: Path = MEASURED.parent) -> None:
+    measured, canvas = json.loads(source.read_bytes()), Canvas("screen", [])
+    curves = [Curve(measured, head, kind) for kind in KINDS for head in HEADS]
+    with canvas.in_style():
+        drawn = chart(canvas, measured, curves)
+        write_bytes(folder / "curve.png", drawn.render("png"))
+    write_bytes(folder / "curve.csv", as_csv(drawn.rows))
+    if len(measured["stages"]) > 1:
+        write_bytes(folder / "extrapolation.csv", as_csv([curve.extrapolation() for curve in curves]))
