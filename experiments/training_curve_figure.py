@@ -37,7 +37,7 @@ class Curve:
         (name, category), stages = KINDS[kind], measured["stages"]
         wanted = [category in (None, each) for each in measured["categories"][name]]
         counts = np.array([stage["counts"][head][name] for stage in stages])[:, wanted]  # [stages, prompts, 2]
-        self.about = {"head": head, "prompts_of": kind, "prompts": sum(wanted)}
+        self.about: Row = {"head": head, "prompts_of": kind, "prompts": sum(wanted)}
         self.tokens, self._prompts = [stage["corpus_tokens"] for stage in stages], sum(wanted)
         self.lengths = counts[:, :, 0].sum(1) / counts[:, :, 1].sum(1)
         self._resampled = np.array([np.divide(*resampled(stage.tolist())) for stage in counts])

@@ -16,11 +16,13 @@ def rows(path):
     return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
 
 
-def test_the_figures_redraw_without_training(tmp_path, monkeypatch):
+@pytest.mark.parametrize("script", ["claims_figures", "training_curve_figure"])
+def test_the_figures_redraw_without_training(tmp_path, monkeypatch, script):
     monkeypatch.syspath_prepend(EXPERIMENTS)
-    importlib.import_module("claims_figures").draw(folder=tmp_path)
-    assert {path.name for path in RESULTS.iterdir()} == {path.name for path in tmp_path.iterdir()} | {"measured.json"}
-    for path in RESULTS.glob("*.csv"):
+    (figures := importlib.import_module(script)).draw(folder=tmp_path)
+    committed = figures.MEASURED.parent
+    assert {path.name for path in committed.iterdir()} == {path.name for path in tmp_path.iterdir()} | {"measured.json"}
+    for path in committed.glob("*.csv"):
         assert rows(tmp_path / path.name) == rows(path)
 
 
