@@ -19,26 +19,23 @@ from mtpsim.files import write_bytes
 from mtpsim.heads.store import RECORD, StoredHead
 from mtpsim.machine import describe_machine
 from mtpsim.prompts.sources import gather_prompts
+from mtpsim.training.spec import lineage_of
 
 NEW_TOKENS, DEPTH = 128, 5
 
 
-def corpus_tokens(record: dict[str, Any] | None) -> int:
-    """Of a head's own stage, and of all before it."""
-    return record["data"]["tokens"] + corpus_tokens(record["continued_from"]) if record else 0
-
-
 def measure(stage: Path, sets: dict[str, list[mtpsim.Prompt]], model: mtpsim.Model, runs: Path) -> dict[str, Any]:
     """For each head, set and prompt: the tokens and the rounds."""
-    records = {kind: StoredHead(stage / kind).record for kind in HEADS}
+    stored = {kind: StoredHead(stage / kind) for kind in HEADS}
     counts: dict[str, dict[str, list[list[int]]]] = {kind: {name: [] for name in sets} for kind in HEADS}
     for name, prompts in sets.items():
         heads, out = [stage / kind for kind in HEADS], runs / f"{stage.name}-{name}"
         run = mtpsim.sweep(heads, prompts, model=model, depths=DEPTH, max_new_tokens=NEW_TOKENS, out=out, progress=True)
         for output in (output for output in run.outputs if output.depth):
             counts[output.drafter.split(":")[-1]][name].append([len(output.token_ids) - 1, len(output.rounds)])
-    checksums = {kind: record["sha256"] for kind, record in records.items()}
-    return {"corpus_tokens": corpus_tokens(records[HEADS[0]]), "sha256": checksums, "counts": counts}
+    checksums = {kind: head.record["sha256"] for kind, head in stored.items()}
+    corpus_tokens = sum(record["data"]["tokens"] for record in lineage_of(stored[HEADS[0]]))
+    return {"corpus_tokens": corpus_tokens, "sha256": checksums, "counts": counts}
 
 
 def main(

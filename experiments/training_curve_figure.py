@@ -38,12 +38,12 @@ class Curve:
         wanted = [category in (None, each) for each in measured["categories"][name]]
         counts = np.array([stage["counts"][head][name] for stage in stages])[:, wanted]  # [stages, prompts, 2]
         self.about: Row = {"head": head, "prompts_of": kind, "prompts": sum(wanted)}
-        self.tokens, self._prompts = [stage["corpus_tokens"] for stage in stages], sum(wanted)
+        self.tokens = [stage["corpus_tokens"] for stage in stages]
         self.lengths = counts[:, :, 0].sum(1) / counts[:, :, 1].sum(1)
         self._resampled = np.array([np.divide(*resampled(stage.tolist())) for stage in counts])
 
     def _with_ends(self, name: str, value: float, resamples: np.ndarray) -> Row:
-        low, high = ends_of(resamples, self._prompts)
+        low, high = ends_of(resamples, self.about["prompts"])
         return {name: round(value, 3), f"{name}_low": round(low, 3), f"{name}_high": round(high, 3)}
 
     def rows(self) -> Iterator[Row]:
@@ -81,8 +81,7 @@ def chart(canvas: Canvas, measured: dict[str, Any], curves: list[Curve]) -> Char
         axes.tick_params(labelleft=True)
     settings = (
         f"{measured['model'].split('/')[-1]}, greedy, depth {measured['depth']}. Prompts, counted in brackets, "
-        "are from "
-        "Spec-Bench (Xia et al., 2024) and HumanEval (Chen et al., 2021). Bars are 95% intervals over prompts"
+        "are from Spec-Bench (Xia et al., 2024) and HumanEval (Chen et al., 2021). Bars are 95% intervals over prompts"
     )
     rows = [row for curve in curves for row in curve.rows()]
     return canvas.finish(axes, "curve", "Acceptance against training", "", [settings], rows, key)

@@ -48,12 +48,13 @@ class HeadSpec:
         long = (
             min(
                 LONG_TOKENS,
-                LONG_CONTINUATION * sum((record.get("training") or {}).get("tokens", 0) for record in _lineage(parent)),
+                LONG_CONTINUATION
+                * sum((record.get("training") or {}).get("tokens", 0) for record in lineage_of(parent)),
             )
             if parent
             else 0
         )
-        if any("published" in record for record in _lineage(parent)):
+        if any("published" in record for record in lineage_of(parent)):
             recipe = recipe.for_a_published_head()
         elif parent and (budget.minutes or budget.tokens * budget.epochs < long):
             recipe = recipe.for_fine_tuning()
@@ -93,7 +94,7 @@ class HeadSpec:
     @property
     def lineage(self) -> list[dict[str, Any]]:
         """The records of the head that it continues, and of those before."""
-        return _lineage(self.parent)
+        return lineage_of(self.parent)
 
 
 def head_specs(
@@ -124,7 +125,7 @@ def _several(names: Any) -> list[Any]:
     return [names] if isinstance(names, str | os.PathLike) else list(names)
 
 
-def _lineage(head: StoredHead | None) -> list[dict[str, Any]]:
+def lineage_of(head: StoredHead | None) -> list[dict[str, Any]]:
     records, record = [], head.record if head else None
     while record:
         records.append(record)
