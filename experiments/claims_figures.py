@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from claims_variants import EPOCHS, FRACTIONS, GLM_DEPTH, TOKENS, TOP_KS
+from lines import doubling_axis, line_with_intervals
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
 from mtpsim.files import write_bytes
 from mtpsim.report.canvas import LOOKS, Canvas, Chart
@@ -97,9 +98,9 @@ class Figures:
         ):
             against = {k: full if way == "anew" else ("greedy", f"anew-{k}") for k in TOP_KS}
             by_top_k = [self.row(k, ("greedy", f"{way}-{k}"), against[k], LONG_PROMPT) for k in TOP_KS]
-            key[label] = _line(axes, [k * look[2] for k in TOP_KS], by_top_k, *look[:2])
+            key[label] = line_with_intervals(axes, [k * look[2] for k in TOP_KS], by_top_k, *look[:2])
             rows += by_top_k
-        _doubling(axes, TOP_KS, "Positions attended to (k)")
+        doubling_axis(axes, TOP_KS, "Positions attended to (k)")
         how = f"those of {LONG_PROMPT} tokens or more, greedy, depth 5"
         return self.finish(axes, "sparse", "Sparse attention on long prompts", rows, key, how)
 
@@ -124,8 +125,8 @@ class Figures:
         sizes, (axes,) = [*(TOKENS // fraction for fraction in FRACTIONS), TOKENS], self.canvas.axes()
         heads = [("greedy", "mtp" if size == TOKENS else f"tokens-{size}") for size in sizes]
         rows = [self.row(*parts) for parts in zip(sizes, heads, heads[:1] + heads, strict=False)]
-        _line(axes, sizes, rows, BLUE, "o")
-        _doubling(axes, sizes, f"Tokens in the corpus, each seen {EPOCHS} times")
+        line_with_intervals(axes, sizes, rows, BLUE, "o")
+        doubling_axis(axes, sizes, f"Tokens in the corpus, each seen {EPOCHS} times")
         return self.finish(axes, "scale", "Acceptance against training", rows, {}, "greedy, depth 5")
 
     def charts(self) -> Iterator[Chart]:
@@ -148,17 +149,6 @@ def _dots(axes: Axes, rows: Sequence[Row], middle: str, low: str, high: str) -> 
     axes.set(yticks=range(len(rows)), ylim=(len(rows) - 0.5, -0.7))
     axes.margins(x=0.15)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-
-
-def _line(axes: Axes, xs: Sequence[float], rows: Sequence[Row], colour: str, marker: str) -> Any:
-    axes.vlines(xs, [row["low"] for row in rows], [row["high"] for row in rows], color=colour)
-    return axes.plot(xs, [row["acceptance_length"] for row in rows], color=colour, marker=marker)[0]
-
-
-def _doubling(axes: Axes, ticks: Sequence[int], label: str) -> None:
-    axes.set(xscale="log", xlabel=label, ylabel="Acceptance length")
-    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
-    axes.xaxis.set_minor_locator(NullLocator())
 
 
 def draw(measured: Path = MEASURED, folder: Path = MEASURED.parent) -> None:

@@ -16,10 +16,10 @@ from training_curve_figure import HEADS, MEASURED, draw
 
 import mtpsim
 from mtpsim.files import write_bytes
+from mtpsim.heads.lineage import lineage_of
 from mtpsim.heads.store import RECORD, StoredHead
 from mtpsim.machine import describe_machine
 from mtpsim.prompts.sources import gather_prompts
-from mtpsim.training.spec import lineage_of
 
 NEW_TOKENS, DEPTH = 128, 5
 
@@ -34,7 +34,7 @@ def measure(stage: Path, sets: dict[str, list[mtpsim.Prompt]], model: mtpsim.Mod
         for output in (output for output in run.outputs if output.depth):
             counts[output.drafter.split(":")[-1]][name].append([len(output.token_ids) - 1, len(output.rounds)])
     checksums = {kind: head.record["sha256"] for kind, head in stored.items()}
-    corpus_tokens = sum(record["data"]["tokens"] for record in lineage_of(stored[HEADS[0]]))
+    corpus_tokens = sum(record["data"]["tokens"] for record in lineage_of(stored[HEADS[0]].record))
     return {"corpus_tokens": corpus_tokens, "sha256": checksums, "counts": counts}
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from lines import doubling_axis, line_with_intervals
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
 from mtpsim.files import write_bytes
 from mtpsim.report.canvas import LOOKS, Canvas, Chart
@@ -44,7 +44,7 @@ class Curve:
 
     def _with_ends(self, name: str, value: float, resamples: np.ndarray) -> Row:
         low, high = ends_of(resamples, self.about["prompts"])
-        return {name: round(value, 3), f"{name}_low": round(low, 3), f"{name}_high": round(high, 3)}
+        return {name: round(value, 3), "low": round(low, 3), "high": round(high, 3)}
 
     def rows(self) -> Iterator[Row]:
         for tokens, length, resamples in zip(self.tokens, self.lengths.tolist(), self._resampled, strict=True):
@@ -68,15 +68,11 @@ def chart(canvas: Canvas, measured: dict[str, Any], curves: list[Curve]) -> Char
     for curve in curves:
         axes, look, rows = panels[curve.about["prompts_of"]], LOOKS[curve.about["head"]], list(curve.rows())
         aside = [tokens * (0.97 if curve.about["head"] == HEADS[0] else 1.03) for tokens in curve.tokens]
-        ends = ([row[f"acceptance_length_{end}"] for row in rows] for end in ("low", "high"))
-        axes.vlines(aside, *ends, color=look.colour)
-        (key[curve.about["head"]],) = axes.plot(aside, curve.lengths, color=look.colour, marker=look.marker)
-        axes.set(xscale="log", title=f"{curve.about['prompts_of']} ({curve.about['prompts']})")
-        axes.set_xticks(curve.tokens, [f"{tokens / 1e6:.0f}" for tokens in curve.tokens])
-        axes.xaxis.set_minor_locator(NullLocator())
+        key[curve.about["head"]] = line_with_intervals(axes, aside, rows, look.colour, look.marker)
+        doubling_axis(axes, curve.tokens, "Corpus, million tokens", unit=1e6)
+        axes.set_title(f"{curve.about['prompts_of']} ({curve.about['prompts']})")
         canvas.grid(axes, "y")
     for axes in panels.values():
-        axes.set(xlabel="Corpus, million tokens", ylabel="Acceptance length")
         axes.label_outer()
         axes.tick_params(labelleft=True)
     settings = (

@@ -50,4 +50,4 @@ def test_the_training_curve_is_carried_on_from_its_last_doublings(monkeypatch, l
     curve = importlib.import_module("training_curve_figure").Curve(measured, "mtp", "summaries")
     assert [row["acceptance_length"] for row in curve.rows()] == list(lengths)
     found = curve.extrapolation()
-    assert (found["prompts"], found["gain_a_doubling_low"], found["doublings_to_claimed"]) == (2, gain, further)
+    assert (found["prompts"], found["low"], found["doublings_to_claimed"]) == (2, gain, further)

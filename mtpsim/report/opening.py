@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from mtpsim.heads.lineage import lineage_of
 from mtpsim.report.findings import caveats, differences_of, where_all
 from mtpsim.report.overlay import Overlay, Result, by_group, by_series, fastest_by_series, within_noise_of
 from mtpsim.report.words import category_name, describe_depths, describe_temperatures, listed, one_line, span
@@ -140,10 +141,7 @@ def _described(result: Result) -> str:
 
 
 def _training(head: dict[str, Any]) -> str:
-    stages, stage = [], head
-    while stage and "training" in stage:
-        stages.append(stage)
-        stage = stage.get("continued_from") or {}
+    stages = [record for record in lineage_of(head) if "training" in record]
     if not stages:
         return "Its training is not on record."
     tokens, minutes = (

@@ -16,6 +16,7 @@ from mtpsim.engine.drafter import Needs, hidden_index
 from mtpsim.errors import MtpsimError
 from mtpsim.heads.architectures import Architecture, architecture_named
 from mtpsim.heads.base import Design, Head, Offer
+from mtpsim.heads.lineage import lineage_of
 from mtpsim.heads.options import FOR_ANY_HEAD, IN_THE_WEIGHTS, Options
 from mtpsim.heads.store import RECORD, StoredHead
 from mtpsim.settings import SHIPPED_HEADS, names_in
@@ -45,16 +46,10 @@ class HeadSpec:
                 raise MtpsimError(f"--from keeps the head's weights, which {flag} would change; leave out one of them")
         options = architecture.head_class.settle_options(architecture.kind, options, parent.design if parent else None)
         recipe = Recipe() if budget.minutes else Recipe().for_training_on(budget.tokens * budget.epochs)
-        long = (
-            min(
-                LONG_TOKENS,
-                LONG_CONTINUATION
-                * sum((record.get("training") or {}).get("tokens", 0) for record in lineage_of(parent)),
-            )
-            if parent
-            else 0
-        )
-        if any("published" in record for record in lineage_of(parent)):
+        earlier = lineage_of(parent.record if parent else None)
+        trained = sum((record.get("training") or {}).get("tokens", 0) for record in earlier)
+        long = min(LONG_TOKENS, LONG_CONTINUATION * trained)
+        if any("published" in record for record in earlier):
             recipe = recipe.for_a_published_head()
         elif parent and (budget.minutes or budget.tokens * budget.epochs < long):
             recipe = recipe.for_fine_tuning()
@@ -94,7 +89,7 @@ class HeadSpec:
     @property
     def lineage(self) -> list[dict[str, Any]]:
         """The records of the head that it continues, and of those before."""
-        return lineage_of(self.parent)
+        return lineage_of(self.parent.record if self.parent else None)
 
 
 def head_specs(
@@ -123,14 +118,6 @@ def _several(names: Any) -> list[Any]:
     if isinstance(names, str) and not os.path.exists(names):
         return names_in(names)
     return [names] if isinstance(names, str | os.PathLike) else list(names)
-
-
-def lineage_of(head: StoredHead | None) -> list[dict[str, Any]]:
-    records, record = [], head.record if head else None
-    while record:
-        records.append(record)
-        record = record.get("continued_from")
-    return records
 
 
 def _heads_in(name: Folder, model: Model) -> list[StoredHead]:
