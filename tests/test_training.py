@@ -28,7 +28,9 @@ from mtpsim.training.recipe import Recipe
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(spec, "Recipe", lambda: Recipe(batch_tokens=256, learning_rate=0.01, draft_vocabulary=35))
+    monkeypatch.setattr(
+        spec, "Recipe", lambda: Recipe(batch_tokens=256, learning_rate=0.01, draft_vocabulary=35, average_from=5)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -80,19 +82,42 @@ def test_a_continued_head_starts_where_its_parent_stopped_and_leaves_it_alone(le
     assert snapshot(tmp_path / "parent") == before
 
 
-def test_only_a_continuation_as_long_as_all_training_so_far_gets_the_full_recipe(model):
+def test_every_continuation_has_a_low_rate_and_only_a_long_one_starts_with_single_steps(model):
     first = train("mtp", "first", model=model, tokens=2000, epochs=2)
     brief = train(None, "brief", model=model, from_head="first", tokens=2000, epochs=1)
     second = train(None, "second", model=model, from_head="brief", tokens=2000, epochs=3)
     long = train(None, "long", model=model, from_head="brief", tokens=2000, epochs=6)
-    assert brief["recipe"]["learning_rate"] == second["recipe"]["learning_rate"] == first["recipe"]["learning_rate"] / 4
-    assert long["recipe"] == first["recipe"]
+    low = first["recipe"] | {"learning_rate": first["recipe"]["learning_rate"] / 4}
+    assert brief["recipe"] == second["recipe"] == low | {"unroll_from": 0, "warm_up": 0.1}
+    assert long["recipe"] == low
 
 
-def test_batches_grow_with_a_long_training_unless_the_clock_may_cut_it_short(model):
-    budgets = [(500_000, 3, None), (4_000_000, 4, None), (10**9, 4, None), (4_000_000, 4, 10)]
-    specs = [spec.head_specs("mtp", None, Options(), Budget.of(*budget), model)[0] for budget in budgets]
-    assert [each.recipe.batch_tokens for each in specs] == [256, 512, 1024, 256]
+def test_a_long_training_has_larger_batches_and_a_lower_rate_unless_the_clock_may_cut_it_short(model):
+    budgets = [(500_000, 3, None), (2_000_000, 4, None), (10**9, 4, None), (4_000_000, 4, 10)]
+    recipes = [spec.head_specs("mtp", None, Options(), Budget.of(*budget), model)[0].recipe for budget in budgets]
+    assert [recipe.batch_tokens for recipe in recipes] == [256, 362, 1024, 256]
+    assert [recipe.learning_rate for recipe in recipes] == [0.01, 0.005, 0.0025, 0.01]
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle", "medusa", "eagle3"])
+def test_the_stored_head_is_the_weighted_mean_of_the_heads_along_the_way(model, monkeypatch, kind):
+    monkeypatch.setattr(spec, "Recipe", lambda: Recipe(batch_tokens=256, learning_rate=0.03, average_from=3))
+    heads, real = [], Learner.step
+
+    def step(self, *arguments):
+        real(self, *arguments)
+        heads.append({name: weight.detach().clone() for name, weight in self.head.named_parameters()})
+
+    monkeypatch.setattr(Learner, "step", step)
+    train(kind, "head", model=model, tokens=3000, epochs=1)
+    shares = torch.tensor([n * (n + 1.0) for n in range(1, len(heads) - 2)])
+    off_the_mean, off_the_last = 0, 0
+    for name, stored in StoredHead(Path("head")).module().named_parameters():
+        mean = sum(share * head[name] for share, head in zip(shares / shares.sum(), heads[3:], strict=True))
+        assert (stored - mean).abs().max() <= mean.abs().max() / 200  # int8's rounding
+        off_the_mean += (stored - mean).abs().sum()
+        off_the_last += (stored - heads[-1][name]).abs().sum()
+    assert off_the_last > 3 * off_the_mean
 
 
 def test_heads_that_train_together_are_those_that_train_alone(model, cli):

@@ -70,7 +70,7 @@ def train(
     ] = None,
     loss: Annotated[str | None, _design("regression, kl or acceptance.", "regression; kl for medusa")] = None,
     steps: Annotated[int | None, _design("Draft steps to unroll in training.", "3")] = None,
-    learning_rate: Annotated[float | None, _design("The optimiser's top rate.", "0.002")] = None,
+    learning_rate: Annotated[float | None, _design("The optimiser's top rate.", "0.0005 to 0.002")] = None,
     system: options.System = None,
     template_kwargs: options.TemplateKwargs = None,
     model: options.ModelName = DEFAULT_MODEL,

@@ -70,7 +70,7 @@ class TrainingFolder:
             place.mkdir(exist_ok=True)
             for name, content in curve_files(kind, about).items():
                 write_bytes(place / name, content)
-            save_head(place, learner.head, about, learner.spec.architecture)
+            save_head(place, learner.average.head(), about, learner.spec.architecture)
         for name in (REQUEST, CHECKPOINT):
             (self.path / name).unlink(missing_ok=True)
 

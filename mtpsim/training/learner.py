@@ -8,6 +8,7 @@ from torch import Tensor
 from mtpsim.errors import MtpsimError
 from mtpsim.heads.base import Head
 from mtpsim.targets.model import Model
+from mtpsim.training.average import WeightAverage
 from mtpsim.training.batch import Batch
 from mtpsim.training.conversation import Conversation
 from mtpsim.training.objective import Objective
@@ -36,6 +37,7 @@ class Learner:
                 self.head.key_order[index], self.head.frequencies[index] = target.rotations[layer]
         self._reserved = reserved_tokens(target.tokenizer, design.vocabulary_size)
         self._optimiser = RotatedAdam(self.head.parameters(), recipe.learning_rate, recipe.weight_decay)
+        self.average = WeightAverage(self.head)
 
     @torch.no_grad()
     def start(self, conversations: Sequence[Conversation]) -> None:
@@ -70,10 +72,13 @@ class Learner:
         self._optimiser.param_groups[0]["lr"] = level * recipe.learning_rate
         self._optimiser.step()
         head.after_update(objective.steps)
+        if number >= recipe.average_from:
+            self.average.take_in(number - recipe.average_from)
         return loss.item()
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = {f"head/{name}": tensor for name, tensor in self.head.state_dict().items()}
+        tensors |= {f"average/{name}": weight for name, weight in self.average.weights.items()}
         for name, weight in self.head.named_parameters():
             tensors |= {f"{name}/{key}": torch.as_tensor(value) for key, value in self._optimiser.state[weight].items()}
         return tensors
@@ -84,6 +89,7 @@ class Learner:
             group, key = path.split("/")
             groups.setdefault(group, {})[key] = tensor.to(self._target.device)
         self.head.to(self._target.device).train().load_state_dict(groups["head"])
+        self.average.weights = groups.get("average", {})
         for name, weight in self.head.named_parameters():
             if name in groups:
                 self._optimiser.state[weight] = {**groups[name], "count": int(groups[name]["count"])}

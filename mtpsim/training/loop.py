@@ -187,7 +187,7 @@ class Trainer:
         for learner in self.learners:
             learner.choose_vocabulary(self._counts)
         scores = held_out_scores(
-            [each.head for each in self.learners], self._target, progress.held_out, progress.tokens
+            [each.average.head() for each in self.learners], self._target, progress.held_out, progress.tokens
         )
         with _uninterrupted():
             progress.checked_at = progress.steps

@@ -9,6 +9,8 @@ from mtpsim.heads.options import Options
 LONG_CONTINUATION, LONG_TOKENS = 1.5, 4_000_000
 MOST_WARM_UP_STEPS = 100
 MOST_BATCH_GROWTH = 4
+# The full rate suits a head that has everything to learn. Later it learns the pool by heart, and forgets the rest.
+FULL_RATE_TOKENS, LOW_RATE = 2_000_000, 0.25
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Recipe:
     decay_from: float = 0.75
     unroll_from: float = 0.6
     unrolled_steps: int = 3
+    average_from: int = 100  # the step. Until then, each one gains more than a mean would.
     state_weight: float = 2.0  # these three are the regression loss's
     token_weight: float = 0.3
     teacher_temperature: float = 0.7
@@ -32,9 +35,16 @@ class Recipe:
         growth = min(MOST_BATCH_GROWTH, max(1.0, tokens / LONG_TOKENS) ** 0.5)
         return replace(self, batch_tokens=round(growth * self.batch_tokens))
 
+    def for_a_new_head(self, tokens: int) -> "Recipe":
+        share = max(LOW_RATE, min(1.0, FULL_RATE_TOKENS / tokens) ** 0.5)
+        return replace(self, learning_rate=share * self.learning_rate)
+
+    def for_continuing(self) -> "Recipe":
+        return replace(self, learning_rate=LOW_RATE * self.learning_rate)
+
     def for_fine_tuning(self) -> "Recipe":
-        """The head is past the stage of single steps, and the full rate would undo more than a short run makes up."""
-        return replace(self, learning_rate=self.learning_rate / 4, warm_up=0.1, unroll_from=0.0)
+        """The head is past the stage of single steps, which would undo more than a short run makes up."""
+        return replace(self.for_continuing(), warm_up=0.1, unroll_from=0.0)
 
     def for_a_published_head(self) -> "Recipe":
         """It has had far more training than any run here gives."""

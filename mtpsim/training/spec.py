@@ -53,6 +53,10 @@ class HeadSpec:
             recipe = recipe.for_a_published_head()
         elif parent and (budget.minutes or budget.tokens * budget.epochs < long):
             recipe = recipe.for_fine_tuning()
+        elif parent:
+            recipe = recipe.for_continuing()
+        elif not budget.minutes:
+            recipe = recipe.for_a_new_head(budget.tokens * budget.epochs)
         blocks = parent.design.blocks if parent else options.blocks or 1
         return cls(architecture, parent, options, recipe.under(options, blocks))
 
