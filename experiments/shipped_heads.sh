@@ -1,26 +1,27 @@
 #!/usr/bin/env bash
 # Train mtp and eagle for the default target, into the folder given. Safe to run again after a kill.
 #
-#   shipped_heads.sh FOLDER              the two stages that made the heads in mtpsim/data/heads
-#   shipped_heads.sh FOLDER DOCUMENTS    also doubles their text three times, to 16 million tokens. That takes about a
-#                                        day on two cores. experiments/documents.py gathers the documents.
+#   shipped_heads.sh FOLDER DOCUMENTS [LAST]
 #
-# Each stage ends in finished heads, and a stage whose heads are in place is not run.
+# experiments/documents.py gathers the documents. Each stage doubles the text and ends in finished heads, and a stage
+# whose heads are in place is not run. LAST is 2m, 4m, 8m or 16m. The default, 4m, is where the heads in
+# mtpsim/data/heads stand. On two cores, 16m takes more than a day.
 set -euo pipefail
-out=${1:?give a folder for the heads}
+out=${1:?give a folder for the heads} documents=${2:?give the folder that experiments/documents.py wrote} last=${3:-4m}
+[[ $last =~ ^(2|4|8|16)m$ ]] || { echo "error: there is no stage $last; give 2m, 4m, 8m or 16m" >&2; exit 1; }
 
 stage() {
   local name=$1
   shift
   [ -f "$out/$name/mtp/head.json" ] && [ -f "$out/$name/eagle/head.json" ] ||
     mtpsim train --drafter mtp,eagle --epochs 4 --out "$out/$name" "$@"
+  [ "$name" != "$last" ] || exit 0
 }
 
 [ -d "$out/2m" ] || stage first --tokens 800000 --mix language=0
 stage 2m --from "$out/first" --seed 2 --tokens 1200000 --mix math=80,function=12,language=0
-[ $# -gt 1 ] || exit 0
 
-broad=(--seed 3 --text "$2" --mix chat=20,fact=8,code=10,function=12,math=34,translation=4,passage=5,language=4,document=16)
+broad=(--seed 3 --text "$documents" --mix chat=20,fact=8,code=10,function=12,math=34,translation=4,passage=5,language=4,document=16)
 stage 4m --from "$out/2m" --tokens 2050000 "${broad[@]}"
 stage 8m --from "$out/4m" --tokens 4000000 "${broad[@]}"
 stage 16m --from "$out/8m" --tokens 8000000 "${broad[@]}"
