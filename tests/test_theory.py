@@ -70,7 +70,10 @@ def test_the_report_says_where_a_measurement_leaves_the_theory():
     assert [row["alpha"] for row in steady.results[1:]] == pytest.approx([0.7] * 3, abs=0.03)
     (sentence,) = departures(Overlay([steady]).by_depth)
     assert "predicts its length at every depth" in sentence
-    real = Overlay([load_run(Path(__file__).parent.parent / "experiments/results/spec-bench")], drafters=["lookup"])
-    assert "where it has 1.58. The measurement lies above the prediction from depth 2" in next(
-        departures(real.by_depth)
-    )
+    real = load_run(Path(__file__).parent.parent / "experiments/results/spec-bench")
+    (sentence,) = departures(Overlay([real], drafters=["lookup"]).by_depth)
+    assert sentence.endswith("below the prediction from depth 1: many rounds draft less than the full depth.")
+    for row in real.results:
+        row["alpha"] = None  # as in a run of 0.1, which gets the alpha that its length implies
+    (sentence,) = departures(Overlay([real], drafters=["lookup"]).by_depth)
+    assert "where it has 1.58. The measurement lies above the prediction from depth 2" in sentence
