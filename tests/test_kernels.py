@@ -36,7 +36,7 @@ def test_product_is_right_and_a_row_does_not_depend_on_the_others(m, n, k, dtype
     matrix = Matrix.exact(weight)
     together = matrix(x)
     np.testing.assert_allclose(together, x @ weight.double().numpy().T, atol=1e-4)
-    for rows in range(1, 8):
+    for rows in range(1, 14):
         assert np.array_equal(matrix(x[-rows:]), together[-rows:])
     assert np.array_equal(matrix.rows(np.arange(n)), weight.float().numpy())
 
@@ -50,12 +50,12 @@ def test_parts_pack_as_their_stack_does(shapes, k):
         Matrix.exact(*parts, torch.zeros(1, k + 1))
 
 
-@given(sizes, sizes, st.integers(0, 1500))
-def test_int8_matrix_can_be_cut_and_extended(n, k, more):
+@given(st.integers(1, 14), sizes, sizes, st.integers(0, 1500))
+def test_int8_matrix_can_be_cut_and_extended(m, n, k, more):
     (old, old_scales), (new, new_scales) = (quantise(torch.from_numpy(normal(r, r, k))) for r in (n, more + 1))
     matrix = Matrix.exact(old, scales=old_scales).with_rows(n // 2, new, new_scales)
     expected = torch.cat([(old * old_scales[:, None])[: n // 2], new * new_scales[:, None]])
-    x = normal(2, 3, k)
+    x = normal(2, m, k)
     np.testing.assert_allclose(matrix(x), x @ expected.numpy().T, atol=1e-4)
 
 

@@ -9,10 +9,29 @@ import torch
 from numba import carray, prange
 
 from mtpsim.kernels.runtime.compiler import kernel
-from mtpsim.kernels.runtime.cpu import BLOCK, LANES, ONE_SWEEP_ROWS, PANEL, ROWS_IN_CACHE, TILE_ROWS, padded
+from mtpsim.kernels.runtime.cpu import (
+    BLOCK,
+    LANES,
+    ONE_SWEEP_ROWS,
+    PANEL,
+    ROWS_IN_CACHE,
+    TALL_TILE_ROWS,
+    TILE_ROWS,
+    padded,
+)
 from mtpsim.kernels.runtime.program import Program, Rows, rows_of, task
 from mtpsim.kernels.runtime.scalars import floats_at
-from mtpsim.kernels.runtime.tile import BF16, FP16, FP32, INT8, STEP_BYTES, lone_weight_tile, row_tile, weight_tile
+from mtpsim.kernels.runtime.tile import (
+    BF16,
+    FP16,
+    FP32,
+    INT8,
+    STEP_BYTES,
+    lone_weight_tile,
+    row_tile,
+    tall_tile,
+    weight_tile,
+)
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size. numpy has no bf16.
@@ -25,7 +44,8 @@ def _block_times_rows(arguments: Any, workspace: int, rows: int, index: int) -> 
     x, y = rows_of(inputs, workspace, rows), rows_of(outputs, workspace, rows)
     block, top, step_bytes = index % blocks, index // blocks * ROWS_IN_CACHE, PANEL * STEP_BYTES[kind]
     panel_bytes, bottom = k * step_bytes, min(top + ROWS_IN_CACHE, rows)
-    tiles, across, down = (bottom - top + TILE_ROWS - 1) // TILE_ROWS, x.strides[0], y.strides[0]
+    tiles = 1 if bottom - top <= TALL_TILE_ROWS else (bottom - top + TILE_ROWS - 1) // TILE_ROWS
+    across, down = x.strides[0], y.strides[0]
     paired = LANES == 8 and rows == 1 and (block | 1) < blocks  # the first task of two then does both
     if paired and block % 2:
         return
@@ -37,6 +57,8 @@ def _block_times_rows(arguments: Any, workspace: int, rows: int, index: int) -> 
         source, result = x.ctypes.data + row * across, y.ctypes.data + row * down + 4 * BLOCK * block
         if paired:
             row_tile(kind, 1, w, panel_bytes, source, across, k, result, down, ahead // 2, pace)
+        elif end - row > TILE_ROWS:  # the panels are one stream, which is fetched as far ahead as two would be
+            tall_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, 2 * PREFETCH_BYTES, pace)
         elif tiles == 1:
             lone_weight_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, ahead, pace)
         else:

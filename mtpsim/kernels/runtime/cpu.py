@@ -29,6 +29,7 @@ BLOCK = 2 * PANEL  # columns that one tile computes
 TILE_ROWS = 6  # rows that one tile computes
 ROWS_IN_CACHE = 16 * TILE_ROWS  # rows that go through one block of weights together
 ONE_SWEEP_ROWS = 6 if LANES == 16 else 2  # with more, the registers hold the sums of one panel at a time
+TALL_TILE_ROWS = 12 if LANES == 16 else TILE_ROWS  # the most whose sums for one panel fit in the registers
 
 
 def padded(size: int) -> int:

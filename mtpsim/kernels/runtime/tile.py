@@ -1,10 +1,11 @@
 """The inner loop of every product, written in LLVM's vector instructions.
 
-A tile is y[rows, BLOCK] = x[rows, k] @ w[k, BLOCK], for up to TILE_ROWS rows. Weights are widened
+A tile is y[rows, BLOCK] = x[rows, k] @ w[k, BLOCK], for a few rows. Weights are widened
 in registers and each sum stays in one lane of one register from first term to last. So a result is
 the same chain of fused multiply-adds whatever the number of rows, threads or lanes.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -12,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mtpsim.kernels.runtime.cpu import FEATURES, LANES, ONE_SWEEP_ROWS, PANEL, TILE_ROWS
+from mtpsim.kernels.runtime.cpu import FEATURES, LANES, ONE_SWEEP_ROWS, PANEL, TALL_TILE_ROWS, TILE_ROWS
 
 # How weights are held. QUADS (of int8) are for training only: x is rounded too (see int8_gemm.py).
 FP32, BF16, FP16, INT8, QUADS = range(5)
@@ -124,16 +125,18 @@ def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: Operands, two_str
             b.store(result, pointer_to(b, FLOATS, o.y, at), align=1)
 
 
-def _tiles_for(*kinds: int, two_streams: bool = False, two_blocks: bool = False) -> Any:
+def _tiles_for(
+    *kinds: int, heights: Sequence[int] = range(1, TILE_ROWS + 1), two_streams: bool = False, two_blocks: bool = False
+) -> Any:
     """A numba intrinsic `tile(kind, rows, *operands)` with a loop of its own for each kind and row count."""
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         done = b.append_basic_block()
-        cases = b.switch(b.add(b.mul(args[0], I64(8)), args[1]), done)
+        cases = b.switch(b.add(b.mul(args[0], I64(16)), args[1]), done)
         for kind in kinds:
-            for rows in [TILE_ROWS] if kind == QUADS else [1] if two_blocks else range(1, TILE_ROWS + 1):
+            for rows in heights:
                 b.position_at_end(b.append_basic_block())
-                cases.add_case(I64(8 * kind + rows), b.block)
+                cases.add_case(I64(16 * kind + rows), b.block)
                 for panels in [[0, 1, 2, 3]] if two_blocks else [[0, 1]] if rows <= ONE_SWEEP_ROWS else [[0], [1]]:
                     _sweep(b, kind, rows, panels, Operands(*args[2:]), two_streams)
                 b.branch(done)
@@ -148,7 +151,9 @@ def _tiles_for(*kinds: int, two_streams: bool = False, two_blocks: bool = False)
 weight_tile = _tiles_for(FP32, BF16, FP16, INT8)
 # For a product of one tile, which waits on memory: two streams are served faster than one.
 lone_weight_tile = _tiles_for(FP32, BF16, FP16, INT8, two_streams=True)
+# Where two tiles would each read and widen the weights, this does so once.
+tall_tile = _tiles_for(FP32, BF16, FP16, INT8, heights=range(TILE_ROWS + 1, TALL_TILE_ROWS + 1))
 # One row leaves registers for two blocks. Narrow vectors need their four streams to keep up with memory.
-row_tile = _tiles_for(FP32, BF16, FP16, INT8, two_blocks=True)
+row_tile = _tiles_for(FP32, BF16, FP16, INT8, heights=[1], two_blocks=True)
 cache_tile = _tiles_for(FP32, FP16)
-int8_tile = _tiles_for(QUADS)
+int8_tile = _tiles_for(QUADS, heights=[TILE_ROWS])
