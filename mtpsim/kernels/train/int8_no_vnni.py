@@ -73,8 +73,8 @@ def _spread(b: Any, base: Any, offset: Any, kind: Any) -> Any:
 
 
 def _settled(b: Any, total: Any) -> Any:
-    """Otherwise LLVM regroups the sums of several steps, and AVX2 runs out of registers."""
-    return b.asm(ir.FunctionType(SHORTS, [SHORTS]), "", "=x,0", [total], True) if LANES == 8 else total
+    """Otherwise LLVM regroups the sums of several steps, and runs out of registers."""
+    return b.asm(ir.FunctionType(SHORTS, [SHORTS]), "", "=x,0" if LANES == 8 else "=v,0", [total], True)
 
 
 def _run(b: Any, o: Operands, panels: list[int], first: Any, starts: Any) -> None:
