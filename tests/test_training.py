@@ -18,11 +18,12 @@ from mtpsim.heads.options import Options
 from mtpsim.heads.store import StoredHead
 from mtpsim.settings import CORPUS_MIX, Settings
 from mtpsim.training import corpus as corpus_module
-from mtpsim.training import loop, spec
+from mtpsim.training import display, loop, spec
 from mtpsim.training.budget import Budget
-from mtpsim.training.checkpoint import trained_text
+from mtpsim.training.checkpoint import HeadProgress, Progress, trained_text
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.learner import Learner
+from mtpsim.training.pool import Pool
 from mtpsim.training.recipe import Recipe
 
 
@@ -372,3 +373,15 @@ def test_documents_are_trained_on_and_judged_by(model, tmp_path):
     text = " ".join(model.tokenizer.decode(tokens) for tokens in trained_text(Path("head")))
     assert [f"tide of {number} comes" in text for number in range(3)] == [True, False, True]
     assert "document" in record["held_out_by_kind"]
+
+
+def test_the_time_left_to_write_counts_neither_earlier_work_nor_cached_text(model, monkeypatch, capsys):
+    corpus, pool = Corpus(model), Pool(size=10**6, epochs=1, seed=0, next_index=0)
+    progress = Progress(pool=pool, held_out=[], heads={"mtp": HeadProgress(recipe=Recipe())})
+    with display.Display(progress, corpus, Budget.of(100_000, 1, None), shown=True):
+        pool.tokens = 38_000  # from the cache
+        for seconds, written in [(1200, 500), (1220, 2500)]:  # 100 tokens a second, after 20 minutes of other work
+            monkeypatch.setattr(display, "monotonic", lambda seconds=seconds: seconds)
+            pool.tokens, corpus.tokens_written = 38_000 + written, written
+            corpus.on_pass()
+    assert "40,500 tokens written, 0 trained, about 09:55 of writing left" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """What training shows while it runs."""
 
 import sys
+from time import monotonic
 from typing import Self
 
 from tqdm import tqdm
@@ -20,10 +21,11 @@ class Display:
     def __init__(self, progress: Progress, corpus: Corpus, budget: Budget, shown: bool) -> None:
         self._progress, self._corpus, self._budget, self._shown = progress, corpus, budget, shown
         self._written_before, self._left = progress.pool.tokens, ""
+        self._began_writing, self._first_pass = 0.0, 0
         total, done = (budget.epochs + 1) * budget.tokens, progress.pool.tokens + progress.tokens
         self._bar = progress_bar(f"Training {', '.join(progress.heads)}", total, "tokens", shown, min(done, total))
         self._bar.bar_format = "{l_bar}{bar}| [{elapsed}{postfix}]"
-        corpus.on_pass = self._advance
+        corpus.on_pass = self._show_writing
 
     def __enter__(self) -> Self:
         return self
@@ -43,7 +45,8 @@ class Display:
             max(0, corpus_tokens - self._written) * corpus.seconds_writing / (corpus.tokens_written or corpus_tokens)
         )
         left = min(steps * progress.step_seconds + writing, self._budget.seconds - progress.seconds)
-        self._advance(f", about {tqdm.format_interval(max(0, left))} left")
+        self._left = f", about {tqdm.format_interval(max(0, left))} left"
+        self._advance()
 
     def score(self, kind: str, score: Score) -> None:
         if self._shown and score.acceptance_length:
@@ -57,11 +60,17 @@ class Display:
         self._written_before = max(self._written_before, self._progress.pool.tokens - self._corpus.tokens_written)
         return self._written_before + self._corpus.tokens_written
 
-    def _advance(self, left: str | None = None) -> None:
-        self._left = self._left if left is None else left
-        if not self._progress.steps and self._budget.minutes is None and self._corpus.tokens_written > 1000:
-            seconds = self._bar.format_dict["elapsed"] * (self._budget.tokens / self._corpus.tokens_written - 1)
-            self._left = f", about {tqdm.format_interval(max(0, seconds))} of writing left"
+    def _show_writing(self) -> None:
+        """Before the first step only the pace of writing is known, from the first pass on."""
+        if not self._first_pass:
+            self._began_writing, self._first_pass = monotonic(), self._corpus.tokens_written
+        timed = self._corpus.tokens_written - self._first_pass
+        if not self._progress.steps and self._budget.minutes is None and timed > 1000:
+            seconds = (monotonic() - self._began_writing) * max(0, self._budget.tokens - self._written) / timed
+            self._left = f", about {tqdm.format_interval(seconds)} of writing left"
+        self._advance()
+
+    def _advance(self) -> None:
         trained = self._progress.tokens
         self._bar.set_postfix_str(f"{self._written:,} tokens written, {trained:,} trained{self._left}", refresh=False)
         self._bar.update(min(self._written + trained, self._bar.total) - self._bar.n)

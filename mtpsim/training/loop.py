@@ -114,6 +114,7 @@ class Trainer:
         display.say("choosing held-out prompts")
         progress.held_out = self._corpus.held_out(self._budget.held_out_prompts)
         if parents := {learner.spec.kind: learner.spec.parent for learner in self.learners if learner.spec.parent}:
+            display.say("measuring acceptance before training")
             modules = [parent.module().to(self._target.device) for parent in parents.values()]
             for kind, score in zip(parents, held_out_scores(modules, self._target, progress.held_out), strict=True):
                 progress.heads[kind].before = score
