@@ -16,6 +16,7 @@ from mtpsim.kernels.decode.kv_cache import PanelCache, append, places_in
 from mtpsim.kernels.decode.linear import Matrix
 from mtpsim.kernels.decode.rowwise import norm, swiglu
 from mtpsim.kernels.runtime.cpu import INSTRUCTION_SET, LANES
+from mtpsim.kernels.runtime.exponential import exp_into
 from mtpsim.kernels.runtime.program import Program
 from mtpsim.kernels.train.int8_gemm import int8_product, int8_weights
 from mtpsim.kernels.train.int8_linear import Int8Matrix
@@ -124,6 +125,23 @@ def test_what_a_kernel_would_overrun_is_refused():
     for overrun in (lambda: matrix(normal(0, 2, 4)), lambda: matrix.times(one := Program(), one.rows("x", 4), "y")):
         with pytest.raises(ValueError, match="expected rows of 5"):
             overrun()
+
+
+def test_exp_is_within_one_unit_in_the_last_place_and_zero_below_its_limit():
+    x = np.append(np.linspace(-86.9, 87, 100_003), [1e4, np.inf, -87, -1e4, -np.inf]).astype(np.float32)
+    exp_into(x, *np.float32([0, 1, -87]), found := np.empty_like(x))
+    np.testing.assert_array_max_ulp(found, (np.exp(np.minimum(x, 87), dtype=float) * (x > -87)).astype(np.float32), 1)
+
+
+@given(st.integers(0, 99), st.integers(0, 99))
+def test_exp_does_not_depend_on_a_values_place_and_writes_only_its_row(first, length):
+    x, settings = 20 * normal(0, 200), np.float32([3, 0.5, -10])
+    exp_into(x, *settings, whole := np.empty_like(x))
+    np.testing.assert_allclose(whole, np.exp((x - 3) / 2) * (x > -17), rtol=1e-6)
+    expected, part = x.copy(), slice(first, first + length)
+    expected[part] = whole[part]
+    exp_into(x[part], *settings, x[part])
+    assert np.array_equal(x, expected)
 
 
 def test_swiglu_and_norm_match_torch_over_their_whole_range():

@@ -19,7 +19,7 @@ from mtpsim.replay.trace import Request, Trace
 from mtpsim.settings import SHIPPED_HEADS, records_limit
 from mtpsim.targets.model import Model
 
-FORMAT = 3
+FORMAT = 4
 CHUNK_BYTES = 2**28  # of records in memory at once
 
 

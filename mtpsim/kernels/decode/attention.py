@@ -9,8 +9,9 @@ from mtpsim.kernels.decode.kv_cache import BASE, BEFORE, BITS, CAPACITY, KIND, L
 from mtpsim.kernels.decode.linear import PREFETCH_BYTES
 from mtpsim.kernels.runtime.compiler import kernel
 from mtpsim.kernels.runtime.cpu import BLOCK, PANEL, TILE_ROWS
+from mtpsim.kernels.runtime.exponential import exp_into
 from mtpsim.kernels.runtime.program import Program, Rows, rows_of, task
-from mtpsim.kernels.runtime.scalars import exp, integers_at
+from mtpsim.kernels.runtime.scalars import integers_at
 from mtpsim.kernels.runtime.softmax import largest, sum_of
 from mtpsim.kernels.runtime.tile import STEP_BYTES, cache_tile
 
@@ -37,10 +38,8 @@ def _softmax(weights: Any, base: int, bits: int, window: int) -> Any:
             visible += 1
     oldest = max(0, visible - window)
     scores = weights[oldest:visible]
-    top = largest(scores)
-    for i in range(len(scores)):
-        # Weights too small to matter become 0, as their products would be slow denormals.
-        scores[i] = exp(scores[i] - top) if scores[i] - top > np.float32(-60) else np.float32(0)
+    # Weights too small to matter become 0, as their products would be slow denormals.
+    exp_into(scores, largest(scores), np.float32(1), np.float32(-60), scores)
     total = sum_of(scores)
     weights[:oldest] = 0
     weights[end:] = 0
@@ -76,7 +75,8 @@ def _attend_tile(arguments: Any, workspace: int, rows: int, index: int) -> None:
     stride = size * step_bytes
     for block in range(blocks):
         at = keys + 2 * block * stride
-        cache_tile(kind, count, at, stride, q, 4 * size, size, p + 4 * BLOCK * block, p_stride, 2 * stride, pace)
+        ahead = 2 * stride if block + 1 < blocks else values - at  # what is read next
+        cache_tile(kind, count, at, stride, q, 4 * size, size, p + 4 * BLOCK * block, p_stride, ahead, pace)
 
     for j in range(count):
         row = (first + j) // group

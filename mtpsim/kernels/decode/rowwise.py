@@ -6,8 +6,9 @@ import numpy as np
 from numba import carray
 
 from mtpsim.kernels.runtime.compiler import kernel
+from mtpsim.kernels.runtime.exponential import swiglu_row
 from mtpsim.kernels.runtime.program import Program, Rows, as_float, rows_of, task
-from mtpsim.kernels.runtime.scalars import exp, floats_at
+from mtpsim.kernels.runtime.scalars import floats_at
 
 
 @kernel(fastmath={"reassoc"})
@@ -55,10 +56,7 @@ def add_and_norm(program: Program, x: Rows, update: Rows, weight: np.ndarray, ep
 @task
 def _swiglu(arguments: Any, workspace: int, rows: int, row: int) -> None:
     source, size, result = carray(arguments, 3)
-    gate, out = rows_of(source, workspace, rows)[row], rows_of(result, workspace, rows)[row]
-    up = gate[size:]
-    for i in range(size):
-        out[i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]
+    swiglu_row(rows_of(source, workspace, rows)[row], rows_of(result, workspace, rows)[row, :size])
 
 
 def swiglu(program: Program, x: Rows, size: int) -> Rows:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mtpsim.kernels.runtime.compiler import kernel
-from mtpsim.kernels.runtime.scalars import exp
+from mtpsim.kernels.runtime.exponential import LARGEST_POWER, exp_into
 
 
 @kernel(fastmath={"reassoc", "nnan", "nsz"})
@@ -29,6 +29,5 @@ def sum_of(x: Any) -> Any:
 def total_weight(x: Any, top: Any, scale: Any) -> Any:
     """The sum of exp((x - top) * scale)."""
     weights = np.empty(len(x), np.float32)
-    for i in range(len(x)):
-        weights[i] = exp((x[i] - top) * scale)
+    exp_into(np.ascontiguousarray(x), top, scale, np.float32(-LARGEST_POWER), weights)
     return sum_of(weights)

@@ -6,7 +6,7 @@ import numpy as np
 from numba import prange
 
 from mtpsim.kernels.runtime.compiler import kernel
-from mtpsim.kernels.runtime.scalars import exp
+from mtpsim.kernels.runtime.exponential import exp_of_negated, swiglu_row
 
 SHARES = 16  # of the rows. Each sums a weight's gradient by itself, so the total does not depend on the threads.
 
@@ -40,9 +40,7 @@ def norm_backward(x: Any, weight: Any, scales: Any, dy: Any, dx: Any, dweights: 
 @kernel(parallel=True)
 def swiglu_forward(x: Any, y: Any) -> None:
     for row in prange(len(x)):
-        gate, up, out = x[row], x[row, y.shape[1] :], y[row]
-        for i in range(len(out)):
-            out[i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]
+        swiglu_row(x[row], y[row])
 
 
 @kernel(parallel=True)
@@ -50,10 +48,13 @@ def swiglu_backward(x: Any, dy: Any, dx: Any) -> None:
     size, one = dy.shape[1], np.float32(1)
     for row in prange(len(x)):
         gate, up, incoming, dgate, dup = x[row], x[row, size:], dy[row], dx[row], dx[row, size:]
+        opened = np.empty(size, np.float32)
+        exp_of_negated(gate, opened)
+        for i in range(size):  # LLVM makes no vector code of one loop over all these arrays
+            opened[i] = one / (one + opened[i])
+            dup[i] = incoming[i] * gate[i] * opened[i]
         for i in range(size):
-            opened = one / (one + exp(-gate[i]))
-            dgate[i] = incoming[i] * up[i] * opened * (one + gate[i] * (one - opened))
-            dup[i] = incoming[i] * gate[i] * opened
+            dgate[i] = incoming[i] * up[i] * opened[i] * (one + gate[i] * (one - opened[i]))
 
 
 @kernel(parallel=True, fastmath=True)

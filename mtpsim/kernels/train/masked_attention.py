@@ -12,8 +12,8 @@ from numba import prange
 
 from mtpsim.kernels.runtime.compiler import kernel
 from mtpsim.kernels.runtime.cpu import BLOCK, PANEL, TILE_ROWS
-from mtpsim.kernels.runtime.scalars import exp
-from mtpsim.kernels.runtime.softmax import largest
+from mtpsim.kernels.runtime.exponential import exp_into
+from mtpsim.kernels.runtime.softmax import largest, sum_of
 from mtpsim.kernels.runtime.tile import FP32, cache_tile
 
 
@@ -46,12 +46,9 @@ def _tile(task: int, queries: int, reaches: Any) -> Any:
 def _softmax(scores: Any, bias: Any) -> None:
     for i in range(len(scores)):
         scores[i] += bias[i]
-    top, total = largest(scores), np.float32(0)
-    for i in range(len(scores)):
-        # Weights too small to matter become 0, as their products would be slow denormals.
-        scores[i] = exp(scores[i] - top) if scores[i] - top > np.float32(-30) else np.float32(0)
-        total += scores[i]
-    share = np.float32(1) / total
+    # Weights too small to matter become 0, as their products would be slow denormals.
+    exp_into(scores, largest(scores), np.float32(1), np.float32(-30), scores)
+    share = np.float32(1) / sum_of(scores)
     for i in range(len(scores)):
         scores[i] *= share
 
