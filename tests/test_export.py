@@ -11,7 +11,7 @@ from test_replay import assert_same_rounds
 from test_training import learnable  # noqa: F401
 from tiny import LETTERS, build_drafters, edited, make_model
 
-from mtpsim import Model, MtpsimError, check, compare, export, generate, train
+from mtpsim import Model, MtpsimError, check, compare, export, generate, train, write_report
 from mtpsim.drafters.choice import choose_drafters
 from mtpsim.drafters.published_head import PublishedHead
 from mtpsim.drafters.trial import Trial, trial_of
@@ -61,6 +61,8 @@ def test_a_published_head_is_continued_from_its_own_weights(model, monkeypatch, 
         None, "more", from_head=make_published("theirs", form), model=model, tokens=2000, epochs=1, learning_rate=1e-9
     )
     assert (record["design"]["kind"], record["continued_from"]["published"]["source"]) == ("eagle3", "theirs")
+    page = write_report(compare(["more"], [PROMPT], model=model, max_new_tokens=4), figures=[]) / "report.html"
+    assert "It set out from a published head, whose training is not counted." in page.read_text()
     export("more", "again")
     theirs, ours, again = (
         next(drafted_logits(each, model, TOKENS, LENGTHS, 1))
@@ -176,7 +178,7 @@ def test_in_16_bits_check_tells_rounding_from_a_fault(model, heads, monkeypatch,
     assert not check([], [PROMPT], model=narrow, **options)["passed"]
 
 
-@pytest.mark.parametrize("device_map", ["auto", {"model": "cpu", "lm_head": "disk"}], ids=["auto", "offloaded"])
+@pytest.mark.parametrize("device_map", ["Auto", {"model": "cpu", "lm_head": "disk"}], ids=["auto", "offloaded"])
 def test_a_device_map_gives_the_same_rounds(model, heads, device_map):
     spread = Model(model.name, device_map=device_map)
     ours, whole = (generate(PROMPT, heads["mtp"], model=each, max_new_tokens=12) for each in (spread, model))

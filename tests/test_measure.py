@@ -7,6 +7,7 @@ import pytest
 from stand_ins import stand_in
 
 from mtpsim import MtpsimError, Prompt, load_run, measure, project, write_report
+from mtpsim.report.overlay import Overlay, describe
 
 PROMPTS = [Prompt("3302", "code"), Prompt("0010", "chat"), Prompt("13", "code")]  # 10 rounds, which accept 13 drafts
 
@@ -49,7 +50,7 @@ def test_every_engine_gives_the_same_figures_for_the_same_rounds(no_charts, engi
 def test_a_rows_parts_and_the_sampling_flags_reach_the_server(no_charts):
     prompt = Prompt("12", tools=[{"type": "function"}], template_kwargs={"a": 1}, history=("hi", "ho"))
     with stand_in("vllm") as server:
-        measure(
+        run = measure(
             server.url,
             [prompt],
             system="be brief",
@@ -58,6 +59,8 @@ def test_a_rows_parts_and_the_sampling_flags_reach_the_server(no_charts):
             top_k=9,
             max_new_tokens=20,
         )
+    caption = 'a system message, template options {"b": 2}, up to 20 new tokens, temperature 0.7, top-k 9, seed 0,'
+    assert caption in describe(Overlay([run]).results)[0]
     sent = server.seen[-1]
     assert [message["role"] for message in sent["messages"]] == ["system", "user", "assistant", "user"]
     assert sent == sent | {

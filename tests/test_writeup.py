@@ -15,12 +15,13 @@ from matplotlib.figure import Figure
 
 from mtpsim import MtpsimError, load_run, plot, write_report
 from mtpsim.report import style
+from mtpsim.report.descriptions import describe_head, drafter_lines
 from mtpsim.report.diagnosis import Diagnosis
 from mtpsim.report.figures import FIGURES
 from mtpsim.report.findings import findings, reasons
 from mtpsim.report.markup import as_latex, print_table
-from mtpsim.report.opening import drafter_lines, key_findings
-from mtpsim.report.overlay import Overlay
+from mtpsim.report.opening import key_findings
+from mtpsim.report.overlay import Overlay, describe
 from mtpsim.report.rounds_figure import tokens_by_round
 from mtpsim.report.tables import Table, results_table
 from mtpsim.results.loops import echoes
@@ -137,6 +138,34 @@ def test_the_page_opens_with_a_few_findings_and_what_each_drafter_is(run):
     lines = dict(drafter_lines(Overlay([load_run(ROOT / "experiments/results/spec-bench")])))
     assert "12.9 million parameters, and was trained for 309 minutes on 5.01 million tokens" in lines["mtp"]
     assert "SmolLM2-135M-Instruct" in lines["draft"]
+
+
+@pytest.mark.parametrize(
+    ("design", "said", "unsaid"),
+    [
+        ({"kind": "mtp"}, "one transformer block, used at every step, that reads the target's KV cache.", "It "),
+        ({"kind": "eagle"}, "with a KV cache of its own.", "target's KV"),
+        ({"kind": "mtp", "cache": "frozen"}, "own, which stays frozen for the round.", "target's KV"),
+        ({"kind": "mtp", "cache": "growing"}, "with a KV cache of its own.", "target's KV"),
+        ({"kind": "mtp", "cache": "target", "blocks": 3}, "each of the first 3 steps", "every step"),
+        ({"kind": "mtp", "inputs": [2, 5]}, "hidden states of 2 earlier layers", "attends"),
+        ({"kind": "mtp", "attention_top_k": 64, "reuse_indices": True}, "64 positions, chosen once a round", "each"),
+    ],
+)
+def test_a_head_is_described_by_its_own_design(design, said, unsaid):
+    line = describe_head({"design": design})
+    assert (said in line, unsaid in line) == (True, False)
+
+
+def test_a_users_architecture_is_not_taken_for_ours_by_its_name():
+    assert "author's own architecture" in describe_head({"design": {"kind": "mtp"}, "architecture": {"class": "MTP"}})
+
+
+def test_a_caption_names_a_narrow_dtype():
+    run = make_run("narrow")
+    assert "bfloat16" not in describe(Overlay([run]).results)[0]
+    run.about["request"]["model"]["dtype"] = "bfloat16"
+    assert describe(Overlay([run]).results)[0].startswith("tiny, bfloat16, 8 prompts")
 
 
 def test_an_answer_that_only_echoes_its_prompt_is_flagged():

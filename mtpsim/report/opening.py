@@ -1,21 +1,11 @@
-"""How the page opens: at most five findings, and a line on each drafter."""
+"""How the page opens: at most five findings."""
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
-from mtpsim.heads.lineage import lineage_of
 from mtpsim.report.findings import caveats, differences_of, where_all
 from mtpsim.report.overlay import Overlay, Result, by_group, by_series, fastest_by_series, within_noise_of
 from mtpsim.report.words import category_name, describe_depths, describe_temperatures, listed, one_line, span
-from mtpsim.settings import HYBRID, PLAIN
-
-HEADS = {
-    "mtp": "A multi-token-prediction head: one transformer block, used at every step, that reads the target's KV cache",
-    "eagle": "An EAGLE-style head: one transformer block on the target's hidden states, with a KV cache of its own",
-    "eagle3": "An EAGLE-3 head: one transformer layer on three of the target's hidden states",
-    "medusa": "Medusa heads: each guesses one later token from the target's last state, and sees no draft",
-}
 
 
 def key_findings(overlay: Overlay) -> list[str]:
@@ -110,45 +100,3 @@ def _range(result: Result) -> Iterator[str]:
             f"{row['acceptance_length']:.2f} on {category_name(row['category'])}" for row in (rows[0], rows[-1])
         )
         yield f"By kind of prompt, {result.series.name} ranges from {low} to {high}."
-
-
-def drafter_lines(overlay: Overlay) -> list[tuple[str, str]]:
-    lines = (
-        (result.series._replace(mode="", label="").name, one_line(_described(result)))
-        for result in overlay.results
-        if result["drafter"] != PLAIN
-    )
-    return list(dict.fromkeys(lines))
-
-
-def _described(result: Result) -> str:
-    request = result.run.about["request"]
-    if result.run.imported:
-        return f"A drafter inside {request['source']}, whose training is not on record."
-    drafter: dict[str, Any] = next((each for each in request["drafters"] if each["name"] == result["drafter"]), {})
-    mixed = " Its guesses are mixed with matches in the text so far." if result["drafter"].endswith(HYBRID) else ""
-    if head := drafter.get("head"):
-        kind = head["design"].get("kind")
-        return f"{HEADS.get(kind, f'A head of the design {kind}')}. {_training(head)}{mixed}"
-    if published := drafter.get("published"):
-        return f"A published head ({published['format']}), as its makers trained it.{mixed}"
-    if model := drafter.get("model"):
-        rounded = " Its weights are rounded to int8, and its vocabulary is trimmed." if "weights" in drafter else ""
-        return f"A separate, smaller language model, {model['name']}, with all of its own training.{rounded}{mixed}"
-    if result["drafter"] == "lookup":
-        return "It copies what followed the same words earlier in the text, and has no training."
-    return "A drafter of the author's own, whose training is not on record."
-
-
-def _training(head: dict[str, Any]) -> str:
-    stages = [record for record in lineage_of(head) if "training" in record]
-    if not stages:
-        return "Its training is not on record."
-    tokens, minutes = (
-        sum(each["data"]["tokens"] for each in stages),
-        sum(each["training"]["seconds"] for each in stages) / 60,
-    )
-    return (
-        f"It has {head['parameters'] / 1e6:.3g} million parameters, "
-        f"and was trained for {minutes:,.0f} minutes on {tokens / 1e6:.3g} million tokens."
-    )

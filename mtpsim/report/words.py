@@ -88,41 +88,35 @@ def describe_prompts(run: Run) -> str:
 
 def describe_settings(run: Run, depths: Iterable[int | str | None], temperatures: Sequence[float | None]) -> str:
     """A figure may show only some of a run's depths and temperatures, so those are given."""
-    if run.served:
-        request = run.about["request"]
-        limit = f"up to {counted(request['settings']['max_new_tokens'], 'new token')}"
-        server = f"served by {request['source']} {request['version'] or ''}"
-        said = [
-            model_name(run),
-            describe_prompts(run),
-            limit,
-            describe_temperatures(temperatures),
-            describe_depths(depths),
-        ]
-        return one_line(", ".join([*said, server]))
-    if run.imported:
-        source = f"imported from the {run.about['request']['source']} {run.about['prompt_source']}"
+    request = run.about["request"]
+    if run.imported and not run.served:
+        source = f"imported from the {request['source']} {run.about['prompt_source']}"
         return one_line(
             ", ".join([model_name(run), source, describe_temperatures(temperatures), describe_depths(depths)])
         )
-    settings, is_sampled = run.about["request"]["settings"], any(temperatures)
-    options, rule = settings.get("template_kwargs"), settings.get("verify", DEFAULT_VERIFIER)
+    settings, is_sampled = request["settings"], any(temperatures)
+    options, dtype = settings.get("template_kwargs"), request["model"].get("dtype")
     parts = {  # each with whether it is worth saying
         model_name(run): True,
+        str(dtype): dtype,
         describe_prompts(run): True,
         "no chat template": settings["raw"],
         "a system message": settings.get("system"),
-        one_line(f"template options {json.dumps(options, ensure_ascii=False)}"): options,
+        f"template options {json.dumps(options, ensure_ascii=False)}": options,
         f"up to {counted(settings['max_new_tokens'], 'new token')}": True,
         describe_temperatures(temperatures): True,
         f"top-p {settings['top_p']:g}": is_sampled and settings["top_p"] < 1,
         f"top-k {settings['top_k']}": is_sampled and settings["top_k"] > 0,
-        "greedy drafts" if settings["greedy_drafts"] else "sampled drafts": is_sampled,
-        one_line(f"{rule} verification"): is_sampled or rule != DEFAULT_VERIFIER,
-        f"seed {settings['seed']}": is_sampled,
-        describe_depths({depth for depth in depths if depth} or {0}): True,
     }
-    return ", ".join(part for part, is_said in parts.items() if is_said)
+    if not run.served:  # a server drafts and verifies as it was started to
+        rule = settings.get("verify", DEFAULT_VERIFIER)
+        parts["greedy drafts" if settings["greedy_drafts"] else "sampled drafts"] = is_sampled
+        parts[f"{rule} verification"] = is_sampled or rule != DEFAULT_VERIFIER
+    parts[f"seed {settings['seed']}"] = is_sampled
+    parts[describe_depths({depth for depth in depths if depth != 0} or {0})] = True
+    if run.served:
+        parts[f"served by {request['source']} {request['version'] or ''}"] = True
+    return one_line(", ".join(part for part, is_said in parts.items() if is_said))
 
 
 def describe_hardware(run: Run) -> str:

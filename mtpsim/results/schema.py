@@ -115,16 +115,19 @@ class Named(Struct):
     name: str
 
 
-class RecordedSettings(Struct):
+class ServedSettings(Struct, kw_only=True):
     max_new_tokens: int
     top_p: Number
     top_k: int
     seed: int
-    greedy_drafts: bool
     raw: bool
-    verify: str = "token"
     system: str | None = None
     template_kwargs: dict[str, Any] = {}
+
+
+class RecordedSettings(ServedSettings, kw_only=True):
+    greedy_drafts: bool
+    verify: str = "token"
 
 
 class PromptCount(Struct):
@@ -235,18 +238,10 @@ class ServedSummary(ImportedSummary):
     not_given: list[str]
 
 
-class ServedPrompts(Struct):
-    count: int
-
-
-class ServedSettings(Struct):
-    max_new_tokens: int
-
-
 class ServedRequest(ImportedRequest):
     version: str | None
     drafter: str
-    prompts: ServedPrompts
+    prompts: PromptCount
     settings: ServedSettings
 
 

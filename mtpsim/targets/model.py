@@ -67,9 +67,9 @@ class Model:
     ) -> None:
         if runner not in RUNNERS:
             raise MtpsimError(f"unknown --runner {runner!r}; choose from {', '.join(RUNNERS)}")
-        self._dtype, self._device_map = one_of("--dtype", dtype, DTYPES), device_map
         if isinstance(device_map, str):
-            one_of("--device-map", device_map, DEVICE_MAPS)
+            device_map = one_of("--device-map", device_map, DEVICE_MAPS)
+        self._dtype, self._device_map = one_of("--dtype", dtype, DTYPES), device_map
         if runner == "tuned" and (device_map or self._dtype not in ("auto", "float32")):
             raise MtpsimError("the tuned runner computes in float32 on one CPU; leave out --dtype and --device-map")
         if device_map or self._dtype not in ("auto", "float32"):

@@ -9,9 +9,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from mtpsim import __version__
 from mtpsim.report.canvas import Chart
+from mtpsim.report.descriptions import drafter_lines
 from mtpsim.report.diagnosis import Diagnosis
 from mtpsim.report.findings import findings, reasons
-from mtpsim.report.opening import drafter_lines, key_findings
+from mtpsim.report.opening import key_findings
 from mtpsim.report.overlay import Overlay, Result, describe
 from mtpsim.report.tables import Table
 from mtpsim.report.words import describe_temperatures, model_name
