@@ -33,6 +33,13 @@ def test_the_stream_colours_accepted_drafts_and_never_splits_a_character():
     assert console.file.getvalue() == "a\x1b[32m[b]\x1b[0mé\x1b[32mc\x1b[0m\t"
 
 
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, "a\\x1b[2J\\r\n\t"), (False, "a\x1b[2J\r\n\t")])
+def test_an_answer_cannot_steer_the_terminal_and_a_file_gets_it_exactly(is_terminal, shown):
+    console = Console(file=io.StringIO(), force_terminal=is_terminal)
+    Stream(console, lambda _: "").show("a\x1b[2J\r\n\t")
+    assert console.file.getvalue() == shown
+
+
 def test_compare_prints_only_the_summary_on_stdout(cli, model, tmp_path):
     (tmp_path / "p.jsonl").write_text('{"turns": ["a", "b"]}\n{"prompt": "c"}\n{"prompt": "d"}\n')
     status, out, err = cli(

@@ -1,6 +1,7 @@
 """`mtpsim generate`"""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,7 @@ from mtpsim.cli import options
 from mtpsim.settings import DEFAULT_MODEL, DEFAULT_VERIFIER, GENERATE_TOKENS
 
 ACCEPTED = "green"
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
 
 
 class Stream:
@@ -31,8 +33,11 @@ class Stream:
             self.show(self._decode(self._tokens).rstrip("\ufffd"), style)
 
     def show(self, text: str, style: str = "") -> None:
-        """Print what `text` adds to what was shown."""
-        self._console.print(Segments([Segment(text[self._shown :], Style.parse(style or "none"))]), end="")
+        """Print what `text` adds to what was shown. A terminal would obey control characters, so they are spelt out."""
+        added = text[self._shown :]
+        if self._console.is_terminal:
+            added = CONTROL.sub(lambda match: repr(match[0])[1:-1], added)
+        self._console.print(Segments([Segment(added, Style.parse(style or "none"))]), end="")
         self._shown = max(self._shown, len(text))
 
 
