@@ -29,7 +29,7 @@ CHECKSUM_BYTES = 16
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("MTPSIM_CACHE"):
-        return Path(chosen)
+        return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtpsim"
 
 

@@ -72,10 +72,15 @@ def whole_number(flag: str, value: object, least: int, most: float = math.inf) -
     return int(value)
 
 
+def as_real(value: object) -> float:
+    """NaN, which lies in no range, for anything that is not a number."""
+    return float(value) if isinstance(value, Real) else math.nan
+
+
 def _temperature(flag: str, value: object) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+    if not 0 <= as_real(value) < math.inf:
         raise MtpsimError(f"{flag} is {value!r}; give 0 for greedy decoding or a positive number")
-    return abs(float(value))  # -0.0 would be written as another temperature than 0.0
+    return abs(as_real(value))  # -0.0 would be written as another temperature than 0.0
 
 
 def depth_list(depths: str | int | Iterable[int], most: int = MAX_DEPTH) -> list[int]:
@@ -165,7 +170,7 @@ class Settings:
         return cls(policy=DraftPolicy(number, whole_number("--tree", tree, 0, MAX_TREE), adaptive), **others)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
+        if not 0 < as_real(self.top_p) <= 1:
             raise MtpsimError(f"--top-p is {self.top_p!r}; give a number above 0 and at most 1")
         if not isinstance(self.system, str | None):
             raise MtpsimError(f"--system is of type {type(self.system).__name__}; give text")

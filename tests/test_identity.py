@@ -14,8 +14,9 @@ import torch
 from safetensors.torch import load, save
 from tiny import Killed, edited, kill_at, make_head, make_model, rounds_of, with_weights
 
-from mtpsim import Draft, Model, MtpsimError, compare, generate, manage_cache, sweep
+from mtpsim import Draft, Model, MtpsimError, bench, compare, generate, manage_cache, sweep
 from mtpsim.cache import cache_folder, files_of, read_entry
+from mtpsim.drafters.user import UserDrafter
 from mtpsim.results.folder import RunFolder
 from mtpsim.targets import digests
 
@@ -158,6 +159,30 @@ def test_an_objects_weights_are_its_identity_and_its_state_is_not(model, part):
     drafter.layer.bias.data.add_(1) if part == "layer" else Path("weights.pt").write_bytes(b"2")
     with pytest.raises(MtpsimError, match=f"attributes.{part} changed"):
         compare([drafter], model=model, **OPTIONS)
+
+
+class Remembering:
+    name = "remembering"
+
+    def __init__(self):
+        self.lengths = []
+
+    def start(self, context):
+        self.lengths.append(len(context.tokens))
+
+    def propose(self, context, depth, sampler):
+        return [Draft(3)]
+
+
+def test_bench_keeps_a_drafters_costs_under_the_identity_that_it_began_with(model):
+    bench([timed := UserDrafter(Remembering())], ["a"], model=model, context=8, laps=1, max_new_tokens=4)
+    assert timed.inner.lengths
+    assert timed.identity == UserDrafter(Remembering()).identity
+
+
+def test_a_tilde_in_the_cache_folders_name_is_the_home_folder(monkeypatch):
+    monkeypatch.setenv("MTPSIM_CACHE", "~/elsewhere")
+    assert cache_folder() == Path.home() / "elsewhere"
 
 
 def test_records_stay_under_their_cap_and_the_least_recently_used_go_first(model, monkeypatch):

@@ -68,6 +68,11 @@ def bench(
 
     if progress:
         notice(f"Timing each part of a round, {laps} times over. Keep the machine idle.")
+    tuner, methods = Tuner(target), methods_for(built, settings, [settings.policy], [0.0])
+    for drafter in built:  # first, since the costs are keyed on its identity, which drafting may change
+        tuner.costs(drafter, anew=True)
+        if (best := tuner.fastest(drafter, settings)).policy != settings.policy:
+            methods.append(best)
     times = time_parts(target, built, text, context, long_context, laps)
     parts = {
         name: {
@@ -76,11 +81,6 @@ def bench(
         }
         for name, pairs in times.items()
     }
-    tuner, methods = Tuner(target), methods_for(built, settings, [settings.policy], [0.0])
-    for drafter in built:
-        tuner.costs(drafter, anew=True)
-        if (best := tuner.fastest(drafter, settings)).policy != settings.policy:
-            methods.append(best)
     plan = Plan(target, chosen, methods)
     outputs = [output for answers in decode_prompts(plan, range(len(chosen)), progress) for output in answers]
 

@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, replace
-from numbers import Real
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from mtpsim.servers.client import Client
 from mtpsim.servers.engines import connect
 from mtpsim.servers.load import Level, Sender, replies_in, requests_at
 from mtpsim.servers.summary import Measured, load_row, summarise, without_text
-from mtpsim.settings import COMPARE_TOKENS, PLAIN, Settings, names_in, template_options, whole_number
+from mtpsim.settings import COMPARE_TOKENS, PLAIN, Settings, as_real, names_in, template_options, whole_number
 
 KEY, BASELINE_KEY = "MTPSIM_API_KEY", "MTPSIM_BASELINE_API_KEY"
 BASELINE_OUTPUTS = "baseline_outputs.jsonl"
@@ -56,7 +56,7 @@ def measure(
         max_new_tokens=max_new_tokens, system=system, template_kwargs=template_options(template_kwargs), **sampling
     )
     levels, chosen = _levels(concurrency), gather_prompts(prompts, limit, every, prompt_field)
-    if not isinstance(timeout, Real) or not 0 < timeout < 1e6:
+    if not 0 < as_real(timeout) < 1e6:
         raise MtpsimError(f"--timeout is {timeout!r}; give a positive number of seconds")
     if drafter is not None and not drafter.strip():
         raise MtpsimError("--drafter is empty; give a label such as mtp")
@@ -110,8 +110,8 @@ def measure(
                 for name, sender in senders.items():
                     found = sender.level(level, path := scratch / f"{level}-{name}", bar.update)
                     measured[name].append(Measured(found, without_text(replies_in(path))))
-        plain = saved or measured.get(BASELINE_OUTPUTS) or [None] * len(levels)
-        load = [load_row(ours, theirs, not temperature) for ours, theirs in zip(measured[OUTPUTS], plain, strict=True)]
+        pairs = zip_longest(measured[OUTPUTS], saved or measured.get(BASELINE_OUTPUTS, []))
+        load = [load_row(ours, plain, not temperature) for ours, plain in pairs]
         for name in senders:
             _join([scratch / f"{level}-{name}" for level in levels], folder.path / name)
         from mtpsim.report.quick import draw_quick_charts

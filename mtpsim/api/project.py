@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, replace
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from mtpsim.settings import (
     COST_KINDS,
     HYBRID,
     PRECISIONS,
+    as_real,
     depth_list,
     names_in,
     one_of,
@@ -78,7 +78,7 @@ def project(
             f"that grid has {size_of_grid:,} rows, and the most is {MOST_ROWS:,}; give fewer batches, "
             "contexts or depths"
         )
-    if gpu_price is not None and not (isinstance(gpu_price, Real) and 0 < gpu_price < 1e9):
+    if gpu_price is not None and not 0 < as_real(gpu_price) < 1e9:
         raise MtpsimError(f"--gpu-price is {gpu_price!r}; give the price of one GPU for an hour")
     if at_depth is not None:
         whole_number("--at-depth", at_depth, 1, MAX_DEPTH)

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from mtpsim.errors import MtpsimError
 from mtpsim.files import require_writable
 from mtpsim.results.alpha import alpha_for, expected_length, expected_speedup
-from mtpsim.settings import FIGURE_SIZES, THEORY_DEPTHS, depth_list, one_of, whole_number
+from mtpsim.settings import FIGURE_SIZES, THEORY_DEPTHS, as_real, depth_list, one_of, whole_number
 
 DEEPEST, DEAREST = 256, 1000
 
@@ -57,6 +56,6 @@ def theory(
 
 
 def _between(flag: str, value: object, least: float, most: float) -> float:
-    if not isinstance(value, Real) or not least <= float(value) <= most:
+    if not least <= as_real(value) <= most:
         raise MtpsimError(f"{flag} is {value!r}; give a number from {least} to {most}")
-    return float(value)
+    return as_real(value)

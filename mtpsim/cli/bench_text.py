@@ -50,7 +50,7 @@ def _sentences(answer: dict[str, Any]) -> Iterator[str]:
         yield f"At most, this machine does {peak / 1e9:,.0f} billion multiply-adds a second in float32."
     if longer := answer["long_step_over_step"]:
         more = answer["long_bytes_over_bytes"]
-        yield f"At a context of {answer['long_context']:,} it takes {longer:.2f} times as long" + (
+        yield f"At a context of {answer['long_context']:,}, a step takes {longer:.2f} times as long" + (
             f", and reads {more:.2f} times the bytes." if more else "."
         )
 

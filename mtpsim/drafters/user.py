@@ -71,7 +71,6 @@ class UserDrafter(BaseDrafter):
     @property
     def needs(self) -> Needs:
         return self._needs
-        self._described  # noqa: B018 - before it drafts, which may change it
 
     @cached_property
     def _described(self) -> dict[str, Any]:
@@ -115,7 +114,7 @@ class _State(DraftState):
         return [Draft(int(draft.token), draft.probs) for draft in drafts]
 
 
-def _fault_in(drafts: Sequence[Draft], depth: int, vocabulary_size: int) -> str | None:
+def _fault_in(drafts: Sequence[object], depth: int, vocabulary_size: int) -> str | None:
     """A faulty drafter could bend the output's distribution without anyone seeing it."""
     for draft in drafts:
         if not isinstance(draft, Draft):

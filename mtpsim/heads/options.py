@@ -1,12 +1,11 @@
 """The choices that a user has in a head's design and training: one value, checked once."""
 
 from dataclasses import asdict, dataclass
-from numbers import Real
 from typing import Any
 
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import MAX_DEPTH
-from mtpsim.settings import one_of, whole_number
+from mtpsim.settings import as_real, one_of, whole_number
 
 CACHES, INPUTS, LOSSES = ("chosen", "last", "frozen", "growing"), ("last", "chosen"), ("regression", "kl", "acceptance")
 IN_THE_WEIGHTS, FOR_ANY_HEAD = ("cache", "inputs", "blocks"), ("loss", "steps", "learning_rate")
@@ -34,7 +33,7 @@ class Options:
             if name in self.given:
                 plain[name] = whole_number(f"--{name.replace('_', '-')}", self.given[name], least, most)
         if (rate := self.learning_rate) is not None:
-            if not isinstance(rate, Real) or not 0 < rate < 1:
+            if not 0 < as_real(rate) < 1:
                 raise MtpsimError(f"--learning-rate is {rate!r}; give a number between 0 and 1, such as 0.002")
             plain["learning_rate"] = float(rate)
         if self.reuse_indices is not None:

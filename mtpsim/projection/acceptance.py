@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from numbers import Real
 
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import MAX_DEPTH
 from mtpsim.published import published_curves
 from mtpsim.report import words
+from mtpsim.results.alpha import alpha_for, expected_length
 from mtpsim.results.run import Row, Run, policy_of
-from mtpsim.settings import names_in
+from mtpsim.settings import as_real, names_in
 
 
 @dataclass(frozen=True)
@@ -31,29 +31,17 @@ class Acceptance:
             above = min(known for known in self.lengths if known > depth)
             low, high = self.lengths.get(below, 1.0), self.lengths[above]
             # Between two depths, follow the curve of a drafter that is equally good at every position.
-            rate = _steady_rate(high, above)
-            start, middle, end = (_steady_length(rate, at) for at in (below, depth, above))
+            rate = alpha_for(high, above)
+            start, middle, end = (expected_length(rate, at) for at in (below, depth, above))
             return low + (high - low) * ((middle - start) / (end - start) if end > start else 0)
         lengths = [0.0, 1.0, *map(self.length, range(1, deepest + 1))]
         gains = [max(0.0, deeper - shallower) for shallower, deeper in pairwise(lengths)][-4:]
         rate = min(1.0, sum(gains[1:]) / sum(gains[:-1])) if sum(gains[:-1]) else 0.0
-        return lengths[-1] + min(1.0, gains[-1]) * (_steady_length(rate, depth - deepest) - 1)
-
-
-def _steady_length(rate: float, depth: int) -> float:
-    return sum(rate**position for position in range(depth + 1))
-
-
-def _steady_rate(length: float, depth: int) -> float:
-    low, high = 0.0, 1.0
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _steady_length(middle, depth) < length else (low, middle)
-    return low
+        return lengths[-1] + min(1.0, gains[-1]) * (expected_length(rate, depth - deepest) - 1)
 
 
 def from_length(length: float, depth: int) -> Acceptance:
-    if not isinstance(length, Real) or not 1 <= length <= depth + 1:
+    if not 1 <= as_real(length) <= depth + 1:
         raise MtpsimError(
             f"--acceptance-length is {length!r}, and depth {depth} allows 1 to {depth + 1}; "
             "correct it, or give its depth with --at-depth"

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 
 from mtpsim.errors import MtpsimError
-from mtpsim.settings import whole_number
+from mtpsim.settings import as_real, whole_number
 
 DEFAULT_TOKENS, DEFAULT_EPOCHS = 500_000, 3
 LEAST_TOKENS = 2_000
@@ -23,7 +22,7 @@ class Budget:
 
     @classmethod
     def of(cls, tokens: int | None, epochs: int | None, minutes: float | None) -> "Budget":
-        if minutes is not None and (not isinstance(minutes, Real) or not 0 < minutes < 1e6):
+        if minutes is not None and not 0 < as_real(minutes) < 1e6:
             raise MtpsimError(f"--minutes is {minutes!r}; give a positive number below a million")
         if tokens is None and minutes is not None:
             tokens, epochs = (
