@@ -87,10 +87,8 @@ def test_check_passes(model_folder, heads, to_device):
     st.integers(0, 99), st.sampled_from([1e-30, 0.3, 1, 4]), st.sampled_from([0, 1, 7]), st.sampled_from([0.01, 0.8, 1])
 )
 def test_the_device_samples_as_the_host_does(seed, temperature, top_k, top_p):
-    logits, settings = (
-        random_logits(seed, 1, 50).round(),
-        Settings(max_new_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p),
-    )
+    logits = random_logits(seed, 1, 50).round()
+    settings = Settings(max_new_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p)
     there = torch.from_numpy(logits).as_subclass(OnDevice)
     np.testing.assert_allclose(distribution(there[0], settings), distribution(logits[0], settings), atol=1e-12)
     assert confidence(there) == pytest.approx(confidence(logits), abs=2e-4)

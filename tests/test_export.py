@@ -134,19 +134,15 @@ def test_ranks_decide_between_readings_whose_lengths_are_close():
 
 def test_a_trial_ranks_the_targets_token_among_the_first_drafts(model):
     """A model that drafts for itself always ranks it first."""
-    (drafter,), request = (
-        choose_drafters(["draft"], model, model)[1],
-        Request([0, 5, 9], 0, Settings(max_new_tokens=13)),
-    )
+    (drafter,) = choose_drafters(["draft"], model, model)[1]
+    request = Request([0, 5, 9], 0, Settings(max_new_tokens=13))
     trial = trial_of(drafter.head, list(TraceStore(model, []).traces([request])))
     assert trial == (6, {f"0 {position}": 1 for position in range(4, 16)})
 
 
 def test_a_head_runs_on_a_fine_tune_only_if_asked_and_the_results_say_so(model, heads, tmp_path):
-    tuned, options = (
-        Model(make_model(tmp_path / "tuned", seed=9)),
-        {"drafter_options": ["other_weights=true"], "max_new_tokens": 8},
-    )
+    tuned = Model(make_model(tmp_path / "tuned", seed=9))
+    options = {"drafter_options": ["other_weights=true"], "max_new_tokens": 8}
     with pytest.raises(MtpsimError, match="--head-option other_weights=true"):
         compare([heads["mtp"]], [PROMPT], model=tuned)
     run = compare([heads["mtp"], f"{heads['mtp']}+lookup"], [PROMPT], model=tuned, **options)
@@ -164,10 +160,8 @@ def test_a_head_runs_on_a_fine_tune_only_if_asked_and_the_results_say_so(model, 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_in_16_bits_check_tells_rounding_from_a_fault(model, heads, monkeypatch, dtype):
     narrow = Model(model.name, dtype=dtype)
-    drafters, options = (
-        [heads["mtp"], heads["eagle"], make_published("theirs", "eagle3"), "lookup"],
-        {"max_new_tokens": 16, "samples": 8},
-    )
+    drafters = [heads["mtp"], heads["eagle"], make_published("theirs", "eagle3"), "lookup"]
+    options = {"max_new_tokens": 16, "samples": 8}
     answer = check(drafters, [PROMPT], model=narrow, **options)
     assert (answer["passed"], answer["runner"], answer["model"]["dtype"]) == (True, "transformers", dtype)
     assert (narrow.runner.module.dtype, answer["model"]["digest"] != model.identity["digest"]) == (

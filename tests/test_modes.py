@@ -86,11 +86,9 @@ def test_a_trees_rows_are_those_of_their_own_chains_and_one_path_can_be_kept(eit
     ],
 )
 def test_a_window_slides_along_each_path_of_a_tree(tmp_path, runner, config):
-    model, parents, tokens = (
-        Model(make_model(tmp_path / "m", **config), runner=runner),
-        [0, 0, 1, 2, 3, 4, 6],
-        range(9, 17),
-    )
+    model = Model(make_model(tmp_path / "m", **config), runner=runner)
+    parents = [0, 0, 1, 2, 3, 4, 6]
+    tokens = range(9, 17)
     model.runner.forward([3, 4, 5, 6], cache := model.runner.new_cache(20), 0)
     logits = model.runner.forward_tree(tokens, parents, cache, len(tokens)).logits
     for row in range(8):

@@ -51,10 +51,8 @@ def with_mtp_layer(folder, family):
     """
     layout, config = FAMILIES[family]
     deeper = make_model(folder / "deeper", layout=family, dtype=torch.float32, num_hidden_layers=4, **config)
-    target, generator = (
-        make_model(folder / "target", layout=family, dtype=torch.float32, num_hidden_layers=4, **config),
-        torch.Generator().manual_seed(0),
-    )
+    target = make_model(folder / "target", layout=family, dtype=torch.float32, num_hidden_layers=4, **config)
+    generator = torch.Generator().manual_seed(0)
     shapes = [(WIDTH,), (WIDTH,), (WIDTH, 2 * WIDTH), (WIDTH,)]
     parts = [(len(shape) == 1) + 0.2 * torch.randn(shape, generator=generator) for shape in shapes]
     tensors = {

@@ -67,10 +67,8 @@ def test_dflash_gives_the_logits_of_transformers_own(model):
     config = AutoConfig.for_model(
         "muse_glimmer_assistant", **settings, rope_parameters={"rope_theta": THETA, "rope_type": "default"}
     )
-    theirs, weights = (
-        AutoModel.from_config(config).requires_grad_(False),
-        load_file(make_published("z", "dflash") + "/model.safetensors"),
-    )
+    theirs = AutoModel.from_config(config).requires_grad_(False)
+    weights = load_file(make_published("z", "dflash") + "/model.safetensors")
     weights["encoder.fc.weight"], weights["encoder.output_norm_enc.weight"] = (
         weights.pop("fc.weight"),
         weights.pop("hidden_norm.weight"),

@@ -220,10 +220,8 @@ GEMMA4 = {
 )
 def test_wrapped_models_and_those_with_unlike_layers_decode_train_and_replay(tmp_path, monkeypatch, layout, config):
     monkeypatch.setattr("mtpsim.training.budget.LEAST_TOKENS", 1)
-    auto, folder = (
-        AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM,
-        make_model(tmp_path / "m"),
-    )
+    auto = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    folder = make_model(tmp_path / "m")
     with torch.random.fork_rng():
         torch.manual_seed(0)
         auto.from_config(AutoConfig.for_model(layout, **config)).save_pretrained(folder)

@@ -54,11 +54,9 @@ def test_the_example_in_the_docs_runs(capsys):
     ],
 )
 def test_other_models_give_transformers_own_tokens_and_pass_the_checks(name, draft, runner):
-    model, prompt, drafters = (
-        Model(name, device="cpu"),
-        "The three largest planets are",
-        ["lookup", *["draft"] * bool(draft)],
-    )
+    model = Model(name, device="cpu")
+    prompt = "The three largest planets are"
+    drafters = ["lookup", *["draft"] * bool(draft)]
     run = compare(drafters, [prompt], model=model, draft_model=draft, max_new_tokens=10)
     assert [output.token_ids for output in run.outputs] == [naive_greedy(model, prompt, 10)] * (1 + len(drafters))
     assert run.about["request"]["runner"] == runner

@@ -21,11 +21,9 @@ from mtpsim.timing import load
 from mtpsim.timing.costs import Costs, Timing, mean_costs
 from mtpsim.timing.load import LoadMeter
 
-PROMPTS, SETTINGS, REAL_CONTENTION = (
-    ["abab", "the cat", "1, 2", "zzz"],
-    Settings(max_new_tokens=9),
-    LoadMeter.contention,
-)
+PROMPTS = ["abab", "the cat", "1, 2", "zzz"]
+SETTINGS = Settings(max_new_tokens=9)
+REAL_CONTENTION = LoadMeter.contention
 
 
 class Machine:

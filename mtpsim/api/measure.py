@@ -101,10 +101,8 @@ def measure(
         senders = {
             name: Sender(each, chosen, settings, name == OUTPUTS and label != PLAIN) for name, each in engines.items()
         }
-        measured, total = (
-            {name: list[Measured]() for name in senders},
-            len(senders) * sum(requests_at(level, len(chosen)) for level in levels),
-        )
+        measured = {name: list[Measured]() for name in senders}
+        total = len(senders) * sum(requests_at(level, len(chosen)) for level in levels)
         with progress_bar("Measuring", total, "requests", progress) as bar:
             for level in levels:  # the servers take turns, so that a change in their machines falls on both
                 for name, sender in senders.items():

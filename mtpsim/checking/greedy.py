@@ -59,10 +59,8 @@ class Case:
             return Outcome(check, drafter, FAILED, detail) if len(tokens) != len(self.plain) else None
         theirs, ours = (float(self.logits[at, token]) for token in (self.plain[at], tokens[at]))
         # The tuned runner gives a row the same bits in any pass, so there even a tie is no excuse.
-        is_rounding, label = (
-            within_rounding(theirs, ours, self.target.dtype) and not self.target.is_tuned,
-            self.target.tokenizer.label,
-        )
+        is_rounding = within_rounding(theirs, ours, self.target.dtype) and not self.target.is_tuned
+        label = self.target.tokenizer.label
         detail = (
             f"{self.origin}, position {at}: {label(tokens[at])!r} where plain decoding has {label(self.plain[at])!r}; "
             f"logit margin {abs(theirs - ours):.2g}, {'which rounding explains' if is_rounding else 'a real fault'}"
@@ -99,10 +97,8 @@ def _trial(name: str, case: Case, right: int | None) -> Outcome | None:
     except (ValueError, IndexError) as error:  # the cache's own guards
         return Outcome(name, None, FAILED, f"decoding broke: {first_line(error)}")
     whole, rest = divmod(len(case.plain) - 1, (right or 0) + 1)
-    accepted, expected = (
-        [latest.accepted for latest in decoded.rounds],
-        [right or 0] * whole + ([rest - 1] if rest else []),
-    )
+    accepted = [latest.accepted for latest in decoded.rounds]
+    expected = [right or 0] * whole + ([rest - 1] if rest else [])
     miscounted = Outcome(name, None, FAILED, f"rounds accepted {accepted}, not {expected}")
     return case.difference(name, None, decoded.token_ids) or (miscounted if accepted != expected else None)
 

@@ -67,11 +67,9 @@ def check_sampled(drafter: BaseDrafter, cases: Sequence[Case], settings: Setting
     for repeat, case in enumerate(islice(cycle(cases), tokens)):
         if seen >= tokens:
             break
-        prompt, watched, limit = (
-            case.request.prompt,
-            RecordingDrafter(drafter),
-            min(64, tokens - seen + 1, drafter.window - len(case.request.prompt)),
-        )
+        prompt = case.request.prompt
+        watched = RecordingDrafter(drafter)
+        limit = min(64, tokens - seen + 1, drafter.window - len(prompt))
         decoded = Decoder(target, prompt, limit).decode(watched, replace(settings, max_new_tokens=limit), repeat=repeat)
         logits = fresh_logits(target, prompt, decoded.token_ids)
         for at, token in list(enumerate(decoded.token_ids))[1:]:

@@ -68,10 +68,8 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Answer one prompt, showing which tokens were drafted and accepted."""
-    target, console = (
-        mtpsim.Model(model, device=device, runner=runner, dtype=dtype, device_map=device_map),
-        Console(soft_wrap=True, highlight=False),
-    )
+    target = mtpsim.Model(model, device=device, runner=runner, dtype=dtype, device_map=device_map)
+    console = Console(soft_wrap=True, highlight=False)
     stream = Stream(console, lambda tokens: target.tokenizer.decode(tokens))
     output = mtpsim.generate(
         prompt,

@@ -20,9 +20,7 @@ def theory(
     verify_cost: Annotated[float, Option(help="What each draft adds to the target's pass, relative to it.")] = 0.0,
     depths: Annotated[str, Option("--depths", "--depth", help="Such as 1-16 or 1,3,8.")] = THEORY_DEPTHS,
     out: Annotated[Path | None, Option(help="A folder for charts.", rich_help_panel=options.OUTPUT)] = None,
-    size: Annotated[str, Option(help=f"{' or '.join(FIGURE_SIZES)}.", rich_help_panel=options.OUTPUT)] = FIGURE_SIZES[
-        0
-    ],
+    size: Annotated[str, Option(help=f"{' or '.join(FIGURE_SIZES)}.", rich_help_panel=options.OUTPUT)] = "column",
     as_json: options.Json = False,
 ) -> None:
     """Work out acceptance length and speedup from a constant alpha. It needs no model."""
@@ -42,10 +40,8 @@ def theory(
     alpha, best, rows = float(answer["alpha"]), answer["best_depth"], answer["results"]
     if at_depth:
         print(f"An acceptance length of {acceptance_length:g} at depth {at_depth} takes an alpha of {alpha:.3f}.")
-    print(
-        f"alpha {alpha:.3f}, draft cost {draft_cost:g}, verify cost {verify_cost:g}\n\ndepth  acceptance "
-        "length  speedup"
-    )
+    print(f"alpha {alpha:.3f}, draft cost {draft_cost:g}, verify cost {verify_cost:g}\n")
+    print("depth  acceptance length  speedup")
     for row in rows:
         print(f"{row['depth']:5}  {row['acceptance_length']:17.2f}  {row['speedup']:6.2f}x")
     speedup, deeper = (expected_speedup(alpha, depth, draft_cost, verify_cost) for depth in (best, best + 1))

@@ -133,10 +133,8 @@ class _State(DraftState):
 
         def extend(level: Sequence[Node | None]) -> list[list[tuple[int, float]]]:
             for node in (nodes := [node for node in level if node is not None]):
-                masks[node], texts[node] = (
-                    masks[node.parent] | 1 << len(masks) - 1,
-                    texts[node.parent] + chr(node.token),
-                )
+                masks[node] = masks[node.parent] | 1 << len(masks) - 1
+                texts[node] = texts[node.parent] + chr(node.token)
             drafts, ancestors = [node.token for node in nodes], [masks[node] for node in nodes]
             rows = self._vocabulary.logits(
                 self._stepper.extend(drafts, ancestors) if nodes else self._stepper.begin(context)

@@ -25,10 +25,8 @@ class OwnHead:
         self.stored, self._target, self.deepest = stored, target, stored.deepest
         self._is_for_target = is_trained_for(stored.record, target)
         mark = "" if self._is_for_target else " (other weights)"
-        self.name, self.long_name = (
-            name + mark,
-            (f"{stored.design.kind}:{stored.folder}" if ":" in name else name) + mark,
-        )
+        self.name = name + mark
+        self.long_name = (f"{stored.design.kind}:{stored.folder}" if ":" in name else name) + mark
         self.needs = Needs(stored.design.inputs, stored.design.reads)
 
     @property

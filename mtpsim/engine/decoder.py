@@ -120,9 +120,7 @@ class Decoder:
         return self._generation.adjusted(logits, text, len(self._prompt))
 
     def _keep_states(self, first: int, states: Tensor, rows: list[int]) -> None:
-        """A pass pushes the interpreter out of the CPU's caches, and numpy's indexing has less code to load
-        than torch's.
-        """
+        """A pass pushes the interpreter out of the CPU's caches, and numpy has less code to load again than torch."""
         if states.is_cpu and states.dtype == torch.float32:
             self._states.numpy()[first : first + len(rows)] = states.numpy()[rows]
         else:

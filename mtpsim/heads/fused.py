@@ -77,11 +77,9 @@ class _Attention(torch.autograd.Function):
     def backward(context: Any, dout: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
         queries, keys, values, reaches, weights = context.saved_tensors
         (heads, count, size), length = queries.shape, keys.shape[1]
-        dscores, dqueries, dout = (
-            torch.empty_like(weights),
-            dout.new_empty(heads, count, padded(size)),
-            dout.contiguous(),
-        )
+        dscores = torch.empty_like(weights)
+        dqueries = dout.new_empty(heads, count, padded(size))
+        dout = dout.contiguous()
         masked_attention.backward(
             *_arrays(dout, _panels(keys), _panels(values.mT), reaches, weights, dscores, dqueries)
         )

@@ -32,10 +32,8 @@ def read_counters(lines: Sequence[Line], given_depth: int | None) -> list[Figure
             or (match[1] not in (*TOTALS, EMITTED) and not re.fullmatch(r"\d{1,3}", position))
         ):
             raise BadLineError(line, "is cut off or in an unknown form")
-        key, scraped = (
-            match[1] if match[1] in (*TOTALS, EMITTED) else int(position),
-            scrapes[tuple(sorted(labels.items()))],
-        )
+        key = match[1] if match[1] in (*TOTALS, EMITTED) else int(position)
+        scraped = scrapes[tuple(sorted(labels.items()))]
         if not scraped or key in scraped[-1][1]:
             scraped.append((line, {}))
         scraped[-1][1][key] = float(match[3])

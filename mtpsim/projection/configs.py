@@ -96,10 +96,8 @@ def _architecture(config: _Config, name: str) -> Architecture:
     if LINEAR in kinds and "linear_key_head_dim" not in values:
         raise config.refusal(OBSTACLES["linear_attn_config"])
     width = config.number("hidden_size", "n_embd", "d_model", "n_embed")
-    heads, vocabulary = (
-        config.number("num_attention_heads", "n_head", "n_heads", "num_heads"),
-        config.number("vocab_size"),
-    )
+    heads = config.number("num_attention_heads", "n_head", "n_heads", "num_heads")
+    vocabulary = config.number("vocab_size")
     matrices = 2 if values.get("model_type") in UNGATED else 3
     ffn_names = ("intermediate_size_mlp", "intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner")
     experts = _experts(config, layers, matrices * width)
@@ -219,10 +217,8 @@ def _experts(config: _Config, layers: int, weights_a_unit: int) -> Experts:
         sparse = len(listed.split(",") if isinstance(listed, str) else listed)
     if sparse is None:
         first = config.number("first_k_dense_replace", default=0, least=0)
-        step, dense = (
-            config.number("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq", default=1),
-            config.values.get("mlp_only_layers"),
-        )
+        step = config.number("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq", default=1)
+        dense = config.values.get("mlp_only_layers")
         sparse = sum(
             (at + 1) % step == 0 and not (isinstance(dense, list) and at in dense) for at in range(first, layers)
         )
@@ -235,10 +231,8 @@ def _indexer(config: _Config, layers: int, width: int) -> Indexer | None:
     heads, size, top_k = map(config.number, ("index_n_heads", "index_head_dim", "index_topk"))
     running = config.count("indexer_types", "full") or config.count("index_topk_pattern", "F", "full")
     if not running:
-        every, offset = (
-            config.number("index_topk_freq", default=1),
-            config.number("index_skip_topk_offset", default=2, least=0),
-        )
+        every = config.number("index_topk_freq", default=1)
+        offset = config.number("index_skip_topk_offset", default=2, least=0)
         running = sum(max(layer - offset + 1, 0) % every == 0 for layer in range(layers))
     weights = config.number("q_lora_rank", default=width) * heads * size + width * (size + heads)
     return Indexer(running, heads, size, top_k, weights)

@@ -34,10 +34,8 @@ PART_LOOKS = {
 
 
 def write_figures(projection: Projection, answer: Answer, folder: Path, size: str) -> None:
-    canvas, files = (
-        Canvas(one_of("--size", size, FIGURE_SIZES), answer.get("drafters", [])),
-        table_files(tables_of(answer)),
-    )
+    canvas = Canvas(one_of("--size", size, FIGURE_SIZES), answer.get("drafters", []))
+    files = table_files(tables_of(answer))
     with canvas.in_style():
         for draw in (_speedup, _context_cost, _round_time, *([_drafters] if "drafters" in answer else [])):
             files |= draw(canvas, projection, answer).files(FIGURE_FORMATS)
@@ -76,10 +74,8 @@ def _speedup(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
     axes.margins(y=0.1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter("{x:.3g}x")
-    title, explanation = (
-        "Projected speedup over depth and batch",
-        "Throughput relative to plain decoding at the same batch.",
-    )
+    title = "Projected speedup over depth and batch"
+    explanation = "Throughput relative to plain decoding at the same batch."
     settings = _settings(answer, f"context {context:,}")
     return canvas.finish(axes, "projected_speedup", title, explanation, settings, rows, key)
 

@@ -87,13 +87,8 @@ class Placed:
 
     def seconds(self, batch: int, each: float, context: float) -> Seconds:
         """For `batch` sequences of `context` tokens, with `each` new rows apiece."""
-        model, experts, indexer, gpus, rows = (
-            self.model,
-            self.model.experts,
-            self.model.indexer,
-            self.gpus,
-            batch * each,
-        )
+        model, gpus, rows = self.model, self.gpus, batch * each
+        experts, indexer = model.experts, model.indexer
         parts = dict.fromkeys(PARTS, 0.0)
         for count, precision in self._matrices():
             parts["weights"] += self._bound(count * BYTES[precision] / gpus, 2 * rows * count / gpus, precision)

@@ -63,19 +63,11 @@ def encode_prompts(prompts: Sequence[Prompt], model: Model, settings: Settings, 
 def _notices(prompt: Prompt, settings: Settings, tokenizer: Tokenizer, raw: bool, left_out: list[str]) -> Iterable[str]:
     for part in left_out:
         yield f"The chat template has no place for {part}, so that stands at the top of the user's first message."
+    both = settings.template_kwargs, prompt.template_kwargs
     for name in {**settings.template_kwargs, **prompt.template_kwargs}:
         if raw or not tokenizer.template_uses(name):
             yield f"No chat template in this run uses {name}, so it changes nothing."
-        elif (
-            len(
-                {
-                    json.dumps(options[name])
-                    for options in (settings.template_kwargs, prompt.template_kwargs)
-                    if name in options
-                }
-            )
-            > 1
-        ):
+        elif len({json.dumps(options[name]) for options in both if name in options}) > 1:
             yield f"Rows that set {name} themselves keep their own value."
     if settings.system and prompt.system and prompt.system != settings.system:
         yield "Rows with a system message of their own keep it, in place of --system."

@@ -58,9 +58,8 @@ def table_rows(text: str, name: str, header: Header | None, field: str | None) -
     *above, body = text.split("\n", header.line - 1)
     if any(line.strip(f" {header.delimiter}") for line in above):
         notice(f"The header of {name} is on line {header.line}. What stands above it is not read.")
-    names = [
-        f"{cell}{' ' * at}" for at, cell in enumerate(header.cells)
-    ]  # spaces keep twins apart until they are checked
+    # Spaces keep two columns of one name apart until they are checked.
+    names = [f"{cell}{' ' * at}" for at, cell in enumerate(header.cells)]
     spaced = width > 1 and all(cell.startswith(" ") for cell in header.cells[1:])  # as in "a, b, c"
     needed = max(at for at, cell in enumerate(header.cells, start=1) if cell.strip())
     for line, cells in _records("\n" * len(above) + body, delimiter, name, spaced):

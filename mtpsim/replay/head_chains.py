@@ -1,6 +1,4 @@
-"""A head's chains along a recorded answer: its unrolled pass, from every position, while the drafts follow the
-record.
-"""
+"""A head's chains along a recorded answer: its unrolled pass from every position, while the drafts follow it."""
 
 from collections.abc import Callable
 from functools import partial

@@ -42,10 +42,8 @@ class _Following(Sampler):
             return draft
         if self._position < len(text):
             token, self._carry = self._trace.drafts_for(self._position, logits, tokens, [self._carry])[self._carry]
-            draft, self._position = (
-                Draft(token, draft.probs),
-                self._position + 1 if token == text[self._position] else len(text),
-            )
+            draft = Draft(token, draft.probs)
+            self._position = self._position + 1 if token == text[self._position] else len(text)
         self.made.append(draft)
         return draft
 

@@ -32,10 +32,8 @@ class TraceStore:
         wanted = [*needs, *(Needs(design["inputs"], design["reads"]) for design in designs)]
         layers = {hidden_index(target, layer) for part in wanted for layer in part.hidden_layers}
         kv_heads = {(layer, head) for part in wanted for layer, head in part.kv_heads}
-        self._target, self._kept = (
-            target,
-            Needs(sorted(layer for layer in layers if layer is not None), sorted(kv_heads)),
-        )
+        self._target = target
+        self._kept = Needs(sorted(layer for layer in layers if layer is not None), sorted(kv_heads))
         target.hidden_layers.update(self._kept.hidden_layers)
         model = FORMAT, target.identity["digest"], target.runner_name, target.device.type
         self._folder, self._limit, self.generated = cache_folder() / "records" / digest(model), records_limit(), 0

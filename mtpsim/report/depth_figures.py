@@ -54,11 +54,9 @@ def acceptance_length(canvas: Canvas, overlay: Overlay, published: bool = False,
         _bars(canvas, axes, results, "acceptance_length", "{:.2f}", LENGTH)
         rows = [length_row(result.key, result) for result in results]
         return canvas.chart(axes, "acceptance_length", LENGTH, f"{MEANING} {WHISKERS}", results, rows, {})
-    (axes,), key, credit = (
-        canvas.axes(height=1.15 if published else 1),
-        canvas.key(result.series for result in results),
-        "",
-    )
+    (axes,) = canvas.axes(height=1.15 if published else 1)
+    key = canvas.key(result.series for result in results)
+    credit = ""
     rows, explanation = [length_row(result.key, result) for result in results], f"{MEANING} {WHISKERS}"
     lines_with_whiskers(canvas, axes, [result for result in results if not result.own_depth], "depth")
     for result in (result for result in results if result.own_depth):
@@ -82,11 +80,9 @@ def acceptance_length(canvas: Canvas, overlay: Overlay, published: bool = False,
         explanation += " Dotted lines are what each drafter's alpha at its shallowest depth predicts."
     if published:
         published_rows, sources, key["GLM's claim"] = draw_published(canvas, axes)
-        rows, explanation, credit = (
-            rows + published_rows,
-            f"{explanation} {sources}",
-            "Grey: large models, on other prompts.",
-        )
+        rows += published_rows
+        explanation = f"{explanation} {sources}"
+        credit = "Grey: large models, on other prompts."
     top, depths = max(axes.get_ylim()[1], 2.1), [row["depth"] for row in rows if row["depth"]]
     ideal = [min(depths) - 0.2, max(depths) + 0.2]
     (key["ideal"],) = axes.plot(ideal, [depth + 1 for depth in ideal], color=canvas.ink, lw=0.6 * canvas.unit)

@@ -49,10 +49,8 @@ class Material:
         self.overlay = Overlay(loaded, labels, depth, temperature, drafters, names)
         self.drafters = [result["drafter"] for result in self.overlay.results]
         prompts = max(result["prompts"] or 1 for result in self.overlay.results)
-        self._prompt, self.rounds = (
-            whole_number("--prompt", prompt, 1, prompts),
-            whole_number("--rounds", rounds, 1, MOST_ROUNDS),
-        )
+        self._prompt = whole_number("--prompt", prompt, 1, prompts)
+        self.rounds = whole_number("--rounds", rounds, 1, MOST_ROUNDS)
         self.published, self.theory = published, theory
 
     @cached_property

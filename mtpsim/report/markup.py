@@ -56,10 +56,8 @@ def as_html(table: Table) -> str:
 def as_latex(table: Table) -> str:
     """It needs no package. A table that is too long or too wide for a page goes on in further floats."""
     lines, parts = list[str](), -(-len(table.rows) // ROWS_ON_A_PAGE) or 1
-    headings, step = (
-        [textwrap.wrap(heading, 9, break_long_words=False, break_on_hyphens=False) for heading in table.headings],
-        -(-len(table.rows) // parts),
-    )
+    headings = [textwrap.wrap(heading, 9, break_long_words=False, break_on_hyphens=False) for heading in table.headings]
+    step = -(-len(table.rows) // parts)
     for columns, part in product(_columns_that_fit(table, headings, LETTERS_ON_A_LINE), range(parts)):
         opening = [rf"\caption{{{_latex(table.caption)}}}", rf"\label{{tab:{table.name.replace('_', '-')}}}"]
         if lines:

@@ -103,9 +103,7 @@ class Overlay:
                 kept = (row for row in run.results if row["drafter"] in shown)
                 for row in sorted(kept, key=lambda row: shown.index(row["drafter"]) if drafters else 0):
                     mode = words.policy_words(policy_of(row), with_depth=_own_depth(run, row))
-                    if (
-                        row["drafter"] == PLAIN and len(group) > 1
-                    ):  # each run's speedups are over its own plain decoding
+                    if row["drafter"] == PLAIN and len(group) > 1:  # each run's speedups are over its own
                         mode = f"of {run.name if len({other.name for other in group}) == len(group) else run.folder}"
                     taken = looks.setdefault(row["drafter"], {})
                     look = taken.setdefault((index, mode), max([index - 1, *taken.values()]) + 1)

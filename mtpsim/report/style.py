@@ -47,9 +47,8 @@ def use_fonts_that_have_the_letters(drawing: Artist) -> None:
     for text in drawing.findobj(Text):
         if not (letters := text.get_text()).isascii():
             own = font_manager.get_font(font_manager.findfont(text.get_fontproperties()))
-            written = (
-                each for each in letters if unicodedata.category(each)[0] in "LMNP"
-            )  # fonts of emoji cannot be used
+            # Symbols are left out, since fonts of emoji cannot be used.
+            written = (each for each in letters if unicodedata.category(each)[0] in "LMNP")
             if missing := frozenset(each for each in written if not own.get_char_index(ord(each))):
                 text.set_fontfamily([*text.get_fontfamily(), *_families_with(missing)])
 

@@ -29,11 +29,9 @@ def _sums(tallies: Iterable[Tally]) -> Sums:
 
 def acceptance(tallies: Sequence[Tally]) -> Row:
     lengths = [sum(counts) for counts in zip(*(tally.lengths for tally in tallies), strict=True)]
-    rounds, tokens, proposed = (
-        sum(lengths),
-        sum(tally.tokens for tally in tallies),
-        sum(tally.proposed for tally in tallies),
-    )
+    rounds = sum(lengths)
+    tokens = sum(tally.tokens for tally in tallies)
+    proposed = sum(tally.proposed for tally in tallies)
     at_least = [sum(lengths[accepted:]) for accepted in range(len(lengths))]
     clean = _sums(tally for tally in tallies if not tally.loops)
     conditional = [ratio(passed, reached) for reached, passed in pairwise(at_least)]
@@ -108,10 +106,8 @@ def _row(
     noisy: bool,
 ) -> ResultRow:
     ours, plain, speedup = tallies[method], tallies.get(_plain_for(method)), speedups.get(method)
-    figures, waits = (
-        acceptance(ours),
-        [tally.first_token_seconds for tally in ours if tally.first_token_seconds is not None],
-    )
+    figures = acceptance(ours)
+    waits = [tally.first_token_seconds for tally in ours if tally.first_token_seconds is not None]
     same = None
     if plain and method.temperature == 0 and not replayed:  # a replay equals plain decoding by construction
         same = sum(tally.answer == other.answer for tally, other in zip(ours, plain, strict=True))

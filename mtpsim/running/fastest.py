@@ -31,9 +31,7 @@ TIMED_CONTEXT, TIMED_DRAFTS, TRIAL_TOKENS = 256, 12, 64
 
 
 class Tuner:
-    """A run that goes on after a kill gives its `earlier` request, and keeps the costs and choices that it
-    began with.
-    """
+    """A run that goes on after a kill gives its `earlier` request, and so keeps its first costs and choices."""
 
     def __init__(self, target: Model, earlier: dict[str, Any] | None = None) -> None:
         self._target, self._costs, self._noisy = target, dict[str, Costs](), set[str]()

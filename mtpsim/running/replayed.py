@@ -36,14 +36,10 @@ def replay_prompts(plan: Plan, indices: Sequence[int], folder: Path, progress: b
         for chunk in store.chunks(requests, bar.update):
             timer = timer or _timer(plan, [trace for traces in chunk for trace in traces])
             for traces in chunk:
-                outputs, done = (
-                    plan.outputs(indices[done], [answer for trace in traces for answer in _replay(plan, trace)]),
-                    done + 1,
-                )
+                outputs = plan.outputs(indices[done], [answer for trace in traces for answer in _replay(plan, trace)])
+                done += 1
                 timer.time_up_to(done / len(indices))
-                if done == len(
-                    indices
-                ):  # before the last prompt is saved, so that a kill cannot leave a run without costs
+                if done == len(indices):  # before the last prompt is saved, or a kill could leave a run without costs
                     write_json(folder / COSTS, {"format": FORMAT, **msgspec.to_builtins(timer.finish())})
                 yield outputs
                 bar.update()
@@ -73,10 +69,8 @@ def _timer(plan: Plan, traces: list[Trace]) -> CostTimer:
 
     Answers that are not yet on record are taken to be like those that are.
     """
-    usual, known = (
-        fmean(len(trace.tokens) for trace in traces),
-        {tuple(trace.prompt): len(trace.tokens) for trace in traces},
-    )
+    usual = fmean(len(trace.tokens) for trace in traces)
+    known = {tuple(trace.prompt): len(trace.tokens) for trace in traces}
     lengths = [known.get(tuple(prompt), usual) for prompt in plan.tokens]
     context = fmean([len(prompt) + length / 2 for prompt, length in zip(plan.tokens, lengths, strict=True)], lengths)
     text, policies = [token for trace in traces for token in trace.text], [method.policy for method in plan.methods]

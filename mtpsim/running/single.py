@@ -24,10 +24,8 @@ def tuned_methods(
     target: Model, drafters: Sequence[BaseDrafter], settings: Settings, fastest: bool, out: Folder | None
 ) -> list[Method]:
     """Plain decoding, then each drafter."""
-    tuner, methods = (
-        Tuner(target, earlier_request(out)),
-        methods_for(drafters, settings, [settings.policy], [settings.temperature]),
-    )
+    tuner = Tuner(target, earlier_request(out))
+    methods = methods_for(drafters, settings, [settings.policy], [settings.temperature])
     return [methods[0], *(tuner.fastest(drafter, settings) for drafter in drafters)] if fastest else tuner.fit(methods)
 
 

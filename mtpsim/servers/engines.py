@@ -66,10 +66,8 @@ class Engine:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         if settings.raw:
             return body | {"prompt": "\n\n".join(prompt.texts)}
-        system, turns = (
-            prompt.system or settings.system,
-            [*prompt.history, prompt.text, *filter(None, [prompt.prefill])],
-        )
+        system = prompt.system or settings.system
+        turns = [*prompt.history, prompt.text, *filter(None, [prompt.prefill])]
         messages = [{"role": "system", "content": system}] if system else []
         messages += [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
         given = {

@@ -112,9 +112,8 @@ class Sender:
     def _since(self, before: Counter[str | int], tokens: int) -> Counts | None:
         """What the counters have gained, if that is from these tokens alone."""
         deadline = time.monotonic() + COUNTER_LAG_SECONDS
-        while (now := self._counters() or Counter())[WRITTEN] - before[
-            WRITTEN
-        ] < tokens and time.monotonic() < deadline:
+        expected = before[WRITTEN] + tokens
+        while (now := self._counters() or Counter())[WRITTEN] < expected and time.monotonic() < deadline:
             time.sleep(0.05)
         now.subtract(before)
         if now[WRITTEN] != tokens:
@@ -157,11 +156,9 @@ class Sender:
 
     def _replies(self, concurrency: int, first: int) -> Iterator[Reply]:
         """As they end. The threads are daemons, so that Ctrl-C need not wait for a server."""
-        indices, done, stopped = (
-            range(first, requests_at(concurrency, len(self._prompts))),
-            Queue[Reply | Exception](),
-            Event(),
-        )
+        indices = range(first, requests_at(concurrency, len(self._prompts)))
+        done = Queue[Reply | Exception]()
+        stopped = Event()
         waiting = iter(indices)
 
         def work() -> None:

@@ -138,17 +138,12 @@ class Checkpoint:
             return [(1, config.kv_lora_rank + config.qk_rope_head_dim)] * layers
         one_key = getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False)
         kinds = getattr(config, "layer_types", None) or [None] * layers
-        return [
-            (
-                0
-                if kind == LINEAR
-                else 1
-                if one_key
-                else getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads,
-                getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads,
-            )
-            for layer, kind in zip(list(config.per_layer_config)[:layers], kinds, strict=False)
-        ]
+        shapes = []
+        for layer, kind in zip(list(config.per_layer_config)[:layers], kinds, strict=False):
+            size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+            heads = 1 if one_key else getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+            shapes.append((0 if kind == LINEAR else heads, size))
+        return shapes
 
     @property
     def kv_shape(self) -> tuple[int, int]:

@@ -19,8 +19,9 @@ class Rotation(NamedTuple):
 
 
 def rotated(heads: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
-    """`heads` is [positions, a multiple of the KV heads, head size] in rotary order; `frequencies` [KV heads,
-    pairs].
+    """`heads` is [positions, a multiple of the KV heads, head size], in rotary order.
+
+    `frequencies` is [KV heads, pairs].
     """
     angles = (positions[:, None, None] * frequencies)[:, :, None]
     cos, sin, (low, high) = angles.cos(), angles.sin(), torch.unflatten(heads, 1, (len(frequencies), -1)).chunk(2, -1)

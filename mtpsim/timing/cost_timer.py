@@ -107,8 +107,6 @@ class CostTimer:
             branching[name] = seconds / steps
         for width in widths[turn:]:
             passes[width].append(harness.time_pass(width))
-        by_width, by_sampling = (
-            [fmean(passes[width]) for width in sorted(passes)],
-            {way: fmean(choosing[way]) for way in choosing},
-        )
+        by_width = [fmean(passes[width]) for width in sorted(passes)]
+        by_sampling = {way: fmean(choosing[way]) for way in choosing}
         return Costs(self._context, by_width, by_sampling, drafting, branching, self._deepest)

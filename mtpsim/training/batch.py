@@ -24,11 +24,9 @@ class Batch:
         def joined(field: str, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.cat([getattr(talk, field) for talk in conversations]).to(target.device, dtype)
 
-        design, tokens, lengths = (
-            head.design,
-            joined("tokens", torch.long),
-            [len(talk.tokens) for talk in conversations],
-        )
+        design = head.design
+        tokens = joined("tokens", torch.long)
+        lengths = [len(talk.tokens) for talk in conversations]
         keys, values = (joined("keys"), joined("values")) if design.reads else (None, None)
         chosen = None if not design.reads or conversations[0].chosen is None else joined("chosen", torch.int32)
         hidden = (joined("hidden"), joined("hidden_sizes")) if design.inputs else (None, None)

@@ -25,10 +25,8 @@ class Budget:
         if minutes is not None and not 0 < as_real(minutes) < 1e6:
             raise MtpsimError(f"--minutes is {minutes!r}; give a positive number below a million")
         if tokens is None and minutes is not None:
-            tokens, epochs = (
-                max(LEAST_TOKENS, int(minutes * TOKENS_A_MINUTE)),
-                MOST_EPOCHS if epochs is None else epochs,
-            )
+            tokens = max(LEAST_TOKENS, int(minutes * TOKENS_A_MINUTE))
+            epochs = MOST_EPOCHS if epochs is None else epochs
         return cls(
             whole_number("--tokens", DEFAULT_TOKENS if tokens is None else tokens, LEAST_TOKENS),
             whole_number("--epochs", DEFAULT_EPOCHS if epochs is None else epochs, 1),

@@ -33,12 +33,10 @@ class Corpus:
         self, model: Model, scripts: Scripts | None = None, needs: Sequence[Needs] = (), widest: int = WIDEST_BATCH
     ) -> None:
         """Its states hold what any built-in design reads, and `needs` too."""
-        self._model, self.scripts, self._needs, self._widest = (
-            model,
-            scripts or Scripts(model),
-            needs,
-            min(widest, WIDEST_BATCH),
-        )
+        self._model = model
+        self.scripts = scripts or Scripts(model)
+        self._needs = needs
+        self._widest = min(widest, WIDEST_BATCH)
         self.folder = cache_folder() / "corpora" / self.scripts.name
         self.on_pass: Callable[[], object] = lambda: None
         self.tokens_written, self.seconds_writing = 0, 0.0  # by this process

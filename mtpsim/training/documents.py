@@ -15,10 +15,8 @@ from mtpsim.settings import names_in
 Documents = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 BLOCK_CHARACTERS, LEAST_CHARACTERS, MOST_CHARACTERS = 8000, 100, 10**9
-PROSE, ROWS = (
-    (".txt", ".text", ".md", ".rst", ".tex"),
-    (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz"),
-)
+PROSE = (".txt", ".text", ".md", ".rst", ".tex")
+ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz")
 CODE = {
     **{".py": "python", ".js": "javascript", ".ts": "typescript", ".java": "java", ".go": "go", ".rs": "rust"},
     **{".c": "c", ".h": "c", ".cc": "cpp", ".cpp": "cpp", ".sh": "bash", ".sql": "sql"},

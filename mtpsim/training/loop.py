@@ -131,10 +131,8 @@ class Trainer:
         while self._is_writing and (wanted := self._budget.tokens - pool.tokens) > 0:
             if not pool.has_room and pool.tokens >= least:
                 break
-            before, seconds = (
-                self._corpus.seconds_writing,
-                CORPUS_SHARE * self._budget.seconds - progress.seconds_writing,
-            )
+            before = self._corpus.seconds_writing
+            seconds = CORPUS_SHARE * self._budget.seconds - progress.seconds_writing
             text = self._corpus.text(pool.next_index, wanted, seconds)
             progress.seconds_writing += self._corpus.seconds_writing - before
             if text is None:
@@ -169,10 +167,8 @@ class Trainer:
             texts.append(text)
             if is_last and self._corpus_tokens() > progress.pool.size:  # a smaller corpus stays, for the next head
                 self._finished_with.append(text)
-        conversations, done = (
-            [self._corpus.conversation(text) for text in texts],
-            progress.steps / (progress.steps + steps_left),
-        )
+        conversations = [self._corpus.conversation(text) for text in texts]
+        done = progress.steps / (progress.steps + steps_left)
         for learner in self.learners:
             own, started = progress.heads[learner.spec.kind], time.monotonic()
             if progress.steps % VOCABULARY_EVERY == 0:

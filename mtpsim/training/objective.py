@@ -47,9 +47,8 @@ class Objective:
             place = {token: row for row, token in enumerate(common.tolist())}
             rows = own_output[[place[token] for token in self._vocabulary.tokens.tolist()]]
             self._scores = lambda states: linear(states, rows)
-        self._written = (
-            batch.roles != GIVEN
-        )  # every conversation opens with given text, so no round crosses into the next
+        # Every conversation opens with given text, so no round crosses into the next.
+        self._written = batch.roles != GIVEN
         self._starts = self._written.nonzero()[:, 0] - 1
         logits = self._vocabulary.scores(batch.text.states[self._starts + 1])
         self._wanted = logits.div_(recipe.teacher_temperature if self._loss == "regression" else 1).softmax(-1)

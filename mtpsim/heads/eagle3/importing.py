@@ -13,23 +13,9 @@ from mtpsim.heads.published.eagle3 import Eagle3
 from mtpsim.heads.store import save_head
 
 KEPT = (
-    *(
-        "hidden_size",
-        "intermediate_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "num_key_value_heads",
-        "head_dim",
-    ),
-    *(
-        "hidden_act",
-        "rms_norm_eps",
-        "max_position_embeddings",
-        "attention_bias",
-        "mlp_bias",
-        "norm_before_fc",
-        "fc_norm",
-    ),
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "hidden_act", "rms_norm_eps", "max_position_embeddings"),
+    *("attention_bias", "mlp_bias", "norm_before_fc", "fc_norm"),
     *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
 )
 

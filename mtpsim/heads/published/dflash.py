@@ -43,11 +43,9 @@ class DFlash(WithOwnTables):
         self._is_causal = [each and not sees_ahead if causal is None else causal for each in is_sliding]
         layers = config.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in config["target_layer_ids"]]
         self.reading = {"layers": list(layers), "sample_from_anchor": bool(config.get("sample_from_anchor"))}
-        self._block, self._mask, self._rotary = (
-            int(config["block_size"]),
-            int(config["mask_token_id"]),
-            Rotary(config, sizes.head_size),
-        )
+        self._block = int(config["block_size"])
+        self._mask = int(config["mask_token_id"])
+        self._rotary = Rotary(config, sizes.head_size)
         if self._block < 2 or not 0 <= self._mask < targets.vocab_size:
             raise ValueError("its block_size is under 2, or its mask_token_id is not one of the target's")
         self.deepest = min(MAX_DEPTH, self._block - (not self.reading["sample_from_anchor"]))

@@ -40,13 +40,8 @@ class _Rounds:
     """Many rounds on a recorded text, each fed the tokens that really came next."""
 
     def __init__(self, speculator: Speculator, cache: object, context: Context, starts: Tensor) -> None:
-        self._speculator, self._cache, self._tokens, self.starts, self.depth = (
-            speculator,
-            cache,
-            context.tokens,
-            starts,
-            0,
-        )
+        self._speculator, self._cache, self._tokens = speculator, cache, context.tokens
+        self.starts, self.depth = starts, 0
         self._rows = speculator.begin(cache, context, starts)
 
     def keep(self, rounds: Tensor) -> None:

@@ -80,11 +80,9 @@ class Attention(nn.Module):
     def __init__(self, sizes: Sizes, input_width: int, stored: Collection[str]) -> None:
         """The names of its `stored` tensors tell whether it has biases, and norms on queries and keys."""
         super().__init__()
-        queries, keys, self._head_size = (
-            sizes.heads * sizes.head_size,
-            sizes.kv_heads * sizes.head_size,
-            sizes.head_size,
-        )
+        queries = sizes.heads * sizes.head_size
+        keys = sizes.kv_heads * sizes.head_size
+        self._head_size = sizes.head_size
         self.q_proj = Linear(input_width, queries, bias="q_proj.bias" in stored)
         self.k_proj = Linear(input_width, keys, bias="q_proj.bias" in stored)
         self.v_proj = Linear(input_width, keys, bias="q_proj.bias" in stored)

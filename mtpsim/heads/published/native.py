@@ -41,8 +41,8 @@ LAYOUTS = (
         "hidden_layernorm",
         "input_proj",
         "final_layernorm",
-        True,
-        True,
+        state_first=True,
+        before_final_norm=True,
     ),
 )
 OWN_TABLES = {"embed_tokens.weight": "embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
@@ -102,13 +102,10 @@ class Native(Autoregressive):
         }
         if self._is_sparse:
             self.reading["share_indices"] = bool(getattr(config, "index_share_for_mtp_iteration", False))
-        self.doubtful = (
-            ["before_final_norm"]
-            if layout.before_final_norm
-            else ["norm_output"]
-            if "glm4" in config.model_type
-            else []
-        )
+        if layout.before_final_norm:
+            self.doubtful = ["before_final_norm"]
+        elif "glm4" in config.model_type:
+            self.doubtful = ["norm_output"]
 
         stored = {
             key.removeprefix(prefix): checkpoint.tensor(key) for key in checkpoint.dtypes if key.startswith(prefix)

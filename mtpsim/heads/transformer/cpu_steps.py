@@ -130,10 +130,8 @@ class CpuStepper:
 
     def extend(self, tokens: Sequence[int], ancestors: Sequence[int]) -> np.ndarray:
         index, rows = ancestors[0].bit_count(), len(ancestors)
-        step, seen = (
-            self._steps[min(index, len(self._steps) - 1)],
-            ancestors if self._design.cache == "growing" else [0] * rows,
-        )
+        step = self._steps[min(index, len(self._steps) - 1)]
+        seen = ancestors if self._design.cache == "growing" else [0] * rows
         inputs = self._inputs(step, tokens, [self._length + index] * rows, seen)
         inputs[step.states] = np.array([self._guesses[parent_of(mask)] for mask in ancestors])
         guesses = step.program.run(inputs)[step.output]

@@ -26,10 +26,8 @@ class TransformerStepper:
         design, end = self._design, len(context.states)
         first = min(self._length, end - 1) if design.own_cache else end - 1
         self._length = self._end = end
-        positions, hidden = (
-            torch.arange(first + 1, end + 1, device=self._device),
-            read_hidden_states(context.cache, design.inputs, first),
-        )
+        positions = torch.arange(first + 1, end + 1, device=self._device)
+        hidden = read_hidden_states(context.cache, design.inputs, first)
         stream, queries, keys, values = self._head.begin(
             0, context.states[first:], self._embed(context.tokens[first + 1 :]), positions, hidden
         )

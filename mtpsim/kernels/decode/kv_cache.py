@@ -79,10 +79,8 @@ class PanelCache:
 
 @kernel()
 def _move(data: Any, head_size: int, capacity: int, source: int, destination: int) -> None:
-    old, new = (
-        source // PANEL * head_size * PANEL + source % PANEL,
-        destination // PANEL * head_size * PANEL + destination % PANEL,
-    )
+    old = source // PANEL * head_size * PANEL + source % PANEL
+    new = destination // PANEL * head_size * PANEL + destination % PANEL
     for slot in range(len(data)):
         keys, values = data[slot, 0], data[slot, 1]
         for i in range(head_size):

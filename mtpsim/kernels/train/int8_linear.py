@@ -32,11 +32,9 @@ def _round(arguments: Any, workspace: int, rows: int, tile: int) -> None:
     source, k, buffer, steps = carray(arguments, 4)
     (x, starts), first = _quantised_rows(buffer, steps, workspace, rows), tile * TILE_ROWS
     tile_rows = rows_of(source, workspace, rows)[first : first + TILE_ROWS]
-    at, scales, sums = (
-        np.int64(tile_rows.ctypes.data),
-        x.scales[first : first + TILE_ROWS],
-        x.sums[first : first + TILE_ROWS],
-    )
+    at = np.int64(tile_rows.ctypes.data)
+    scales = x.scales[first : first + TILE_ROWS]
+    sums = x.sums[first : first + TILE_ROWS]
     quantise_along(at, tile_rows.shape[1], len(tile_rows), k, 0, x.words[tile:], scales, sums)
     find_starts(x.words[tile], starts[tile])
 

@@ -217,9 +217,7 @@ class TunedRunner:
         return self._scorer(states)
 
     def _program(self, hidden_layers: tuple[int, ...]) -> tuple[Program, dict[int, Rows], Rows]:
-        """All the layers, with the hidden states that enter the first layer and `hidden_layers`, and the final
-        states.
-        """
+        """All the layers, the hidden states that enter the first and `hidden_layers`, and the final states."""
         if hidden_layers not in self._programs:
             program, width = Program(), self.embedding.k
             hidden = {layer: program.rows(f"stream {layer}", width) for layer in (0, *hidden_layers)}
