@@ -28,10 +28,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.send({"error": f"bad key {self.headers['Authorization']}"}, 401)
         drafting = {"speculative_algorithm": "EAGLE", "speculative_num_steps": DEPTH, "speculative_eagle_topk": 1}
         pages = {"/v1/models": {"object": "list", "data": [{"id": "org/big", "owned_by": engine}]}}
-        pages |= (
-            {"/server_info": {"version": "1.0.1", **(drafting if server.drafts else {})}} if engine == "sglang" else {}
-        )
-        if engine != "sglang":
+        if engine == "sglang":
+            recent = {} if "earlier" in server.engine else {"enable_deterministic_inference": False}
+            pages["/server_info"] = {"version": "1.0.1", **recent, **(drafting if server.drafts else {})}
+        else:
             written = {
                 "vllm": 'vllm:generation_tokens_total{engine="0"}',
                 "llamacpp": "llamacpp:tokens_predicted_total",

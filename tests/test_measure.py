@@ -72,6 +72,25 @@ def test_a_rows_parts_and_the_sampling_flags_reach_the_server(no_charts):
     }
 
 
+@pytest.mark.parametrize(("engine", "raw"), [("vllm", False), ("llamacpp", True), ("sglang", False), ("sglang", True)])
+def test_each_prompt_has_a_seed_of_its_own_wherever_it_stands(no_charts, engine, raw):
+    def seeds(prompts, seed=0):
+        with stand_in(engine) as server:
+            measure(server.url, prompts, temperature=1, seed=seed, raw=raw)
+        return [body.get("seed") or body["sampling_params"]["sampling_seed"] for body in server.seen[1:]]
+
+    first, second, copy = seeds(["1", "2", "1"])
+    assert len({first, second, copy, *seeds(["1"], seed=1)}) == 4
+    assert seeds(["2", "1"]) == [second, first]
+
+
+def test_raw_requests_miss_sglangs_cache_of_prompts_and_send_an_earlier_release_no_seed(no_charts):
+    with stand_in("sglang-earlier") as server:
+        measure(server.url, ["1", "1"], raw=True)
+    assert len({body["cache_salt"] for body in server.seen}) == len(server.seen) == 3
+    assert "sampling_seed" not in server.seen[-1]["sampling_params"]
+
+
 def test_a_baseline_is_a_server_or_a_saved_run_of_one(cli):
     Path("p.txt").write_text("3302\n0010\n13\n")
     flags = ["--prompts", "p.txt", "--concurrency", "1,2"]

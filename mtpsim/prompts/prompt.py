@@ -1,7 +1,9 @@
 """One request to the target."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import count
 from typing import Any
 
 
@@ -22,3 +24,9 @@ class Prompt:
     def texts(self) -> tuple[str, ...]:
         """The messages that the target reads."""
         return tuple(text for text in (self.system, *self.history, self.text, self.prefill) if text is not None)
+
+
+def copies_before(texts: Iterable[Hashable]) -> list[int]:
+    """For each prompt, how many of the same text come before it."""
+    counters = defaultdict[Hashable, Iterator[int]](count)
+    return [next(counters[text]) for text in texts]

@@ -11,12 +11,13 @@ from typing import Any
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest, owning, write_json
 from mtpsim.machine import describe_machine
+from mtpsim.prompts.prompt import copies_before
 from mtpsim.report.words import describe_depths, describe_temperatures, policy_words
 from mtpsim.results.folder import PROGRESS, RunFolder, difference, folder_for, obstacle_to_extending
 from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Combination, Output
 from mtpsim.results.run import ABOUT, EXTENDED, Run, combination_of, load_run, settle
-from mtpsim.running.plan import Plan, copies_before
+from mtpsim.running.plan import Plan
 from mtpsim.running.replayed import COSTS, saved_timing
 from mtpsim.running.writing import Folder, answer_prompts
 from mtpsim.settings import PLAIN

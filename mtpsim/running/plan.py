@@ -1,11 +1,9 @@
 """What a run is to do: some prompts, and the methods that answer each."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import asdict, replace
 from functools import lru_cache
-from itertools import count
 from typing import Any, NamedTuple
 
 from mtpsim.engine.decoder import capacity_for
@@ -14,7 +12,7 @@ from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
 from mtpsim.policy import NO_DRAFTS, DraftPolicy
 from mtpsim.prompts.encoding import Encoded, encode_prompts
-from mtpsim.prompts.prompt import Prompt
+from mtpsim.prompts.prompt import Prompt, copies_before
 from mtpsim.results.loops import loops
 from mtpsim.results.records import Combination, Decoded, Output
 from mtpsim.settings import PLAIN, Settings
@@ -155,9 +153,3 @@ def _outside_vocabulary(drafter: BaseDrafter | None, prompt: list[int], answer: 
     if drafter is None or (lacking := drafter.lacking(answer.token_ids, prompt)) is None:
         return None
     return sum(lacking[at] for at in answer.misses)
-
-
-def copies_before(texts: Sequence[str | None]) -> list[int]:
-    """For each prompt, how many of the same text come before it."""
-    counters = defaultdict[str | None, Iterator[int]](count)
-    return [next(counters[text]) for text in texts]

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from mtpsim.errors import MtpsimError
@@ -154,8 +155,12 @@ class Sglang(Engine):
     how_to_draft = "start it with --speculative-algorithm. An old release needs --raw, with templated prompts"
     _streams_counts: bool | None = None
 
+    @cached_property
+    def _about(self) -> Fields:
+        return self.client.get_json("/server_info") or self.client.get_json("/get_server_info")
+
     def describe(self) -> Fields:
-        about = self.client.get_json("/server_info") or self.client.get_json("/get_server_info")
+        about = self._about
         algorithm = about.get("speculative_algorithm")
         is_tree = (about.get("speculative_eagle_topk") or 1) > 1
         depth = about.get("speculative_num_steps") if algorithm else None
@@ -175,9 +180,10 @@ class Sglang(Engine):
         if settings.raw:
             sampling = {key: body[key] for key in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
             sampling["max_new_tokens"] = settings.max_new_tokens
-            return self.client.post(
-                "/generate", {"text": body["prompt"], "sampling_params": sampling, "stream": True}, self._read_native
-            )
+            if "enable_deterministic_inference" in self._about:  # both came in 0.5.3; earlier ones refuse a seed
+                sampling["sampling_seed"] = settings.seed
+            native = {"text": body["prompt"], "sampling_params": sampling, "cache_salt": body["cache_salt"]}
+            return self.client.post("/generate", native | {"stream": True}, self._read_native)
         if self._streams_counts is not False:
             reply = self.client.post("/v1/chat/completions", body | {"return_spec_tokens_details": True}, self._read)
             if self._streams_counts or reply.rounds is not None or not reply.tokens:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import msgspec
 
 from mtpsim.errors import MtpsimError, notice
-from mtpsim.files import read_versioned, replacing, write_bytes, write_json
-from mtpsim.prompts.prompt import Prompt
+from mtpsim.files import digest, read_versioned, replacing, write_bytes, write_json
+from mtpsim.prompts.prompt import Prompt, copies_before
 from mtpsim.results.loops import loops
 from mtpsim.servers.engines import WRITTEN, Engine
 from mtpsim.servers.replies import Counts, Reply
@@ -56,10 +56,17 @@ def _mark_loops(path: Path) -> None:
             file.write(msgspec.json.encode(reply) + b"\n")
 
 
+def _seeds(prompts: Sequence[Prompt], seed: int) -> list[int]:
+    """With one seed for all, a server would flip the same coins for every prompt, and luck would not average out."""
+    texts = [prompt.texts for prompt in prompts]
+    return [int(digest([seed, *pair]), 16) % 2**31 for pair in zip(texts, copies_before(texts), strict=True)]
+
+
 class Sender:
     def __init__(self, engine: Engine, prompts: Sequence[Prompt], settings: Settings, drafts: bool) -> None:
         """`drafts` is whether the server should be drafting."""
         self._engine, self._prompts, self._settings, self._drafts = engine, prompts, settings, drafts
+        self._seeds = _seeds(prompts, settings.seed)
         self._uses_counters = self._is_probed = False
 
     def level(self, concurrency: int, path: Path, on_reply: Callable[[], object]) -> Level:
@@ -134,10 +141,11 @@ class Sender:
             ) from error
 
     def _reply(self, index: int, concurrency: int) -> Reply:
-        prompt = self._prompts[index % len(self._prompts)]
+        index %= len(self._prompts)
+        prompt, settings = self._prompts[index], replace(self._settings, seed=self._seeds[index])
         for _ in range(ATTEMPTS):
             before = self._counters() if self._uses_counters and concurrency == 1 else None
-            reply = self._send(prompt, prompt.origin, self._settings)
+            reply = self._send(prompt, prompt.origin, settings)
             if before is None:
                 break
             if counts := self._since(before, reply.new_tokens):
@@ -150,7 +158,7 @@ class Sender:
             )
         if reply.rounds is None and not self._uses_counters:  # nothing was drafted for it
             reply.count(Counts(None, 0, 0))
-        reply.concurrency, reply.prompt_index = concurrency, index % len(self._prompts)
+        reply.concurrency, reply.prompt_index = concurrency, index
         reply.prompt, reply.category = prompt.text, prompt.category
         return reply
 
