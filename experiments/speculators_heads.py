@@ -61,10 +61,8 @@ def main(folder: Path, model: str) -> None:
         head.save_pretrained(folder / name)
         if name == "dflash":
             anchors = (torch.arange(LENGTH) == START + 1)[None]
-            logits = head._backbone_forward(hidden, text, anchors, streams[-1], torch.zeros_like(text), max_anchors=1)[
-                1
-            ]
-            results[name] = logits[0, 1:].clone()
+            inputs = hidden, text, anchors, streams[-1], torch.zeros_like(text)
+            results[name] = head._backbone_forward(*inputs, max_anchors=1)[1][0, 1:].clone()
             continue
         with head.lm_head.register_forward_hook(lambda _, __, logits, steps=steps: steps.append(logits[0, START])):
             head(hidden[:, :-1], text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=STEPS)
