@@ -73,8 +73,11 @@ def whole_number(flag: str, value: object, least: int, most: float = math.inf) -
 
 
 def as_real(value: object) -> float:
-    """NaN, which lies in no range, for anything that is not a number."""
-    return float(value) if isinstance(value, Real) else math.nan
+    """NaN, which lies in no range, for anything that is not a number, or is too large for a float."""
+    try:
+        return float(value) if isinstance(value, Real) else math.nan
+    except OverflowError:
+        return math.nan
 
 
 def _temperature(flag: str, value: object) -> float:

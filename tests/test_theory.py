@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_up import make_run, output
 
-from mtpsim import load_run, theory
+from mtpsim import MtpsimError, load_run, theory
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.predictions import departures
 from mtpsim.results.alpha import alpha_from_positions
@@ -77,3 +77,8 @@ def test_the_report_says_where_a_measurement_leaves_the_theory():
         row["alpha"] = None  # as in a run of 0.1, which gets the alpha that its length implies
     (sentence,) = departures(Overlay([real], drafters=["lookup"]).by_depth)
     assert "where it has 1.58. The measurement lies above the prediction from depth 2" in sentence
+
+
+def test_a_number_too_large_for_a_float_is_refused_like_any_other():
+    with pytest.raises(MtpsimError, match="from 0 to 1"):
+        theory(10**400)

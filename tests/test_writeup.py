@@ -143,18 +143,31 @@ def test_the_page_opens_with_a_few_findings_and_what_each_drafter_is(run):
 @pytest.mark.parametrize(
     ("design", "said", "unsaid"),
     [
-        ({"kind": "mtp"}, "one transformer block, used at every step, that reads the target's KV cache.", "It "),
-        ({"kind": "eagle"}, "with a KV cache of its own.", "target's KV"),
+        (
+            {"kind": "mtp", "cache": "target"},
+            "one transformer block, used at every step, that reads the target's KV cache.",
+            "It ",
+        ),
+        ({"kind": "eagle", "cache": "growing"}, "with a KV cache of its own.", "target's KV"),
         ({"kind": "mtp", "cache": "frozen"}, "own, which stays frozen for the round.", "target's KV"),
         ({"kind": "mtp", "cache": "growing"}, "with a KV cache of its own.", "target's KV"),
         ({"kind": "mtp", "cache": "target", "blocks": 3}, "each of the first 3 steps", "every step"),
-        ({"kind": "mtp", "inputs": [2, 5]}, "hidden states of 2 earlier layers", "attends"),
-        ({"kind": "mtp", "attention_top_k": 64, "reuse_indices": True}, "64 positions, chosen once a round", "each"),
+        ({"cache": "target", "inputs": [2, 5]}, "hidden states of 2 earlier layers", "attends"),
+        (
+            {"cache": "target", "attention_top_k": 64, "reuse_indices": True},
+            "64 positions, chosen once a round",
+            "each",
+        ),
     ],
 )
 def test_a_head_is_described_by_its_own_design(design, said, unsaid):
-    line = describe_head({"design": design})
+    line = describe_head({"format": 3, "design": {"kind": "mtp"} | design})
     assert (said in line, unsaid in line) == (True, False)
+
+
+@pytest.mark.parametrize(("kind", "said"), [("mtp", "the target's KV cache"), ("eagle", "a KV cache of its own")])
+def test_a_head_of_format_1_has_the_cache_of_its_kind(kind, said):
+    assert said in describe_head({"format": 1, "design": {"kind": kind, "layers": [3], "kv_heads": 2}})
 
 
 def test_a_users_architecture_is_not_taken_for_ours_by_its_name():

@@ -7,7 +7,7 @@ from typer import Option
 
 from mtpsim.policy import DEFAULT_DEPTH, MAX_DEPTH, MAX_TREE
 from mtpsim.registry import VERIFIERS
-from mtpsim.settings import COMPARE_PROMPTS, DEFAULT_DRAFT_MODEL, DEFAULT_DRAFTERS
+from mtpsim.settings import COMPARE_PROMPTS, DEFAULT_DRAFT_MODEL, DEFAULT_DRAFTERS, FIGURE_SIZES
 
 MODELS, DECODING, OUTPUT = "Models", "Decoding", "Output"
 
@@ -86,6 +86,9 @@ DrafterOption = Annotated[
         "--drafter-option",
         help="KEY=VALUE for a head, or for your own drafter's class. Repeat it for more.",
     ),
+]
+ChartSize = Annotated[
+    str, Option("--size", help=f"Of the charts: {' or '.join(FIGURE_SIZES)}.", rich_help_panel=OUTPUT)
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.", rich_help_panel=OUTPUT)]
 PromptSource = Annotated[

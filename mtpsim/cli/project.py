@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import mtpsim
 from mtpsim.cli import options
-from mtpsim.settings import COST_KINDS, PRESETS
+from mtpsim.settings import COST_KINDS, FIGURE_SIZES, PRESETS
 
 
 def _in(panel: str, text: str, default: str | bool = True) -> Any:
@@ -49,7 +49,7 @@ def project(
         _in(ACCEPTANCE, "glm-5.2, glm-5.3, deepseek-v4-pro or qwen3.5-397b.", "glm-5.2, if nothing else is given"),
     ] = None,
     out: Annotated[Path | None, _in(options.OUTPUT, "Also write charts and tables here.")] = None,
-    size: Annotated[str, _in(options.OUTPUT, "Of the charts: column or slide.")] = "column",
+    size: options.ChartSize = FIGURE_SIZES[0],
     as_json: options.Json = False,
 ) -> None:
     """Project acceptance to a large model on real GPUs: throughput, best depth and memory."""

@@ -20,7 +20,7 @@ def theory(
     verify_cost: Annotated[float, Option(help="What each draft adds to the target's pass, relative to it.")] = 0.0,
     depths: Annotated[str, Option("--depths", "--depth", help="Such as 1-16 or 1,3,8.")] = THEORY_DEPTHS,
     out: Annotated[Path | None, Option(help="A folder for charts.", rich_help_panel=options.OUTPUT)] = None,
-    size: Annotated[str, Option(help=f"{' or '.join(FIGURE_SIZES)}.", rich_help_panel=options.OUTPUT)] = "column",
+    size: options.ChartSize = FIGURE_SIZES[0],
     as_json: options.Json = False,
 ) -> None:
     """Work out acceptance length and speedup from a constant alpha. It needs no model."""

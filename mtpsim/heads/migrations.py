@@ -1,10 +1,10 @@
 """Heads of earlier formats, brought up to the present one as they are read. Their files stay as they are."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:  # `report` reads designs, and loads no torch
+    from torch import Tensor
 
 SHARED = ("fuse", "vocabulary", "frequencies")  # the tensors of formats 1 and 2 that belong to no block
 
@@ -18,8 +18,10 @@ def current_design(record: dict[str, Any]) -> dict[str, Any]:
     return design
 
 
-def current_tensors(record: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def current_tensors(record: dict[str, Any], tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
     """Before format 3, the first block's weights stood at the top, and all KV heads were rotated alike."""
+    import torch
+
     if record["format"] >= 3:
         return tensors
     renamed, design = {}, record["design"]

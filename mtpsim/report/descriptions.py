@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mtpsim.heads.lineage import lineage_of
+from mtpsim.heads.migrations import current_design
 from mtpsim.report.overlay import Overlay, Result
 from mtpsim.report.words import counted, one_line
 from mtpsim.settings import HYBRID, PLAIN
@@ -53,18 +54,17 @@ def describe_head(head: dict[str, Any]) -> str:
 
 
 def _design(head: dict[str, Any]) -> Iterator[str]:
-    design, kind = head["design"], head["design"].get("kind")
     if head.get("architecture"):
         yield f"A head of the author's own architecture, {head['architecture']['class']}."
         return
-    if kind not in TRANSFORMERS:
+    design = current_design(head)
+    if (kind := design.get("kind")) not in TRANSFORMERS:
         yield FIXED_DESIGNS.get(kind, f"A head of the design {kind}.")
         return
-    blocks, cache = design.get("blocks", 1), design.get("cache", "growing" if kind == "eagle" else "target")
     use = "one transformer block, used at every step"
-    if blocks > 1:
+    if (blocks := design.get("blocks", 1)) > 1:
         use = f"a transformer block for each of the first {blocks} steps"
-    yield f"{TRANSFORMERS[kind]}: {use}, {CACHES[cache]}."
+    yield f"{TRANSFORMERS[kind]}: {use}, {CACHES[design['cache']]}."
     if inputs := design.get("inputs"):
         yield f"Beside the target's final state, it takes the hidden states of {counted(len(inputs), 'earlier layer')}."
     if positions := design.get("attention_top_k"):
