@@ -17,5 +17,5 @@ def line_with_intervals(axes: Axes, xs: Sequence[float], rows: Sequence[Row], co
 
 def doubling_axis(axes: Axes, ticks: Sequence[int], label: str, unit: float = 1) -> None:
     axes.set(xscale="log", xlabel=label, ylabel="Acceptance length")
-    axes.set_xticks(ticks, [f"{tick / unit:,.0f}" for tick in ticks])
+    axes.set_xticks(ticks, [f"{round(tick / unit, 1):,.10g}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())

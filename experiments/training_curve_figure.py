@@ -18,7 +18,6 @@ from mtpsim.results.spreadsheet import as_csv
 
 MEASURED = Path(__file__).parent / "results/training_curve/measured.json"
 HEADS, CLAIMED = ("mtp", "eagle"), 4.5
-FITTED_STAGES = 3  # the last ones, through which the line is drawn
 # A panel's prompts: a set, and one of its categories or all.
 KINDS = {
     "Spec-Bench, all": ("spec-bench", None),
@@ -51,9 +50,12 @@ class Curve:
             yield self.about | {"corpus_tokens": tokens} | self._with_ends("acceptance_length", length, resamples)
 
     def extrapolation(self) -> Row:
-        """As if every further doubling added what the last ones did. A curve that does not rise gets no figure."""
-        doublings = np.log2(self.tokens[-FITTED_STAGES:])
-        gain, gains = (np.polyfit(doublings, each[-FITTED_STAGES:], 1)[0] for each in (self.lengths, self._resampled))
+        """As if every further doubling added what those so far did. A curve that does not rise gets no figure.
+
+        The line goes through every stage: over a short span, one change of recipe would set its slope.
+        """
+        doublings = np.log2(self.tokens)
+        gain, gains = (np.polyfit(doublings, each, 1)[0] for each in (self.lengths, self._resampled))
         further = max(0.0, (CLAIMED - self.lengths[-1]) / gain) if gain > 0 else None
         return {
             **self.about,

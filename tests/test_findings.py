@@ -39,8 +39,8 @@ def test_the_variants_had_the_same_text_and_budget(monkeypatch):
         assert len({(MEASURED["heads"][name]["text"], MEASURED["heads"][name]["tokens"]) for name in names}) == 1
 
 
-@pytest.mark.parametrize(("lengths", "gain", "further"), [((1, 2, 2.5, 3), 0.5, 3), ((1, 3, 2.5, 2), -0.5, None)])
-def test_the_training_curve_is_carried_on_from_its_last_doublings(monkeypatch, lengths, gain, further):
+@pytest.mark.parametrize(("lengths", "gain", "further"), [((1, 3, 2, 4), 0.8, 0.6), ((4, 2, 3, 1), -0.8, None)])
+def test_the_training_curve_is_carried_on_by_a_line_through_every_stage(monkeypatch, lengths, gain, further):
     monkeypatch.syspath_prepend(EXPERIMENTS)
     stages = [
         {"corpus_tokens": 2**power, "counts": {"mtp": {"spec-bench": [[10 * length, 10], [7, 7], [20 * length, 20]]}}}
