@@ -58,7 +58,7 @@ def _design(head: dict[str, Any]) -> Iterator[str]:
         yield f"A head of the author's own architecture, {head['architecture']['class']}."
         return
     design = current_design(head)
-    if (kind := design.get("kind")) not in TRANSFORMERS:
+    if (kind := design.get("kind", "unknown")) not in TRANSFORMERS:
         yield FIXED_DESIGNS.get(kind, f"A head of the design {kind}.")
         return
     use = "one transformer block, used at every step"
