@@ -17,6 +17,7 @@ from mtpsim.prompts.encoding import encode_text
 from mtpsim.targets.base import padded_to
 from mtpsim.targets.rotary import rotated
 from mtpsim.training import spec
+from mtpsim.training.layers import copying_heads
 from mtpsim.training.recipe import Recipe
 
 PROMPT = "the cat sat on the mat"
@@ -242,7 +243,7 @@ ROTATIONS = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.34},
         "num_key_value_heads": 6,
     },
-    "gpt_oss": {**SLIDING, "rope_parameters": YARN, "num_local_experts": 4},
+    "gpt_oss": {**SLIDING, "rope_parameters": YARN, "num_local_experts": 4, "intermediate_size": 96},
     "smollm3": {"no_rope_layers": [1, 0, 1]},
     "llama4_text": {"no_rope_layers": [1, 0, 1], "intermediate_size_mlp": 100, "num_local_experts": 2},
     "cohere": {},
@@ -266,6 +267,24 @@ def test_a_heads_queries_are_rotated_as_each_layers_keys_are(tmp_path, name):
     assert [bool(rotation.frequencies.any()) for rotation in target.rotations] == ROTATIONS[name].get(
         "no_rope_layers", [1] * 3
     )
+
+
+@pytest.mark.parametrize(("name", "dtype"), [*((name, "bfloat16") for name in ROTATIONS), ("llama", "float16")])
+def test_16_bits_show_the_same_rotation(tmp_path, name, dtype):
+    """They are the default on a GPU."""
+    folder = make_model(tmp_path / "m", layout=name.split()[0], dtype=getattr(torch, dtype), **ROTATIONS[name])
+    narrow, wide = (Model(folder, runner="transformers", dtype=each) for each in (dtype, "float32"))
+    torch.testing.assert_close(narrow.rotations, wide.rotations, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("device_map", [None, {"model": "disk", "lm_head": "cpu"}], ids=["whole", "offloaded"])
+def test_preparing_a_head_needs_no_second_copy_and_leaves_the_model_as_it_was(model, monkeypatch, device_map):
+    wanted, narrow = copying_heads(model), Model(model.name, dtype="bfloat16", device_map=device_map)
+    before = narrow.runner.forward([3, 4, 5], narrow.runner.new_cache(3), 3).logits
+    monkeypatch.setattr("mtpsim.targets.hf.modules._from_pretrained", lambda *_, **__: pytest.fail("loaded again"))
+    assert copying_heads(narrow) == wanted
+    torch.testing.assert_close(narrow.rotations, model.rotations, atol=1e-6, rtol=0)
+    np.testing.assert_array_equal(narrow.runner.forward([3, 4, 5], narrow.runner.new_cache(3), 3).logits, before)
 
 
 def test_a_trained_head_keeps_the_rotation_of_each_kv_head_that_it_reads(tmp_path):
@@ -334,11 +353,11 @@ def test_two_models_with_the_same_logits_get_equally_good_heads(tmp_path, monkey
         {"layout": "phi"},
     ],
 )
-def test_the_output_layer_gives_the_models_own_logits(tmp_path, options):
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-3), ("bfloat16", 0.05), ("float16", 0.01)])
+def test_the_output_layer_gives_the_models_own_logits(tmp_path, options, dtype, error):
     folder = make_model(tmp_path / "m", **options)
-    target = Model(
-        with_weights(folder, lambda tensors: tensors.get("lm_head.bias", torch.zeros(45)).add_(torch.arange(45) / 9))
-    )
+    with_weights(folder, lambda tensors: tensors.get("lm_head.bias", torch.zeros(45)).add_(torch.arange(45) / 9))
+    target = Model(folder, dtype=dtype)
     states, logits = target.runner.forward([3, 4, 5], target.runner.new_cache(3), 3)
     tokens, layer = [40, 2, 17], target.output_layer
-    np.testing.assert_allclose(layer.finish(states @ layer.rows(tokens).T, tokens), logits[:, tokens], atol=1e-3)
+    np.testing.assert_allclose(layer.finish(states @ layer.rows(tokens).T, tokens), logits[:, tokens], atol=error)

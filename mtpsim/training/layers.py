@@ -1,5 +1,7 @@
 """Which parts of the target a head should read, by measurement."""
 
+from typing import Any
+
 import torch
 
 from mtpsim.cache import cache_folder, recall, remember
@@ -7,6 +9,7 @@ from mtpsim.engine.drafter import Needs
 from mtpsim.targets.base import KVHead
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.hf.modules import load_module
+from mtpsim.targets.hf.runner import TransformersRunner
 from mtpsim.targets.model import Model
 
 
@@ -27,16 +30,27 @@ def _measure(model: Model) -> list[KVHead]:
     period, size, shapes = min(48, model.checkpoint.window // 2), model.tokenizer.size, model.checkpoint.kv_shapes
     tokens = torch.randint(size // 50, size // 2, (4, period), generator=torch.Generator().manual_seed(0)).repeat(1, 2)
     with blaming(model.name, "weights"):
-        module = load_module(model.checkpoint, attn_implementation="eager")
-        attentions = module(tokens, output_attentions=True, logits_to_keep=1).attentions  # [batch, head, query, key]
+        attentions = _attentions(model, tokens.to(model.device))
     queries, scores = torch.arange(period + 1, 2 * period), dict[KVHead, float]()
     attending = [(layer, kv_heads) for layer, (kv_heads, _) in enumerate(shapes) if kv_heads]
     for weights, (layer, kv_heads) in zip((each for each in attentions if each is not None), attending, strict=False):
-        by_query_head = weights[:, :, queries, queries - period + 1].mean((0, 2))
+        by_query_head = weights[:, :, queries, queries - period + 1].float().mean((0, 2))
         scores |= {
             (layer, head): float(group.square().sum()) for head, group in enumerate(by_query_head.view(kv_heads, -1))
         }
     return sorted(scores, key=lambda head: -scores[head])[: model.checkpoint.kv_shape[0] * min(2, len(attending))]
+
+
+def _attentions(model: Model, tokens: torch.Tensor) -> Any:
+    """Each layer's, as [batch, head, query, key]. A model that fills its device has no room for a second copy."""
+    runner = None if model.is_tuned else model.runner
+    module = runner.module if isinstance(runner, TransformersRunner) else load_module(model.checkpoint)
+    usual = module.config._attn_implementation
+    module.set_attn_implementation("eager")
+    try:
+        return module(tokens, output_attentions=True, logits_to_keep=1).attentions
+    finally:
+        module.set_attn_implementation(usual)
 
 
 def usual_needs(model: Model) -> Needs:

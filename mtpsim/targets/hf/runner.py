@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import product
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 
 from mtpsim.targets.base import Cache, Pass, padded_to
 from mtpsim.targets.checkpoint import Checkpoint
+from mtpsim.targets.hf.float32 import InFloat32
 from mtpsim.targets.hf.kv_cache import TransformersCache, joined
 from mtpsim.targets.hf.modules import DeviceMap, cache_argument, load_module, watch_indexer, weight_of
 from mtpsim.targets.hf.recurrent_cache import RecurrentCache
@@ -168,7 +169,9 @@ class TransformersRunner:
         tokens = torch.linspace(3, self._checkpoint.config.vocab_size // 2, PROBED_TOKENS).long().tolist()
         keys: list[list[torch.Tensor]] = [[] for _ in shapes]
         for position, token in product(positions, tokens):
-            self.forward([token], cache := self.new_cache(1), 0, position_ids=self._tensor([position])[None])
+            # Rounding to 16 bits moves a key by more than its slow pairs turn.
+            with nullcontext() if self._dtype == torch.float32 else InFloat32():
+                self.forward([token], cache := self.new_cache(1), 0, position_ids=self._tensor([position])[None])
             for layer in (layer for layer, (heads, _) in enumerate(shapes) if heads):
                 keys[layer].append(padded_to(size, cache.read(layer)[0][:, 0]))
         return [
