@@ -16,6 +16,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="let the tests see the GPU, as tests/test_cuda.py needs")
+
+
+def pytest_configure(config):
+    """The other tests are of the CPU's runners, and `auto` would take a GPU."""
+    if not config.getoption("--cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     """No test writes into the checkout or the user's corpora. Compiled kernels are still shared."""
