@@ -1,6 +1,7 @@
 """Is the model that mtpsim runs the one that transformers loads from the same files?"""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import psutil
@@ -22,20 +23,23 @@ def check_loading(cases: Sequence[Case]) -> Outcome:
     """By the logits of every case, and by the greedy text of the first, which also shows the generation config."""
     target, checkpoint = cases[0].target, cases[0].target.checkpoint
     answers, needed = [case.plain for case in cases], SPARE_MEMORY * target.dtype.itemsize * checkpoint.parameters
-    if needed > min(
+    # Another device rounds in its own way, which in 16 bits takes up much of the tolerance.
+    fits_beside = target.device.type == "cuda" and needed < torch.cuda.mem_get_info(target.device)[0]
+    if not fits_beside and needed > min(
         psutil.virtual_memory().available,
         total_memory(torch.device("cpu")) - target.weight_bytes * (target.device.type == "cpu"),
     ):
         return Outcome(NAME, None, SKIPPED, f"a second copy needs {needed / 1e9:.1f} GB of free memory")
     with blaming(target.name, "weights"):
-        module = load_module(checkpoint, dtype=target.dtype)
+        module = load_module(checkpoint, dtype=target.dtype, device_map=target.device if fits_beside else None)
+    tensor = partial(torch.tensor, device=module.device)
     # Past an indexer's top k, transformers breaks ties in its own way.
     reach, size, worst = getattr(checkpoint.config, "index_topk", None), target.tokenizer.size, 0.0
     for case, answer in zip(cases, answers, strict=True):
         text = [*case.request.prompt, *answer][:-1][:reach]
         scored = min(len(text), len(answer))
         ours = on_host(target.runner.forward(text, target.runner.new_cache(len(text)), scored).logits)[:, :size]
-        theirs = module(torch.tensor([text]), use_cache=False).logits[0, -scored:, :size].float().numpy()
+        theirs = on_host(module(tensor([text]), use_cache=False).logits[0, -scored:, :size].float())
         worst = max(worst, error := float(np.abs(ours - theirs).max()))
         if not error <= max(10 * TOLERANCE, tolerance(target.dtype)) * max(1.0, np.abs(theirs).max()):
             return Outcome(NAME, None, FAILED, f"{case.origin}: a logit differs by {error:.2g}", margin=error)
@@ -43,7 +47,7 @@ def check_loading(cases: Sequence[Case]) -> Outcome:
     case, detail = cases[0], f"logits differ by at most {worst:.1g}"
     if reach or target.generation.left_out:
         return Outcome(NAME, None, PASSED, detail)
-    prompt, padding = torch.tensor([case.request.prompt]), list(range(size, checkpoint.config.vocab_size))
+    prompt, padding = tensor([case.request.prompt]), list(range(size, checkpoint.config.vocab_size))
     banned = {"suppress_tokens": padding + target.generation.record.get("suppress_tokens", [])} if padding else {}
     ending = {"max_new_tokens": len(case.plain), "eos_token_id": sorted(target.generation.end_tokens) or None}
     written = module.generate(
