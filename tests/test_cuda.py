@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from published import FORMS, make_published
+from test_device_logits import PROMPTS
 from test_models import LAYOUTS
 from test_native import FAMILIES, with_mtp_layer
 from test_published_heads import as_stated  # noqa: F401
@@ -19,11 +20,9 @@ from mtpsim.training.learner import Learner
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and --cuda")
 
-PROMPTS = ["the cat sat on the mat", "abc abc abc, 0123456789?"]
 
-
-def on(device, folder, **options):
-    return Model(folder, device=device, runner="transformers", **{"dtype": "float32", **options})
+def on(device, folder, device_map=None):
+    return Model(folder, device=device, runner="transformers", dtype="float32", device_map=device_map)
 
 
 @pytest.fixture
@@ -39,7 +38,6 @@ def assert_rounds_of_the_cpu(monkeypatch):
             ours, wanted = (sweep(drafters, PROMPTS, live=live, **each, **options) for each in (on_gpu, on_cpu))
             assert list(map(rounds_of, ours.outputs)) == list(map(rounds_of, wanted.outputs))
         assert ours.about["machine"]["accelerator"] == torch.cuda.get_device_name()
-        return ours
 
     return compare
 
