@@ -4,11 +4,11 @@
 #   shipped_heads.sh FOLDER DOCUMENTS [LAST]
 #
 # experiments/documents.py gathers the documents. Each stage ends in finished heads, and is named after the millions of
-# tokens that they have had by then. A stage whose heads are in place is not run. LAST is 2m, 4m, 5m, 7m or 16m. The
-# default, 7m, is where the heads in mtpsim/data/heads stand. On two cores, 16m takes more than a day.
+# tokens that they have had by then. A stage whose heads are in place is not run. LAST is 2m, 4m, 5m, 7m, 11m or 16m.
+# The default, 11m, is where the heads in mtpsim/data/heads stand. On two cores, 16m takes more than a day.
 set -euo pipefail
-out=${1:?give a folder for the heads} documents=${2:?give the folder that experiments/documents.py wrote} last=${3:-7m}
-[[ $last =~ ^(2|4|5|7|16)m$ ]] || { echo "error: there is no stage $last; give 2m, 4m, 5m, 7m or 16m" >&2; exit 1; }
+out=${1:?give a folder for the heads} documents=${2:?give the folder that experiments/documents.py wrote} last=${3:-11m}
+[[ $last =~ ^(2|4|5|7|11|16)m$ ]] || { echo "error: there is no stage $last; give 2m, 4m, 5m, 7m, 11m or 16m" >&2; exit 1; }
 
 stage() {
   local name=$1
@@ -25,4 +25,5 @@ broad=(--seed 3 --text "$documents" --mix chat=20,fact=8,code=10,function=12,mat
 stage 4m --from "$out/2m" --tokens 2050000 "${broad[@]}"
 stage 5m --from "$out/4m" --tokens 1000000 "${broad[@]}"
 stage 7m --from "$out/5m" --tokens 1700000 "${broad[@]}"
-stage 16m --from "$out/7m" --tokens 9300000 "${broad[@]}"
+stage 11m --from "$out/7m" --tokens 4100000 "${broad[@]}"
+stage 16m --from "$out/11m" --tokens 5200000 "${broad[@]}"
