@@ -4,11 +4,12 @@
 #   shipped_heads.sh FOLDER DOCUMENTS [LAST]
 #
 # experiments/documents.py gathers the documents. Each stage ends in finished heads, and is named after the millions of
-# tokens that they have had by then. A stage whose heads are in place is not run. LAST is 2m, 4m, 5m, 7m, 11m or 16m.
+# tokens that they have had by then. A stage whose heads are in place is not run. LAST is one of $stages.
 # The default, 11m, is where the heads in mtpsim/data/heads stand. On two cores, 16m takes more than a day.
 set -euo pipefail
 out=${1:?give a folder for the heads} documents=${2:?give the folder that experiments/documents.py wrote} last=${3:-11m}
-[[ $last =~ ^(2|4|5|7|11|16)m$ ]] || { echo "error: there is no stage $last; give 2m, 4m, 5m, 7m, 11m or 16m" >&2; exit 1; }
+stages="2m 4m 5m 7m 11m 16m"
+[[ $last =~ ^(${stages// /|})$ ]] || { echo "error: there is no stage $last; give one of $stages" >&2; exit 1; }
 
 stage() {
   local name=$1
