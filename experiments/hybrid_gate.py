@@ -4,7 +4,8 @@
     python experiments/hybrid_gate.py mtpsim/data/gates/draft_model.json --drafter draft-int8
 
 The text is a corpus that the drafter has not trained on, written first if need be. No evaluation prompt is used.
-The gate is fitted on the sampled answers, and the printed figures come from the held-out, greedy ones.
+Its answers are sampled, and a draft is right if it is the target's likeliest token there. Every eighth conversation is
+held out of the fit, and the printed figures come from those.
 """
 
 import json
