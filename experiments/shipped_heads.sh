@@ -5,10 +5,10 @@
 #
 # experiments/documents.py gathers the documents. Each stage ends in finished heads, and is named after the millions of
 # tokens that they have had by then. A stage whose heads are in place is not run. LAST is one of $stages.
-# The default, 11m, is where the heads in mtpsim/data/heads stand. On two cores, 16m takes more than a day.
+# The default, 17m, gives the heads in mtpsim/data/heads. On two cores, that takes more than a day.
 set -euo pipefail
-out=${1:?give a folder for the heads} documents=${2:?give the folder that experiments/documents.py wrote} last=${3:-11m}
-stages="2m 4m 5m 7m 11m 16m"
+out=${1:?give a folder for the heads} documents=${2:?give the folder that experiments/documents.py wrote} last=${3:-17m}
+stages="2m 4m 5m 7m 11m 16m 17m"
 [[ $last =~ ^(${stages// /|})$ ]] || { echo "error: there is no stage $last; give one of $stages" >&2; exit 1; }
 
 stage() {
@@ -28,3 +28,4 @@ stage 5m --from "$out/4m" --tokens 1000000 "${broad[@]}"
 stage 7m --from "$out/5m" --tokens 1700000 "${broad[@]}"
 stage 11m --from "$out/7m" --tokens 4100000 "${broad[@]}"
 stage 16m --from "$out/11m" --tokens 5200000 "${broad[@]}"
+stage 17m --from "$out/16m" --tokens 1050000 "${broad[@]}" --epochs 2 --loss acceptance --steps 5 --learning-rate 0.00015
