@@ -2,9 +2,9 @@
 
     python experiments/peers.py FOLDER LLAMA_SERVER LLAMA_CPP_SOURCE > experiments/results/peers.json
 
-Compile the server for this machine. The source is needed for its convert_hf_to_gguf.py. The engines take turns, a few
-prompts at a time, so keep the machine idle. After a kill, the same command goes on. Each peer's mode runs at the
-settings that were fastest on six built-in prompts.
+Compile the server for this machine. The source is needed for its convert_hf_to_gguf.py, which imports sentencepiece.
+The engines take turns, a few prompts at a time, so keep the machine idle. After a kill, the same command goes on. Each
+peer's mode runs at the settings that were fastest on six built-in prompts.
 """
 
 import json
