@@ -71,7 +71,9 @@ def chart(canvas: Canvas, measured: dict[str, Any], curves: list[Curve]) -> Char
         axes, look, rows = panels[curve.about["prompts_of"]], LOOKS[curve.about["head"]], list(curve.rows())
         aside = [tokens * (0.97 if curve.about["head"] == HEADS[0] else 1.03) for tokens in curve.tokens]
         key[curve.about["head"]] = line_with_intervals(axes, aside, rows, look.colour, look.marker)
-        doubling_axis(axes, curve.tokens, "Corpus, million tokens", unit=1e6)
+        first, last = (round(math.log2(curve.tokens[end] / 1e6)) for end in (0, -1))
+        ticks = [round(1e6 * 2**power) for power in range(first, last + 1)]
+        doubling_axis(axes, ticks, "Corpus, million tokens", unit=1e6)
         axes.set_title(f"{curve.about['prompts_of']} ({curve.about['prompts']})")
         canvas.grid(axes, "y")
     for axes in panels.values():

@@ -136,7 +136,7 @@ def test_the_page_opens_with_a_few_findings_and_what_each_drafter_is(run):
     assert "From greedy to temperature 1" in opening[2]
     assert re.search("Within noise of each other: (mtp and eagle|eagle and mtp).$", opening[3])
     lines = dict(drafter_lines(Overlay([load_run(ROOT / "experiments/results/spec-bench")])))
-    assert "12.9 million parameters, and was trained for 557 minutes on 10.8 million tokens" in lines["mtp"]
+    assert "12.9 million parameters, and was trained for 740 minutes on 17.1 million tokens" in lines["mtp"]
     assert "SmolLM2-135M-Instruct" in lines["draft"]
 
 
