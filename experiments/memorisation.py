@@ -8,7 +8,6 @@ likeliest token, at every position after the system message.
 """
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,8 @@ PARTS, CONVERSATIONS = 5, 150  # of each part
 @torch.no_grad()
 def first_drafts_right(heads: dict[str, Head], model: mtpsim.Model, texts: list[list[int]]) -> dict[str, Any]:
     head = heads["after"]
-    needs, opening = Needs(head.design.inputs, head.design.reads), len(os.path.commonprefix(texts))
+    needs = Needs(head.design.inputs, head.design.reads)
+    opening = next(at for at, tokens in enumerate(zip(*texts, strict=False)) if len(set(tokens)) > 1)
     corpus, right, drafts = Corpus(model, needs=[needs]), dict.fromkeys(heads, 0), 0
     for tokens in texts[:: max(1, len(texts) // CONVERSATIONS)]:
         text = Text(0, "read again", tokens, bytes([READ] * len(tokens)))
