@@ -11,7 +11,7 @@ from mtpsim.kernels.runtime.compiler import kernel
 from mtpsim.kernels.runtime.cpu import BLOCK, PANEL, TILE_ROWS
 from mtpsim.kernels.runtime.exponential import exp_into
 from mtpsim.kernels.runtime.program import Program, Rows, rows_of, task
-from mtpsim.kernels.runtime.scalars import integers_at
+from mtpsim.kernels.runtime.scalars import floats_at, integers_at
 from mtpsim.kernels.runtime.softmax import largest, sum_of
 from mtpsim.kernels.runtime.tile import STEP_BYTES, cache_tile
 
@@ -62,34 +62,39 @@ def _attend_tile(arguments: Any, workspace: int, rows: int, index: int) -> None:
     for row in range(first // group, (first + count - 1) // group + 1):
         reach = max(reach, _reach(places[row, BASE], places[row, BITS]))
     blocks, step_bytes = (reach + BLOCK - 1) // BLOCK, PANEL * STEP_BYTES[kind]
-    queries, totals = np.empty((count, size), np.float32), np.empty(count, np.float32)
-    weights, mixed = np.empty((count, blocks * BLOCK), np.float32), np.empty((count, BLOCK), np.float32)
+    # A query's scratch row holds its weights, a block of its result, the query itself, and last the weights' sum.
+    mixed_at, query_at = blocks * BLOCK, (blocks + 1) * BLOCK
+    width = query_at + (size + 15) // 16 * 16 + 16  # in whole cache lines
+    spare = np.empty(count * width + 16, np.float32)
+    scratch = carray(floats_at((np.int64(spare.ctypes.data) + 63) & -64), (count, width))
     keys, values = slot_addresses(place, integers_at(slots)[head], size)
     scale, pace = np.float32(1 / np.sqrt(size)), 16 * step_bytes
-    q, p, p_stride = queries.ctypes.data, weights.ctypes.data, weights.strides[0]
+    p, p_stride = np.int64(scratch.ctypes.data), 4 * width
 
     for j in range(count):
         query = x[(first + j) // group, (head * group + (first + j) % group) * size :]
+        scaled = scratch[j, query_at:]
         for i in range(size):
-            queries[j, i] = query[i] * scale
-    stride = size * step_bytes
+            scaled[i] = query[i] * scale
+    stride, q = size * step_bytes, p + 4 * query_at
     for block in range(blocks):
         at = keys + 2 * block * stride
         ahead = 2 * stride if block + 1 < blocks else values - at  # what is read next
-        cache_tile(kind, count, at, stride, q, 4 * size, size, p + 4 * BLOCK * block, p_stride, ahead, pace)
+        cache_tile(kind, count, at, stride, q, p_stride, size, p + 4 * BLOCK * block, p_stride, ahead, pace)
 
     for j in range(count):
         row = (first + j) // group
-        totals[j] = _softmax(weights[j, :reach], places[row, BASE], places[row, BITS], window)
+        scratch[j, -1] = _softmax(scratch[j, :reach], places[row, BASE], places[row, BITS], window)
 
     stride = place[CAPACITY] * step_bytes
     for left in range(0, size, BLOCK):
         at = values + left // PANEL * stride
-        cache_tile(kind, count, at, stride, p, p_stride, reach, mixed.ctypes.data, 4 * BLOCK, PREFETCH_BYTES, pace)
+        cache_tile(kind, count, at, stride, p, p_stride, reach, p + 4 * mixed_at, p_stride, PREFETCH_BYTES, pace)
         for j in range(count):
             into = out[(first + j) // group, (head * group + (first + j) % group) * size + left :]
+            mixed, total = scratch[j, mixed_at:], scratch[j, -1]
             for i in range(min(BLOCK, size - left)):
-                into[i] = mixed[j, i] / totals[j]
+                into[i] = mixed[i] / total
 
 
 def attend(program: Program, x: Rows, group: int, slots: np.ndarray, head_size: int, window: int) -> Rows:

@@ -35,7 +35,13 @@ from mtpsim.kernels.runtime.tile import (
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size. numpy has no bf16.
-PREFETCH_BYTES, STEPS_IN_CACHE = 128 * LANES, 256
+PREFETCH_BYTES, STEPS_IN_CACHE = 2**12, 256
+
+
+@kernel(forceinline=True)
+def _first_row(tile: int, tiles: int, rows: int) -> int:
+    """Tiles are of one height, but a sweep of one panel needs five rows for its sums not to wait on each other."""
+    return rows - ONE_SWEEP_ROWS if tile == 1 and tiles == 2 and rows <= 8 else tile * rows // tiles
 
 
 @task
@@ -50,9 +56,8 @@ def _block_times_rows(arguments: Any, workspace: int, rows: int, index: int) -> 
     if paired and block % 2:
         return
     for tile in range(tiles):
-        row, end = top + tile * (bottom - top) // tiles, top + (tile + 1) * (bottom - top) // tiles
-        # Several sweeps fetch the next block between them, so that memory is read while the core computes.
-        ahead = PREFETCH_BYTES if bottom - top <= ONE_SWEEP_ROWS else 2 * panel_bytes + tile * panel_bytes // tiles
+        row, end = top + _first_row(tile, tiles, bottom - top), top + _first_row(tile + 1, tiles, bottom - top)
+        ahead = min(PREFETCH_BYTES, panel_bytes) if end - row <= ONE_SWEEP_ROWS else panel_bytes
         w, pace = panels + 2 * block * panel_bytes, 16 * step_bytes // tiles
         source, result = x.ctypes.data + row * across, y.ctypes.data + row * down + 4 * BLOCK * block
         if paired:
@@ -61,7 +66,8 @@ def _block_times_rows(arguments: Any, workspace: int, rows: int, index: int) -> 
             tall_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, 2 * PREFETCH_BYTES, pace)
         elif tiles == 1:
             lone_weight_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, ahead, pace)
-        else:
+        else:  # the tiles fetch the next block between them, so that memory is read while the core computes
+            ahead = 2 * panel_bytes + tile * panel_bytes // tiles
             weight_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, ahead, pace)
     if kind == INT8:
         scales = floats_at(row_scales + 4 * BLOCK * block)

@@ -30,6 +30,9 @@ TILE_ROWS = 6  # rows that one tile computes
 ROWS_IN_CACHE = 16 * TILE_ROWS  # rows that go through one block of weights together
 ONE_SWEEP_ROWS = 6 if LANES == 16 else 2  # with more, the registers hold the sums of one panel at a time
 TALL_TILE_ROWS = 12 if LANES == 16 else TILE_ROWS  # the most whose sums for one panel fit in the registers
+# Non-temporal prefetches leave the drafter and the KV cache in the outer caches. They have only been timed on AMD's
+# CPUs with AVX-512, which SSE4a tells from Intel's.
+FETCHES_PAST_CACHES = INSTRUCTION_SET == "AVX-512" and LANES == 16 and "sse4a" in FEATURES
 
 
 def padded(size: int) -> int:

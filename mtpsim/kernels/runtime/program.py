@@ -58,7 +58,8 @@ def as_float(argument: int) -> Any:
 class Workspace:
     def __init__(self, rows: int, width: int) -> None:
         self._rows, self._room = rows, -(-rows // TILE_ROWS) * TILE_ROWS
-        self.floats = np.empty(self._room * width, np.float32)
+        spare = np.empty(self._room * width + 16, np.float32)
+        self.floats = spare[-spare.ctypes.data // 4 % 16 :]  # from a cache line's start, so that no two tasks share one
 
     def __getitem__(self, buffer: Rows) -> np.ndarray:
         first, stride = self._room * buffer.start, buffer.stride

@@ -13,7 +13,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mtpsim.kernels.runtime.cpu import FEATURES, LANES, ONE_SWEEP_ROWS, PANEL, TALL_TILE_ROWS, TILE_ROWS
+from mtpsim.kernels.runtime.cpu import (
+    FEATURES,
+    FETCHES_PAST_CACHES,
+    LANES,
+    ONE_SWEEP_ROWS,
+    PANEL,
+    TALL_TILE_ROWS,
+    TILE_ROWS,
+)
 
 # How weights are held. QUADS (of int8) are for training only: x is rounded too (see int8_gemm.py).
 FP32, BF16, FP16, INT8, QUADS = range(5)
@@ -96,28 +104,51 @@ def _multiply_add(b: Any, kind: int, word: Any, weights: Any, total: Any) -> Any
     return total
 
 
-def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: Operands, two_streams: bool = False) -> None:
-    """One loop along k that computes `rows` rows of the given panels."""
+def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: Operands, streams: bool = False) -> None:
+    """One loop along k that computes `rows` rows of the given panels.
+
+    With `streams`, fetching that passes the end of a panel goes on in the panel that takes its place in the next tile.
+    """
     zero = WORDS([0] * LANES) if kind == QUADS else FLOATS([0.0] * LANES)
     sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2 * len(panels))] for _ in range(rows)]
     starts = [b.add(o.w, b.mul(o.panel_stride, I64(panel))) for panel in range(max(2, len(panels)))]
-    with cgutils.for_range(b, o.steps) as loop:
-        if two_streams and len(panels) == 1:  # each of the two sweeps fetches half of both panels
-            fetched, progress = starts, b.lshr(b.mul(b.add(loop.index, b.mul(o.steps, I64(panels[0]))), o.pace), I64(5))
+    # A target's weights are used once, at once. A drafter's, in int8, are wanted again by its next step.
+    is_passing = FETCHES_PAST_CACHES and kind != INT8 and (streams or rows > TILE_ROWS)
+
+    def fetch_for(step: Any) -> None:
+        if streams and len(panels) == 1:  # each of the two sweeps fetches half of both panels
+            fetched, progress = starts, b.lshr(b.mul(b.add(step, b.mul(o.steps, I64(panels[0]))), o.pace), I64(5))
         else:
-            fetched, progress = [starts[panel] for panel in panels], b.lshr(b.mul(loop.index, o.pace), I64(4))
+            fetched, progress = [starts[panel] for panel in panels], b.lshr(b.mul(step, o.pace), I64(4))
+        ahead = b.add(o.ahead, progress)
+        if streams:
+            jump = b.mul(o.panel_stride, I64(len(starts) - 1))
+            ahead = b.add(ahead, b.select(b.icmp_signed("<", ahead, o.panel_stride), I64(0), jump))
         for start in fetched:
             for line in range(0, PANEL * STEP_BYTES[kind], 64):
-                address = pointer_to(b, I8, b.add(start, o.ahead), b.add(progress, I64(line)))
-                call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
-        weights = [vector for panel in panels for vector in _panel_step(b, kind, starts[panel], loop.index)]
+                address = pointer_to(b, I8, start, b.add(ahead, I64(line)))
+                call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(0 if is_passing else 3), I32(1))
+
+    def take(step: Any) -> None:
+        weights = [vector for panel in panels for vector in _panel_step(b, kind, starts[panel], step)]
         for row in range(rows):
             if kind == QUADS:  # the rows of a tile are interleaved
-                word = load_at(b, I32, o.x, b.add(b.mul(loop.index, I64(4 * TILE_ROWS)), I64(4 * row)))
+                word = load_at(b, I32, o.x, b.add(b.mul(step, I64(4 * TILE_ROWS)), I64(4 * row)))
             else:
-                word = load_at(b, I32, b.add(o.x, b.mul(o.x_stride, I64(row))), b.mul(loop.index, I64(4)))
+                word = load_at(b, I32, b.add(o.x, b.mul(o.x_stride, I64(row))), b.mul(step, I64(4)))
             for weight, total in zip(weights, sums[row], strict=True):
                 b.store(_multiply_add(b, kind, word, weight, b.load(total)), total)
+
+    # With few rows, fetching is much of a step's work. So where two steps share a cache line, they share a fetch.
+    together = 2 if rows <= 4 and PANEL * STEP_BYTES[kind] < 64 else 1
+    whole = b.and_(o.steps, I64(-together))
+    with cgutils.for_range_slice(b, I64(0), whole, I64(together)) as (first, _):
+        fetch_for(first)
+        for later in range(together):
+            take(b.add(first, I64(later)))
+    if together > 1:
+        with b.if_then(b.icmp_signed("<", whole, o.steps)):
+            take(whole)
     for row in range(rows):
         for vector, total in enumerate(sums[row], start=2 * panels[0]):
             result = b.sitofp(b.load(total), FLOATS) if kind == QUADS else b.load(total)
@@ -126,7 +157,7 @@ def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: Operands, two_str
 
 
 def _tiles_for(
-    *kinds: int, heights: Sequence[int] = range(1, TILE_ROWS + 1), two_streams: bool = False, two_blocks: bool = False
+    *kinds: int, heights: Sequence[int] = range(1, TILE_ROWS + 1), streams: bool = False, two_blocks: bool = False
 ) -> Any:
     """A numba intrinsic `tile(kind, rows, *operands)` with a loop of its own for each kind and row count."""
 
@@ -138,7 +169,7 @@ def _tiles_for(
                 b.position_at_end(b.append_basic_block())
                 cases.add_case(I64(16 * kind + rows), b.block)
                 for panels in [[0, 1, 2, 3]] if two_blocks else [[0, 1]] if rows <= ONE_SWEEP_ROWS else [[0], [1]]:
-                    _sweep(b, kind, rows, panels, Operands(*args[2:]), two_streams)
+                    _sweep(b, kind, rows, panels, Operands(*args[2:]), streams)
                 b.branch(done)
         b.position_at_end(done)
 
@@ -150,10 +181,10 @@ def _tiles_for(
 
 weight_tile = _tiles_for(FP32, BF16, FP16, INT8)
 # For a product of one tile, which waits on memory: two streams are served faster than one.
-lone_weight_tile = _tiles_for(FP32, BF16, FP16, INT8, two_streams=True)
+lone_weight_tile = _tiles_for(FP32, BF16, FP16, INT8, streams=True)
 # Where two tiles would each read and widen the weights, this does so once.
 tall_tile = _tiles_for(FP32, BF16, FP16, INT8, heights=range(TILE_ROWS + 1, TALL_TILE_ROWS + 1))
 # One row leaves registers for two blocks. Narrow vectors need their four streams to keep up with memory.
-row_tile = _tiles_for(FP32, BF16, FP16, INT8, heights=[1], two_blocks=True)
+row_tile = _tiles_for(FP32, BF16, FP16, INT8, heights=[1], streams=True, two_blocks=True)
 cache_tile = _tiles_for(FP32, FP16)
 int8_tile = _tiles_for(QUADS, heights=[TILE_ROWS])
