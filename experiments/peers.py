@@ -1,4 +1,4 @@
-"""Time greedy decoding beside llama-server and transformers, on the same weights, prompts and threads.
+"""Time greedy decoding beside llama-server, on the same weights, prompts and threads.
 
     python experiments/peers.py FOLDER LLAMA_SERVER LLAMA_CPP_SOURCE > experiments/results/peers.json
 
@@ -40,8 +40,8 @@ from mtpsim.targets.hf.modules import load_module
 
 Start = Callable[[], AbstractContextManager[Engine]]
 Chooser = Callable[[str, dict[str, Start]], str]  # the fastest of some ways to run a mode
-OURS, OUR_PLAIN = ("mtp", "mtp+lookup", "draft-int8", "draft-int8+lookup"), "mtpsim, plain"
-TRIAL_PROMPTS, TRIAL_TOKENS, PROMPTS_A_TURN = 6, 64, 12
+OURS, OUR_PLAIN = ("mtp", "mtp+lookup", "eagle+lookup", "draft-int8+lookup"), "mtpsim, plain"
+TRIAL_PROMPTS, TRIAL_TOKENS, PROMPTS_A_TURN = 6, 64, 4
 ROUNDED = "q8_0"  # a target in it is another model, so it is outside the ratios of note
 
 
@@ -139,17 +139,25 @@ def summary(answers: dict[str, list[Answer]], prompt_tokens: int) -> dict[str, A
         }
         for name, each in answers.items()
     }
-    return {
-        "engines": rows,
+    ratios = {
         "plain_over_llama_server": over(plain, best("llama-server, plain")),
         "our_best_over_llama_server_best": over(best("mtpsim"), best("llama-server")),
-        "our_best_over_transformers_best": over(best("mtpsim"), best("transformers")),
     }
+    if any(name.startswith("transformers") for name in answers):
+        ratios["our_best_over_transformers_best"] = over(best("mtpsim"), best("transformers"))
+    return {"engines": rows, **ratios}
 
 
 def main(
-    folder: Path, server: Path, source: Path, prompts: str = "spec-bench", every: int = 10, max_new_tokens: int = 128
+    folder: Path,
+    server: Path,
+    source: Path,
+    prompts: str = "spec-bench",
+    every: int = 10,
+    max_new_tokens: int = 128,
+    with_transformers: bool = False,
 ) -> None:
+    """`--with-transformers` adds its `generate`, plain, assisted and with prompt lookup."""
     target, small = (mtpsim.Model(name, device="cpu") for name in (DEFAULT_MODEL, DEFAULT_DRAFT_MODEL))
     drafters, texts = choose_drafters(OURS, target)[1], [prompt.text for prompt in gather_prompts(prompts, every=every)]
     trials = [prompt.text for prompt in gather_prompts(None, TRIAL_PROMPTS)]
@@ -163,13 +171,18 @@ def main(
             with start() as engine:
                 return speed(engine(trials, TRIAL_TOKENS))
 
-        speeds = {way: once(work / f"{digest([name, way])}.json", partial(timed, start)) for way, start in ways.items()}
-        return max(speeds, key=speeds.__getitem__)
+        def trial(way: str, lap: int) -> float:
+            return float(once(work / f"{digest([name, way, lap])}.json", partial(timed, ways[way])))
+
+        # A shared machine's speed drifts, so the two leaders are timed again.
+        leaders = sorted(ways, key=lambda way: trial(way, 0))[-2:]
+        return max(leaders, key=lambda way: trial(way, 0) + trial(way, 1))
 
     starts = dict(ours(target, drafters)) | dict(
         llama_server(LlamaServer(server, source, folder), target, small, choose)
     )
-    starts |= dict(transformers(target, small, choose))
+    if with_transformers:
+        starts |= dict(transformers(target, small, choose))
     answers = {name: list[Answer]() for name in starts}
     with ExitStack() as running, progress_bar("Decoding", len(texts), "prompts", True) as bar:
         engines = {name: running.enter_context(start()) for name, start in starts.items()}
