@@ -32,6 +32,7 @@ def own_folders(tmp_path, monkeypatch):
     import mtpsim.kernels.runtime.compiler  # noqa: F401 - it reads the cache folder on import
 
     monkeypatch.setenv("MTPSIM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("MTPSIM_RECORDS_GB", raising=False)
     monkeypatch.setattr("mtpsim.targets.cpu.packed.MOST_BYTES", 0)  # or each test would keep a copy of a real model
     monkeypatch.chdir(tmp_path)
     # No test depends on how busy the machine is, or waits for careful timings.
