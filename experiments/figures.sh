@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The runs behind docs/performance.md and the README's chart. Keep the machine idle.
+# The runs behind the first section of docs/performance.md, and the README's picture of rounds. Keep the machine idle.
 #
 #     experiments/figures.sh FOLDER [SPEC_BENCH_FILE HUMANEVAL_FILE]
 #
