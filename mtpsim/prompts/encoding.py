@@ -114,9 +114,8 @@ def _templated(prompt: Prompt, tokenizer: Tokenizer, model: str) -> tuple[str, l
 
 
 def _render(prompt: Prompt, tokenizer: Tokenizer, preface: Iterable[str] = ()) -> str:
-    first, *others = *prompt.history, prompt.text
-    turns = ["\n\n".join([*preface, first]), *others, *([prompt.prefill] if prompt.prefill else [])]
-    messages = [{"role": "system", "content": prompt.system}] if prompt.system else []
-    messages += [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+    messages = prompt.messages
+    first = next(message for message in messages if message["role"] == "user")
+    first["content"] = "\n\n".join([*preface, first["content"]])
     variables = {**prompt.template_kwargs, "continue_final_message": bool(prompt.prefill)}
     return tokenizer.render(messages, **variables | ({"tools": list(prompt.tools)} if prompt.tools else {}))

@@ -2,28 +2,102 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import count
 from typing import Any
+
+SYSTEM = "system"
+USER = "user"
+ASSISTANT = "assistant"
+TOOL = "tool"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object, as text
+
+    def as_openai(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    _: KW_ONLY
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None  # the call that a tool's result answers
+    name: str | None = None
+    reasoning: str | None = None
+
+    @property
+    def text(self) -> str:
+        """All of it, for a model that has no chat template."""
+        calls = (f'{{"name": "{call.name}", "arguments": {call.arguments}}}' for call in self.tool_calls)
+        return "\n".join(filter(None, [self.content, *calls]))
+
+    def as_openai(self) -> dict[str, Any]:
+        optional = {
+            "tool_calls": [call.as_openai() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+            "name": self.name,
+            "reasoning": self.reasoning,
+        }
+        return {"role": self.role, "content": self.content} | {key: value for key, value in optional.items() if value}
 
 
 @dataclass(frozen=True)
 class Prompt:
-    text: str
+    text: str  # the user's last message
     category: str | None = None
     origin: str | None = field(default=None, compare=False)  # how an error names it
     _: KW_ONLY
     system: str | None = None
+    earlier: tuple[Message, ...] = ()  # the messages before `text`
+    history: tuple[str, ...] = ()  # the same, as the user's and the target's turns
+    steps: tuple[Message, ...] = ()  # those after it: an agent's tool calls, and their results
+    prefill: str | None = None  # the start of the answer, which the target continues
     later: tuple[str, ...] = ()  # the user's next turns
-    history: tuple[str, ...] = ()  # earlier turns of the user and the target, in turn
     tools: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
     template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    prefill: str | None = None  # the start of the answer, which the target continues
+    stop: tuple[str, ...] = ()  # the answer ends at the first of these
+
+    @property
+    def _before(self) -> tuple[Message, ...]:
+        return (*self.earlier, *(Message((USER, ASSISTANT)[at % 2], text) for at, text in enumerate(self.history)))
+
+    @property
+    def conversation(self) -> tuple[Message, ...]:
+        """The whole request, from its system message to its begun answer."""
+        system = [Message(SYSTEM, self.system)] if self.system else []
+        begun = [Message(ASSISTANT, self.prefill)] if self.prefill else []
+        return (*system, *self._before, Message(USER, self.text), *self.steps, *begun)
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The conversation as OpenAI's chat API takes it."""
+        return [message.as_openai() for message in self.conversation]
 
     @property
     def texts(self) -> tuple[str, ...]:
-        """The messages that the target reads."""
-        return tuple(text for text in (self.system, *self.history, self.text, self.prefill) if text is not None)
+        return tuple(message.text for message in self.conversation)
+
+    @property
+    def turn(self) -> int:
+        """How many of the user's turns came before this one."""
+        return sum(message.role == USER for message in self._before)
+
+    @property
+    def opening(self) -> str | None:
+        """In a later turn, the conversation's first prompt."""
+        return next((message.content for message in self._before if message.role == USER), None)
+
+    def under(self, system: str | None, template_kwargs: Mapping[str, Any]) -> "Prompt":
+        """With a run's system message and template options. A row's own come first, as a request's do on a server."""
+        options = {**template_kwargs, **self.template_kwargs}
+        return replace(self, system=self.system or system or None, template_kwargs=options)
 
 
 def copies_before(texts: Iterable[Hashable]) -> list[int]:
