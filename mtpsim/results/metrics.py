@@ -27,6 +27,16 @@ def _sums(tallies: Iterable[Tally]) -> Sums:
     return by_prompt((tally.prompt, tally.tokens, tally.rounds) for tally in tallies)
 
 
+def copying_figures(tallies: Sequence[Tally]) -> Row:
+    new_text = by_prompt((tally.prompt, tally.new_text_tokens, tally.new_text_rounds) for tally in tallies)
+    return {
+        "copied_share": ratio(sum(tally.copied_tokens for tally in tallies), sum(tally.tokens for tally in tallies)),
+        "rounds_new_text": sum(tally.new_text_rounds for tally in tallies),
+        "acceptance_length_new_text": pooled(new_text),
+        "acceptance_length_new_text_ci95": interval(new_text),
+    }
+
+
 def acceptance(tallies: Sequence[Tally]) -> Row:
     lengths = [sum(counts) for counts in zip(*(tally.lengths for tally in tallies), strict=True)]
     rounds = sum(lengths)
@@ -43,6 +53,7 @@ def acceptance(tallies: Sequence[Tally]) -> Row:
         "accepted": tokens - rounds,
         "acceptance_length": ratio(tokens, rounds),
         "acceptance_length_ci95": interval(_sums(tallies)),
+        **copying_figures(tallies),
         "looping_outputs": sum(tally.loops for tally in tallies),
         "acceptance_length_without_loops": pooled(clean),
         "acceptance_length_without_loops_ci95": interval(clean),

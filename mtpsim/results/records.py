@@ -1,10 +1,11 @@
 """Rounds and outputs. Every figure is computed from these."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 from mtpsim.policy import DraftPolicy
+from mtpsim.results.copying import Copying, copying_in
 from mtpsim.results.loops import echoes
 
 MOST_CONTENTION = 0.15  # of our threads' cores. If other processes take more, timings count as noisy.
@@ -80,6 +81,11 @@ class Decoded:
         return ratio(len(self.token_ids) - 1, len(self.rounds))
 
     @property
+    def round_starts(self) -> list[int]:
+        """Where in `token_ids` each round's first token stands."""
+        return list(accumulate((len(latest.tokens) for latest in self.rounds), initial=1))[:-1]
+
+    @property
     def misses(self) -> list[int]:
         """Where in `token_ids` the target's token replaced a draft.
 
@@ -134,6 +140,34 @@ class Output(Decoded):
     @property
     def echoes(self) -> bool:
         return echoes(self.text, self.rendered_prompt or self.prompt)
+
+    @property
+    def copying(self) -> Copying:
+        return copying_in(self.rendered_prompt or self.prompt, tuple(self.pieces))
+
+    @property
+    def copied_tokens(self) -> int:
+        """Of those that rounds emitted."""
+        return int(self.copying.copied[1:].sum())
+
+    @property
+    def copied_share(self) -> float | None:
+        return ratio(self.copied_tokens, len(self.token_ids) - 1)
+
+    @property
+    def starts_in_new_text(self) -> list[bool]:
+        """For each round. It goes by the text before the round alone, so a round's luck cannot choose its class."""
+        under_way = self.copying.under_way
+        return [not under_way[start] for start in self.round_starts]
+
+    @property
+    def new_text_rounds(self) -> list[Round]:
+        return list(compress(self.rounds, self.starts_in_new_text))
+
+    @property
+    def acceptance_length_new_text(self) -> float | None:
+        rounds = self.new_text_rounds
+        return ratio(sum(len(latest.tokens) for latest in rounds), len(rounds))
 
     @property
     def conversation(self) -> str:

@@ -20,6 +20,10 @@ class Lengths(Struct, kw_only=True):
     acceptance_rate: Number | None
     looping_outputs: int
     acceptance_length_without_loops: Number | None
+    copied_share: Number | None = None
+    rounds_new_text: int | None = None
+    acceptance_length_new_text: Number | None = None
+    acceptance_length_new_text_ci95: Interval | None = None
 
     def __post_init__(self) -> None:
         if (self.acceptance_length is None) != (self.rounds == 0):
@@ -170,6 +174,10 @@ class ImportedRow(Struct, kw_only=True):
     acceptance_length: Number | None
     acceptance_length_ci95: Interval | None
     acceptance_length_without_loops: Number | None
+    copied_share: Number | None = None
+    rounds_new_text: int | None = None
+    acceptance_length_new_text: Number | None = None
+    acceptance_length_new_text_ci95: Interval | None = None
     acceptance_rate: Number | None
     position_acceptance: list[Number] | None
     conditional_acceptance: list[Number | None] | None

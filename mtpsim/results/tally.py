@@ -13,6 +13,10 @@ class Tally:
     category: str | None
     loops: bool
     echoes: bool
+    prompt_tokens: int
+    copied_tokens: int
+    new_text_rounds: int
+    new_text_tokens: int  # that those rounds emitted
     lengths: list[int]  # how many rounds emitted 1, 2, ... depth + 1 tokens
     proposed: int
     rejected: int
@@ -26,11 +30,16 @@ class Tally:
     @classmethod
     def of(cls, output: Output) -> "Tally":
         accepted = Counter(latest.accepted for latest in output.rounds)
+        on_new_text = output.new_text_rounds
         return cls(
             prompt=digest(output.conversation),
             category=output.category,
             loops=output.loops,
             echoes=output.echoes,
+            prompt_tokens=output.prompt_tokens,
+            copied_tokens=output.copied_tokens,
+            new_text_rounds=len(on_new_text),
+            new_text_tokens=sum(len(latest.tokens) for latest in on_new_text),
             rejected=sum(latest.rejected is not None for latest in output.rounds),
             lengths=[accepted[count] for count in range(output.depth + 1)],
             proposed=sum(latest.proposed for latest in output.rounds),
