@@ -37,7 +37,8 @@ from mtpsim.training.batch import Batch
 from mtpsim.training.conversation import ANSWERED, Conversation
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.documents import read_documents
-from mtpsim.training.scripts import Scripts, weights_of
+from mtpsim.training.mix import weights_of
+from mtpsim.training.scripts import Scripts
 
 HIDDEN, STEPS, BATCH, RATE = 32, 4000, 256, 0.02
 HELD_OUT_EVERY = 8  # conversations

@@ -17,8 +17,9 @@ from mtpsim.targets.base import read_hidden_states
 from mtpsim.training.conversation import ANSWERED, GIVEN, READ, Text
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.documents import BLOCK_CHARACTERS, Block, read_documents
+from mtpsim.training.mix import OwnPrompt, weights_of
 from mtpsim.training.pool import Pool
-from mtpsim.training.scripts import Given, Scripts, weights_of
+from mtpsim.training.scripts import Given, Scripts
 from mtpsim.training.vocabulary import common_tokens, reserved_tokens
 
 STORY = "Tides rise at the café twice a day.\n\nThe moon pulls the sea – and so does the sun. " * 3  # noqa: RUF001
@@ -26,7 +27,7 @@ STORY = "Tides rise at the café twice a day.\n\nThe moon pulls the sea – and 
 
 @pytest.mark.parametrize("is_dropped", [False, True], ids=["as written", "worked out again"])
 def test_the_corpus_holds_the_targets_own_states_and_cache(either_runner, is_dropped):
-    scripts = Scripts(either_runner, prompts=[encode_text(either_runner, "what is 12, 34?")])
+    scripts = Scripts(either_runner, prompts=[OwnPrompt(encode_text(either_runner, "what is 12, 34?"), "")])
     corpus, runner = Corpus(either_runner, scripts, widest=4), either_runner.runner
     conversations = list(corpus.first(1200))
     if is_dropped:
@@ -89,17 +90,52 @@ def test_even_a_hundred_conversations_follow_the_mix(model, mix, share, indices)
     assert [scripts.script(index).kind for index in indices].count("math") == pytest.approx(100 * share, abs=2)
 
 
-def test_no_prompt_or_passage_is_both_held_out_and_trained_on(model):
-    blocks = [Block(f"this is block {number}. " * 20, None) for number in range(40)]
-    scripts = Scripts(model, 0, weights_of("document=999999", True), [[5] * n for n in range(1, 41)], blocks)
+@pytest.mark.parametrize("copies", [1, 3])
+def test_no_prompt_or_passage_is_both_held_out_and_trained_on_whatever_the_seed(model, copies):
+    blocks = [Block(f"this is block {number}. " * 20, None) for number in range(40)] * copies
+    prompts = [OwnPrompt([5] * n, text) for n in range(1, 41) for text in (f"p {n}", f"P {n}", f" p  {n}")[:copies]]
 
-    def sources(indices):
+    def sources(seed, indices):
+        scripts = Scripts(model, seed, weights_of("document=999999", True), prompts, blocks)
         parts = [part for index in indices for part in scripts.script(index).parts if isinstance(part, Given)]
         passages = {model.tokenizer.decode(part.tokens).split()[3] for part in parts if part.role == READ}
         return passages | {len(part.tokens) for part in parts if set(part.tokens) == {5}}
 
-    trained, held_out = sources(range(600)), sources(range(-60, 0))
+    trained, held_out = sources(0, range(600)), sources(1, range(-60, 0))
     assert (len(trained | held_out), len(held_out), trained & held_out) == (80, 8, set())
+
+
+def kinds_and_prompts(model, mix, count):
+    """Of a corpus with 60 prompts on code and 20 on math."""
+    prompts = [OwnPrompt([5] * n, str(n), "Code" if n <= 60 else "math, hard") for n in range(1, 81)]
+    scripts = Scripts(model, 0, weights_of(mix, False, [prompt.category for prompt in prompts]), prompts)
+    row = [scripts.script(index) for index in range(count)]
+    answers = Counter(len(script.parts[0].tokens) for script in row if "prompts" in script.kind)
+    return Counter(script.kind for script in row), answers
+
+
+def test_prompts_open_half_of_the_conversations_and_are_answered_once(model):
+    assert kinds_and_prompts(model, None, 100)[0]["own prompts"] == pytest.approx(50, abs=1)
+    kinds, answers = kinds_and_prompts(model, None, 1000)
+    assert (len(answers), set(answers.values())) == (70, {1})
+    assert kinds["math"] == pytest.approx(930 * 20 / 104, abs=4)
+
+
+@pytest.mark.parametrize(
+    ("mix", "weights"),
+    [
+        ("prompts=312", {"own prompts": 312}),
+        ("prompts:code=100,prompts:math hard=200", {"prompts:code": 100, "prompts:math hard": 200}),
+        ("Prompts:Code=10", {"prompts:code": 10, "prompts:math hard": 104 / 4}),
+        ("prompts=0,prompts:code=50", {"prompts:code": 50, "prompts:math hard": 0}),
+    ],
+)
+def test_prompts_with_a_weight_keep_it_and_are_answered_in_turn(model, mix, weights):
+    kinds, answers = kinds_and_prompts(model, mix, 1000)
+    for kind, weight in weights.items():
+        assert kinds[kind] == pytest.approx(1000 * weight / (104 + sum(weights.values())), abs=3)
+    on_code = [count for length, count in answers.items() if length <= 60]
+    assert max(on_code) - min(on_code) <= 1
 
 
 @given(st.lists(st.integers(2, 90), min_size=1, max_size=200), st.integers(1, 5), st.integers(100, 3000))
@@ -173,3 +209,13 @@ def test_the_vocabulary_has_some_of_every_script_however_rare(tmp_path):
     counts = torch.zeros(tokenizer.size, dtype=torch.long).index_fill(0, torch.tensor(tokenizer.encode("zyx")), 9)
     chosen = common_tokens(counts, 24, reserved_tokens(tokenizer, 24)).tolist()
     assert (len(set(chosen)), tokenizer.decode(chosen[:3]), tokenizer.decode(chosen[-3:])) == (24, "xyz", "ж中λ")
+
+
+@pytest.mark.parametrize(("tokens", "kept"), [(1000, True), (10**7, False)])
+def test_a_long_text_renews_a_continued_heads_vocabulary_and_a_short_one_adds_to_it(tokens, kept):
+    counts = torch.zeros(400, dtype=torch.long)
+    counts[200] = 0.9 * tokens
+    counts[201:] = 0.1 * tokens / 199  # each is rare, as most of a vocabulary is
+    chosen = common_tokens(counts, 200, [], earlier=torch.arange(200)).tolist()
+    assert 200 in chosen
+    assert (100 in chosen) == kept

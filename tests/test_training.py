@@ -308,6 +308,7 @@ def test_each_option_gives_its_design_and_a_head_that_drafts_well(learnable, opt
         (["--from", "mtp", "--drafter", "mtp,eagle"], "cannot become eagle"),
         (["--text", "nowhere"], "cannot read nowhere"),
         (["--mix", "document=5"], "give them with --text"),
+        (["--mix", "prompts:code=5"], "give them with --prompts"),
         (["--mix", "maths=80"], "choose from chat, fact"),
         *((["--mix", mix], "as in math=80") for mix in ("math", "math=-1", "math=0.5", "math=80,", "")),
         (["--mix", ",".join(f"{kind}=0" for kind in CORPUS_MIX)], "a weight above 0"),
@@ -371,7 +372,7 @@ def test_documents_are_trained_on_and_judged_by(model, tmp_path):
         (tmp_path / f"{number}.txt").write_text(f"the tide of {number} comes in. " * 30)
     record = train("mtp", "head", model=model, text="0.txt,1.txt,2.txt", mix="document=900", tokens=4000, epochs=1)
     text = " ".join(model.tokenizer.decode(tokens) for tokens in trained_text(Path("head")))
-    assert [f"tide of {number} comes" in text for number in range(3)] == [True, False, True]
+    assert [f"tide of {number} comes" in text for number in range(3)].count(True) == 2
     assert "document" in record["held_out_by_kind"]
 
 

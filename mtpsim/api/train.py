@@ -20,7 +20,8 @@ from mtpsim.training.corpus import Corpus
 from mtpsim.training.documents import Documents, read_documents
 from mtpsim.training.folder import TrainingFolder
 from mtpsim.training.loop import Trainer
-from mtpsim.training.scripts import Scripts, weights_of
+from mtpsim.training.mix import OwnPrompt, weights_of
+from mtpsim.training.scripts import Scripts
 from mtpsim.training.spec import Drafters, HeadSpec, head_specs
 
 
@@ -72,19 +73,23 @@ def train(
         steps=steps,
         learning_rate=learning_rate,
     )
-    target, weights = as_model(model), weights_of(mix, text is not None)
+    target = as_model(model)
     settings = Settings(max_new_tokens=1, system=system, template_kwargs=template_options(template_kwargs))
     if name := public_set(prompts):
         raise MtpsimError(
             f"{name} is for measuring, and training on it would inflate the figures; give other --prompts"
         )
     own_prompts = [] if prompts is None else gather_prompts(prompts, field=prompt_field)
+    weights = weights_of(mix, text is not None, [prompt.category for prompt in own_prompts])
     blocks_of_text = [] if text is None else read_documents(text)
     require_writable(path)
     specs = head_specs(drafter, from_head, options, budget, target)
     for parent in (spec.parent for spec in specs if spec.parent):
         parent.require_fit(target, other_weights=True)
-    encoded = [prompt.tokens for prompt in encode_prompts(own_prompts, target, settings)]
+    encoded = [
+        OwnPrompt(tokens, prompt.text, prompt.category)
+        for prompt, (_, tokens) in zip(own_prompts, encode_prompts(own_prompts, target, settings), strict=True)
+    ]
     scripts = Scripts(target, corpus_seed, weights, encoded, blocks_of_text, settings)
     folder = TrainingFolder(path, {spec.kind: _request(spec, scripts, seed, budget) for spec in specs})
 
@@ -106,13 +111,13 @@ def train(
                 "source": "written by the target" + (", on documents" if blocks_of_text else ""),
                 "corpus": scripts.name,
                 "mix": scripts.mix,
-                "own_prompts": scripts.prompts_before(trainer.progress.pool.next_index),
+                "own_prompts": scripts.schedule.prompts_before(trainer.progress.pool.next_index),
                 "document_characters": sum(len(block.text) for block in blocks_of_text),
                 "system": settings.system,
                 "template_kwargs": settings.template_kwargs,
             }
             folder.finish(trainer.learners, trainer.progress, target, data)
-        if data["own_prompts"] != len(scripts.prompts):
+        if data["own_prompts"] != scripts.prompts_to_train_on:
             notice(
                 f"The budget covers {data['own_prompts']} of your {len(encoded)} prompts; a larger one takes in more."
             )

@@ -37,7 +37,7 @@ class Corpus:
         self.scripts = scripts or Scripts(model)
         self._needs = needs
         self._widest = min(widest, WIDEST_BATCH)
-        self.folder = cache_folder() / "corpora" / self.scripts.name
+        self.folder = cache_folder() / "corpora" / self.scripts.cache_key
         self.on_pass: Callable[[], object] = lambda: None
         self.tokens_written, self.seconds_writing = 0, 0.0  # by this process
         self._writing: Iterator[tuple[Text, States | None]] = iter(())

@@ -10,6 +10,7 @@ from torch import Tensor
 from mtpsim.targets.tokenizer import BROKEN, Tokenizer
 
 RESERVED_SHARE, HIGH_BYTES = 1 / 8, 128
+MOST_EARLIER_TOKENS = 250_000  # of text, that a continued head's vocabulary counts as
 
 
 def reserved_tokens(tokenizer: Tokenizer, size: int) -> list[int]:
@@ -27,11 +28,15 @@ def reserved_tokens(tokenizer: Tokenizer, size: int) -> list[int]:
 
 
 def common_tokens(counts: Tensor, size: int, reserved: list[int], earlier: Tensor | None = None) -> Tensor:
-    """The commonest come first, and ties go to the lower id. The `earlier` vocabulary counts as much as the text."""
-    shares = counts.double() / counts.sum().clamp(min=1)
+    """The commonest come first, and ties go to the lower id.
+
+    The `earlier` vocabulary counts as much as a short text, so a long one renews it.
+    """
+    shares = counts.double()
     if earlier is not None:
         zipf = 1 / torch.arange(1, len(earlier) + 1, dtype=torch.float64)  # stands in for its counts
-        shares = shares.index_add(0, earlier, zipf / zipf.sum())
+        weight = counts.sum().clamp(1, MOST_EARLIER_TOKENS)
+        shares = shares.index_add(0, earlier, weight * zipf / zipf.sum())
     order = shares.argsort(descending=True, stable=True)
     is_reserved = torch.isin(order, torch.tensor(reserved, dtype=torch.long))
     return order[is_reserved | ((~is_reserved).cumsum(0) <= size - len(reserved))]
