@@ -3,7 +3,10 @@
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+import torch
+
 from mtpsim.targets.base import Cache, Pass, Runner
+from mtpsim.targets.model import Model
 
 T = TypeVar("T")
 Feed = tuple[Sequence[int], Cache]
@@ -13,6 +16,19 @@ STARTED_AT_ONCE = 8  # a new sequence brings its whole prompt, and no pass shoul
 class Job(NamedTuple, Generic[T]):
     steps: Generator[Feed, Pass, T]  # it yields the tokens to run, is sent their pass, and returns its result
     cache_bytes: int
+
+
+def memory_budget(target: Model, on_cpu: int, gpu_share: float = 1 / 3) -> int:
+    """The bytes that a batch may take. On a GPU that is a share of what the weights leave free.
+
+    The usual share is for caches, of which each step makes a padded copy.
+    """
+    if target.device.type != "cuda":
+        return on_cpu
+    device = target.runner.device  # this loads the weights
+    free, _ = torch.cuda.mem_get_info(device)
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(gpu_share * (free + reusable))
 
 
 def run_jobs(runner: Runner, jobs: Iterable[Job[T]], widest: int, most_bytes: float) -> Iterator[T]:

@@ -7,7 +7,7 @@ import torch
 from mtpsim.engine.decoder import capacity_for, stop_reason
 from mtpsim.engine.drafter import Needs
 from mtpsim.engine.sampling import Sampler, confidence, rng_for
-from mtpsim.engine.scheduler import Feed, Job, run_jobs
+from mtpsim.engine.scheduler import Feed, Job, memory_budget, run_jobs
 from mtpsim.replay.trace import Request, Trace, kept_tensors
 from mtpsim.targets.base import Pass
 from mtpsim.targets.model import Model
@@ -23,10 +23,8 @@ def record(target: Model, by_prompt: Sequence[Sequence[Request]], kept: Needs) -
     for requests in by_prompt:
         capacity = capacity_for(target, requests[0].prompt, requests[0].settings.max_new_tokens)
         jobs.append(Job(_answers(target, requests, capacity, kept), position_bytes * capacity))
-    if target.device.type == "cuda":
-        runner, (free, _) = target.runner, torch.cuda.mem_get_info(target.device)
-        return run_jobs(runner, jobs, WIDEST_ON_A_GPU, free / 3)  # a step makes a padded copy of the caches
-    return run_jobs(target.runner, jobs, WIDEST_BATCH, CACHE_BYTES)
+    widest = WIDEST_ON_A_GPU if target.device.type == "cuda" else WIDEST_BATCH
+    return run_jobs(target.runner, jobs, widest, memory_budget(target, on_cpu=CACHE_BYTES))
 
 
 def _answers(

@@ -12,15 +12,18 @@ from safetensors.torch import load, save
 from mtpsim.cache import ELSEWHERE, cache_folder, evict, read_entry, write_entry
 from mtpsim.engine.decoder import capacity_for
 from mtpsim.engine.drafter import Needs, hidden_index
+from mtpsim.engine.scheduler import memory_budget
 from mtpsim.files import digest, read_versioned, require_space, require_writable
 from mtpsim.heads import store as heads
 from mtpsim.replay.recorder import record
 from mtpsim.replay.trace import Request, Trace
 from mtpsim.settings import SHIPPED_HEADS, records_limit
 from mtpsim.targets.model import Model
+from mtpsim.targets.support import total_memory
 
 FORMAT = 4
-CHUNK_BYTES = 2**28  # of records in memory at once
+CHUNK_BYTES = 2**28  # of records in memory at once, on a CPU
+CHUNK_SHARE = 1 / 8  # of a GPU's free memory, and of the host's, where records are read and written
 
 
 class TraceStore:
@@ -47,9 +50,10 @@ class TraceStore:
     ) -> Iterator[list[list[Trace]]]:
         """The answers in order, some prompts at a time. Those that are missing or damaged are recorded."""
         first, paths = 0, [[self._path(request) for request in requests] for requests in by_prompt]
+        most_bytes = self._chunk_bytes()
         while first < len(by_prompt):
             end, size = first + 1, self._bytes(by_prompt[first])
-            while end < len(by_prompt) and (size := size + self._bytes(by_prompt[end])) <= CHUNK_BYTES:
+            while end < len(by_prompt) and (size := size + self._bytes(by_prompt[end])) <= most_bytes:
                 end += 1
             traces = self._load_or_record(by_prompt[first:end], on_prompt)
             # A run that outgrows the cap would otherwise evict each record just before it comes to read it.
@@ -59,6 +63,11 @@ class TraceStore:
                 self.save(trace)
             first = end
         evict("records", self._limit)
+
+    def _chunk_bytes(self) -> float:
+        """A chunk is recorded as one batch, so a small one would leave a GPU idle."""
+        on_device = memory_budget(self._target, on_cpu=CHUNK_BYTES, gpu_share=CHUNK_SHARE)
+        return min(on_device, CHUNK_SHARE * total_memory(torch.device("cpu")))
 
     def _load_or_record(
         self, by_prompt: Sequence[Sequence[Request]], on_prompt: Callable[[], object]
