@@ -18,6 +18,7 @@ from mtpsim.errors import MtpsimError, first_line, notice
 LOCK = ".lock"
 PARTIAL = ".partial"
 MOST_SETTINGS_BYTES = 2**24
+MOST_LEVELS = 100  # of nesting in a stored record
 ENCODINGS = ("utf-8", "utf-16le", "utf-16be", "utf-16-le", "utf-16-be", "utf-32le", "utf-32be", "cp1252")
 
 
@@ -54,14 +55,25 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """Read one of our JSON records, refusing a format that this release does not know."""
     try:
         record = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise MtpsimError(f"cannot read {path}: {first_line(error)}; restore it or use another folder") from error
+        _require_shallow(record)
+    except (OSError, ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else first_line(error)
+        raise MtpsimError(f"cannot read {path}: {cause}; restore it or use another folder") from error
     version = record.get("format") if isinstance(record, dict) else None
     if not isinstance(version, int):
         raise MtpsimError(f"{path} has no format version, so mtpsim did not write it; use another folder")
     if version > newest:
         raise MtpsimError(f"{path} has format {version} and this mtpsim reads up to {newest}; upgrade mtpsim")
     return dict(record)
+
+
+def _require_shallow(value: object, levels: int = MOST_LEVELS) -> None:
+    """A value may parse, and still be too deep to compare or to write."""
+    if not levels:
+        raise RecursionError
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            _require_shallow(inner, levels - 1)
 
 
 def decode_text(data: bytes, name: str) -> str:

@@ -153,7 +153,7 @@ class RunFolder:
         ):
             for index in range(prompts):
                 for output in map(priced, self.saved(index)):
-                    derived = {"mode": output.mode, "echoes": output.echoes, "rounds": len(output.rounds)}
+                    derived = {"mode": output.mode, "copied_share": output.copied_share, "rounds": len(output.rounds)}
                     outputs.write(_lines([vars(output) | derived]))
                     whose = {**output.combination.fields, "replayed": output.replayed, "prompt_index": index}
                     rounds.write(

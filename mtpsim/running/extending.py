@@ -169,14 +169,22 @@ def _with_methods_of(before: dict[str, Any], asked: dict[str, Any]) -> dict[str,
 
 def _on_the_clock_of(kept: list[Output], fresh: list[Output]) -> list[Output]:
     """Times scaled so that plain decoding takes what it took before. Each speedup then stays as it was measured."""
-    then, now = ({each.temperature: each.seconds for each in own if each.drafter == PLAIN} for own in (kept, fresh))
+    plain_then = {output.temperature: output for output in kept if output.drafter == PLAIN}
+    plain_now = {output.temperature: output for output in fresh if output.drafter == PLAIN}
 
     def scaled(output: Output) -> Output:
-        by = then[at] / now[at] if (at := output.temperature) in then and now[at] else 1.0
+        then = plain_then.get(output.temperature)
+        now = plain_now.get(output.temperature)
+        if then is None or now is None:
+            return output
+        factor = then.seconds / now.seconds if now.seconds else 1.0
         rounds = [
-            replace(latest, draft_seconds=by * latest.draft_seconds, verify_seconds=by * latest.verify_seconds)
+            replace(latest, draft_seconds=factor * latest.draft_seconds, verify_seconds=factor * latest.verify_seconds)
             for latest in output.rounds
         ]
-        return replace(output, rounds=rounds)
+        first_token = output.first_token_seconds
+        if first_token and then.first_token_seconds and now.first_token_seconds:
+            first_token = max(0.0, then.first_token_seconds + factor * (first_token - now.first_token_seconds))
+        return replace(output, rounds=rounds, first_token_seconds=first_token)
 
     return list(map(scaled, fresh))
