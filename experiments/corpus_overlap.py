@@ -8,7 +8,6 @@ is shorter than the stretch counts if it stands there whole.
 
 import json
 import re
-import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +17,7 @@ import typer
 import mtpsim
 from mtpsim.prompts.sources import BUILT_IN, gather_prompts
 from mtpsim.settings import DEFAULT_MODEL
-from mtpsim.training.checkpoint import TEXT, trained_text
+from mtpsim.training.checkpoint import TEXT, TOKENS_SUFFIX, trained_text
 
 
 def words_of(text: str) -> tuple[str, ...]:
@@ -31,8 +30,7 @@ def main(
     model: str = DEFAULT_MODEL,
     stretch: int = 13,
 ) -> None:
-    if not (runs := [path.parent for path in sorted(folder.rglob(TEXT))]):
-        sys.exit(f"error: {folder} holds no {TEXT}; give the --out of mtpsim train")
+    runs = sorted([*folder.rglob(TEXT), *folder.rglob(f"*{TOKENS_SUFFIX}")]) or [folder]
     sets = {Path(source).name: gather_prompts(source) for source in (str(BUILT_IN), *(sources or []))}
     owners = defaultdict[tuple[str, ...], set[tuple[str, int]]](set)
     for name, prompts in sets.items():

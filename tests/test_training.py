@@ -19,8 +19,10 @@ from mtpsim.heads.store import StoredHead
 from mtpsim.settings import CORPUS_MIX, Settings
 from mtpsim.training import corpus as corpus_module
 from mtpsim.training import display, loop, spec
+from mtpsim.training import folder as folder_module
 from mtpsim.training.budget import Budget
-from mtpsim.training.checkpoint import HeadProgress, Progress, trained_text
+from mtpsim.training.checkpoint import HeadProgress, Progress, load_checkpoint, trained_text
+from mtpsim.training.conversation import Text
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.learner import Learner
 from mtpsim.training.pool import Pool
@@ -386,3 +388,77 @@ def test_the_time_left_to_write_counts_neither_earlier_work_nor_cached_text(mode
             pool.tokens, corpus.tokens_written = 38_000 + written, written
             corpus.on_pass()
     assert "40,500 tokens written, 0 trained, about 09:55 of writing left" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("begun", "changed", "epochs"),
+    [({}, {"minutes": 0.01}, 3), ({"minutes": 100}, {"tokens": 2000}, 8)],
+    ids=["minutes are added", "tokens take their place"],
+)
+def test_a_training_with_default_epochs_can_be_finished_early(model, small_pool, monkeypatch, begun, changed, epochs):
+    monkeypatch.setattr("mtpsim.training.budget.MOST_HELD_OUT", 2)
+    kill_at(monkeypatch, Learner, "step", call=3)
+    with pytest.raises(Killed):
+        train("medusa", "head", model=model, **begun)
+    record = train("medusa", "head", model=model, **changed)
+    assert record["request"]["epochs"] == epochs
+    assert record["data"]["tokens"] < 10_000
+    assert train("medusa", "head", model=model, **changed) == record
+
+
+def test_a_head_with_chosen_epochs_is_not_taken_for_one_with_the_default(model):
+    train("medusa", "head", model=model, tokens=2000, epochs=1)
+    with pytest.raises(MtpsimError, match="another --out"):
+        train("medusa", "head", model=model, tokens=2000)
+
+
+@pytest.mark.parametrize("drafters", ["mtp", "mtp,medusa"])
+@pytest.mark.parametrize("source", ["prompts", "text", "system"])
+def test_the_folder_to_share_holds_none_of_the_users_text(model, monkeypatch, drafters, source):
+    secret = "my secret plan"
+    Path("notes.txt").write_text(f"{secret}. " * 40)
+    own = {"prompts": [f"{secret} {n}" for n in range(9)], "text": "notes.txt", "system": secret}
+    options = {"model": model, "tokens": 3000, "epochs": 1, source: own[source]}
+    kill_at(monkeypatch, folder_module, "save_head", call=1)
+    with pytest.raises(Killed):
+        train(drafters, "head", **options)
+    train(drafters, "head", **options)
+    files = [path for path in Path("head").rglob("[!.]*") if path.is_file()]
+    assert {path.name for path in files} == {"curve.csv", "curve.png", "head.json", "head.safetensors"}
+    assert not any(secret.encode() in path.read_bytes() for path in files)
+    kept = list(trained_text(Path("head")))
+    assert sum(map(len, kept)) >= 3000
+    assert any(secret in model.tokenizer.decode(tokens) for tokens in kept)
+
+
+def test_a_question_that_the_target_asks_again_is_not_trained_on(model, monkeypatch):
+    first = Corpus(model).text(0, 1)
+    seen, real = [], Learner.step
+    monkeypatch.setattr(Corpus, "held_out", lambda *_: [Text(-1, "chat", first.tokens[:-1], first.roles[:-1])])
+    monkeypatch.setattr(Learner, "step", lambda self, talks, *rest: seen.extend(talks) or real(self, talks, *rest))
+    record = train("medusa", "head", model=model, tokens=2000, epochs=1)
+    assert len(seen) == record["data"]["conversations"] - 1
+    assert first.tokens not in [talk.tokens.tolist() for talk in seen]
+
+
+def test_a_kill_before_the_first_step_keeps_the_starting_weights(model, monkeypatch):
+    options = {"model": model, "tokens": 2000, "epochs": 1}
+    whole = train("mtp", "whole", **options)
+    kill_at(monkeypatch, Learner, "step", call=1)
+    with pytest.raises(Killed):
+        train("mtp", "killed", **options)
+    monkeypatch.setattr(Learner, "start", lambda *_: pytest.fail("the start was made again"))
+    assert train("mtp", "killed", **options)["sha256"] == whole["sha256"]
+
+
+def test_a_request_to_end_saves_as_ctrl_c_does(model, cli, monkeypatch):
+    real = loop.Trainer._step
+
+    def step(self, *arguments):
+        if self.progress.steps == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return real(self, *arguments)
+
+    monkeypatch.setattr(loop.Trainer, "_step", step)
+    assert cli("train", "--model", model.name, "--out", "head", "--tokens", 3000)[0] == 130
+    assert load_checkpoint(Path("head"))[0].steps == 3

@@ -18,7 +18,7 @@ from mtpsim.targets.model import Model, as_model
 from mtpsim.training.budget import Budget
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.documents import Documents, read_documents
-from mtpsim.training.folder import TrainingFolder
+from mtpsim.training.folder import TrainingFolder, epochs_in
 from mtpsim.training.loop import Trainer
 from mtpsim.training.mix import OwnPrompt, weights_of
 from mtpsim.training.scripts import Scripts
@@ -61,7 +61,8 @@ def train(
     Several heads train on one stream of text, and their records come back under "heads", by kind.
     """
     started, path = time.monotonic(), Path(out).expanduser()
-    budget, seed = Budget.of(tokens, epochs, minutes), whole_number("--seed", seed, 0, 2**63 - 1)
+    budget = Budget.of(tokens, epochs_in(path) if epochs is None else epochs, minutes)
+    seed = whole_number("--seed", seed, 0, 2**63 - 1)
     corpus_seed = seed if corpus_seed is None else whole_number("--corpus-seed", corpus_seed, 0, 2**63 - 1)
     options = Options(
         cache=cache,
@@ -82,7 +83,10 @@ def train(
     own_prompts = [] if prompts is None else gather_prompts(prompts, field=prompt_field)
     weights = weights_of(mix, text is not None, [prompt.category for prompt in own_prompts])
     blocks_of_text = [] if text is None else read_documents(text)
+    has_user_text = bool(own_prompts or blocks_of_text or settings.system)
     require_writable(path)
+    if has_user_text:
+        require_writable(path.resolve().parent, "your text is kept beside --out, so give a folder inside that one")
     specs = head_specs(drafter, from_head, options, budget, target)
     for parent in (spec.parent for spec in specs if spec.parent):
         parent.require_fit(target, other_weights=True)
@@ -113,7 +117,9 @@ def train(
                 "mix": scripts.mix,
                 "own_prompts": scripts.schedule.prompts_before(trainer.progress.pool.next_index),
                 "document_characters": sum(len(block.text) for block in blocks_of_text),
-                "system": settings.system,
+                "has_user_text": has_user_text,
+                "epochs_by_default": epochs is None,
+                "system_characters": len(settings.system or ""),
                 "template_kwargs": settings.template_kwargs,
             }
             folder.finish(trainer.learners, trainer.progress, target, data)

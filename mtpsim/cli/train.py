@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,7 +31,7 @@ def train(
     from_head: Annotated[
         str | None, Option("--from", help="Continue these heads: folders, mtp or eagle. They are left as they are.")
     ] = None,
-    prompts: Annotated[str | None, Option(help="A file of your own prompts, to add to the corpus.")] = None,
+    prompts: Annotated[str | None, Option(help="A file or folder of your own prompts, to add to the corpus.")] = None,
     prompt_field: options.PromptField = None,
     text: Annotated[
         list[str] | None, Option(help="Files or folders of your own documents, to be read and asked about.")
@@ -38,7 +39,8 @@ def train(
     mix: Annotated[
         str | None,
         Option(
-            help="Other weights for the corpus's kinds of conversation, as in math=80,code=0.",
+            help="Other weights for the corpus's kinds of conversation, as in math=80,code=0. "
+            "`prompts` weighs your --prompts, and `prompts:code` one of their categories.",
             show_default=",".join(f"{kind}={weight}" for kind, weight in CORPUS_MIX.items()),
         ),
     ] = None,
@@ -84,6 +86,7 @@ def train(
     from mtpsim.machine import keep_freed_memory
 
     keep_freed_memory()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a job scheduler's stop saves the work, as Ctrl-C does
     record = mtpsim.train(
         drafter,
         out,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.files import write_bytes
+from mtpsim.heads.store import RECORD
 from mtpsim.training.conversation import Text
 from mtpsim.training.held_out import Score
 from mtpsim.training.pool import Pool
@@ -20,6 +21,7 @@ from mtpsim.training.recipe import Recipe
 
 FORMAT, TEXT_FORMAT = 3, 1
 CHECKPOINT, TEXT = "checkpoint.safetensors", "text.jsonl"
+TOKENS_SUFFIX = ".tokens"  # not .jsonl, or it would be read with a folder of documents or prompts
 
 
 class HeadProgress(msgspec.Struct, kw_only=True):
@@ -34,6 +36,7 @@ class Progress(msgspec.Struct, kw_only=True):
     pool: Pool
     held_out: list[Text]
     heads: dict[str, HeadProgress]
+    has_started: bool = False  # the heads have their starting weights
     steps: int = 0
     tokens: int = 0
     checked_at: int = 0  # the step of the last held-out check
@@ -72,7 +75,18 @@ def load_checkpoint(folder: Path) -> tuple[Progress, dict[str, Tensor]] | None:
         raise MtpsimError(f"cannot read {path}: {first_line(error)}; delete it to train from the start") from error
 
 
-def trained_text(folder: Path) -> Iterator[list[int]]:
-    """The tokens of each conversation that the heads in a folder have trained on."""
-    with (folder / TEXT).open("rb") as file:
+def text_beside(folder: Path, checksum: str) -> Path:
+    """Where a finished training keeps its text if that holds any of the user's."""
+    folder = folder.resolve()
+    return folder.with_name(f"{folder.name}.{checksum[:8]}{TOKENS_SUFFIX}")
+
+
+def trained_text(path: Path) -> Iterator[list[int]]:
+    """The tokens of each conversation of a training, given its folder or the file of its text."""
+    if path.is_dir() and (path / TEXT).exists():
+        path = path / TEXT
+    elif path.is_dir():
+        record = json.loads(next(path.rglob(RECORD)).read_bytes())
+        path = text_beside(path, record["data"]["text"])
+    with path.open("rb") as file:
         yield from (json.loads(line)["tokens"] for line in file)

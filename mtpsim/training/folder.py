@@ -1,5 +1,6 @@
 """The folder that `train` writes: whose work it holds, and the finished heads."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -8,19 +9,31 @@ from typing import Any
 import msgspec
 
 from mtpsim.errors import MtpsimError, notice
-from mtpsim.files import contents, read_versioned, require_ours, write_bytes, write_json
+from mtpsim.files import contents, read_versioned, replacing, require_ours, write_bytes, write_json
 from mtpsim.heads.products import precision
+from mtpsim.heads.store import FORMAT as HEAD_FORMAT
 from mtpsim.heads.store import RECORD, StoredHead, save_head
 from mtpsim.machine import describe_machine
 from mtpsim.report.training_curve import curve_files
 from mtpsim.targets.model import Model
-from mtpsim.training.checkpoint import CHECKPOINT, FORMAT, Progress
+from mtpsim.training.checkpoint import CHECKPOINT, FORMAT, TEXT, Progress, text_beside
 from mtpsim.training.learner import Learner
 
 REQUEST = "training.json"
 MOVABLE = ("tokens", "minutes")  # of a request, while it is unfinished
 
 Records = dict[str, dict[str, Any]]  # by the kind of head
+
+
+def epochs_in(path: Path) -> int | None:
+    """Those that a training there began with. They stay when --tokens or --minutes would now give another default."""
+    if (path / REQUEST).exists():
+        requests = list(read_versioned(path / REQUEST, FORMAT).get("requests", {}).values())
+    else:
+        found = [*path.glob(RECORD), *path.glob(f"*/{RECORD}")]
+        records = [read_versioned(record, HEAD_FORMAT) for record in found[:1]]
+        requests = [record["request"] for record in records if (record.get("data") or {}).get("epochs_by_default")]
+    return requests[0].get("epochs") if requests else None
 
 
 class TrainingFolder:
@@ -60,6 +73,8 @@ class TrainingFolder:
         write_json(self.path / REQUEST, {"format": FORMAT, "requests": self._requests})
 
     def finish(self, learners: Sequence[Learner], progress: Progress, target: Model, data: dict[str, Any]) -> None:
+        if data["has_user_text"]:
+            self._move_text_out(text_beside(self.path, progress.pool.checksum))
         for learner in learners:
             kind, place = learner.spec.kind, self._places[learner.spec.kind]
             about = {
@@ -73,6 +88,14 @@ class TrainingFolder:
             save_head(place, learner.average.head(), about, learner.spec.architecture)
         for name in (REQUEST, CHECKPOINT):
             (self.path / name).unlink(missing_ok=True)
+
+    def _move_text_out(self, place: Path) -> None:
+        """People share a head's folder. The place is named after the text, so if it exists, a kill came after this."""
+        if not place.exists():
+            with replacing(place) as partial:
+                shutil.copyfile(self.path / TEXT, partial)
+        (self.path / TEXT).unlink()
+        notice(f"The corpus holds your own text, so its tokens are kept outside the head's folder, in {place}.")
 
 
 def _fixed(requests: Records) -> Records:

@@ -27,22 +27,24 @@ CHECKS, MOST_STEPS_BETWEEN_CHECKS = 6, 1000  # of held-out acceptance
 START_TOKENS = 40_000  # that a new head's starting weights are fitted to
 VOCABULARY_EVERY = 16  # steps
 LAST_SHARE = 0.04  # of --minutes, for the last check and saving
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits for the end of the block, so that no checkpoint holds half an update."""
+    """Ctrl-C or a request to end waits for the end of the block, so that no checkpoint holds half an update."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     received = []
-    usual = signal.signal(signal.SIGINT, lambda *_: received.append(True))
+    usual = {kind: signal.signal(kind, lambda kind, _: received.append(kind)) for kind in STOP_SIGNALS}
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, usual)
+        for kind, handler in usual.items():
+            signal.signal(kind, handler)
     if received:
-        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(received[0])
 
 
 class Trainer:
@@ -87,7 +89,7 @@ class Trainer:
     def run(self, shown: bool) -> None:
         progress, saved_at = self.progress, time.monotonic()
         with Display(progress, self._corpus, self._budget, shown) as display:
-            if not progress.steps:
+            if not progress.has_started and not progress.steps:
                 self._start(display)
             try:
                 while self._fill() and (steps_left := self._steps_left()) > 0:
@@ -101,8 +103,7 @@ class Trainer:
                         self._save()
                         saved_at = time.monotonic()
             except KeyboardInterrupt:
-                if progress.steps:
-                    self._save()
+                self._save()
                 raise
             if not progress.steps:
                 raise MtpsimError("the budget ran out before any text was written; give a larger one")
@@ -124,6 +125,8 @@ class Trainer:
             conversations = [self._corpus.conversation(text) for text in texts]
             for learner in self.learners:
                 learner.start(conversations)
+            progress.has_started = True
+            self._save()
 
     def _fill(self, least: int = 0) -> bool:
         """Take in the conversations that may be due next. False if there is nothing left to train on."""
@@ -139,13 +142,17 @@ class Trainer:
                 self._is_writing = False
                 break
             with _uninterrupted():
-                pool.add(text)
+                pool.add(text, is_trained_on=not self._is_held_out(text))
                 self._unsaved.append(text)
                 written = [
                     token for token, role in zip(text.tokens, text.roles, strict=True) if role in (ASKED, ANSWERED)
                 ]
                 self._counts += torch.bincount(torch.tensor(written, dtype=torch.long), minlength=len(self._counts))
         return bool(pool.due)
+
+    def _is_held_out(self, text: Text) -> bool:
+        """The target may come to ask a held-out question again by itself."""
+        return any(text.tokens[: len(prompt.tokens)] == prompt.tokens for prompt in self.progress.held_out)
 
     def _corpus_tokens(self) -> int:
         return max(self.progress.pool.tokens, self._budget.tokens if self._is_writing else 0)

@@ -37,8 +37,8 @@ class Pool(msgspec.Struct, kw_only=True):
     def has_room(self) -> bool:
         return not self.due or self.tokens <= self.due[0].time
 
-    def add(self, text: Text) -> None:
-        if any(role != GIVEN for role in text.roles):  # a prompt may fill the window
+    def add(self, text: Text, is_trained_on: bool = True) -> None:
+        if is_trained_on and any(role != GIVEN for role in text.roles):  # a prompt may fill the window
             self._schedule(text, 0, self.tokens)
         self.next_index, self.tokens = text.index + 1, self.tokens + len(text.tokens)
         self.conversations, self.checksum = self.conversations + 1, digest([self.checksum, text.tokens])
