@@ -1,18 +1,32 @@
-"""Published acceptance curves of large models."""
+"""Published acceptance lengths of large models."""
 
-import json
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 FILE = Path(__file__).parent / "data" / "published_acceptance.json"
 
 
+class PublishedLength(msgspec.Struct, frozen=True):
+    model: str
+    depth: int
+    acceptance_length: float
+    source: str
+    prompts: str = "prompts that are not named"
+
+
+class Published(msgspec.Struct, frozen=True):
+    source: str  # of the curves
+    curves_by_depth: dict[str, list[float]]  # for each model, its acceptance length from depth 1 on
+    reported: list[PublishedLength]  # by GLM's makers
+    claim: PublishedLength  # the figure that is often quoted for GLM
+
+
+def published() -> Published:
+    return msgspec.json.decode(FILE.read_bytes(), type=Published)
+
+
 def published_curves() -> tuple[str, dict[str, list[float]]]:
-    """Their source, and for each model its acceptance length from depth 1 on."""
-    about = json.loads(FILE.read_bytes())
-    return about["source"], about["curves_by_depth"]
-
-
-def published_claim() -> dict[str, Any]:
-    """The model, depth and acceptance length that are claimed for GLM's head, on prompts that are not named."""
-    return dict(json.loads(FILE.read_bytes())["claim"])
+    """Their source, and the curves."""
+    figures = published()
+    return figures.source, figures.curves_by_depth

@@ -18,16 +18,14 @@ from mtpsim.report import style
 from mtpsim.report.descriptions import describe_head, drafter_lines
 from mtpsim.report.diagnosis import Diagnosis
 from mtpsim.report.figures import FIGURES
-from mtpsim.report.findings import findings, reasons
+from mtpsim.report.findings import reasons
 from mtpsim.report.markup import as_latex, print_table
 from mtpsim.report.opening import key_findings
 from mtpsim.report.overlay import Overlay, describe
 from mtpsim.report.rounds_figure import tokens_by_round
 from mtpsim.report.tables import Table, results_table
-from mtpsim.results.loops import echoes
 
 ROOT = Path(__file__).parent.parent
-PASSAGE = "The lighthouse keeper climbed the stairs each evening, and trimmed the wick before the fog came in."
 
 
 @pytest.fixture(scope="module")
@@ -179,16 +177,6 @@ def test_a_caption_names_a_narrow_dtype():
     assert "bfloat16" not in describe(Overlay([run]).results)[0]
     run.about["request"]["model"]["dtype"] = "bfloat16"
     assert describe(Overlay([run]).results)[0].startswith("tiny, bfloat16, 8 prompts")
-
-
-def test_an_answer_that_only_echoes_its_prompt_is_flagged():
-    assert echoes(PASSAGE.replace(", ", ",\n"), f"Repeat this: {PASSAGE}")
-    assert echoes("灯塔看守人每天傍晚爬上楼梯" * 3, "请重复" + "灯塔看守人每天傍晚爬上楼梯" * 3)
-    assert not echoes("The lighthouse keeper climbed the stairs, which shows how devoted he was.", PASSAGE)
-    assert not echoes("The lighthouse keeper", PASSAGE)
-    run = make_run("run", prompts=3, prompt=PASSAGE, text=PASSAGE)
-    assert "3 of 3 outputs only echo the prompt, which makes drafting easy." in findings(Overlay([run]), brief=True)
-    assert "echo" in key_findings(Overlay([run]))[-1]
 
 
 def test_misses_outside_the_vocabulary_are_blamed_and_parts_of_characters_are_named(run):

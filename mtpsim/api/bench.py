@@ -36,6 +36,7 @@ FORMAT = 1
 KEPT = (
     *("drafter", "depth", "mode", "acceptance_length", "tokens_per_second", "speedup", "same_as_plain"),
     *("draft_seconds_per_round", "verify_seconds_per_round", "tree", "adaptive", "speedup_ci95", "speedup_noisy"),
+    *("request_speedup", "request_speedup_ci95", "copied_share", "acceptance_length_new_text", "fault"),
 )
 
 
@@ -129,7 +130,7 @@ def _decoding(outputs: list[Output], settings: Settings) -> list[Row]:
     speedups: dict[Combination, list[float]] = defaultdict(list)
     for output in outputs:
         if speedup := ratio(output.tokens_per_second, plain[output.prompt_index]):
-            speedups[output.combination].append(min(speedup, output.acceptance_length or 1))
+            speedups[output.combination].append(speedup)
     return [
         {name: row[name] for name in KEPT}
         | {"speedup_by_prompt": _quartiles(by_prompt) if (by_prompt := speedups[combination_of(row)]) else None}

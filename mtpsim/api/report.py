@@ -13,7 +13,7 @@ from mtpsim.report.figures import FIGURES, Material, Source, draw_figure
 from mtpsim.report.markup import table_files
 from mtpsim.report.overlay import Overlay, by_series
 from mtpsim.report.page import render_page
-from mtpsim.report.style import read_style
+from mtpsim.report.style import blaming, read_style
 from mtpsim.report.tables import diagnosis_tables, summary_tables
 from mtpsim.report.words import describe_depths, describe_temperatures, listed
 from mtpsim.results.folder import RUNS, new_folder
@@ -33,6 +33,7 @@ def write_report(
     drafters: str | Sequence[str] | None = None,
     names: Mapping[str, str] | None = None,
     figures: str | Sequence[str] | None = None,
+    length: str | None = None,
     published: bool = False,
     theory: bool = False,
     prompt: int = 1,
@@ -51,6 +52,7 @@ def write_report(
         temperature=temperature,
         drafters=drafters,
         names=names,
+        length=length,
         published=published,
         theory=theory,
         prompt=prompt,
@@ -64,7 +66,7 @@ def write_report(
     require_writable((folder := inside if out is None else Path(out).expanduser()) or RUNS)
 
     diagnoses, _, viewer = material.outputs
-    with canvas.in_style():
+    with blaming(style), canvas.in_style():
         if figures is None:
             charts = [chart for figure in FIGURES.values() if (chart := figure.draw(canvas, material))]
         else:

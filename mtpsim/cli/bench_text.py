@@ -6,8 +6,18 @@ from typing import Any
 from mtpsim.policy import AUTO
 from mtpsim.report.markup import print_table
 from mtpsim.report.tables import Table
-from mtpsim.report.words import NOISY, counted, drafter_name, figure, one_line
-from mtpsim.results.run import Row
+from mtpsim.report.words import (
+    NOISY,
+    counted,
+    describe_copying,
+    drafter_name,
+    figure,
+    listed,
+    one_line,
+    policy_words,
+    prefill_matters,
+)
+from mtpsim.results.run import Row, policy_of
 
 
 def print_bench(answer: dict[str, Any]) -> None:
@@ -31,10 +41,24 @@ def print_bench(answer: dict[str, Any]) -> None:
     )
     headings = ["drafter", "mode", "depth", "accept. length", "draft ms", "verify ms", "tokens/s", "speedup"]
     print_table(Table("", "", "", headings, [_decoding_row(row) for row in answer["decoding"]], names=2))
+    for sentence in _beside_the_table(answer["decoding"]):
+        print(sentence)
     if any(row["speedup_noisy"] for row in answer["decoding"]):
         print(NOISY)
     for row in (row for row in answer["decoding"] if row["same_as_plain"] < answer["prompts"]):
         print(f"With {drafter_name(row['drafter'])}, only {row['same_as_plain']} outputs equal plain decoding's.")
+
+
+def _beside_the_table(rows: list[Row]) -> Iterator[str]:
+    if copying := describe_copying(rows):
+        lengths = (f"{figure(row['acceptance_length_new_text'])} for {_method(row)}" for row in rows if row["depth"])
+        yield f"{copying}." + (f" On new text, the length is {listed(lengths)}." if len(rows) > 1 else "")
+    if speedups := [f"{row['request_speedup']:.2f}x for {_method(row)}" for row in rows if prefill_matters(row)]:
+        yield f"With the prompt pass counted, a request's speedup is {listed(speedups)}."
+
+
+def _method(row: Row) -> str:
+    return f"{drafter_name(row['drafter'])} ({policy_words(policy_of(row), with_depth=True)})"
 
 
 def _spread(quartiles: Row, scale: float = 1) -> str:

@@ -97,10 +97,13 @@ def generate(
             "text",
             "token_ids",
             "acceptance_length",
+            "acceptance_length_new_text",
+            "copied_share",
             "tokens_per_second",
             "first_token_seconds",
             "drafter",
             "stop",
+            "fault",
             "depth",
             "mode",
             "verify",
@@ -110,7 +113,7 @@ def generate(
             json.dumps({"format": 1, **{name: getattr(output, name) for name in names}, "rounds": len(output.rounds)})
         )
         return
-    from mtpsim.report.words import drafter_name, figure, policy_words
+    from mtpsim.report.words import TENTH, drafter_name, figure, policy_words
 
     rule = f"{output.verify} verification" if output.verify != DEFAULT_VERIFIER else ""
     method = ", ".join(
@@ -126,3 +129,7 @@ def generate(
         f"first token after {figure(output.first_token_seconds)} s",
         markup=False,
     )
+    if output.depth and (share := output.copied_share or 0) > TENTH:
+        console.print(
+            f"{share:.0%} of it is copied; on new text the length is {figure(output.acceptance_length_new_text)}"
+        )

@@ -32,6 +32,13 @@ def report(
     rounds: Annotated[int, Option(help="How many rounds that picture shows of each drafter.")] = SHOWN_ROUNDS,
     style: Annotated[str | None, Option(help="A matplotlib style: a .mplstyle file, or a name.")] = None,
     published: Annotated[bool, Option("--published", help="Add the published curves of large models.")] = False,
+    length: Annotated[
+        str | None,
+        Option(
+            help="The acceptance length that figures draw: all-text, or new-text, which leaves copying out.",
+            show_default="all-text; new-text beside published curves",
+        ),
+    ] = None,
     size: Annotated[str, Option(help=f"{' or '.join(FIGURE_SIZES)}.")] = FIGURE_SIZES[0],
     formats: Annotated[str, Option(help="Of the figures, separated by commas.")] = ",".join(FIGURE_FORMATS),
     out: Annotated[
@@ -56,6 +63,7 @@ def report(
         drafters=drafters,
         names={old.strip(): new for old, _, new in (pair.partition("=") for pair in rename or [])},
         figures=figures,
+        length=length,
         published=published,
         theory=theory,
         prompt=prompt,

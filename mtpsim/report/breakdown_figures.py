@@ -8,10 +8,11 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from mtpsim.report.canvas import Canvas, Chart
-from mtpsim.report.depth_figures import LENGTH, WHISKERS, length_row, lines_with_whiskers
+from mtpsim.report.depth_figures import WHISKERS, lines_with_whiskers
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, Diagnosis
+from mtpsim.report.lengths import DRAWN, NEW_TEXT, Length, length_row
 from mtpsim.report.overlay import Overlay, Result, by_series
-from mtpsim.report.words import category_name, one_line
+from mtpsim.report.words import category_name, describe_copied_categories, one_line, sentences
 from mtpsim.results.intervals import Sums, interval, pooled
 from mtpsim.results.run import Row
 
@@ -75,8 +76,10 @@ def round_lengths(canvas: Canvas, overlay: Overlay) -> Chart | None:
     return canvas.chart(axes, "round_lengths", "Round lengths", explanation, results, rows, key)
 
 
-def categories(canvas: Canvas, overlay: Overlay) -> Chart | None:
+def categories(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None:
     results = [result for result in overlay.focused if result["by_category"]]
+    length = length.among(results)
+    results = length.drawn(results)
     sizes = {row["category"]: row["prompts"] for result in results for row in result["by_category"]}
     if not sizes:
         return None
@@ -86,17 +89,19 @@ def categories(canvas: Canvas, overlay: Overlay) -> Chart | None:
     for index, result in enumerate(results):
         look = canvas.line_style(result.series)
         for row in result["by_category"]:
-            if row["category"] in shown and row["rounds"] >= LEAST_IN_A_BIN:
+            if row["category"] in shown and row["drawn_rounds"] >= LEAST_IN_A_BIN:
                 y = shown.index(row["category"]) + (index + 0.5) * step - 0.35
-                axes.plot(row["acceptance_length"], y, **look, clip_on=False, zorder=3)
-                if ends := row["acceptance_length_ci95"]:
+                axes.plot(row[DRAWN], y, **look, clip_on=False, zorder=3)
+                if ends := row[f"{DRAWN}_ci95"]:
                     axes.hlines(y, *ends, color=look["color"], lw=0.6 * canvas.unit)
     if not axes.lines:
         _say_it_is_empty(axes)
     for index in range(0, len(shown), 2):
         axes.axhspan(index - 0.5, index + 0.5, color="grey", alpha=0.1, lw=0, zorder=0)
     axes.set_yticks(range(len(shown)), [one_line(category_name(category), 22) for category in shown], parse_math=False)
-    axes.set(xlabel=LENGTH, ylim=(len(shown) - 0.5, -0.5), xlim=(1, None if axes.lines else 2))
+    axes.set(
+        xlabel=canvas.wrapped(length.label, 0.6), ylim=(len(shown) - 0.5, -0.5), xlim=(1, None if axes.lines else 2)
+    )
     canvas.grid(axes, "x")
     rows = [
         length_row({**result.key, "category": row["category"]}, row)
@@ -106,21 +111,25 @@ def categories(canvas: Canvas, overlay: Overlay) -> Chart | None:
     explanation = f"Lines are 95% intervals over prompts; a category of one prompt has none. {SMALL_BINS}"
     if len(shown) < len(sizes):
         explanation += f" Of {len(sizes)} categories, the {len(shown)} largest are drawn."
-    return canvas.chart(axes, "categories", "Acceptance length by category", explanation, results, rows)
+    copied = describe_copied_categories(row for row in rows if row["category"] in shown)
+    explanation = sentences(explanation, length.meaning, copied)
+    return canvas.chart(axes, "categories", f"{length.label} by category", explanation, results, rows)
 
 
-def temperature(canvas: Canvas, overlay: Overlay) -> Chart | None:
-    results = overlay.by_temperature
+def temperature(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None:
+    length = length.among(overlay.by_temperature)
+    results = length.drawn(overlay.by_temperature)
     if len({result["temperature"] for result in results}) < 2:
         return None
     (axes,) = canvas.axes()
     lines_with_whiskers(canvas, axes, results, "temperature")
-    axes.set(xlabel="Temperature", ylabel=LENGTH, ylim=(1, None))
-    rows = [length_row(result.key, result) for result in results]
-    return canvas.chart(axes, "temperature", "Acceptance length against temperature", WHISKERS, results, rows)
+    axes.set(xlabel="Temperature", ylabel=length.label, ylim=(1, None))
+    rows = [length_row(result.key, result.row) for result in results]
+    explanation = sentences(length.meaning, WHISKERS)
+    return canvas.chart(axes, "temperature", f"{length.label} against temperature", explanation, results, rows)
 
 
-def context_length(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis]) -> Chart | None:
+def context_length(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis], length: Length) -> Chart | None:
     if not diagnoses:
         return None
     (axes,), rows = canvas.axes(), []
@@ -130,12 +139,12 @@ def context_length(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis]) -> Cha
                 **result.key,
                 "context_from": start,
                 "context_to": 2 * start - 1,
-                **_ratio(sums, "rounds", "acceptance_length"),
+                **_ratio(sums, length.rounds, length.field),
             }
-            for start, sums in diagnosis.by_context().items()
+            for start, sums in diagnosis.by_context(only_new_text=length == NEW_TEXT).items()
         ]
         middles = [row["context_from"] * 2**0.5 for row in points]
-        canvas.line(axes, result.series, middles, *_drawn(points, "acceptance_length"), list(by_series(diagnoses)))
+        canvas.line(axes, result.series, middles, *_drawn(points, length.field), list(by_series(diagnoses)))
         rows += points
     if not any(row["drawn"] for row in rows):
         _say_it_is_empty(axes)
@@ -146,12 +155,13 @@ def context_length(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis]) -> Cha
             for edge in (row["context_from"], row["context_to"] + 1)
         }
     )
-    axes.set(xscale="log", xlabel="Tokens of context", ylabel=LENGTH, ylim=(1, None), xlim=(edges[0], edges[-1]))
+    axes.set(xscale="log", xlabel="Tokens of context", ylabel=length.label, ylim=(1, None), xlim=(edges[0], edges[-1]))
     axes.set_xticks(edges, [str(edge) for edge in edges])
     axes.xaxis.set_minor_locator(NullLocator())
-    explanation = (
-        f"Rounds are grouped by the length of the text before them. {WHISKERS} {SMALL_BINS} "
-        "Long contexts come from other prompts than short ones, so the task changes along with the length."
+    explanation = sentences(
+        f"Rounds are grouped by the length of the text before them. {WHISKERS} {SMALL_BINS}",
+        "Long contexts come from other prompts than short ones, so the task changes along with the length.",
+        length.meaning,
     )
     return canvas.chart(axes, "context_length", "Acceptance against context length", explanation, list(diagnoses), rows)
 

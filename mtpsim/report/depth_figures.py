@@ -10,28 +10,20 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from mtpsim.policy import DEFAULT_DEPTH
 from mtpsim.report.canvas import DASHES, Canvas, Chart
+from mtpsim.report.lengths import ALL_TEXT, DRAWN, NEW_TEXT, Length, length_row
 from mtpsim.report.overlay import Overlay, Result, by_series, fastest_by_series, speed_word
-from mtpsim.report.predictions import constant_alpha
+from mtpsim.report.predictions import Prediction, constant_alpha
 from mtpsim.report.published_curves import draw_published
-from mtpsim.report.words import describe_temperatures, one_line
+from mtpsim.report.words import describe_speedups, describe_temperatures, one_line, sentences
 from mtpsim.results.alpha import expected_length
 from mtpsim.results.run import Row
 
-LENGTH = "Acceptance length"
 MEANING = "The tokens that a round emits, the target's own included."
 WHISKERS = "Whiskers are 95% intervals over prompts."
+REQUEST_SPEEDUP = ("request_speedup", "request_speedup_ci95")
 
 
-def length_row(key: Row, figures: Any) -> Row:
-    low, high = figures["acceptance_length_ci95"] or (None, None)
-    names = ("prompts", "rounds", "acceptance_length")
-    row = {**key, **{name: figures[name] for name in names}, "ci95_low": low, "ci95_high": high}
-    return row | {"acceptance_length_without_loops": figures["acceptance_length_without_loops"]}
-
-
-def lines_with_whiskers(
-    canvas: Canvas, axes: Axes, results: Sequence[Result], along: str, field: str = "acceptance_length"
-) -> None:
+def lines_with_whiskers(canvas: Canvas, axes: Axes, results: Sequence[Result], along: str, field: str = DRAWN) -> None:
     for series, group in (groups := by_series(results)).items():
         values, ends = ([result[name] for result in group] for name in (field, f"{field}_ci95"))
         canvas.line(axes, series, [result[along] for result in group], values, ends, list(groups))
@@ -46,71 +38,79 @@ def _over_depth(axes: Axes, label: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def acceptance_length(canvas: Canvas, overlay: Overlay, published: bool = False, theory: bool = False) -> Chart:
-    results = overlay.by_depth
-    if not (_has_curves(results) or published or (theory and results)):
-        results = results or overlay.plain or overlay.results
+def acceptance_length(
+    canvas: Canvas, overlay: Overlay, length: Length = ALL_TEXT, published: bool = False, theory: bool = False
+) -> Chart:
+    as_curves = _has_curves(overlay.by_depth) or published or (theory and overlay.by_depth)
+    shown = overlay.by_depth if as_curves else overlay.by_depth or overlay.plain or overlay.results
+    length = length.among(shown)
+    results = length.drawn(shown)
+    rows = [length_row(result.key, result.row) for result in results]
+    explanation = sentences(MEANING, length.meaning, WHISKERS)
+    if not as_curves:
         (axes,) = canvas.axes(height=len(results) / 7)
-        _bars(canvas, axes, results, "acceptance_length", "{:.2f}", LENGTH)
-        rows = [length_row(result.key, result) for result in results]
-        return canvas.chart(axes, "acceptance_length", LENGTH, f"{MEANING} {WHISKERS}", results, rows, {})
+        _bars(canvas, axes, results, DRAWN, "{:.2f}", length.label)
+        return canvas.chart(axes, "acceptance_length", length.label, explanation, results, rows, {})
     (axes,) = canvas.axes(height=1.15 if published else 1)
     key = canvas.key(result.series for result in results)
     credit = ""
-    rows, explanation = [length_row(result.key, result) for result in results], f"{MEANING} {WHISKERS}"
     lines_with_whiskers(canvas, axes, [result for result in results if not result.own_depth], "depth")
-    for result in (result for result in results if result.own_depth):
+    for result in (result for result in results if result.own_depth and result[DRAWN]):
         look: dict[str, Any] = {**canvas.line_style(result.series), "marker": ""}
         key.pop(result.series.name, None)
         name = f"{result.series.name}, depth not given" if result["depth"] is None else result.series.name
-        key[name] = axes.axhline(result["acceptance_length"], **look)
+        key[name] = axes.axhline(result[DRAWN], **look)
     if theory and (predictions := constant_alpha(results)):
-        for prediction in predictions:
-            depths = list(range(1, max(DEFAULT_DEPTH, prediction.results[-1]["depth"]) + 1))
-            lengths = [expected_length(prediction.alpha, depth) for depth in depths]
-            colour = canvas.line_style(prediction.results[0].series)["color"]
-            axes.plot(depths, lengths, color=colour, ls=":", lw=0.9 * canvas.unit)
-            predicted = {
-                "run": "constant alpha",
-                "drafter": prediction.results[0]["drafter"],
-                "alpha": prediction.alpha,
-            }
-            rows += [predicted | {"depth": at, "acceptance_length": length} for at, length in enumerate(lengths, 1)]
+        rows += [row for prediction in predictions for row in _draw_prediction(canvas, axes, prediction)]
         key["constant alpha"] = Line2D([], [], color=canvas.ink, ls=":", lw=0.9 * canvas.unit)
         explanation += " Dotted lines are what each drafter's alpha at its shallowest depth predicts."
     if published:
-        published_rows, sources, key["GLM's claim"] = draw_published(canvas, axes)
-        rows += published_rows
-        explanation = f"{explanation} {sources}"
+        backdrop = draw_published(canvas, axes)
+        rows += backdrop.rows
+        key |= backdrop.key
+        explanation = sentences(explanation, backdrop.caption)
+        if not all(map(NEW_TEXT.is_known, results)):
+            explanation += " A run that does not keep its rounds is drawn over all text, copied or not."
         credit = "Grey: large models, on other prompts."
     top, depths = max(axes.get_ylim()[1], 2.1), [row["depth"] for row in rows if row["depth"]]
     ideal = [min(depths) - 0.2, max(depths) + 0.2]
     (key["ideal"],) = axes.plot(ideal, [depth + 1 for depth in ideal], color=canvas.ink, lw=0.6 * canvas.unit)
     axes.set_ylim(1, max(top, min(depths) + 1.2))
-    _over_depth(axes, LENGTH)
+    _over_depth(axes, length.label)
     explanation += " The ideal line, depth + 1, accepts every draft."
-    title = "Acceptance length against depth"
+    title = f"{length.label} against depth"
     return canvas.chart(axes, "acceptance_length", title, explanation, results, rows, key, credit=credit)
 
 
-def headline(canvas: Canvas, overlay: Overlay) -> Chart | None:
+def _draw_prediction(canvas: Canvas, axes: Axes, prediction: Prediction) -> list[Row]:
+    first = prediction.results[0]
+    depths = range(1, max(DEFAULT_DEPTH, prediction.results[-1]["depth"]) + 1)
+    lengths = [expected_length(prediction.alpha, depth) for depth in depths]
+    axes.plot(depths, lengths, color=canvas.line_style(first.series)["color"], ls=":", lw=0.9 * canvas.unit)
+    named = {"run": "constant alpha", "drafter": first["drafter"], "alpha": prediction.alpha}
+    return [named | {"depth": at, first["drawn_field"]: length} for at, length in enumerate(lengths, 1)]
+
+
+def headline(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None:
     """Acceptance length and speedup, at the lowest temperature and at the highest."""
     timed = [result for result in overlay.drafting if result["speedup"] is not None]
     temperatures = sorted({result["temperature"] for result in timed})
     temperatures = [*temperatures[:1], *temperatures[1:][-1:]]
     if not (results := [result for result in timed if result["temperature"] in temperatures]):
         return None
+    length = length.among(results)
+    results = length.drawn(results)
     speed, key = f"{speed_word(results).capitalize()} speedup", dict[str, Any]()
     if not _has_curves(results):
         panels, results = canvas.axes(2, len(results) / 5, shared=False), _by_temperature(results, named=True)
-        _bars(canvas, panels[0], results, "acceptance_length", "{:.2f}", LENGTH)
+        _bars(canvas, panels[0], results, DRAWN, "{:.2f}", length.label)
         _bars(canvas, panels[1], results, "speedup", "{:.2f}x", speed)
     else:
         panels, results = canvas.axes(2), [result for result in results if not result.own_depth]
         is_simple = not any(result.series.look for result in results)  # dashes are then free to mean sampling
         drawn = _by_temperature(results, named=not is_simple)
         key = canvas.key(result.series for result in (results if is_simple else drawn))
-        for axes, field, label in zip(panels, ("acceptance_length", "speedup"), (LENGTH, speed), strict=True):
+        for axes, field, label in zip(panels, (DRAWN, "speedup"), (length.short_label, speed), strict=True):
             lines_with_whiskers(canvas, axes, drawn, "depth", field)
             _over_depth(axes, label)
         for at, value in enumerate(temperatures if is_simple and len(temperatures) > 1 else []):
@@ -120,13 +120,18 @@ def headline(canvas: Canvas, overlay: Overlay) -> Chart | None:
         panels[1].axhline(1, **canvas.guide())
         panels[1].yaxis.set_major_formatter("{x:.3g}x")
     rows = [
-        length_row(result.key, result)
-        | {name: result[name] for name in ("speedup", "speedup_ci95", "speedup_estimated")}
+        length_row(result.key, result.row)
+        | {name: result[name] for name in ("speedup", "speedup_ci95", "speedup_estimated", *REQUEST_SPEEDUP)}
         for result in results
     ]
-    explanation = f"Acceptance length is the tokens that a round emits. Speedup is over plain decoding. {WHISKERS}"
+    explanation = sentences(
+        "Acceptance length is the tokens that a round emits.",
+        length.meaning,
+        describe_speedups(result.run for result in results),
+        WHISKERS,
+    )
     return canvas.chart(
-        panels[0], "headline", "Acceptance length and speedup", explanation, results, rows, key, timed=True
+        panels[0], "headline", f"{length.label} and speedup", explanation, results, rows, key, timed=True
     )
 
 
@@ -154,11 +159,9 @@ def speedup(canvas: Canvas, overlay: Overlay) -> Chart | None:
     ):
         return None
     title = f"{speed_word(results).capitalize()} speedup"
-    explanation = (
-        "Tokens per second after the prompt pass, relative to plain decoding in the same run, with 95% intervals."
-    )
+    explanation = sentences(describe_speedups(result.run for result in results), WHISKERS)
     best = [result for result, _ in fastest_by_series(results)]
-    names = ("tokens_per_second", "speedup", "speedup_estimated")
+    names = ("tokens_per_second", "speedup", "speedup_estimated", *REQUEST_SPEEDUP)
     rows = [{**result.key, **{name: result[name] for name in names}, "best": result in best} for result in results]
     for row, result in zip(rows, results, strict=True):
         row["ci95_low"], row["ci95_high"] = result["speedup_ci95"] or (None, None)
@@ -183,9 +186,10 @@ def speedup(canvas: Canvas, overlay: Overlay) -> Chart | None:
     return canvas.chart(axes, "speedup", f"{title} against depth", explanation, results, rows, key, timed=True)
 
 
-def drafting_cost(canvas: Canvas, overlay: Overlay) -> Chart | None:
+def drafting_cost(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None:
     costs = {}
-    for result in overlay.by_depth:
+    length = length.among(overlay.by_depth)
+    for result in length.drawn(overlay.by_depth):
         if result["speedup"] and result["draft_seconds_per_round"]:
             plain_step = result["speedup"] / result["tokens_per_second"]
             costs[result] = result["draft_seconds_per_round"] / plain_step
@@ -193,13 +197,11 @@ def drafting_cost(canvas: Canvas, overlay: Overlay) -> Chart | None:
         return None
     (axes,) = canvas.axes()
     for series, group in by_series(results).items():
-        canvas.line(
-            axes, series, [costs[result] for result in group], [result["acceptance_length"] for result in group]
-        )
+        canvas.line(axes, series, [costs[result] for result in group], [result[DRAWN] for result in group])
     word = speed_word(results).capitalize()
     axes.set(
         xscale="log",
-        ylabel=LENGTH,
+        ylabel=length.label,
         xlabel=canvas.wrapped(f"{word} time to draft, relative to one pass of the model", 0.9),
     )
     axes.set_ylim(bottom=1)
@@ -208,10 +210,13 @@ def drafting_cost(canvas: Canvas, overlay: Overlay) -> Chart | None:
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     rows = [
-        length_row(result.key, result) | {"drafting_cost": costs[result], "cost_estimated": result["speedup_estimated"]}
+        length_row(result.key, result.row)
+        | {"drafting_cost": costs[result], "cost_estimated": result["speedup_estimated"]}
         for result in results
     ]
-    explanation = "Each point is a depth, and deeper ones lie higher. Up and to the left is better."
+    explanation = sentences(
+        "Each point is a depth, and deeper ones lie higher. Up and to the left is better.", length.meaning
+    )
     title = "Acceptance against the cost of drafting"
     return canvas.chart(
         axes, "drafting_cost", title, explanation, results, rows, _speed_key(canvas, results), timed=True

@@ -13,6 +13,8 @@ CONFIDENCE_BANDS = [f"{100 * low:g}-{100 * high:g}%" for low, high in pairwise(C
 KINDS = ("word start", "rest of a word", "number", "punctuation", "white space", "part of a character")
 NOVELTIES = ("repeats the context", "new")
 
+Parts = list[tuple[str, int, int]]  # a prompt, and its share of a ratio's numerator and denominator
+
 
 def kind_of(piece: str, before: str) -> str:
     """A character that spans several tokens stands at its last, and the others are empty."""
@@ -31,20 +33,18 @@ class Diagnosis:
     """For one drafter, depth and temperature. A draft is tested if all before it in its round were accepted."""
 
     def __init__(self) -> None:
-        self._parts: dict[str | int, list[tuple[str, int, int]]] = defaultdict(list)
+        self._parts: dict[str, Parts] = defaultdict(list)
+        self._rounds: dict[tuple[int, bool], Parts] = defaultdict(list)  # by context, and whether in new text
         self.misses: Counter[tuple[str, str]] = Counter()  # (drafted, the target's)
         self.outside_vocabulary: int | None = None  # of those
 
     def add(self, output: Output) -> None:
-        tops: Counter[str | int] = Counter()
-        bottoms: Counter[str | int] = Counter()
+        tops: Counter[str] = Counter()
+        bottoms: Counter[str] = Counter()
         at, misses = 1, set(output.misses)
         if output.misses_outside_vocabulary is not None:
             self.outside_vocabulary = (self.outside_vocabulary or 0) + output.misses_outside_vocabulary
         for latest, rejected in zip(output.rounds, output.rejected, strict=True):
-            octave = (output.prompt_tokens + at).bit_length() - 1
-            tops[octave] += len(latest.tokens)
-            bottoms[octave] += 1
             missed = at + latest.accepted in misses
             for step in range(latest.accepted + missed):
                 for group in _groups(output, at + step):
@@ -56,15 +56,27 @@ class Diagnosis:
         prompt = digest(output.conversation)
         for key, bottom in bottoms.items():
             self._parts[key].append((prompt, tops[key], bottom))
+        self._add_rounds(prompt, output)
+
+    def _add_rounds(self, prompt: str, output: Output) -> None:
+        lengths: dict[tuple[int, bool], list[int]] = defaultdict(list)
+        for latest, start, is_new in zip(output.rounds, output.round_starts, output.starts_in_new_text, strict=True):
+            context = 2 ** ((output.prompt_tokens + start).bit_length() - 1)
+            lengths[context, is_new].append(len(latest.tokens))
+        for key, own in lengths.items():
+            self._rounds[key].append((prompt, sum(own), len(own)))
 
     def drafts(self, group: str) -> Sums:
         """Accepted and tested drafts, where the target's token was in this confidence band, kind or novelty."""
         return by_prompt(self._parts.get(group, []))
 
-    def by_context(self) -> dict[int, Sums]:
+    def by_context(self, only_new_text: bool = False) -> dict[int, Sums]:
         """Tokens and rounds, by the power of two at or below the length of the text before the round."""
-        octaves = sorted(key for key in self._parts if isinstance(key, int))
-        return {2**octave: by_prompt(self._parts[octave]) for octave in octaves}
+        parts: dict[int, Parts] = defaultdict(list)
+        for (context, is_new), own in sorted(self._rounds.items()):
+            if is_new or not only_new_text:
+                parts[context] += own
+        return {context: by_prompt(own) for context, own in parts.items()}
 
 
 def _groups(output: Output, at: int) -> tuple[str, str, str]:

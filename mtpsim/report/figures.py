@@ -9,13 +9,14 @@ from mtpsim.errors import MtpsimError, notice
 from mtpsim.report import breakdown_figures, depth_figures
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.diagnosis import Diagnosis
+from mtpsim.report.lengths import ALL_TEXT, LENGTHS, NEW_TEXT, Length
 from mtpsim.report.overlay import Overlay, Result
 from mtpsim.report.page import Viewer
 from mtpsim.report.rounds_figure import rounds_picture
 from mtpsim.report.throughput_figure import throughput
 from mtpsim.results.records import Output
 from mtpsim.results.run import OUTPUTS, ROUNDS, Run, combination_of, damaged, load_run
-from mtpsim.settings import names_in, whole_number
+from mtpsim.settings import names_in, one_of, whole_number
 
 Source = Run | str | os.PathLike[str]
 MOST_ROUNDS = 40
@@ -37,6 +38,7 @@ class Material:
         temperature: float | None,
         drafters: str | Sequence[str] | None,
         names: Mapping[str, str] | None,
+        length: str | None,
         published: bool,
         theory: bool,
         prompt: int,
@@ -51,7 +53,16 @@ class Material:
         prompts = max(result["prompts"] or 1 for result in self.overlay.results)
         self._prompt = whole_number("--prompt", prompt, 1, prompts)
         self.rounds = whole_number("--rounds", rounds, 1, MOST_ROUNDS)
-        self.published, self.theory = published, theory
+        self.published = published
+        self.theory = theory
+        self.length = ALL_TEXT if length is None else LENGTHS[one_of("--length", length, list(LENGTHS))]
+        if self.length.among(self.overlay.results) != self.length:
+            raise MtpsimError(
+                f"the length on new text needs each round's text, which {loaded[0].folder} does not keep; "
+                "leave out --length"
+            )
+        # Copying must not pass for prediction where ours stands beside a published figure.
+        self.length_by_depth = NEW_TEXT if published and length is None else self.length
 
     @cached_property
     def outputs(self) -> Outputs:
@@ -85,23 +96,31 @@ def _of_overlay(draw: Callable[[Canvas, Overlay], Chart | None], needs: str) -> 
     return Figure(lambda canvas, material: draw(canvas, material.overlay), needs)
 
 
+def _of_length(draw: Callable[[Canvas, Overlay, Length], Chart | None], needs: str) -> Figure:
+    return Figure(lambda canvas, material: draw(canvas, material.overlay, material.length), needs)
+
+
 TIMED, ROUND_FILES = "a drafter with plain decoding beside it", f"a drafter, {OUTPUTS} and {ROUNDS}"
 FIGURES = {
-    "headline": _of_overlay(depth_figures.headline, TIMED),
+    "headline": _of_length(depth_figures.headline, TIMED),
     "rounds": Figure(lambda canvas, given: rounds_picture(canvas, given.outputs.examples, given.rounds), ROUND_FILES),
     "acceptance_length": Figure(
-        lambda canvas, given: depth_figures.acceptance_length(canvas, given.overlay, given.published, given.theory), ""
+        lambda canvas, given: depth_figures.acceptance_length(
+            canvas, given.overlay, given.length_by_depth, given.published, given.theory
+        ),
+        "",
     ),
     "speedup": _of_overlay(depth_figures.speedup, TIMED),
     "throughput": _of_overlay(throughput, "a server measured at several concurrencies"),
     "position_acceptance": _of_overlay(breakdown_figures.position_acceptance, "rates by position"),
     "round_lengths": _of_overlay(breakdown_figures.round_lengths, "counts of rounds by length"),
-    "categories": _of_overlay(breakdown_figures.categories, "prompts with categories"),
-    "temperature": _of_overlay(breakdown_figures.temperature, "several temperatures"),
+    "categories": _of_length(breakdown_figures.categories, "prompts with categories"),
+    "temperature": _of_length(breakdown_figures.temperature, "several temperatures"),
     "context_length": Figure(
-        lambda canvas, given: breakdown_figures.context_length(canvas, given.outputs.diagnoses), ROUND_FILES
+        lambda canvas, given: breakdown_figures.context_length(canvas, given.outputs.diagnoses, given.length),
+        ROUND_FILES,
     ),
-    "drafting_cost": _of_overlay(depth_figures.drafting_cost, TIMED),
+    "drafting_cost": _of_length(depth_figures.drafting_cost, TIMED),
     "confidence": Figure(
         lambda canvas, given: breakdown_figures.confidence(canvas, given.outputs.diagnoses), ROUND_FILES
     ),

@@ -1,5 +1,6 @@
 """What the results say, in plain sentences."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
@@ -9,12 +10,14 @@ from mtpsim.report.predictions import departures
 from mtpsim.report.served import paired_with_other_runs, remarks
 from mtpsim.report.words import (
     NOISY,
+    TENTH,
     category_name,
     counted,
     describe_depths,
     describe_temperatures,
     listed,
     one_line,
+    percent_range,
     span,
 )
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL
@@ -47,11 +50,7 @@ def findings(overlay: Overlay, brief: bool = False) -> list[str]:
 def caveats(ranked: list[Result], results: list[Result]) -> list[str]:
     """What a reader must know before trusting the figures, and whether the outputs were plain decoding's."""
     noisy = [NOISY] if any(result["speedup_noisy"] for result in results) else []
-    easy = [
-        *_easy_outputs(ranked, "looping", "loops", "loop", "loops"),
-        *_easy_outputs(ranked, "echoing", "echoes", "only echo the prompt", "only echoes its prompt"),
-    ]
-    return [*easy, *noisy, *_sameness(results)]
+    return [*_new_text(ranked), *_loops(ranked), *noisy, *_too_fast(results), *_sameness(results)]
 
 
 def reasons(diagnoses: Mapping[Result, Diagnosis]) -> list[str]:
@@ -159,16 +158,42 @@ def _best_depths(results: list[Result], brief: bool) -> Iterator[str]:
             yield f"The speedup of {name}{where} is {speed}."
 
 
-def _easy_outputs(ranked: list[Result], kind: str, noun: str, several_do: str, one_does: str) -> Iterator[str]:
-    if not (easy := [result for result in ranked if result[f"{kind}_outputs"]]):
+def _new_text(ranked: list[Result]) -> Iterator[str]:
+    """Copying may be the very job, as in a code edit, so this states it and blames nothing."""
+    known = [result for result in ranked if result["acceptance_length_new_text"]]
+    shares = [result["copied_share"] for result in known]
+    if max(shares, default=0) > TENTH:
+        lengths = listed(f"{result['acceptance_length_new_text']:.2f} for {result.drafter}" for result in known)
+        yield (
+            f"{percent_range(shares)} of the tokens are copied. "
+            f"On new text, the length at {where_all(ranked)} is {lengths}."
+        )
+
+
+def _loops(ranked: list[Result]) -> Iterator[str]:
+    if not (looping := [result for result in ranked if result["looping_outputs"]]):
         return
-    counts = sorted({result[f"{kind}_outputs"] for result in easy})
+    counts = sorted({result["looping_outputs"] for result in looping})
     amount = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else str(counts[0])
-    verb = one_does if counts == [1] else several_do
-    opening = f"{amount} of {counted(easy[0]['prompts'], 'output')} {verb}, which makes drafting easy."
-    lengths = {result.drafter: result[f"acceptance_length_without_{noun}"] for result in easy}
+    verb = "loops" if counts == [1] else "loop"
+    opening = f"{amount} of {counted(looping[0]['prompts'], 'output')} {verb}, which makes drafting easy."
+    lengths = {result.drafter: result["acceptance_length_without_loops"] for result in looping}
     clean = [f"{length:.2f} for {name}" for name, length in lengths.items() if length is not None]
-    yield opening + (f" Without {noun}, the length at {where_all(ranked)} is {listed(clean)}." if clean else "")
+    yield opening + (f" Without loops, the length at {where_all(ranked)} is {listed(clean)}." if clean else "")
+
+
+def _too_fast(results: list[Result]) -> Iterator[str]:
+    """A round takes at least a plain step."""
+    names = [
+        f"{result.drafter} ({_where(result)})"
+        for result in results
+        if result["depth"] and round(result["speedup"] or 0, 2) > round(result["acceptance_length"] or math.inf, 2)
+    ]
+    if names:
+        yield (
+            f"The speedup of {listed(names)} is above its acceptance length, which drafting alone cannot give. "
+            "It is shown as it was timed."
+        )
 
 
 def _sameness(results: list[Result]) -> Iterator[str]:

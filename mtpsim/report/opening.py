@@ -5,7 +5,15 @@ from itertools import pairwise
 
 from mtpsim.report.findings import caveats, differences_of, where_all
 from mtpsim.report.overlay import Overlay, Result, by_group, by_series, fastest_by_series, within_noise_of
-from mtpsim.report.words import category_name, describe_depths, describe_temperatures, listed, one_line, span
+from mtpsim.report.words import (
+    category_name,
+    describe_depths,
+    describe_temperatures,
+    listed,
+    one_line,
+    prefill_matters,
+    span,
+)
 
 
 def key_findings(overlay: Overlay) -> list[str]:
@@ -58,6 +66,8 @@ def _fastest(overlay: Overlay) -> Iterator[str]:
     opening = "Nothing beats plain decoding here. " if best["speedup"] < 1 else ""
     where = "" if best.own_depth else f" at depth {best['depth']}"
     sentence = f"{opening}The fastest is {best.series.name}{where}, with {speed} the speed of plain decoding."
+    if prefill_matters(best.row):
+        sentence += f" With the prompt pass counted, a request gets {_with_interval(best, 'request_speedup', 'x')}."
     if ties := [other["depth"] for other in within_noise_of(best, group)]:
         sentence += f" Its speed at {describe_depths(ties)} is within noise of that."
     if others:

@@ -200,18 +200,37 @@ def by_group(results: Iterable[Result]) -> list[list[Result]]:
     return list(groups.values())
 
 
-def describe(results: Iterable[Result], timed: bool = False) -> list[str]:
-    """The model, prompts and settings behind some results, and the hardware if they are `timed`."""
+def describe(results: Iterable[Result], timed: bool = False, every_load: bool = False) -> list[str]:
+    """The settings, faults and copying behind some results; if they are `timed`, also the hardware and prefill."""
     lines = []
     for group in by_group(results):
         run, label = group[0].run, words.one_line(group[0].series.label)
         depths = [result.named_depth for result in group]
-        settings = words.describe_settings(run, depths, [result["temperature"] for result in group])
+        settings = words.describe_settings(run, depths, [result["temperature"] for result in group], every_load)
+        copying = words.describe_copying(result.row for result in group)
+        faults = dict.fromkeys(
+            f"{result.drafter} is broken: {words.one_line(result['fault'])}" for result in group if result["fault"]
+        )
+        said = [settings, *faults, copying, _describe_requests(group) if timed else ""]
         lines += [
-            f"{label}: {settings}" if label else settings,
+            *(f"{label}: {line}" if label else line for line in said if line),
             *dict.fromkeys(words.describe_hardware(result.run) for result in group if timed and not run.imported),
         ]
     return lines
+
+
+def _describe_requests(results: Sequence[Result]) -> str:
+    """For each series, at the fastest of the depths at which the prefill matters."""
+    several = len({result["temperature"] for result in results}) > 1
+    speedups = []
+    for result, _ in fastest_by_series(result for result in results if words.prefill_matters(result.row)):
+        where = [] if result.own_depth else [f"depth {result['depth']}"]
+        where += [words.describe_temperatures([result["temperature"]])] if several else []
+        name = f"{result.drafter} ({', '.join(where)})" if where else result.drafter
+        speedups.append(f"{result['request_speedup']:.2f}x for {name}")
+    if not speedups:
+        return ""
+    return f"With the prompt pass counted, a request's {speed_word(results)} speedup is {words.listed(speedups)}"
 
 
 def speed_word(results: Iterable[Result]) -> str:
@@ -245,7 +264,7 @@ def _one_sweep(first: Run, second: Run) -> bool:
         request = run.about["request"]
         if run.imported:
             settings = {name: value for name, value in request.get("settings", {}).items() if name not in SWEPT}
-            return [request["source"], request["model"], request.get("prompts"), settings]
+            return [request["source"], request["model"], request.get("prompts"), settings, run.concurrency]
         settings = {name: value for name, value in request["settings"].items() if name not in SWEPT}
         return [{**request, "settings": settings, "drafters": None}, run.about["machine"]]
 
@@ -267,6 +286,7 @@ def _labels(groups: list[list[Run]]) -> list[str]:
         lambda run: (
             "" if run.imported else f"{run.about['request']['settings'].get('verify', DEFAULT_VERIFIER)} verification"
         ),
+        lambda run: f"concurrency {run.concurrency}" if run.served else "",
         lambda run: "recorded" if run.replayed else "served" if run.served else "imported" if run.imported else "live",
         lambda run: run.name,
         lambda run: str(run.folder),

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 
 from mtpsim.errors import MtpsimError
 from mtpsim.report.canvas import Canvas, Chart
-from mtpsim.report.style import use_fonts_that_have_the_letters
+from mtpsim.report.style import require_drawable, use_fonts_that_have_the_letters
 from mtpsim.results.run import Row
 
 
@@ -18,6 +18,7 @@ class OwnAxes(Canvas):
         """With no `panels`, it makes a figure through pyplot."""
         taken = ("font.size", "figure.figsize", "text.color", "axes.prop_cycle", "axes.grid")
         settings: dict[str, Any] = {name: value for name, value in rcParams.items() if name in taken}
+        require_drawable({"font.size": settings["font.size"]}, "matplotlib.rcParams")
         if panels:
             settings["figure.figsize"] = [dots / panels[0].figure.dpi for dots in panels[0].bbox.size]
         super().__init__("column", drafters, settings)

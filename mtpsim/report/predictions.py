@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from mtpsim.report.lengths import NEW_TEXT
 from mtpsim.report.overlay import Result, by_series
 from mtpsim.results.alpha import alpha_for, expected_length
 
@@ -17,10 +18,13 @@ class Prediction(NamedTuple):
 def constant_alpha(results: Iterable[Result]) -> list[Prediction]:
     """For chains of a fixed depth. A run that records no alpha gets the one that its length implies."""
     chains = (result for result in results if result["depth"] and not result.own_depth and not result["tree"])
-    return [
-        Prediction(group[0]["alpha"] or alpha_for(group[0]["acceptance_length"], group[0]["depth"]), group)
-        for group in by_series(chains).values()
-    ]
+    return [Prediction(_alpha(group[0]), group) for group in by_series(chains).values()]
+
+
+def _alpha(result: Result) -> float:
+    if result.row.get("drawn_field") == NEW_TEXT.field:  # the run's alpha is over all text
+        return alpha_for(result[NEW_TEXT.field] or 1, result["depth"])
+    return float(result["alpha"] or alpha_for(result["acceptance_length"], result["depth"]))
 
 
 def departures(results: Iterable[Result]) -> Iterator[str]:

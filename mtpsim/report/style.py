@@ -1,10 +1,12 @@
 """An author's own look: a matplotlib style, and fonts for scripts that the usual one lacks."""
 
 import logging
+import math
 import os
 import tempfile
 import unicodedata
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -20,10 +22,20 @@ from matplotlib.text import Text
 from mtpsim.errors import MtpsimError, first_line, notice
 from mtpsim.files import MOST_SETTINGS_BYTES, decode_text
 
+# Of matplotlib's defaults, those that are its look. The others would change a figure's size, or how it is saved.
+LOOK = ("axes.", "font.", "grid.", "legend.", "lines.", "xtick.", "ytick.")
+POINTS = (1, 100)
+INCHES = (0.5, 40)
+DOTS_PER_INCH = (10, 2400)
+MOST_PIXELS = 2e8
+SIZE_ASSUMED = (10, 6)  # inches, if a style sets none: about that of our largest figure
+
 
 def read_style(style: str | os.PathLike[str]) -> dict[str, Any]:
     """From a file, or one of matplotlib's by its name."""
     path = Path(style).expanduser()
+    if not path.is_file() and str(style) == "default":
+        return {name: matplotlib.rcParamsDefault[name] for name in matplotlib.rcParamsDefault if name.startswith(LOOK)}
     if not path.is_file() and str(style) in matplotlib.style.library:
         return dict(matplotlib.style.library[str(style)].items())
     logger, complaints = logging.getLogger("matplotlib"), BufferingHandler(MOST_SETTINGS_BYTES)
@@ -37,10 +49,47 @@ def read_style(style: str | os.PathLike[str]) -> dict[str, Any]:
         for record in (record for record in complaints.buffer if "Duplicate key" not in record.msg):
             raise ValueError(record.getMessage().strip().replace(str(clean), path.name))
     except (OSError, ValueError) as error:
-        raise MtpsimError(f"cannot read the style {path}: {first_line(error)}; give a matplotlib style file") from error
+        remedy = "give a matplotlib style file, or a style's name such as default or ggplot"
+        raise MtpsimError(f"cannot read the style {path}: {first_line(error)}; {remedy}") from error
     finally:
         logger.removeHandler(complaints)
+    require_drawable(settings, f"the style {path}")
     return {name: value for name, value in settings.items() if name != "backend"}
+
+
+def require_drawable(settings: Mapping[str, Any], whose: str) -> None:
+    """matplotlib takes any number for a size, and then fails, draws nothing or fills the memory."""
+    for name, value in settings.items():
+        least, most = _range_of(name)
+        numbers = [part for part in (value if isinstance(value, list) else [value]) if isinstance(part, int | float)]
+        if not all(math.isfinite(number) and least <= number <= most for number in numbers):
+            allowed = f"from {least:g} to {most:g}" if math.isfinite(most) else "that is finite"
+            raise MtpsimError(f"{whose} sets {name} to {value}; give a number {allowed}")
+    dots = settings.get("savefig.dpi")
+    width, height = settings.get("figure.figsize", SIZE_ASSUMED)
+    if isinstance(dots, float) and width * height * dots**2 > MOST_PIXELS:
+        raise MtpsimError(f"{whose} asks for over {MOST_PIXELS:,.0f} pixels; lower savefig.dpi or figure.figsize")
+
+
+def _range_of(name: str) -> tuple[float, float]:
+    if name.endswith(("font.size", "fontsize", "labelsize", "titlesize")):
+        return POINTS
+    if name.endswith(("linewidth", "edgewidth", "markersize", "major.size", "minor.size", ".width")):
+        return 0, POINTS[1]
+    if name.endswith(".dpi"):
+        return DOTS_PER_INCH
+    return INCHES if name == "figure.figsize" else (-math.inf, math.inf)
+
+
+@contextmanager
+def blaming(style: str | os.PathLike[str] | None) -> Iterator[None]:
+    """matplotlib finds some faults of a style only when it draws."""
+    try:
+        yield
+    except (ValueError, TypeError, ArithmeticError, RuntimeError) as error:
+        if style is None:
+            raise
+        raise MtpsimError(f"cannot draw in the style {style}: {first_line(error)}; mend it, or leave it out") from error
 
 
 def use_fonts_that_have_the_letters(drawing: Artist) -> None:

@@ -6,8 +6,18 @@ from typing import Any
 
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
 from mtpsim.report.findings import differences_of
+from mtpsim.report.lengths import LENGTHS, NEW_TEXT, Length
 from mtpsim.report.overlay import Overlay, Result, describe, fastest_by_series, speed_word, within_noise_of
-from mtpsim.report.words import category_name, figure, one_line, span
+from mtpsim.report.words import (
+    category_name,
+    describe_copied_categories,
+    describe_speedups,
+    figure,
+    one_line,
+    prefill_matters,
+    sentences,
+    span,
+)
 from mtpsim.results.intervals import pooled
 
 COMMONEST = 10
@@ -26,12 +36,16 @@ class Table:
     keys: int = 1  # those that say which row it is, if they are more
 
 
-def caption(explanation: str, results: Sequence[Result], timed: bool = False) -> str:
-    return " ".join([explanation, *(f"{line}." for line in describe(results, timed))])
+def caption(explanation: str, results: Sequence[Result], timed: bool = False, every_load: bool = False) -> str:
+    return " ".join([explanation, *(f"{line}." for line in describe(results, timed, every_load))])
 
 
 def _shown(name: str, template: str = "{:.2f}") -> Column:
     return lambda result: figure(result[name], template)
+
+
+def _interval(name: str) -> Column:
+    return lambda result: span(result[f"{name}_ci95"] if result["depth"] != 0 else None)
 
 
 def _table(name: str, title: str, note: str, results: Sequence[Result], columns: dict[str, Column]) -> Table:
@@ -65,18 +79,25 @@ def _speeds(results: Sequence[Result]) -> dict[str, Column]:
 
     prefix = "est. " if word == "estimated" else ""
     noisy = " (noisy)" if any(result["speedup_noisy"] for result in results) else ""
-    return {
+    columns = {
         f"{prefix}tokens/s": marked("tokens_per_second", "{:.1f}"),
         f"{prefix}speedup{noisy}": marked("speedup", "{:.2f}x"),
-        "speedup 95%": lambda result: span(result["speedup_ci95"] if result["depth"] != 0 else None),
+        "speedup 95%": _interval("speedup"),
     }
+    if any(prefill_matters(result.row) for result in results):
+        columns[f"{prefix}request speedup"] = marked("request_speedup", "{:.2f}x")
+        columns["request 95%"] = _interval("request_speedup")
+    return columns
 
 
 def results_table(overlay: Overlay) -> Table:
     results = overlay.results
     columns = _naming(results, always_depth=False) | {
         "accept. length": _shown("acceptance_length"),
-        "95% interval": lambda result: span(result["acceptance_length_ci95"] if result["depth"] != 0 else None),
+        "95% interval": _interval("acceptance_length"),
+        "copied": _shown("copied_share", "{:.0%}"),
+        "on new text": _shown("acceptance_length_new_text"),
+        "new text 95%": _interval("acceptance_length_new_text"),
         "without loops": _shown("acceptance_length_without_loops"),
         "accept. rate": _shown("acceptance_rate", "{:.1%}"),
         "alpha": _shown("alpha"),
@@ -84,13 +105,14 @@ def results_table(overlay: Overlay) -> Table:
     }
     if "depth" not in columns:
         columns["first token"] = _shown("first_token_seconds", "{:.2f} s")
-    if any(result["echoing_outputs"] for result in results):
-        columns["without echoes"] = _shown("acceptance_length_without_echoes")
     note = (
         "Acceptance length is the tokens that a round emits, the target's own included. The rate is the share of all "
         "drafts that were accepted, and alpha that of the tested ones, which no miss came before. "
         "Intervals are over prompts."
     )
+    if any(result["acceptance_length_new_text"] for result in results):
+        note += " The length on new text leaves out the rounds that start in the midst of copying."
+    note = sentences(note, describe_speedups(result.run for result in results if result["speedup"]))
     return _table("results", "Results", caption(note, results, timed=True), results, columns)
 
 
@@ -130,22 +152,29 @@ def _differences(overlay: Overlay) -> Table:
     return Table("differences", "Differences between drafters", note, headings, rows, names=2, keys=4)
 
 
-def _categories(overlay: Overlay) -> Table:
-    results = overlay.focused
+def _categories(overlay: Overlay, length: Length) -> Table:
+    results = [result for result in overlay.focused if length.is_known(result)]
     cells = [{row["category"]: row for row in result["by_category"]} for result in results]
 
     def cell(row: dict[str, Any] | None) -> str:
-        length, ends = (row["acceptance_length"], row["acceptance_length_ci95"]) if row else (None, None)
-        return figure(length) + (f" ({span(ends)})" if ends else "")
+        if row is None:
+            return figure(None)
+        ends = row[f"{length.field}_ci95"]
+        return figure(row[length.field]) + (f" ({span(ends)})" if ends else "")
 
     rows = []
     for category in dict.fromkeys(category for group in cells for category in group):
         counts = "/".join(dict.fromkeys(str(group[category]["prompts"]) for group in cells if category in group))
         rows.append([category_name(category), counts, *(cell(group.get(category)) for group in cells)])
-    note = caption("Acceptance length by category, with a 95% interval where there are several prompts.", results)
-    return Table(
-        "categories", "By category", note, ["category", "prompts", *(result.series.name for result in results)], rows
+    note = sentences(
+        f"{length.label} by category, with a 95% interval where there are several prompts.",
+        length.meaning,
+        describe_copied_categories(row for group in cells for row in group.values()),
     )
+    headings = ["category", "prompts", *(result.series.name for result in results)]
+    if length == NEW_TEXT:
+        return Table("categories_new_text", "By category, on new text", caption(note, results), headings, rows)
+    return Table("categories", "By category", caption(note, results), headings, rows)
 
 
 def _positions(overlay: Overlay) -> Table:
@@ -177,13 +206,17 @@ def load_table(overlay: Overlay) -> Table:
         for row in result.run.summary["load"]
     ]
     headings = ["drafter", "depth", "at once", "accept. length", "total tokens/s", "request tokens/s", "first token"]
-    note = caption("The total includes prompt passes, and a request's speed counts from its first token.", results)
+    note = caption(
+        "The total includes prompt passes, and a request's speed counts from its first token.", results, every_load=True
+    )
     return Table("concurrency", "By concurrency", note, [*headings, "speedup", "speedup 95%"], rows, keys=3)
 
 
 def summary_tables(overlay: Overlay) -> list[Table]:
     tables = [
-        make(overlay) for make in (results_table, load_table, _best_depths, _differences, _categories, _positions)
+        *(make(overlay) for make in (results_table, load_table, _best_depths, _differences)),
+        *(_categories(overlay, length) for length in LENGTHS.values()),
+        _positions(overlay),
     ]
     return [table for table in tables if table.rows]
 

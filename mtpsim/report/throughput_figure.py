@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.ticker import NullLocator
 
 from mtpsim.report.canvas import Canvas, Chart
-from mtpsim.report.overlay import Overlay
+from mtpsim.report.overlay import Overlay, describe
 
 
 def throughput(canvas: Canvas, overlay: Overlay) -> Chart | None:
@@ -25,6 +25,7 @@ def throughput(canvas: Canvas, overlay: Overlay) -> Chart | None:
     axes.set(xscale="log", xlabel="Requests at once", ylabel="Tokens per second, in total", ylim=(0, None))
     axes.set_xticks(ticks := sorted({row["concurrency"] for row in rows}), map(str, ticks))
     axes.xaxis.set_minor_locator(NullLocator())
-    return canvas.chart(
-        axes, "throughput", "Throughput against concurrency", "Prompt passes are included.", results, rows, key
+    settings = describe(results, every_load=True)
+    return canvas.finish(
+        axes, "throughput", "Throughput against concurrency", "Prompt passes are included.", settings, rows, key
     )

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from mtpsim.policy import AUTO, DraftPolicy
-from mtpsim.results.run import Run
+from mtpsim.results.run import Row, Run
 from mtpsim.settings import DEFAULT_VERIFIER, HYBRID
 
 NOISY = "The machine stayed too noisy while this was timed, so speeds may be off. Measure again when it is idle."
+TENTH = 0.1  # a copied share, or a gap between two speedups, that a reader must be told of
 
 
 def figure(value: float | None, template: str = "{:.2f}") -> str:
@@ -32,6 +33,10 @@ def counted(count: int, noun: str) -> str:
 def listed(items: Iterable[str]) -> str:
     *most, last = items
     return f"{', '.join(most)} and {last}" if most else last
+
+
+def sentences(*parts: str) -> str:
+    return " ".join(filter(None, parts))
 
 
 def one_line(text: str, longest: int | None = None) -> str:
@@ -86,8 +91,47 @@ def describe_prompts(run: Run) -> str:
     return counted(run.about["request"]["prompts"]["count"], "prompt") + (f" of {one_line(source)}" if source else "")
 
 
-def describe_settings(run: Run, depths: Iterable[int | str | None], temperatures: Sequence[float | None]) -> str:
-    """A figure may show only some of a run's depths and temperatures, so those are given."""
+def percent_range(shares: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(shares), max(shares))))
+
+
+def describe_copying(rows: Iterable[Row]) -> str:
+    """Empty unless over a tenth is copied. Sampled answers differ between methods, so it may give a range."""
+    shares = [row["copied_share"] for row in rows if row["copied_share"] is not None]
+    if max(shares, default=0) <= TENTH:
+        return ""
+    return f"{percent_range(shares)} of the tokens are copied from the prompt or from earlier in the answer"
+
+
+def describe_copied_categories(rows: Iterable[Row]) -> str:
+    shares: dict[str | None, list[float]] = {}
+    for row in rows:
+        if row["copied_share"] is not None:
+            shares.setdefault(row["category"], []).append(row["copied_share"])
+    much = [f"{percent_range(own)} in {category_name(name)}" for name, own in shares.items() if max(own) > TENTH]
+    return f"The copied share of tokens is {listed(much)}." if much else ""
+
+
+def prefill_matters(row: Row) -> bool:
+    """Whether a whole request's speedup and that of its decoding differ by a tenth."""
+    both = row["speedup"], row["request_speedup"]
+    return all(both) and max(both) >= (1 + TENTH) * min(both)
+
+
+def describe_speedups(runs: Iterable[Run]) -> str:
+    served = {run.served for run in runs}
+    ours = "Speedup is in tokens per second after the prompt pass, over plain decoding in the same run."
+    theirs = "A server's speedup is in total tokens per second, prompt passes included, over its baseline server."
+    return sentences(ours if False in served else "", theirs if True in served else "")
+
+
+def describe_settings(
+    run: Run, depths: Iterable[int | str | None], temperatures: Sequence[float | None], every_load: bool = False
+) -> str:
+    """A figure may show only some of a run's depths and temperatures, so those are given.
+
+    A served run's figures are those of its lowest concurrency, unless `every_load` is shown.
+    """
     request = run.about["request"]
     if run.imported and not run.served:
         source = f"imported from the {request['source']} {run.about['prompt_source']}"
@@ -115,6 +159,7 @@ def describe_settings(run: Run, depths: Iterable[int | str | None], temperatures
     parts[f"seed {settings['seed']}"] = is_sampled
     parts[describe_depths({depth for depth in depths if depth != 0} or {0})] = True
     if run.served:
+        parts[f"concurrency {run.concurrency}"] = not every_load
         parts[f"served by {request['source']} {request['version'] or ''}"] = True
     return one_line(", ".join(part for part, is_said in parts.items() if is_said))
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mtpsim.results.run import Row, Run
 
 BY_POSITION = ("position_acceptance", "conditional_acceptance", "round_length_histogram")
+DERIVED = ("acceptance_length", "acceptance_length_new_text", "copied_share", "seconds", "tokens_per_second")
 NAMING = ("drafter", "depth", "temperature", "mode")
 
 
@@ -50,7 +51,7 @@ def _outputs(run: "Run") -> Iterator["Row"]:
             "rounds": len(output.rounds),
             "proposed": sum(latest.proposed for latest in output.rounds),
             "accepted": sum(latest.accepted for latest in output.rounds),
-            **{name: getattr(output, name) for name in ("echoes", "acceptance_length", "seconds", "tokens_per_second")},
+            **{name: getattr(output, name) for name in DERIVED},
         }
 
 
@@ -58,7 +59,7 @@ def _rounds(run: "Run") -> Iterator["Row"]:
     for output in run.read_outputs():
         whose = {**output.combination.fields, "prompt_index": output.prompt_index, "category": output.category}
         context = output.prompt_tokens + 1
-        for number, latest in enumerate(output.rounds):
+        for number, (latest, is_new) in enumerate(zip(output.rounds, output.starts_in_new_text, strict=True)):
             counts = {"round": number, "context": context, "length": len(latest.tokens), "accepted": latest.accepted}
-            yield whose | counts | vars(latest)
+            yield whose | counts | {"new_text": is_new} | vars(latest)
             context += len(latest.tokens)

@@ -1,13 +1,10 @@
-"""Outputs that repeat themselves or their prompt. They are easy to draft, so they inflate acceptance."""
+"""Outputs that go round in a loop. They are easy to draft, so they inflate acceptance."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
 LEAST_REPEATED = 16  # tokens
-COPIED_STRETCH, LEAST_ECHO = 16, 32  # characters
-ECHOED_SHARE = 0.9
 
 
 def loops(tokens: Sequence[int], pieces: Sequence[str], cut_off: bool) -> bool:
@@ -19,18 +16,6 @@ def loops(tokens: Sequence[int], pieces: Sequence[str], cut_off: bool) -> bool:
         if runs.max() >= max(LEAST_REPEATED, 2 * period) or (cut_off and runs[-1] >= max(LEAST_REPEATED, period)):
             return True
     return False
-
-
-@lru_cache(8)  # most methods give the same answer
-def echoes(answer: str, prompt: str) -> bool:
-    """Whether nearly all of an answer lies in stretches that are copied from the prompt."""
-    answer, prompt = " ".join(answer.split()), " ".join(prompt.split())
-    stretches = {prompt[at : at + COPIED_STRETCH] for at in range(len(prompt))}
-    copied = np.zeros(len(answer), bool)
-    for at in range(len(answer) - COPIED_STRETCH + 1):
-        if answer[at : at + COPIED_STRETCH] in stretches:
-            copied[at : at + COPIED_STRETCH] = True
-    return len(answer) >= LEAST_ECHO and bool(copied.mean() >= ECHOED_SHARE)
 
 
 def _without_list_numbers(tokens: Sequence[int], pieces: Sequence[str]) -> list[int]:

@@ -10,10 +10,9 @@ import msgspec
 
 from mtpsim.policy import NO_DRAFTS, DraftPolicy
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, Sums, by_prompt, interval, paired_interval, pooled
-from mtpsim.results.records import MOST_CONTENTION, Combination, Output, ratio
-from mtpsim.results.run import Row
-from mtpsim.results.schema import BestDepth, CategoryRow, Difference, Lengths, ResultRow, Summary, TimingQuality
-from mtpsim.results.speedups import Speedup, Spread, speedup_of
+from mtpsim.results.records import IMPOSSIBLE_SPEEDUP, MOST_CONTENTION, Combination, Output, ratio
+from mtpsim.results.schema import BestDepth, CategoryRow, Difference, Lengths, ResultRow, Row, Summary, TimingQuality
+from mtpsim.results.speedups import Speedup, speedups_of
 from mtpsim.results.tally import Tally
 from mtpsim.settings import HYBRID, PLAIN, Settings
 
@@ -59,8 +58,6 @@ def acceptance(tallies: Sequence[Tally]) -> Row:
         "acceptance_length_without_loops_ci95": interval(clean),
         "acceptance_rate": ratio(tokens - rounds, proposed),
         "alpha": ratio(tokens - rounds, tokens - rounds + sum(tally.rejected for tally in tallies)),
-        "echoing_outputs": sum(tally.echoes for tally in tallies),
-        "acceptance_length_without_echoes": pooled(_sums(tally for tally in tallies if not tally.echoes)),
         "position_acceptance": [passed / rounds for passed in at_least[1:]] if rounds else None,
         "conditional_acceptance": conditional if rounds else None,
         "round_length_histogram": lengths,
@@ -75,27 +72,32 @@ def summarise(outputs: Iterable[Output], settings: Settings, timings: "Sequence[
     tallies: Tallies = defaultdict(list)
     for output in outputs:
         tallies[output.combination].append(Tally.of(output))
-    speedups = {
-        method: speedup
+    timed = {
+        method: both
         for method in tallies
-        if _plain_for(method) in tallies
-        and (speedup := speedup_of(method, _plain_for(method), tallies, _spread_for(method, timings)))
+        if plain_for(method) in tallies
+        and (both := speedups_of(method, plain_for(method), tallies, _timing_for(method, timings)))
     }
+    speedups = {method: both.decoding for method, both in timed.items()}
+    requests = {method: both.request for method, both in timed.items()}
     quality = (
         TimingQuality(max(timing.contention for timing in timings), any(timing.noisy for timing in timings))
         if timings
         else _live_quality(tallies, speedups)
     )
-    rows = [_row(method, tallies, speedups, settings, bool(timings), quality.noisy) for method in tallies]
+    rows = [
+        _row(method, tallies, speedups, requests.get(method), settings, bool(timings), quality.noisy)
+        for method in tallies
+    ]
     summary = Summary(rows, list(_differences(tallies)), list(_best_depths(speedups, bool(timings))), quality)
     return dict(msgspec.to_builtins(summary))
 
 
-def _spread_for(method: Combination, timings: "Sequence[Timing]") -> Spread | None:
-    return next((timing for timing in timings if timing.costs.cover(method)), timings[-1]).spread if timings else None
+def _timing_for(method: Combination, timings: "Sequence[Timing]") -> "Timing | None":
+    return next((timing for timing in timings if timing.costs.cover(method)), timings[-1]) if timings else None
 
 
-def _plain_for(method: Combination) -> Combination:
+def plain_for(method: Combination) -> Combination:
     return Combination(PLAIN, NO_DRAFTS, method.temperature)
 
 
@@ -104,7 +106,11 @@ def _live_quality(tallies: Tallies, speedups: dict[Combination, Speedup]) -> Tim
     contention = ratio(
         sum((tally.contention or 0) * tally.seconds for tally in every), sum(tally.seconds for tally in every)
     )
-    noisy = (contention or 0) > MOST_CONTENTION or any(speedup.was_impossible for speedup in speedups.values())
+    too_fast = any(
+        speedup.value > IMPOSSIBLE_SPEEDUP * (pooled(_sums(tallies[method])) or 1)
+        for method, speedup in speedups.items()
+    )
+    noisy = (contention or 0) > MOST_CONTENTION or too_fast
     return TimingQuality(contention and round(contention, 3), noisy)
 
 
@@ -112,11 +118,12 @@ def _row(
     method: Combination,
     tallies: Tallies,
     speedups: dict[Combination, Speedup],
+    request: Speedup | None,
     settings: Settings,
     replayed: bool,
     noisy: bool,
 ) -> ResultRow:
-    ours, plain, speedup = tallies[method], tallies.get(_plain_for(method)), speedups.get(method)
+    ours, plain, speedup = tallies[method], tallies.get(plain_for(method)), speedups.get(method)
     figures = acceptance(ours)
     waits = [tally.first_token_seconds for tally in ours if tally.first_token_seconds is not None]
     same = None
@@ -132,6 +139,7 @@ def _row(
         tokens_per_second=ratio(figures["tokens"], sum(tally.seconds for tally in ours)),
         speedup=speedup.value if speedup else None,
         speedup_ci95=speedup.interval if speedup else None,
+        **request_figures(request),
         speedup_estimated=replayed,
         speedup_noisy=noisy,
         depths_within_noise=ties if speedup else None,
@@ -139,8 +147,16 @@ def _row(
         draft_seconds_per_round=ratio(sum(tally.draft_seconds for tally in ours), figures["rounds"]),
         verify_seconds_per_round=ratio(sum(tally.verify_seconds for tally in ours), figures["rounds"]),
         same_as_plain=same,
+        fault=next((tally.fault for tally in ours if tally.fault), None),
         by_category=_by_category(ours),
     )
+
+
+def request_figures(request: Speedup | None) -> Row:
+    return {
+        "request_speedup": request.value if request else None,
+        "request_speedup_ci95": request.interval if request else None,
+    }
 
 
 def empty_row() -> Row:

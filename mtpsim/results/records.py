@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from mtpsim.policy import DraftPolicy
 from mtpsim.results.copying import Copying, copying_in
-from mtpsim.results.loops import echoes
 
 MOST_CONTENTION = 0.15  # of our threads' cores. If other processes take more, timings count as noisy.
 # A round of n tokens takes at least a plain step, so no speedup passes the acceptance length. By more than this
@@ -49,6 +48,7 @@ class Round:
     verify_seconds: float
     draft_steps: int | None = None
     verified: int | None = None  # the drafts in the target's pass, before an end token cut any off
+    fault: str | None = None  # what was wrong with the drafter in this round, as in "its logits are not finite"
 
     @property
     def work(self) -> Work:
@@ -79,6 +79,10 @@ class Decoded:
     @property
     def acceptance_length(self) -> float | None:
         return ratio(len(self.token_ids) - 1, len(self.rounds))
+
+    @property
+    def fault(self) -> str | None:
+        return next((latest.fault for latest in self.rounds if latest.fault), None)
 
     @property
     def round_starts(self) -> list[int]:
@@ -128,6 +132,7 @@ class Output(Decoded):
     rendered_prompt: str | None = None  # the exact text that the target read
     contention: float | None = None  # while it was decoded live
     misses_outside_vocabulary: int | None = None  # of a head: those where it could not have drafted the target's token
+    stop_strings: tuple[str, ...] = ()  # the prompt's own
 
     @property
     def policy(self) -> DraftPolicy:
@@ -136,10 +141,6 @@ class Output(Decoded):
     @property
     def mode(self) -> str:
         return self.policy.mode
-
-    @property
-    def echoes(self) -> bool:
-        return echoes(self.text, self.rendered_prompt or self.prompt)
 
     @property
     def copying(self) -> Copying:

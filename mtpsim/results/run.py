@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,8 +18,9 @@ from mtpsim.files import read_versioned
 from mtpsim.policy import DraftPolicy
 from mtpsim.results import schema
 from mtpsim.results.intervals import Sums, by_prompt
-from mtpsim.results.migrations import add_policy, migrate_summary
+from mtpsim.results.migrations import add_figures, add_policy, add_served_copying, migrate_summary
 from mtpsim.results.records import Combination, Output
+from mtpsim.results.schema import Row as Row
 
 if TYPE_CHECKING:
     import pandas
@@ -31,8 +33,6 @@ FOREIGN: dict[str, tuple[type, type]] = {
     "import": (schema.ImportedAbout, schema.ImportedSummary),
     "measure": (schema.ServedAbout, schema.ServedSummary),
 }
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,11 @@ class Run:
     def served(self) -> bool:
         """By `measure`. Its outputs.jsonl has each request's counts, and it has no rounds."""
         return bool(self.about["request"]["mode"] == "measure")
+
+    @property
+    def concurrency(self) -> int | None:
+        """That at which a served run's row was measured: its lowest."""
+        return int(self.summary["load"][0]["concurrency"]) if self.served else None
 
     @property
     def results(self) -> list[Row]:
@@ -98,12 +103,15 @@ class Run:
                 else ()
             )
             return by_prompt((output.conversation, len(output.token_ids) - 1, len(output.rounds)) for output in outputs)
-        lowest = self.summary["load"][0]["concurrency"]
         try:
-            lines = (line for line in self.read_requests() if line["concurrency"] == lowest)
+            lines = self.first_requests()
             return by_prompt((line["prompt"], line["new_tokens"] - 1, line["rounds"] or 0) for line in lines)
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(self.folder, error) from error
+
+    def first_requests(self) -> Iterator[Row]:
+        """Those behind a served run's row."""
+        return (line for line in self.read_requests() if line["concurrency"] == self.concurrency)
 
     def read_requests(self) -> Iterator[Row]:
         """Those that a server answered."""
@@ -125,6 +133,8 @@ class Run:
                 strays = any(
                     (each["prompt_index"], each["drafter"]) != (output.prompt_index, output.drafter) for each in lines
                 )
+                if len(output.pieces) != len(output.token_ids):
+                    raise ValueError(f"an answer in {OUTPUTS} lacks the text of some tokens")
                 if strays or [token for latest in output.rounds for token in latest.tokens] != output.token_ids[1:]:
                     raise ValueError(f"{ROUNDS} does not match {OUTPUTS}")
                 left[output.combination][0] -= 1
@@ -150,18 +160,32 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
     settle(path)
     about = read_versioned(path / ABOUT, FORMAT)
     if not (path / SUMMARY).exists():
-        raise MtpsimError(f"the run in {path} is unfinished; run its command again with --out {path}")
+        raise MtpsimError(f"the run in {path} is unfinished; run its command again with --out {shlex.quote(str(path))}")
     summary = read_versioned(path / SUMMARY, FORMAT)
     mode = about["request"].get("mode") if isinstance(about.get("request"), dict) else None
+    is_earlier = False
     with suppress(KeyError, TypeError, AttributeError):  # a damaged summary is named by the check below
-        migrate_summary(summary)
+        is_earlier = migrate_summary(summary)
     types = FOREIGN.get(str(mode), (schema.About, schema.Summary))
     for name, record, record_type in zip((ABOUT, SUMMARY), (about, summary), types, strict=True):
         try:
             msgspec.convert(record, record_type)
         except msgspec.ValidationError as error:
             raise damaged(path, ValueError(f"{name}: {error}")) from error
-    return Run(path, about, summary)
+    run = Run(path, about, summary)
+    if is_earlier:
+        # If the large files are damaged the summary still opens, and whatever needs them names the damage.
+        with suppress(MtpsimError, KeyError, TypeError):
+            _add_figures_from_text(run)
+    return run
+
+
+def _add_figures_from_text(run: Run) -> None:
+    if run.served:
+        add_served_copying(run.results[0], run.first_requests())
+    elif run.has_outputs:
+        rows = {combination_of(row): row for row in run.results}
+        add_figures(rows, run.read_outputs(), run.about["request"]["settings"].get("system"))
 
 
 def settle(folder: Path) -> None:
@@ -200,3 +224,5 @@ def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
                     yield json.loads(line)
                 except json.JSONDecodeError as error:
                     raise ValueError(f"line {number} of {path.name} is not JSON") from error
+                except RecursionError as error:
+                    raise ValueError(f"line {number} of {path.name} is nested too deeply") from error

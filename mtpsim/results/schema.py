@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 Number = Annotated[float, Meta(ge=-1e300, le=1e300)]  # neither NaN nor infinite
 Interval = Annotated[list[Number], Meta(min_length=2, max_length=2)]
+Row = dict[str, Any]  # one of these rows, as JSON holds it
 
 
 class Lengths(Struct, kw_only=True):
@@ -47,8 +48,6 @@ class ResultRow(Lengths, kw_only=True):
     proposed: int
     accepted: int
     alpha: Number | None = None
-    echoing_outputs: int | None = None
-    acceptance_length_without_echoes: Number | None = None
     acceptance_length_without_loops_ci95: Interval | None
     position_acceptance: list[Number] | None
     conditional_acceptance: list[Number | None] | None
@@ -56,6 +55,8 @@ class ResultRow(Lengths, kw_only=True):
     tokens_per_second: Number | None
     speedup: Number | None
     speedup_ci95: Interval | None = None
+    request_speedup: Number | None = None
+    request_speedup_ci95: Interval | None = None
     speedup_estimated: bool
     speedup_noisy: bool = False
     depths_within_noise: list[int] | None = None
@@ -63,6 +64,7 @@ class ResultRow(Lengths, kw_only=True):
     draft_seconds_per_round: Number | None
     verify_seconds_per_round: Number | None
     same_as_plain: int | None
+    fault: str | None = None
     by_category: list[CategoryRow]
 
     def __post_init__(self) -> None:
@@ -185,10 +187,13 @@ class ImportedRow(Struct, kw_only=True):
     looping_outputs: int | None
     tokens_per_second: Number | None
     speedup: Number | None
+    request_speedup: Number | None = None
+    request_speedup_ci95: Interval | None = None
     speedup_estimated: bool | None
     first_token_seconds: Number | None
     draft_seconds_per_round: Number | None
     same_as_plain: int | None
+    fault: str | None = None
     by_category: list[CategoryRow]
 
     def __post_init__(self) -> None:

@@ -1,24 +1,23 @@
-"""Speedups with their intervals, and the best depth with those that cannot be told from it."""
+"""Speedups over plain decoding, of the rounds alone and of whole requests, with their intervals."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, RESAMPLES, ends_of, resampled
-from mtpsim.results.records import IMPOSSIBLE_SPEEDUP, Combination, Work
+from mtpsim.results.records import Combination, ratio
 from mtpsim.results.tally import Tally
 
-# For an estimate: how long some work takes, relative to the estimate, in each resample of the timings.
-Spread = Callable[[Combination, Counter[Work]], np.ndarray]
+if TYPE_CHECKING:
+    from mtpsim.timing.costs import Timing
 
 
 class Speedup(NamedTuple):
     value: float
     draws: np.ndarray  # its value in each resample. All methods of a run get the same resamples.
     prompts: int
-    was_impossible: bool
 
     @property
     def interval(self) -> list[float] | None:
@@ -35,25 +34,82 @@ class Speedup(NamedTuple):
         return low <= 0 <= high
 
 
-def speedup_of(
-    method: Combination, plain: Combination, tallies: Mapping[Combination, Sequence[Tally]], spread: Spread | None
-) -> Speedup | None:
-    """Whatever the clock said, it is never above the acceptance length."""
-    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(5))
-    for ours, theirs in zip(tallies[method], tallies[plain], strict=True):
-        sums[ours.prompt] += ours.tokens, ours.seconds, ours.rounds, theirs.tokens, theirs.seconds
-    by_prompt = [sums[prompt].tolist() for prompt in sorted(sums)]
-    if not (totals := np.sum(by_prompt, 0)).all():
+class Speedups(NamedTuple):
+    decoding: Speedup
+    request: Speedup | None  # with the prefill, if that was timed
+
+
+class _Totals(NamedTuple):
+    """Of a method and of plain decoding. Each is a number, or an array with one for each resample."""
+
+    tokens: np.ndarray
+    seconds: np.ndarray
+    prefill_seconds: np.ndarray
+    plain_tokens: np.ndarray
+    plain_seconds: np.ndarray
+    plain_prefill_seconds: np.ndarray
+
+    @property
+    def plain_seconds_for_our_tokens(self) -> np.ndarray:
+        """Sampled answers differ in length, and a shorter answer is no speedup."""
+        return np.asarray(self.plain_seconds * (self.tokens / self.plain_tokens))
+
+    @property
+    def decoding_speedup(self) -> np.ndarray:
+        return np.asarray(self.plain_seconds_for_our_tokens / self.seconds)
+
+    @property
+    def request_speedup(self) -> np.ndarray:
+        plain = self.plain_prefill_seconds + self.plain_seconds_for_our_tokens
+        return np.asarray(plain / (self.prefill_seconds + self.seconds))
+
+
+def speedups_of(
+    method: Combination, plain: Combination, tallies: Mapping[Combination, Sequence[Tally]], timing: "Timing | None"
+) -> Speedups | None:
+    """They are what the clock said, even if that is above the acceptance length. A replay comes with its `timing`."""
+    step = ratio(sum(tally.seconds for tally in tallies[plain]), sum(tally.rounds for tally in tallies[plain]))
+    if not step or not sum(tally.seconds for tally in tallies[method]):
         return None
-
-    def relative_time(of: Combination) -> np.ndarray | float:
-        return (
-            np.resize(spread(of, sum((tally.work for tally in tallies[of]), Counter())), RESAMPLES) if spread else 1.0
+    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(_Totals._fields)))
+    for ours, theirs in zip(tallies[method], tallies[plain], strict=True):
+        sums[ours.prompt] += (
+            *(ours.tokens, ours.seconds, _prefill_seconds(method, ours, timing, step)),
+            *(theirs.tokens, theirs.seconds, _prefill_seconds(plain, theirs, timing, step)),
         )
-
-    tokens, seconds, rounds, plain_tokens, plain_seconds = resampled(by_prompt)
+    by_prompt = [sums[prompt].tolist() for prompt in sorted(sums)]
+    whole = _Totals(*np.sum(by_prompt, 0))
+    drawn = _Totals(*resampled(by_prompt))
+    if timing:
+        drawn = _with_scatter_of(timing, drawn, method, plain, tallies)
     with np.errstate(divide="ignore", invalid="ignore"):  # a resample may have no rounds
-        draws = tokens / (seconds * relative_time(method)) / (plain_tokens / (plain_seconds * relative_time(plain)))
-        draws = np.minimum(draws, tokens / rounds)
-    timed, length = float(totals[0] / totals[1] / (totals[3] / totals[4])), float(totals[0] / totals[2])
-    return Speedup(min(timed, length), draws, len(sums), timed > IMPOSSIBLE_SPEEDUP * length)
+        decoding = Speedup(float(whole.decoding_speedup), drawn.decoding_speedup, len(sums))
+        request = Speedup(float(whole.request_speedup), drawn.request_speedup, len(sums))
+    return Speedups(decoding, None if np.isnan(request.value) else request)
+
+
+def _prefill_seconds(method: Combination, tally: Tally, timing: "Timing | None", step: float) -> float:
+    """The target's and the drafter's together, or NaN if they are not known. `step` is the time of a plain step."""
+    if timing is None:
+        return np.nan if tally.first_token_seconds is None else tally.first_token_seconds
+    return step * timing.prefill_in_steps(method, tally.prompt_tokens)
+
+
+def _with_scatter_of(
+    timing: "Timing",
+    drawn: _Totals,
+    method: Combination,
+    plain: Combination,
+    tallies: Mapping[Combination, Sequence[Tally]],
+) -> _Totals:
+    """Each resample of the prompts is priced by a resample of the timings."""
+
+    def of_rounds(whose: Combination) -> np.ndarray:
+        return np.resize(timing.spread(whose, sum((tally.work for tally in tallies[whose]), Counter())), RESAMPLES)
+
+    return drawn._replace(
+        seconds=drawn.seconds * of_rounds(method),
+        plain_seconds=drawn.plain_seconds * of_rounds(plain),
+        prefill_seconds=drawn.prefill_seconds * np.resize(timing.prefill_spread(method), RESAMPLES),
+        plain_prefill_seconds=drawn.plain_prefill_seconds * np.resize(timing.prefill_spread(plain), RESAMPLES),
+    )

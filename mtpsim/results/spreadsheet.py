@@ -1,18 +1,23 @@
-"""Rows as CSV in which no text can run as a formula."""
+"""Rows as CSV in which no text can run as a formula, or steer a terminal."""
 
 import csv
 import io
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # all but tabs and line ends
 
 
 def _cell(value: Any) -> Any:
     if isinstance(value, list):
         return json.dumps(value)
-    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
-        return "'" + value
-    return value
+    if not isinstance(value, str):
+        return value
+    text = CONTROL.sub(lambda match: repr(match[0])[1:-1], value)
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return "'" + text if is_formula else text
 
 
 def with_interval_ends(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ class Tally:
     prompt: str  # a digest of its conversation's first
     category: str | None
     loops: bool
-    echoes: bool
     prompt_tokens: int
     copied_tokens: int
     new_text_rounds: int
@@ -25,6 +24,7 @@ class Tally:
     verify_seconds: float
     first_token_seconds: float | None
     contention: float | None
+    fault: str | None
     answer: int  # a hash of its tokens
 
     @classmethod
@@ -35,7 +35,6 @@ class Tally:
             prompt=digest(output.conversation),
             category=output.category,
             loops=output.loops,
-            echoes=output.echoes,
             prompt_tokens=output.prompt_tokens,
             copied_tokens=output.copied_tokens,
             new_text_rounds=len(on_new_text),
@@ -48,6 +47,7 @@ class Tally:
             verify_seconds=sum(latest.verify_seconds for latest in output.rounds),
             first_token_seconds=output.first_token_seconds,
             contention=output.contention,
+            fault=output.fault,
             answer=hash(tuple(output.token_ids)),
         )
 

@@ -11,14 +11,20 @@ from mtpsim.policy import DraftPolicy
 from mtpsim.results.records import MOST_CONTENTION
 from mtpsim.settings import Settings
 from mtpsim.targets.model import Model
-from mtpsim.timing.costs import Costs, Timing, mean_costs, sampling_of
+from mtpsim.timing.costs import Costs, Prefill, Timing, mean_costs, sampling_of
 from mtpsim.timing.harness import Harness, shared_window
 from mtpsim.timing.load import LoadMeter
 
 LEAST_LAPS, MOST_LAPS, ENOUGH_SECONDS = 5, 40, 14
 ATTEMPTS = 2
+PREFILL_SHARE = 0.25  # prefills take about this much time beside the laps, though one is always timed
 TIMED_TREE = DraftPolicy(depth=3, tree=6)
 STRETCH = 96  # tokens over which the context moves while it is timed
+
+
+def _length_at_mean_token(lengths: Sequence[int], window: int) -> int:
+    """A token's cost grows in a line with its prompt's length, so a prompt of this length gives the right total."""
+    return min(round(fmean(lengths, weights=lengths)), window - 2) if lengths else 0
 
 
 class CostTimer:
@@ -30,8 +36,12 @@ class CostTimer:
         text: Sequence[int],
         context: int,
         widest: DraftPolicy,
+        prompt_lengths: Sequence[int] = (),
     ) -> None:
-        """It times chains as deep as `widest`, and if that has a tree, trees and passes as wide."""
+        """It times chains as deep as `widest`, and if that has a tree, trees and passes as wide.
+
+        With `prompt_lengths` it also times a prefill.
+        """
         window = shared_window(target, drafters)
         self._context, self._deepest = context, max(0, min(widest.depth, window - 3))
         self._widest = max(self._deepest, min(widest.tree, window - 3))
@@ -45,6 +55,8 @@ class CostTimer:
         self._samplers = {sampling_of(each.temperature): self._harness.sampler(each) for each in settings}
         self._rng, self._clock, self._seconds = np.random.default_rng(0), target.clock, 0.0
         self._laps: list[tuple[Costs, float]] = []  # each with its contention
+        self._prefills: list[Prefill] = []
+        self._prompt_length = _length_at_mean_token(prompt_lengths, window)
         self._lap()  # it only warms up
 
     def time_up_to(self, share: float) -> None:
@@ -55,6 +67,9 @@ class CostTimer:
             meter, started = LoadMeter(), self._clock()
             self._laps.append((self._lap(), meter.contention()))
             self._seconds += self._clock() - started
+            spent = sum(prefill.target + sum(prefill.drafters.values()) for prefill in self._prefills)
+            if self._prompt_length and spent <= PREFILL_SHARE * self._seconds:
+                self._prefills.append(self._harness.time_prefill(self._prompt_length))
 
     def finish(self) -> Timing:
         """Laps that other processes disturbed are left out.
@@ -70,9 +85,11 @@ class CostTimer:
             costs, contention = mean_costs(laps), round(fmean(contentions), 3)
             if not (noisy := contention > MOST_CONTENTION or not costs.is_possible) or attempt == ATTEMPTS:
                 break
-            self._laps, self._seconds = [], 0.0
+            self._laps.clear()
+            self._prefills.clear()
+            self._seconds = 0.0
             self.time_up_to(1)
-        return Timing(costs.smoothed(), list(laps), contention, noisy)
+        return Timing(costs.smoothed(), list(laps), contention, noisy, self._prefills)
 
     def _lap(self) -> Costs:
         """Every part once. A pass follows each draft, as in decoding."""

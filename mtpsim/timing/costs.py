@@ -1,9 +1,11 @@
 """What the parts of a round cost, so that a replayed round can be given an estimated time."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import msgspec
@@ -89,6 +91,20 @@ def mean_costs(laps: Sequence[Costs]) -> Costs:
     return msgspec.structs.replace(laps[0], **{name: mean([getattr(lap, name) for lap in laps]) for name in timed})
 
 
+class Prefill(msgspec.Struct, frozen=True):
+    """One timing of how long a prompt takes to read, in seconds."""
+
+    tokens: int
+    target: float
+    drafters: dict[str, float]  # each one's own reading
+
+    def seconds_with(self, method: Combination) -> float:
+        return self.target + self.own_seconds(method)
+
+    def own_seconds(self, method: Combination) -> float:
+        return self.drafters.get(method.drafter, 0.0) if method.policy.depth else 0.0
+
+
 class Timing(msgspec.Struct, frozen=True, dict=True):
     """costs.json"""
 
@@ -96,6 +112,7 @@ class Timing(msgspec.Struct, frozen=True, dict=True):
     laps: list[Costs]  # each a single timing of every part
     contention: float = 0.0
     noisy: bool = False
+    prefills: list[Prefill] = []  # all of one length. Releases 0.1 and 0.2 timed none.
 
     def priced(self, output: Output) -> Output:
         price = self.costs.price(output.combination)
@@ -114,6 +131,27 @@ class Timing(msgspec.Struct, frozen=True, dict=True):
             return sum(count * sum(price(kind)) for kind, count in work.items())
 
         return np.divide([seconds(costs) for costs in self._resampled], seconds(self.costs))
+
+    def prefill_in_steps(self, method: Combination, tokens: int) -> float:
+        """The time to a prompt's first token, in plain steps; NaN if no prefill was timed.
+
+        The target's pass is a line from one token, which costs a plain pass, through the length that was timed.
+        """
+        if not self.prefills:
+            return math.nan
+        timed = self.prefills[0].tokens
+        one_token = self.costs.passes[0]
+        target = fmean(prefill.target for prefill in self.prefills)
+        a_further_token = max(0.0, target - one_token) / max(1, timed - 1)
+        drafter = fmean(prefill.own_seconds(method) for prefill in self.prefills) * tokens / timed
+        step = one_token + self.costs.choosing[sampling_of(method.temperature)]
+        return 1 + (a_further_token * (tokens - 1) + drafter) / step
+
+    def prefill_spread(self, method: Combination) -> np.ndarray:
+        """For each resample of the prefills: how long one takes, relative to the estimate."""
+        seconds = np.array([prefill.seconds_with(method) for prefill in self.prefills] or [1.0])
+        picks = np.random.default_rng(0).integers(len(seconds), size=(RESAMPLES, len(seconds)))
+        return np.asarray(seconds[picks].mean(1) / seconds.mean())
 
     @cached_property
     def _resampled(self) -> list[Costs]:

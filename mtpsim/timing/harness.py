@@ -5,6 +5,7 @@ on all parts alike.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import cycle, islice
 
 import numpy as np
@@ -14,6 +15,7 @@ from mtpsim.engine.sampling import Sampler
 from mtpsim.policy import DraftPolicy
 from mtpsim.settings import Settings
 from mtpsim.targets.model import Model
+from mtpsim.timing.costs import Prefill
 
 
 def shared_window(target: Model, drafters: Sequence[BaseDrafter]) -> int:
@@ -64,6 +66,17 @@ class Harness:
         started = self._target.clock()
         steps = self._drafting[drafter].propose(self._context(), policy.depth, sampler, policy).steps
         return self._target.clock() - started, steps
+
+    def time_prefill(self, length: int) -> Prefill:
+        """Of a prompt of this length, in a cache of its own, as in live decoding."""
+        tokens = tuple(islice(cycle(self.tokens), length + 1))
+        started = self._target.clock()
+        cache = self._target.runner.new_cache(length + 2)
+        states, _ = self._target.runner.forward(tokens[:-1], cache, scored=1)
+        seconds = self._target.clock() - started
+        context = Context(tokens, states, cache, length + 2, self._target)
+        drafters = {drafter.name: self.time(partial(drafter.new_state, context)) for drafter in self._drafters}
+        return Prefill(length, seconds, drafters)
 
     def time_choice(self, sampler: Sampler) -> float:
         return self.time(lambda: sampler.choose(self.logits[0]))

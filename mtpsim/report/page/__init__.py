@@ -15,7 +15,7 @@ from mtpsim.report.findings import findings, reasons
 from mtpsim.report.opening import key_findings
 from mtpsim.report.overlay import Overlay, Result, describe
 from mtpsim.report.tables import Table
-from mtpsim.report.words import describe_temperatures, model_name
+from mtpsim.report.words import TENTH, describe_temperatures, model_name
 from mtpsim.results.records import Output
 
 
@@ -24,13 +24,14 @@ class Viewer:
 
     def __init__(self) -> None:
         self._prompts: dict[tuple[str, str | None], int] = {}
-        self._answers: dict[tuple[tuple[str, ...], tuple[int, ...], str], int] = {}
+        self._answers: dict[tuple[tuple[str, ...], tuple[int, ...], bool, str], int] = {}
         self._outputs: dict[Result, list[Any]] = {}
 
     def add(self, result: Result, output: Output) -> None:
         prompt = self._prompts.setdefault((output.prompt, output.category), len(self._prompts))
-        flag = "loops" if output.loops else "echoes its prompt" if output.echoes else ""
-        text = tuple(output.pieces), tuple(round(100 * prob) for prob in output.confidence), flag
+        share = output.copied_share or 0
+        copied = f"{share:.0%} copied" if share > TENTH else ""
+        text = tuple(output.pieces), tuple(round(100 * prob) for prob in output.confidence), output.loops, copied
         lengths = [len(latest.tokens) for latest in output.rounds]
         entry = [prompt, self._answers.setdefault(text, len(self._answers)), lengths, output.rejected]
         self._outputs.setdefault(result, []).append(entry)

@@ -61,11 +61,12 @@ function draw() {
   const articles = document.createDocumentFragment();
   for (const [number, prompt, answer, lengths, rejected] of outputs) {
     const [text, category] = data.prompts[prompt];
-    const [pieces, confidence, flag] = data.answers[answer];
+    const [pieces, confidence, loops, copied] = data.answers[answer];
     const article = add(articles, "article");
     const length = lengths.length ? `acceptance length ${acceptanceLength(lengths).toFixed(2)}` : "no rounds";
     add(article, "strong", `Prompt ${number}${category ? ` (${category})` : ""}: ${length}`);
-    if (flag) add(article, "strong", `, ${flag}`, "loops");
+    if (copied) add(article, "span", `, ${copied}`);
+    if (loops) add(article, "strong", ", loops", "loops");
     if (text.length > 200) {
       const whole = add(article, "details");
       add(whole, "summary", `${Array.from(text).slice(0, 160).join("")}\u2026`);
