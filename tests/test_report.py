@@ -58,7 +58,7 @@ def test_the_data_of_a_figure_is_the_summarys(drawn):
     assert [[float(row[name]) for name in ("acceptance_length", "ci95_low", "ci95_high")] for row in ours] == [
         [row["acceptance_length"], *row["acceptance_length_ci95"]] for row in greedy
     ]
-    assert len(published) == 33
+    assert len(published) == 4 * 8 + 3  # the curves, two reports and the claim
     assert "SemiAnalysisAI/InferenceX" in (folder / "acceptance_length.txt").read_text()
     best = [(row["drafter"], int(row["depth"])) for row in rows_of(folder / "speedup.csv") if row["best"] == "True"]
     assert best == [(row["drafter"], row["depth"]) for row in run.summary["best_depths"][:2]]
@@ -142,7 +142,7 @@ def test_text_stays_text(tmp_path):
         ElementTree.parse(path)
     assert "_=1+1" in (folder / "round_lengths.svg").read_text(encoding="utf-8")
     cells = [cell for path in tmp_path.rglob("*.csv") for row in rows_of(path) for cell in row.values()]
-    assert "'" + HOSTILE in cells
+    assert "'" + HOSTILE.replace("\x00", "\\x00") in cells
     assert not any(cell.startswith("=") for cell in cells)
     assert "<img src=x" not in (folder / "report.html").read_text(encoding="utf-8")
     for path in folder.glob("*.md"):
