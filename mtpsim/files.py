@@ -17,6 +17,7 @@ from mtpsim.errors import MtpsimError, first_line, notice
 
 LOCK = ".lock"
 PARTIAL = ".partial"
+DIGEST = "[0-9a-f]{16}"  # a pattern for what `digest` gives
 MOST_SETTINGS_BYTES = 2**24
 MOST_LEVELS = 100  # of nesting in a stored record
 ENCODINGS = ("utf-8", "utf-16le", "utf-16be", "utf-16-le", "utf-16-be", "utf-32le", "utf-32be", "cp1252")

@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -23,6 +22,8 @@ from mtpsim.results.spreadsheet import as_csv
 RUNS = Path("runs")
 FIRST_COLUMNS = ("drafter", "depth", "temperature", "mode")
 PROGRESS = "unfinished"
+# The files in PROGRESS: a prompt's outputs, or a server's replies at one concurrency.
+SAVED = re.compile(r"\d+(\.json|-\w*outputs\.jsonl?)(\.partial)?")
 EXTENDABLE = ("depth", "depths", "temperature", "temperatures", "tree", "chosen")
 
 
@@ -171,7 +172,11 @@ class RunFolder:
         rows = [{name: row[name] for name in (*FIRST_COLUMNS, *row) if name != "by_category"} for row in run.results]
         write_bytes(self.path / "summary.csv", as_csv(rows))
         write_json(self.path / SUMMARY, run.summary)
-        shutil.rmtree(self.path / PROGRESS, ignore_errors=True)
+        with suppress(OSError):  # the folder stays if it holds anything else
+            for path in (self.path / PROGRESS).iterdir():
+                if SAVED.fullmatch(path.name):
+                    path.unlink()
+            (self.path / PROGRESS).rmdir()
 
     def _prompt_file(self, index: int) -> Path:
         return self.path / PROGRESS / f"{index}.json"

@@ -1,15 +1,17 @@
 """--extend: add methods or prompts to a finished run. Nothing of that run is touched until the new one is whole."""
 
 import json
+import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from mtpsim.errors import MtpsimError, notice
-from mtpsim.files import digest, owning, write_json
+from mtpsim.files import DIGEST, digest, owning, write_json
 from mtpsim.machine import describe_machine
 from mtpsim.prompts.prompt import copies_before
 from mtpsim.report.words import describe_depths, describe_temperatures, policy_words
@@ -21,6 +23,8 @@ from mtpsim.running.plan import Plan
 from mtpsim.running.replayed import COSTS, saved_timing
 from mtpsim.running.writing import Folder, answer_prompts
 from mtpsim.settings import PLAIN
+
+SCRATCH_PARTS = {"methods", "prompts", "before", "whole"}
 
 Key = tuple[str | None, int]  # the text that the target read, and how many copies of it come before
 
@@ -54,8 +58,17 @@ def extend_run(
             answer_prompts(own, indices, folder, path, replayed, progress)
         extension.write(extension.about(request, source), replayed).rename(path / EXTENDED)
         settle(path)
-        shutil.rmtree(path / PROGRESS, ignore_errors=True)
+        _remove_scratch(path / PROGRESS)
     return load_run(path)
+
+
+def _remove_scratch(progress: Path) -> None:
+    """That of this extension, and of any that was given up."""
+    with suppress(OSError):  # the folder stays if it holds anything else
+        for scratch in progress.iterdir():
+            if re.fullmatch(DIGEST, scratch.name) and {part.name for part in scratch.iterdir()} <= SCRATCH_PARTS:
+                shutil.rmtree(scratch)
+        progress.rmdir()
 
 
 class _Extension:
@@ -122,7 +135,8 @@ class _Extension:
             answers = {output.combination: output for output in (*_on_the_clock_of(kept, fresh), *kept)}
             same = {"prompt_index": index, "category": (kept or fresh)[0].category}
             whole.save_prompt([replace(answers[method], **same) for method in self._methods])  # type: ignore[arg-type]
-        earlier = sorted(self._old.folder.glob("costs*.json"), key=lambda path: (len(path.name), path.name))
+        costs = (path for path in self._old.folder.iterdir() if re.fullmatch(r"costs(-\d+)?\.json", path.name))
+        earlier = sorted(costs, key=lambda path: (len(path.name), path.name))
         for number, folder in enumerate(timings, len(earlier) + 1):
             shutil.copyfile(folder.path / COSTS, whole.path / f"costs-{number}.json")
         write_json(whole.path / ABOUT, about)

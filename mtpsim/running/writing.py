@@ -1,6 +1,7 @@
 """From a plan to its run folder."""
 
 import os
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -72,5 +73,5 @@ def answer_prompts(
         ):
             folder.save_prompt(outputs)
     except KeyboardInterrupt:
-        notice(f"Finished prompts are saved. To go on, run the same command with --out {out}")
+        notice(f"Finished prompts are saved. To go on, run the same command with --out {shlex.quote(str(out))}")
         raise

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from mtpsim.cache import cache_folder, is_sound, write_entry
+from mtpsim.cache import cache_folder, files_of, is_entry, is_sound, write_entry
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest
 from mtpsim.kernels.decode.linear import Matrix
@@ -44,7 +44,8 @@ class Packer:
             return
         with suppress(OSError, MtpsimError):
             folder.mkdir(parents=True, exist_ok=True)
-            for earlier in folder.glob(f"{self._model}-*.bin"):
-                earlier.unlink()
+            for earlier in files_of("weights"):
+                if earlier.name.startswith(self._model) and is_entry(earlier):
+                    earlier.unlink()
             if shutil.disk_usage(folder).free > 10 * size:
                 write_entry(self._path, (matrix.panels.data for matrix in self._matrices))
