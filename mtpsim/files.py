@@ -85,6 +85,9 @@ def decode_text(data: bytes, name: str) -> str:
     if data and (read.original_encoding not in ENCODINGS or read.contains_replacement_characters):
         raise MtpsimError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     if read.original_encoding == "cp1252" and b"\0" not in data:
+        if not data.decode(errors="ignore").isascii():  # Windows-1252 would garble each of its sound characters
+            line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+            raise MtpsimError(f"{name}, line {line} has a byte that is not UTF-8; mend it, or save the file as UTF-8")
         notice(f"{name} is not UTF-8, so it is read as Windows-1252. If it is in another encoding, save it as UTF-8.")
     return (read.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
 
