@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
 from mtpsim.results.records import ratio
 
 NUMBER = r"(\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|nan)"
+SHORTEST_ANSWERS = 20  # tokens, on average, where a source does not count its requests
 
 
 class Line(NamedTuple):
@@ -76,6 +77,27 @@ def pooled(stretches: Sequence[Stretch], depth: int | None, method: str) -> Figu
         acceptance_length=1 + accepted / rounds if rounds else None,
         acceptance_rate=accepted / proposed,
         position_acceptance=shares,
+    )
+
+
+def with_undrafted_steps(figures: Figures, generated: int | None, requests: int | None) -> Figures:
+    """Engines count only the steps that had a draft. Every other token but a request's first took a step too."""
+    if not generated or not figures.rounds or figures.accepted is None:
+        return figures
+    undrafted = generated - (requests or 0) - figures.accepted - figures.rounds
+    if undrafted <= (generated / SHORTEST_ANSWERS if requests is None else 0):
+        return figures
+    rounds = figures.rounds + undrafted
+    shares = figures.position_acceptance
+    histogram = figures.round_length_histogram
+    doubt = ", among them each request's first token" if requests is None else ""
+    return replace(
+        figures,
+        method=f"{figures.method}; {undrafted:,} steps without a draft count as rounds{doubt}",
+        rounds=rounds,
+        acceptance_length=1 + figures.accepted / rounds,
+        position_acceptance=shares and [share * figures.rounds / rounds for share in shares],
+        round_length_histogram=histogram and [histogram[0] + undrafted, *histogram[1:]],
     )
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mtpsim.importing.figures import (
     NUMBER,
@@ -15,6 +16,7 @@ from mtpsim.importing.figures import (
     parsed,
     pooled,
     require_fit,
+    with_undrafted_steps,
 )
 from mtpsim.results.records import ratio
 
@@ -64,8 +66,10 @@ def read_example(lines: Sequence[Line], depth: int | None) -> list[Figures]:
     return [pooled(runs, drafts or None, "its counts, summed over runs") for drafts, runs in by_depth.items() if runs]
 
 
-def throughput(lines: Sequence[Line]) -> float | None:
-    """That of a request while it decodes."""
+def with_speeds(figures: Figures, lines: Sequence[Line]) -> Figures:
+    """The throughput is that of a request while it decodes. A server's lines also give each request's tokens."""
     matches = list(filter(None, (THROUGHPUT.search(line.text) for line in lines)))
     seconds = sum(float(match[1]) / 1000 if match[1] else float(match[4]) for match in matches)
-    return ratio(sum(int(match[2] or match[3]) for match in matches), seconds) or None
+    speed = ratio(sum(int(match[2] or match[3]) for match in matches), seconds) or None
+    answers = [int(match[2]) for match in matches if match[0].endswith("tokens")]
+    return replace(with_undrafted_steps(figures, sum(answers), len(answers)), tokens_per_second=speed)

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 from mtpsim.errors import notice
 from mtpsim.importing.figures import NUMBER, Figures, Line, parsed, require_fit
-from mtpsim.importing.prometheus import LABEL
+from mtpsim.importing.prometheus import sample_in
 
 DECODE = re.compile(rf"accept len: {NUMBER}(?:, accept rate: {NUMBER})?")
 RUNNING, THROUGHPUT = re.compile(r"#running-req: (\d+)"), re.compile(rf"gen throughput \(token/s\): {NUMBER}")
-GAUGE_NAME = r"(?:sglang[:_]spec_accept_(length|rate)|trtllm_spec_decode_acceptance_(length))(?=[{\s])"
-GAUGE = re.compile(rf"{GAUGE_NAME}(?:\{{(.*)\}})?\s+{NUMBER}(?:\s+\d+)?\s*$")
+GAUGE_NAME = r"(?:sglang[:_]spec_accept_(?:length|rate)|trtllm_spec_decode_acceptance_length)\b"
 
 # What releases have printed as the rate, from the acceptance length and the drafts of a round. The newest is first.
 RATES: list[Callable[[float, int], float]] = [
@@ -58,10 +57,11 @@ def read_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
 def read_gauges(lines: Sequence[Line], depth: int | None) -> list[Figures]:
     values = defaultdict[tuple[str | None, str], list[float]](list)
     for line in lines:
-        match = parsed(GAUGE, line)
-        name, value = match[1] or match[2], float(match[4])
-        require_fit(line, name == "rate" or not 0 < value < 1)
-        values[dict(LABEL.findall(match[3] or "")).get("model_name"), name].append(value)
+        gauge = sample_in(line)
+        name = gauge.name.rpartition("_")[2]
+        is_idle = gauge.value == 0 or math.isnan(gauge.value)
+        require_fit(line, is_idle or (0 if name == "rate" else 1) <= gauge.value < 1000)
+        values[gauge.labels.get("model_name"), name].append(gauge.value)
     found = []
     for model, lengths in ((model, lengths) for (model, name), lengths in list(values.items()) if name == "length"):
         rates = values[model, "rate"] if len(values[model, "rate"]) == len(lengths) else [math.nan] * len(lengths)

@@ -8,67 +8,93 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from mtpsim.errors import MtpsimError, first_line, notice
-from mtpsim.importing import llama_cpp, prometheus, sglang, vllm
+from mtpsim.importing import llama_cpp, prometheus, sglang, vllm, vllm_reports
 from mtpsim.importing.figures import BadLineError, Figures, Line
 
 LONGEST_LINE = 2**16  # characters read at once; the figures never stand on such a line
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 SPEED = re.compile("Avg generation throughput|eval time =|decoded +[0-9]+ tokens in")
 OPENING = r"^[\s\ufeff]*"
+RAY_REMARK = re.compile(r" \[repeated \d+x across cluster\].*")
+COUNTER = f"(?:{prometheus.NAME}|{prometheus.TRAFFIC_NAME})"
 
 
 class Source(NamedTuple):
     engine: str
     mark: str  # a pattern that its lines have
     read: Callable[[Sequence[Line], int | None], list[Figures]]  # it is told --depth
-    throughput: Callable[[Sequence[Line]], float | None] | None = None  # if that stands on other lines
+    with_speeds: Callable[[Figures, Sequence[Line]], Figures] | None = None  # if those stand on other lines
     is_log: bool = False
     stray: str = "(?!)"  # those of its lines that other files have too
+    is_json: bool = False  # then it is given all of the file
 
 
 SOURCES = {
-    "vLLM log": Source("vllm", "SpecDecoding metrics", vllm.read_log, vllm.throughput, is_log=True),
-    "vLLM V0 log": Source("vllm", "Speculative metrics:", vllm.read_v0_log, vllm.throughput, is_log=True),
-    "vLLM Prometheus dump": Source("vllm", f"{OPENING}vllm{prometheus.NAME}", prometheus.read_counters),
+    "vLLM log": Source("vllm", "SpecDecoding metrics", vllm.read_log, vllm.with_speeds, is_log=True),
+    "vLLM V0 log": Source("vllm", "Speculative metrics:", vllm.read_v0_log, vllm.with_speeds, is_log=True),
+    "vLLM Prometheus dump": Source(
+        "vllm", f"{OPENING}(?:ray_)?vllm{COUNTER}", prometheus.read_counters, stray=prometheus.TRAFFIC_NAME
+    ),
     "vLLM benchmark report": Source(
-        "vllm", rf"{OPENING}({vllm.BENCH_NAMES}):\s", vllm.read_benchmark, stray="throughput|Position"
+        "vllm",
+        rf"{OPENING}({vllm_reports.BENCH_NAMES}):\s",
+        vllm_reports.read_benchmark,
+        stray="throughput|Position|Successful|Total",
+    ),
+    "vLLM benchmark result": Source("vllm", vllm_reports.SAVED_MARK, vllm_reports.read_saved, is_json=True),
+    "vLLM example's report": Source(
+        "vllm", rf"{OPENING}({vllm_reports.EXAMPLE_NAMES}):\s", vllm_reports.read_example, stray="total_num"
     ),
     "SGLang log": Source("sglang", "accept len:", sglang.read_log, is_log=True),
     "SGLang Prometheus dump": Source("sglang", f"{OPENING}(?=sglang){sglang.GAUGE_NAME}", sglang.read_gauges),
     "TensorRT-LLM Prometheus dump": Source("trtllm", f"{OPENING}(?=trtllm){sglang.GAUGE_NAME}", sglang.read_gauges),
     "llama.cpp log": Source(
-        "llama.cpp", "draft acceptance(?: rate)? =|acc per pos =", llama_cpp.read_log, llama_cpp.throughput, is_log=True
+        "llama.cpp",
+        "draft acceptance(?: rate)? =|acc per pos =",
+        llama_cpp.read_log,
+        llama_cpp.with_speeds,
+        is_log=True,
     ),
-    "llama.cpp Prometheus dump": Source("llama.cpp", f"{OPENING}llamacpp{prometheus.NAME}", prometheus.read_counters),
+    "llama.cpp Prometheus dump": Source(
+        "llama.cpp", f"{OPENING}llamacpp{COUNTER}", prometheus.read_counters, stray=prometheus.TRAFFIC_NAME
+    ),
     "llama.cpp speculative example's report": Source(
         "llama.cpp",
         rf"(?<![,:] ){llama_cpp.REPORT.pattern}",
         llama_cpp.read_example,
-        llama_cpp.throughput,
+        llama_cpp.with_speeds,
         stray="n_predict|n_draft ",
     ),
 }
 MARKS = {name: re.compile(source.mark) for name, source in SOURCES.items()}
-CLUE = re.compile(
-    "(?i)spec|acc|draft|position|throughput|n_predict|eval|decoded"
-)  # most lines have none, and need no more work
+# Most lines have none of these, and need no more work.
+CLUE = re.compile("(?i)spec|acc|draft|position|throughput|predict|eval|decoded|success|generat|_token")
 
 
 def _lines(path: Path) -> Iterator[Line]:
-    with path.open("rb") as raw:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        text: IO[str] = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
-        number = 1
-        for line in iter(partial(text.readline, LONGEST_LINE), ""):
-            if CLUE.search(line):
-                yield Line(number, COLOUR.sub("", _unwrapped(line)).replace("\xa0", " "))
-            number += line.endswith("\n")
+    try:
+        with path.open("rb") as raw:
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            text: IO[str] = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
+            number = 1
+            for line in iter(partial(text.readline, LONGEST_LINE), ""):
+                yield Line(number, line.replace("\xa0", " "))
+                number += line.endswith("\n")
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise MtpsimError(f"cannot read {path}: {cause}; give a log or a Prometheus dump") from error
+
+
+def _clues(path: Path) -> Iterator[Line]:
+    """The lines that may hold figures, as the engine printed them."""
+    for line in _lines(path):
+        if CLUE.search(line.text):
+            yield Line(line.number, RAY_REMARK.sub("", COLOUR.sub("", _unwrapped(line.text))))
 
 
 def _unwrapped(line: str) -> str:
@@ -84,15 +110,11 @@ def _unwrapped(line: str) -> str:
 def read_figures(path: Path, depth: int | None) -> tuple[str, list[Figures]]:
     """The source's name, and what it shows."""
     marked, speeds = defaultdict[str, list[Line]](list), list[Line]()
-    try:
-        for line in _lines(path):
-            if name := next((name for name, mark in MARKS.items() if mark.search(line.text)), None):
-                marked[name].append(line)
-            elif SPEED.search(line.text):
-                speeds.append(line)
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise MtpsimError(f"cannot read {path}: {cause}; give a log or a Prometheus dump") from error
+    for line in _clues(path):
+        if name := next((name for name, mark in MARKS.items() if mark.search(line.text)), None):
+            marked[name].append(line)
+        elif SPEED.search(line.text):
+            speeds.append(line)
     present = {
         name: lines
         for name, lines in marked.items()
@@ -115,11 +137,11 @@ def read_figures(path: Path, depth: int | None) -> tuple[str, list[Figures]]:
             except BadLineError as error:
                 notice(f"In {path}, {error}. It is the last, so it is left out.")
                 lines.pop()
-        found = source.read(lines, depth)
+        found = source.read(list(_lines(path)) if source.is_json else lines, depth)
     except BadLineError as error:
         raise MtpsimError(f"{path}: {error}; mend or remove it") from error
     if not found:
         raise MtpsimError(f"{path} shows no drafted token; give a {name} from a time with requests")
-    if source.throughput and len(found) == 1:
-        found = [replace(found[0], tokens_per_second=source.throughput(speeds))]
+    if source.with_speeds and len(found) == 1:
+        found = [source.with_speeds(found[0], speeds)]
     return name, found

@@ -1,4 +1,4 @@
-"""vLLM's log lines, and the report of `vllm bench serve`."""
+"""vLLM's log lines."""
 
 import re
 from collections import defaultdict
@@ -13,7 +13,6 @@ from mtpsim.importing.figures import (
     Figures,
     Line,
     Stretch,
-    blocks,
     is_falling,
     parsed,
     pooled,
@@ -24,19 +23,24 @@ METRICS = re.compile(
     rf"Mean acceptance length: {NUMBER},.*Accepted: (\d+) tokens, Drafted: (\d+) tokens, (?:\w+: \d+ tokens, )*"
     r"Per-position acceptance rate: ((?:(?:\d\.\d+|nan)(?:, |\s*$))*)(Avg)?"
 )
+COUNTS_ONLY = re.compile(r"metrics: Draft acceptance rate: \S+%, Accepted: (\d+) tokens, Drafted: (\d+) tokens\s*$")
 V0_METRICS = re.compile(
     r"Number of speculative tokens: (\d+),.*Number of draft tokens: (\d+), "
     r"Number of emitted tokens(?: tokens)?: (\d+)\."
 )
 THROUGHPUT = re.compile(rf"(Engine \d+)?:? ?Avg prompt throughput.*Avg generation throughput: {NUMBER}")
-BENCH_NAMES = r"Drafts|Draft tokens|Accepted tokens|Position \d+|Output token throughput \(tok/s\)"
-BENCH = re.compile(rf"({BENCH_NAMES}):\s+{NUMBER}\s*$")
 
 
 def read_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
     """A server that was restarted with another depth gives a row for each."""
     by_depth: dict[int, list[Stretch]] = defaultdict(list)
     for line in lines:
+        if counts := COUNTS_ONLY.search(line.text):  # release 0.8
+            stretch = Stretch(int(counts[1]), int(counts[2]), None, [])
+            require_fit(line, stretch.accepted <= stretch.proposed)
+            if stretch.proposed:
+                by_depth[0].append(stretch)
+            continue
         match = parsed(METRICS, line)
         length, accepted, proposed = float(match[1]), int(match[2]), int(match[3])
         shares = [float(share) for share in re.findall(NUMBER, match[4])]
@@ -54,8 +58,8 @@ def read_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
         if abs(1 + accepted / rounds - length) > 0.0051 and any(shares):
             rounds = accepted / sum(shares)
         by_depth[len(shares)].append(Stretch(accepted, proposed, rounds, shares))
-    method = "{:,} of its lines, weighted by their counts; rounds are worked out from rounded figures"
-    return [pooled(found, depth, method.format(len(found))) for depth, found in sorted(by_depth.items())]
+    method = "{:,} of its lines, weighted by their counts; rounds are its steps with a draft, from rounded figures"
+    return [pooled(found, depth or None, method.format(len(found))) for depth, found in sorted(by_depth.items())]
 
 
 def v0_stretch(line: Line, depth: int, proposed: int, emitted: int) -> Stretch:
@@ -79,28 +83,9 @@ def read_v0_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
     ]
 
 
-def throughput(lines: Sequence[Line]) -> float | None:
+def with_speeds(figures: Figures, lines: Sequence[Line]) -> Figures:
     """Each engine's mean over the intervals in which it wrote anything, which are of equal length; summed."""
     by_engine = defaultdict[str, list[float]](list)
     for match in filter(None, (THROUGHPUT.search(line.text) for line in lines)):
         by_engine[match[1]] += [speed] if (speed := float(match[2])) > 0 else []
-    return sum(fmean(speeds) for speeds in by_engine.values() if speeds) or None
-
-
-def read_benchmark(lines: Sequence[Line], depth: int | None) -> list[Figures]:
-    by_depth, speeds = defaultdict[int, list[Stretch]](list), list[float | None]()
-    for line, report in blocks(lines, BENCH):
-        speed = report.pop("Output token throughput (tok/s)", None)
-        if not report:  # a run without drafting
-            continue
-        if not report.keys() >= {"Drafts", "Draft tokens", "Accepted tokens"}:
-            raise BadLineError(line, "starts a report that lacks some of its counts")
-        rounds, proposed, accepted = (int(report.pop(name)) for name in ("Drafts", "Draft tokens", "Accepted tokens"))
-        shares = [share / 100 for share in report.values()]
-        adds_up = not shares or abs(rounds * sum(shares) - accepted) <= 0.01 * rounds
-        require_fit(line, accepted <= proposed and is_falling(shares) and adds_up)
-        if proposed:
-            by_depth[len(shares)].append(Stretch(accepted, proposed, rounds, shares))
-            speeds.append(speed)
-    found = [pooled(runs, drafts or None, "its counts, summed over benchmarks") for drafts, runs in by_depth.items()]
-    return [replace(found[0], tokens_per_second=speeds[0])] if len(speeds) == 1 else found
+    return replace(figures, tokens_per_second=sum(fmean(speeds) for speeds in by_engine.values() if speeds) or None)
