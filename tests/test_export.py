@@ -1,5 +1,6 @@
 """An EAGLE-3 head on its way out, in again, and read wrongly; and heads on a target that has moved."""
 
+import shlex
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from test_published_heads import LENGTHS, PROMPT, TOKENS
 from test_replay import assert_same_rounds
 from test_training import learnable  # noqa: F401
 from tiny import LETTERS, build_drafters, edited, make_model
+from transformers import AutoConfig
 
 from mtpsim import Model, MtpsimError, check, compare, export, generate, train, write_report
 from mtpsim.drafters.choice import choose_drafters
@@ -42,6 +44,22 @@ def test_an_exported_head_drafts_as_it_did(cli, head, learnable, form):  # noqa:
     assert ours == served
     assert ours[0] > 2.5
     assert "holds other files" in cli("export", head, "--out", "served")[2]
+
+
+@pytest.mark.parametrize(("dtype", "in_sglang"), [("bfloat16", "bfloat16"), ("float32", "float16")])
+def test_an_export_has_its_targets_dtype_and_opens_whatever_its_width(dtype, in_sglang):
+    sizes = {"hidden_size": 64, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
+    edited(make_model(Path("target"), layout="qwen3", **sizes), "config.json", dtype=dtype)
+    train("eagle3", "head", model="target", tokens=2000, epochs=1)
+    export("head", "served", format="sglang")
+    config = AutoConfig.from_pretrained("served")
+    assert (config.dtype, config.num_attention_heads, config.head_dim) == (getattr(torch, in_sglang), 6, 16)
+    ours, served = (generate(PROMPT, each, model="target", max_new_tokens=12).rounds for each in ("head", "served"))
+    assert [each.drafts for each in ours] == [each.drafts for each in served]
+
+    command = shlex.split(export("head", "for vllm")["commands"]["vLLM"][0])
+    assert command[2] == str(Path("target").absolute())
+    assert command[-2:] == ["--per-request-spec-decode-metrics", "summary"]
 
 
 def test_a_design_that_no_engine_runs_is_refused_with_the_reason(cli, heads):

@@ -71,7 +71,7 @@ def _for_speculators(config: dict[str, Any], has_head_norms: bool, target: Model
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": DEFAULT_DEPTH}],
             "default_proposal_method": "greedy",
             "verifier": {
-                "name_or_path": target.name,
+                "name_or_path": _from_anywhere(target),
                 "architectures": target.checkpoint.stated.get("architectures", []),
             },
         },
@@ -91,20 +91,47 @@ def _for_sglang(config: dict[str, Any], has_head_norms: bool, target: Model) -> 
                 "the head reads the embeddings, for which SGLang has no layer id; give --format speculators"
             )
         config["eagle_config"] = {"use_aux_hidden_state": True, LAYER_IDS: [layer - 1 for layer in layers]}
-    return {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "tie_word_embeddings": False, **config}
+    # SGLang picks the class by `architectures`. transformers' Llama config refuses a width that the heads do not
+    # divide, and its Qwen2 config has the same fields without that check.
+    is_divisible = config["hidden_size"] % config["num_attention_heads"] == 0
+    return {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama" if is_divisible else "qwen2",
+        "dtype": _dtype_in_sglang(target),
+        "tie_word_embeddings": False,
+        **config,
+    }
+
+
+def _dtype_in_sglang(target: Model) -> str:
+    """It casts each model to the 16-bit type of its own config, and a head must have its target's."""
+    stated = target.checkpoint.stated
+    dtype = stated.get("dtype") or stated.get("torch_dtype") or target.checkpoint.config.dtype
+    name = str(dtype).removeprefix("torch.")
+    if name in ("bfloat16", "float16"):
+        return name
+    return "bfloat16" if stated["model_type"].startswith("gemma") else "float16"
+
+
+def _from_anywhere(target: Model) -> str:
+    """A server is seldom started in this folder."""
+    folder = Path(target.name).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else target.name
 
 
 def _commands(form: str, folder: Path, target: Model, config: dict[str, Any]) -> dict[str, list[str]]:
-    head, model = shlex.quote(str(folder.absolute())), shlex.quote(target.name)
+    head = shlex.quote(str(folder.absolute()))
+    model = shlex.quote(_from_anywhere(target))
     if form == "speculators":
         drafting = {"method": "eagle3", "model": str(folder.absolute()), "num_speculative_tokens": DEFAULT_DEPTH}
-        return {"vLLM": [f"vllm serve {model} --speculative-config {shlex.quote(json.dumps(drafting))}"]}
+        flags = f"--speculative-config {shlex.quote(json.dumps(drafting))} --per-request-spec-decode-metrics summary"
+        return {"vLLM": [f"vllm serve {model} {flags}"]}
     sglang = (
         f"python -m sglang.launch_server --model-path {model} --speculative-algorithm EAGLE3 "
         f"--speculative-draft-model-path {head} --speculative-num-steps {DEFAULT_DEPTH} --speculative-eagle-topk 1 "
         f"--speculative-num-draft-tokens {DEFAULT_DEPTH + 1}"
     )
-    files = shlex.quote(str(target.checkpoint.whole_folder))
+    files = shlex.quote(str(target.checkpoint.whole_folder.absolute()))
     llama_cpp = [
         f"python convert_hf_to_gguf.py {files} --outfile target.gguf",
         f"python convert_hf_to_gguf.py {head} --target-model-dir {files} --outfile head.gguf",
