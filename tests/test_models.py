@@ -149,6 +149,23 @@ def test_no_code_and_no_pickle_of_a_models_is_run(tmp_path):
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize(
+    ("stated", "scaling"),
+    [
+        (16, {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}),
+        (64, {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}),
+        (16, {"rope_type": "linear", "factor": 4.0}),
+        (64, {"rope_type": "dynamic", "factor": 4.0}),
+    ],
+)
+def test_rotary_scaling_widens_the_window_once(tmp_path, stated, scaling):
+    rope = {"rope_theta": 500.0, **scaling}
+    target = Model(make_model(tmp_path / "model", max_position_embeddings=stated, rope_parameters=rope))
+    output = generate(PROMPT, "draft", model=target, draft_model=target, max_new_tokens=99)
+    assert (output.prompt_tokens + len(output.token_ids), output.stop) == (64, "window")
+    assert output.token_ids == naive_greedy(target, PROMPT, len(output.token_ids))
+
+
 def test_the_window_ends_where_a_pass_would_change_its_rotation(tmp_path):
     factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "original_max_position_embeddings": 36}
     rope = {"rope_type": "longrope", "rope_theta": 500.0, "factor": 4.0, **factors}

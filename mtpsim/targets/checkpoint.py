@@ -14,6 +14,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.digests import Digests, weight_digests
 from mtpsim.targets.hub import fetch_description, fetch_weights, weight_files
+from mtpsim.targets.rotary import scaled_window
 from mtpsim.targets.support import (
     LINEAR,
     UNQUANTISED,
@@ -112,10 +113,8 @@ class Checkpoint:
     @property
     def window(self) -> int:
         """The most positions that the model can take."""
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":  # past this, the length of a pass would change every row's rotation
-            return int(rope.get("original_max_position_embeddings") or self.config.original_max_position_embeddings)
-        return int(next(filter(None, (getattr(self.config, name, None) for name in WINDOW_NAMES)), 2**20))
+        stated = next(filter(None, (getattr(self.config, name, None) for name in WINDOW_NAMES)), 2**20)
+        return scaled_window(self.config, int(stated))
 
     @property
     def has_mtp_layer(self) -> bool:

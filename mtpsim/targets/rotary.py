@@ -71,3 +71,24 @@ def rotary_frequencies(config: Any, head_size: int) -> Tensor | None:
 
         return ROPE_INIT_FUNCTIONS[kind](config)[0]
     return None
+
+
+def scaled_window(config: Any, stated: int) -> int:
+    """The positions that a model takes under its rotary scaling. `stated` is its max_position_embeddings."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [parameters for parameters in rope.values() if isinstance(parameters, dict)]
+    scalings = [scaling for scaling in by_layer_type or [rope] if scaling.get("rope_type", "default") != "default"]
+    return min((_window_under(scaling, config, stated) for scaling in scalings), default=stated)
+
+
+def _window_under(scaling: dict[str, Any], config: Any, stated: int) -> int:
+    kind = scaling["rope_type"]
+    factor = scaling.get("factor") or 1
+    original = scaling.get("original_max_position_embeddings") or stated
+    if kind == "yarn":  # some configs state the scaled window, and others the original
+        return max(stated, int(original * factor))
+    if kind == "linear" and "gemma3" not in config.model_type:  # as in vLLM: Gemma 3 states the scaled window
+        return max(stated, int(stated * factor))
+    # Past its original window under `longrope`, and its stated one under `dynamic`, the length of a pass would change
+    # every row's rotation. The other kinds state the scaled window.
+    return int(original) if kind == "longrope" else stated
