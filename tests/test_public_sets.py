@@ -63,7 +63,7 @@ def test_a_bad_download_is_never_kept(publisher, change, cause):
     publisher.change = change
     with pytest.raises(MtpsimError, match=cause):
         gather_prompts("spec-bench")
-    assert not list(cache_folder().rglob("*.jsonl"))
+    assert not [path for path in cache_folder().glob("prompts/**/*") if path.is_file()]
 
 
 def test_without_a_network_the_error_says_where_to_get_the_file_and_where_to_put_it(publisher):
@@ -76,3 +76,11 @@ def test_without_a_network_the_error_says_where_to_get_the_file_and_where_to_put
     path.parent.mkdir(parents=True)
     path.write_bytes(FILES["spec-bench"])
     assert len(gather_prompts("spec-bench")) == 5
+
+
+def test_a_download_leaves_a_users_edited_copy_alone(publisher):
+    path = cache_folder() / "prompts/spec-bench/question.jsonl"
+    path.parent.mkdir(parents=True)
+    path.write_text("edited")
+    assert len(gather_prompts("spec-bench")) == 5
+    assert path.read_text() == "edited"

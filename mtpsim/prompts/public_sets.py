@@ -6,9 +6,9 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from mtpsim.cache import ELSEWHERE, cache_folder
+from mtpsim.cache import ELSEWHERE, cache_folder, read_entry, write_entry
 from mtpsim.errors import MtpsimError, first_line, notice
-from mtpsim.files import require_writable, write_bytes
+from mtpsim.files import require_writable
 
 TIMEOUT_SECONDS = 20
 MOST_BYTES = 2**25  # far more than either set
@@ -45,23 +45,24 @@ def public_set(source: object) -> str | None:
 
 def fetch_public_set(name: str) -> bytes:
     """The set as JSON Lines."""
-    wanted, data = PUBLIC_SETS[name], b""
-    path = cache_folder() / "prompts" / name / wanted.address.rsplit("/", 1)[1]
+    wanted = PUBLIC_SETS[name]
+    entry = cache_folder() / "prompts" / wanted.sha256[:16]
+    by_hand = cache_folder() / "prompts" / name / wanted.address.rsplit("/", 1)[1]  # the user's, so never written
+    data = read_entry(entry) or b""
     with suppress(OSError):
-        data = path.read_bytes()
+        data = data or by_hand.read_bytes()
     if hashlib.sha256(data).hexdigest() != wanted.sha256:
-        require_writable(path.parent, ELSEWHERE)
-        by_hand = f"get {wanted.address} and save it as {path}" + (", in place of the file there" if data else "")
-        data = _download(name, wanted.address, by_hand)
+        require_writable(entry.parent, ELSEWHERE)
+        remedy = f"get {wanted.address} and save it as {by_hand}" + (", in place of the file there" if data else "")
+        data = _download(name, wanted.address, remedy)
         if hashlib.sha256(data).hexdigest() != wanted.sha256:
-            raise MtpsimError(f"the download of {name} does not have the published checksum; {by_hand}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(path, data)
+            raise MtpsimError(f"the download of {name} does not have the published checksum; {remedy}")
+        write_entry(entry, [data])
         notice(f"Downloaded {wanted.credit}.")
-    return gzip.decompress(data) if path.suffix == ".gz" else data
+    return gzip.decompress(data) if by_hand.suffix == ".gz" else data
 
 
-def _download(name: str, address: str, by_hand: str) -> bytes:
+def _download(name: str, address: str, remedy: str) -> bytes:
     from http.client import HTTPException
     from urllib.request import urlopen
 
@@ -70,4 +71,4 @@ def _download(name: str, address: str, by_hand: str) -> bytes:
             return bytes(response.read(MOST_BYTES))
     except (OSError, HTTPException) as error:
         cause = str(getattr(error, "reason", "")) or first_line(error)
-        raise MtpsimError(f"cannot download {name}: {cause}; connect to the network, or {by_hand}") from error
+        raise MtpsimError(f"cannot download {name}: {cause}; connect to the network, or {remedy}") from error
