@@ -14,10 +14,16 @@ from tiny import naive_greedy
 
 from mtpsim import MtpsimError, Prompt, compare, sweep
 from mtpsim.prompts import formats
-from mtpsim.prompts.sources import gather_prompts, parse_prompts
+from mtpsim.prompts.prompt import Message
+from mtpsim.prompts.sources import gather_prompts
 
 ROWS = [{"prompt": 'Café, "black"; €2?', "category": "chat"}, {"prompt": "def f():\n\treturn", "category": None}]
 EXPECTED = [Prompt(row["prompt"], row["category"]) for row in ROWS]
+
+
+def parse_prompts(data, name, field=None):
+    Path(name).write_bytes(data)
+    return gather_prompts(name, field=field)
 
 
 def table(rows, delimiter=","):
@@ -77,7 +83,7 @@ def test_bare_prompts(name, text, prompts):
     assert [prompt.text for prompt in parse_prompts(text.encode(), name)] == prompts
 
 
-MESSAGES = [("system", "S"), ("user", "a"), ("assistant", "theirs"), ("user", "b")]
+MESSAGES = [("system", "S"), ("user", "a"), ("assistant", "theirs"), ("user", "b"), ("assistant", "too")]
 TALK = Prompt("a", system="S", later=("b",))
 
 
@@ -96,7 +102,10 @@ TALK = Prompt("a", system="S", later=("b",))
             {"conversations": [{"from": {"user": "human"}.get(role, role), "value": text} for role, text in MESSAGES]},
             TALK,
         ),
-        ({"conversations": [{"from": "gpt", "value": "x"}, {"from": "human", "value": "a"}]}, Prompt("a")),
+        (
+            {"conversations": [{"from": "gpt", "value": "x"}, {"from": "human", "value": "a"}]},
+            Prompt("a", earlier=(Message("assistant", "x"),)),
+        ),
         ({"instruction": "a", "input": "b", "output": "c", "text": "all of it"}, Prompt("a\n\nb")),
         ({"instruction": "a", "input": "", "output": "c"}, Prompt("a")),
         ({"task_id": "HumanEval/0", "prompt": "def f():\n", "canonical_solution": "x"}, Prompt("def f():\n")),
@@ -140,11 +149,9 @@ def test_no_table_row_is_dropped_or_cut(prompts, delimiter):
                 (b'{"ask": "a"}', r"line 3 has no prompt \(its filled fields: ask\)"),
                 (b'{"prompt": " "}', "line 3 has no prompt"),
                 (b'{"prompt": 7}', "line 3 has no text"),
-                (b'{"turns": []}', "line 3 is empty"),
                 (b'{"turns": ["a", ""]}', "turn 2 of the prompt in p.jsonl, line 3 is empty"),
                 (b'{"prompt": "a", "question": "b"}', "line 3 has different prompts under prompt and question"),
                 (b'{"prompt": "a", "prompt": "b"}', "line 3 has two fields"),
-                (b'{"messages": [{"role": "assistant", "content": "a"}]}', "line 3 has no message from the user"),
                 (b'{"messages": [{"role": "user", "content": [{"image_url": "a"}]}]}', "line 3 .* not all text"),
                 (b'{"prompt": "\\ud800"}', "line 3 is not valid Unicode"),
             ]

@@ -5,11 +5,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from test_prompts import as_parquet
+from test_prompts import as_parquet, parse_prompts
 from tiny import TEMPLATE, make_model
 
 from mtpsim import Model, MtpsimError, Prompt, compare, generate
-from mtpsim.prompts.sources import gather_prompts, parse_prompts
+from mtpsim.prompts.sources import gather_prompts
 
 RICH = (
     "<s>{% for tool in tools or [] %}t:{{ tool.function.name }}</s>{% endfor %}"
@@ -82,16 +82,6 @@ def test_a_rows_passage_tools_options_and_begun_answer_reach_the_model(rich, row
         ({"request": {"contents": [{"role": "user", "parts": [{"text": "why"}]}]}}, None),
         ({"body": {"input": ASK}}, None),
         ({"dialog": ASK, "id": 3}, None),
-        (
-            {
-                "conversations": [
-                    {"from": "human", "value": "why"},
-                    {"from": "function_call", "value": "f"},
-                    {"from": "observation", "value": "6"},
-                ]
-            },
-            None,
-        ),
         ({"prompt": "other", "body": {"messages": ASK}}, "body.messages"),
         ({"a": {"b": [{"c": "other"}, {"c": "why"}]}}, "a.b.1.c"),
         ({"a.b": "why"}, "a.b"),

@@ -7,7 +7,7 @@ from mtpsim.drafters.user import DrafterOptions
 from mtpsim.engine.decoder import Listener
 from mtpsim.prompts.encoding import fit_to_template
 from mtpsim.prompts.prompt import Prompt
-from mtpsim.prompts.sources import gather_prompts
+from mtpsim.prompts.sources import PromptRow, gather_prompts
 from mtpsim.results.folder import require_room
 from mtpsim.results.records import Output
 from mtpsim.running.live import decode_prompts
@@ -19,7 +19,7 @@ from mtpsim.targets.model import Model
 
 
 def generate(
-    prompt: str,
+    prompt: PromptRow,
     drafter: Choice = "mtp",
     *,
     model: str | Model = DEFAULT_MODEL,
@@ -32,11 +32,11 @@ def generate(
 ) -> Output:
     """Answer one prompt with one drafter. It writes a run folder only if `out` is given.
 
-    `settings` are depth, tree and the fields of Settings.
+    `prompt` is text, or any row that `compare` takes. `settings` are depth, tree and the fields of Settings.
     `on_tokens` gets each round's tokens as they come; all but the last are accepted drafts.
     """
     checked = checked_settings(GENERATE_TOKENS, settings, fastest)
-    prompts = gather_prompts([Prompt(prompt, origin="the prompt")])
+    prompts = gather_prompts([Prompt(prompt, origin="the prompt") if isinstance(prompt, str) else prompt])
     if out is not None:
         require_room(out)
     target, drafters = choose_drafters([drafter] if checked.policy.depth else [], model, draft_model, drafter_options)

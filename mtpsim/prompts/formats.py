@@ -4,18 +4,27 @@ import gzip
 import io
 import re
 import zlib
-from pathlib import PurePath
+from collections.abc import Iterator
+from pathlib import Path, PurePath
 from typing import IO
 
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.files import decode_text
+from mtpsim.prompts.fields import MOST_ROWS, Row, Sought, too_many
 from mtpsim.prompts.json_rows import json_rows
-from mtpsim.prompts.rows import Row
 from mtpsim.prompts.table_rows import find_header, parquet_rows, table_rows
 
-MOST_BYTES, MOST_LINES = 2**28, 2_000_000
+MOST_BYTES = 2**28
 FORMATS = "text, JSON Lines, JSON, CSV, TSV or Parquet"
-OPENS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{]|\[\s*\]\s*$)')
+JSON = (".json", ".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv")
+ROWS = (*JSON, *TABLES, ".parquet")
+OPENS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*(\[\s*\{\s*"|["{])|\[\s*\]\s*$)')
+
+
+def suffix_of(name: str | Path) -> str:
+    """That of the file inside, if it is gzipped."""
+    return PurePath(str(name).lower().removesuffix(".gz")).suffix
 
 
 def read_limited(stream: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
@@ -24,32 +33,46 @@ def read_limited(stream: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
     return data
 
 
-def rows_in(data: bytes, name: str, field: str | None) -> list[Row]:
-    if data.startswith(b"\x1f\x8b"):
-        try:
-            data = read_limited(gzip.GzipFile(fileobj=io.BytesIO(data)), name)
-        except (OSError, EOFError, zlib.error) as error:
-            raise MtpsimError(f"{name} is a damaged gzip file ({first_line(error)}); copy it again") from error
+def read_file(path: Path, remedy: str) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return read_limited(file, str(path))
+    except OSError as error:
+        raise MtpsimError(f"cannot read {path}: {error.strerror}; {remedy}") from error
+
+
+def unpacked(data: bytes, name: str) -> bytes:
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    try:
+        return read_limited(gzip.GzipFile(fileobj=io.BytesIO(data)), name)
+    except (OSError, EOFError, zlib.error) as error:
+        raise MtpsimError(f"{name} is a damaged gzip file ({first_line(error)}); copy it again") from error
+
+
+def rows_in(data: bytes, name: str, sought: Sought) -> Iterator[Row]:
+    """Each row is made only when it is asked for."""
+    data = unpacked(data, name)
     if data.startswith(b"PAR1") and b"\0" in data:
-        return parquet_rows(data, name, field, MOST_BYTES)
-    text, suffix = decode_text(data, name), PurePath(name.lower().removesuffix(".gz")).suffix
+        return parquet_rows(data, name, sought, MOST_BYTES)
+    text = decode_text(data, name)
+    suffix = suffix_of(name)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise MtpsimError(f"{name}, line {line} is not text, or the file is cut off; give {FORMATS}")
-    if text.count("\n") > MOST_LINES:
-        raise MtpsimError(f"{name} has over {MOST_LINES:,} lines; give a part of it")
-    if not text.strip():
-        return []
-    if suffix in (".json", ".jsonl", ".ndjson") or OPENS_AS_JSON.match(text):
-        return json_rows(text, name, field)
-    if suffix in (".csv", ".tsv") or field:
-        return table_rows(text, name, find_header(text, field), field)
+    if text.count("\n") > MOST_ROWS:
+        raise too_many(name, MOST_ROWS, "lines")
+    if not text or text.isspace():
+        return iter([])
+    if suffix in JSON or OPENS_AS_JSON.match(text):
+        return json_rows(text, name, sought)
+    if suffix in TABLES or sought.is_named:
+        return table_rows(text, name, find_header(text, sought), sought)
     # Under any other name, a table shows itself by a header of short names.
-    header = find_header(text, field, searched=3)
+    header = find_header(text, sought, searched=3)
     is_short = header and all(len(cell.split()) <= 2 for cell in header.cells)
     if header and is_short and (len(header.cells) > 1 or (header.line == 1 and suffix != ".txt")):
-        return table_rows(text, name, header, field)
+        return table_rows(text, name, header, sought)
     # Not splitlines(), which also breaks at characters that may stand inside a prompt.
-    return [
-        Row(f"{name}, line {at}", line.rstrip()) for at, line in enumerate(text.split("\n"), start=1) if line.strip()
-    ]
+    lines = enumerate(text.split("\n"), start=1)
+    return (Row(f"{name}, line {at}", line.rstrip()) for at, line in lines if line.strip())

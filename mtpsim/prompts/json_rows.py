@@ -2,15 +2,29 @@
 
 import json
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from mtpsim.errors import MtpsimError
-from mtpsim.prompts.messages import is_conversation, normal
-from mtpsim.prompts.rows import FIELDS, LAST_RESORTS, Row, top_name
+from mtpsim.prompts.fields import (
+    DEEPEST,
+    MOST_ROWS,
+    MOST_VALUES,
+    OtherContentError,
+    Row,
+    Sought,
+    is_shallow,
+    normal,
+    too_many,
+)
+from mtpsim.prompts.messages import is_conversation, is_message
 
-DEEPEST = 100
 GAP = re.compile(r"[\s\ufeff]*")
+AFTER_ITEM = re.compile(r"\s*(?:,\s*|(?=\]))")
+MARKS = ",:[{"  # one of these stands before each key and value
+UP_TO_A_MARK = r'(?:[^",:\[{]++|"(?:[^"\\]++|\\.)*+")*+[,:\[{]'
 
 
 class _Repeated(dict[str, Any]):
@@ -22,80 +36,103 @@ class _Repeated(dict[str, Any]):
 
 
 class _Scanner:
+    """It first finds where each row starts and keeps none of them, so that a huge file is refused at little cost."""
+
     def __init__(self, text: str, name: str) -> None:
-        self._text, self._name, self.at, self._counted, self._line = text, name, 0, 0, 1
-        self._decoder = json.JSONDecoder(object_pairs_hook=_Repeated)
+        self._text = text
+        self._name = name
+        self._decode = json.JSONDecoder().raw_decode
 
-    def peek(self) -> str:
-        gap = GAP.match(self._text, self.at)
-        self.at = gap.end() if gap else self.at
-        return self._text[self.at : self.at + 1]
+    def starts(self) -> tuple[Sequence[int], Sequence[int] | None]:
+        """Those of the file's values; and if it is one array, those of its items."""
+        values = array("q")
+        items = array("q")
+        at = self._after_gap(0)
+        while at < len(self._text):
+            is_array = not values and self._text[at] == "["
+            values.append(at)
+            at = self._after_gap(self._end_of_array(at, items) if is_array else self._end_of_value(at))
+            if len(values) > MOST_ROWS:
+                raise too_many(self._name, MOST_ROWS, "rows")
+        return values, items if len(values) == 1 and self._text[values[0]] == "[" else None
 
-    def where(self) -> str:
-        self._line, self._counted = self._line + self._text.count("\n", self._counted, self.at), self.at
-        return f"{self._name}, line {self._line}"
+    def rows(self, starts: Sequence[int]) -> Iterator[Row]:
+        decode = json.JSONDecoder(object_pairs_hook=_Repeated).raw_decode
+        line = 1
+        for before, start in zip(chain([0], starts), starts, strict=False):
+            line += self._text.count("\n", before, start)
+            try:
+                value, _ = decode(self._text, start)
+            except RecursionError as error:
+                raise self._too_deep(start) from error
+            if not is_shallow(value):
+                raise self._too_deep(start)
+            yield Row(f"{self._name}, line {line}", value)
 
-    def row(self) -> Row:
-        self.peek()
-        where = self.where()
+    def _end_of_array(self, start: int, items: "array[int]") -> int:
+        at = self._after_gap(start + 1)
+        while not self._text.startswith("]", at):
+            items.append(at)
+            end = self._end_of_value(at)
+            if not (after := AFTER_ITEM.match(self._text, end)):
+                where = self._where(self._after_gap(end))
+                raise MtpsimError(f"{where} is not JSON (the array is cut off, or lacks a comma); mend it")
+            at = after.end()
+            if len(items) > MOST_ROWS:
+                raise too_many(self._name, MOST_ROWS, "rows")
+        return at + 1
+
+    def _end_of_value(self, start: int) -> int:
         try:
-            value, self.at = self._decoder.raw_decode(self._text, self.at)
-            _require_shallow(value)
+            return self._decode(self._text, start)[1]
         except RecursionError as error:
-            raise MtpsimError(f"{where} is nested over {DEEPEST} deep; flatten it") from error
+            raise self._too_deep(start) from error
         except ValueError as error:
-            line = getattr(error, "lineno", self._line)
             cause = getattr(error, "msg", "a huge number").removesuffix(" at").removesuffix(" starting")
-            if line != self._line:
-                cause += f" on line {line}"
-            raise MtpsimError(f"{where} is not JSON ({cause}); mend it, or save plain text as .txt") from error
-        return Row(where, value)
+            if isinstance(error, json.JSONDecodeError) and "\n" in self._text[start : error.pos]:
+                cause += f" on line {error.lineno}"
+            remedy = "mend it, or save plain text as .txt"
+            raise MtpsimError(f"{self._where(start)} is not JSON ({cause}); {remedy}") from error
 
-    def items(self) -> Iterator[Row]:
-        """Those of the array that starts here, each with its own line."""
-        self.at += 1
-        while self.peek() != "]":
-            yield self.row()
-            if (mark := self.peek()) not in (",", "]"):
-                raise MtpsimError(f"{self.where()} is not JSON (the array is cut off, or lacks a comma); mend it")
-            self.at += mark == ","
-        self.at += 1
+    def _after_gap(self, at: int) -> int:
+        gap = GAP.match(self._text, at)
+        return gap.end() if gap else at
 
+    def _where(self, at: int) -> str:
+        line = self._text.count("\n", 0, at) + 1
+        return f"{self._name}, line {line}"
 
-def _require_shallow(value: Any) -> None:
-    level = [value]
-    for _ in range(DEEPEST):
-        inner = (part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list))
-        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
-            return
-    raise RecursionError
+    def _too_deep(self, at: int) -> MtpsimError:
+        return MtpsimError(f"{self._where(at)} is nested over {DEEPEST} deep; flatten it")
 
 
-def json_rows(text: str, name: str, field: str | None) -> list[Row]:
-    scanner, values = _Scanner(text, name), list[tuple[Row, list[Row] | None]]()  # with an array's items
-    while mark := scanner.peek():
-        if mark == "[":
-            where, items = scanner.where(), list(scanner.items())
-            values.append((Row(where, [item.value for item in items]), items))
-        else:
-            values.append((scanner.row(), None))
-    if len(values) == 1 and not (isinstance(values[0][0].value, list) and is_conversation(values[0][0].value)):
-        row, inside = values[0]
-        return _unwrapped(row, name, field) if inside is None else inside
-    return [row for row, _ in values]
+def json_rows(text: str, name: str, sought: Sought) -> Iterator[Row]:
+    # The plain count takes in the marks inside strings too, but is quicker.
+    if sum(map(text.count, MARKS)) > MOST_VALUES and re.match(f"(?:{UP_TO_A_MARK}){{{MOST_VALUES}}}+", text):
+        raise too_many(name, MOST_VALUES, "keys and values")
+    scanner = _Scanner(text, name)
+    values, items = scanner.starts()
+    if items is None:
+        rows = scanner.rows(values)
+        return _unwrapped(next(rows), name, sought) if len(values) == 1 else rows
+    # The array may be one conversation.
+    if any(is_message(row.value) for row in islice(scanner.rows(items), 1)):
+        whole = next(scanner.rows(values))
+        if is_conversation(whole.value):
+            return iter([whole])
+    return scanner.rows(items)
 
 
-def _unwrapped(row: Row, name: str, field: str | None) -> list[Row]:
+def _unwrapped(row: Row, name: str, sought: Sought) -> Iterator[Row]:
     """The rows of {"data": [...]} and the like."""
-    if not isinstance(row.value, dict) or {*map(normal, row.value)} & {*FIELDS, *LAST_RESORTS, *top_name(field)}:
-        return [row]
-    lists = {key: value for key, value in row.value.items() if isinstance(value, list) and value}
-    if any(map(is_conversation, lists.values())):
-        return [row]
+    fields = row.value if isinstance(row.value, dict) else {}
+    lists = {key: value for key, value in fields.items() if isinstance(value, list) and value}
+    if not lists or {*map(normal, fields)} & sought.names or any(map(is_conversation, lists.values())):
+        return iter([row])
     if len(lists) > 1:
-        raise MtpsimError(
-            f"{name} holds several lists ({', '.join(list(lists)[:12])}); save the prompts' list by itself"
-        )
-    return [
-        Row(f"{name}, item {at} of {key}", item) for key, items in lists.items() for at, item in enumerate(items, 1)
-    ] or [row]
+        names = ", ".join(list(lists)[:12])
+        raise OtherContentError(f"{name} holds several lists ({names}); save the list of rows by itself")
+    ((key, items),) = lists.items()
+    if len(items) > MOST_ROWS:
+        raise too_many(name, MOST_ROWS, "rows")
+    return (Row(f"{name}, item {at} of {key}", item) for at, item in enumerate(items, 1))

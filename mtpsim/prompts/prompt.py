@@ -7,9 +7,11 @@ from itertools import count
 from typing import Any
 
 SYSTEM = "system"
+DEVELOPER = "developer"
 USER = "user"
 ASSISTANT = "assistant"
 TOOL = "tool"
+INSTRUCTING = (SYSTEM, DEVELOPER)
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,10 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # a JSON object, as text
+
+    @property
+    def text(self) -> str:
+        return f'{{"name": "{self.name}", "arguments": {self.arguments}}}'
 
     def as_openai(self) -> dict[str, Any]:
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
@@ -27,6 +33,7 @@ class Message:
     role: str
     content: str
     _: KW_ONLY
+    parts: tuple[str, ...] = ()  # of `content`, if it came in several; a template may join them in its own way
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None  # the call that a tool's result answers
     name: str | None = None
@@ -35,8 +42,10 @@ class Message:
     @property
     def text(self) -> str:
         """All of it, for a model that has no chat template."""
-        calls = (f'{{"name": "{call.name}", "arguments": {call.arguments}}}' for call in self.tool_calls)
-        return "\n".join(filter(None, [self.content, *calls]))
+        return "\n".join(filter(None, [self.content, *(call.text for call in self.tool_calls)]))
+
+    def saying(self, content: str) -> "Message":
+        return replace(self, content=content, parts=())
 
     def as_openai(self) -> dict[str, Any]:
         optional = {
@@ -45,7 +54,8 @@ class Message:
             "name": self.name,
             "reasoning": self.reasoning,
         }
-        return {"role": self.role, "content": self.content} | {key: value for key, value in optional.items() if value}
+        content = [{"type": "text", "text": part} for part in self.parts] or self.content
+        return {"role": self.role, "content": content} | {key: value for key, value in optional.items() if value}
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,7 @@ class Prompt:
     origin: str | None = field(default=None, compare=False)  # how an error names it
     _: KW_ONLY
     system: str | None = None
+    parts: tuple[str, ...] = ()  # of `text`, as a Message has them
     earlier: tuple[Message, ...] = ()  # the messages before `text`
     history: tuple[str, ...] = ()  # the same, as the user's and the target's turns
     steps: tuple[Message, ...] = ()  # those after it: an agent's tool calls, and their results
@@ -63,6 +74,9 @@ class Prompt:
     tools: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
     template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     stop: tuple[str, ...] = ()  # the answer ends at the first of these
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", _as_tuple(self.stop))
 
     @property
     def _before(self) -> tuple[Message, ...]:
@@ -73,7 +87,7 @@ class Prompt:
         """The whole request, from its system message to its begun answer."""
         system = [Message(SYSTEM, self.system)] if self.system else []
         begun = [Message(ASSISTANT, self.prefill)] if self.prefill else []
-        return (*system, *self._before, Message(USER, self.text), *self.steps, *begun)
+        return (*system, *self._before, Message(USER, self.text, parts=self.parts), *self.steps, *begun)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -94,10 +108,18 @@ class Prompt:
         """In a later turn, the conversation's first prompt."""
         return next((message.content for message in self._before if message.role == USER), None)
 
+    @property
+    def has_instructions(self) -> bool:
+        return any(message.role in INSTRUCTING for message in self.conversation)
+
     def under(self, system: str | None, template_kwargs: Mapping[str, Any]) -> "Prompt":
         """With a run's system message and template options. A row's own come first, as a request's do on a server."""
         options = {**template_kwargs, **self.template_kwargs}
-        return replace(self, system=self.system or system or None, template_kwargs=options)
+        return replace(self, system=self.system if self.has_instructions else system or None, template_kwargs=options)
+
+
+def _as_tuple(strings: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (strings,) if isinstance(strings, str) else tuple(strings or ())
 
 
 def copies_before(texts: Iterable[Hashable]) -> list[int]:

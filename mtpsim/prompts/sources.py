@@ -1,70 +1,112 @@
-"""Prompts: the built-in set, a public set, a user's file, or strings from Python."""
+"""Prompts: the built-in set, a public set, a user's file or folder, or rows from Python."""
 
 import math
 import os
-import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from mtpsim.errors import MtpsimError, notice
-from mtpsim.prompts.formats import FORMATS, read_limited, rows_in
+from mtpsim.prompts.fields import MOST_ROWS, too_many
+from mtpsim.prompts.formats import FORMATS
 from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.public_sets import PUBLIC_SETS, fetch_public_set, public_set
-from mtpsim.prompts.rows import prompt_in
+from mtpsim.prompts.reading import STANDARD_INPUT, Reader
+from mtpsim.prompts.rows import Reading
 from mtpsim.settings import COMPARE_PROMPTS, whole_number
 
 BUILT_IN = Path(__file__).parent.parent / "data" / "prompts.jsonl"
 BUILT_IN_CATEGORIES = 6  # the file cycles through them
-STANDARD_INPUT = "-"
 
-Prompts = str | os.PathLike[str] | Iterable[str | Prompt]
+PromptRow = str | Prompt | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Prompts = str | os.PathLike[str] | Iterable[PromptRow]
 
 
 def gather_prompts(
     source: Prompts | None, limit: int | None = None, every: int = 1, field: str | None = None
 ) -> list[Prompt]:
-    """Of a file, a public set or a list: one prompt in `every`, and of those the first `limit`.
+    """One prompt in `every`, and of those the first `limit`. Rows after them are not read.
 
     With no source and no choice, the first part of the built-in set.
     """
     whole_number("--every", every, 1)
     if limit is not None:
         whole_number("--limit", limit, 1)
+    reader = Reader(field)
     if source is None:
-        prompts = _every_category(read_prompts(BUILT_IN, field), every)
-        limit, every = limit or (COMPARE_PROMPTS if every == 1 else None), 1
-    elif name := public_set(source):
-        prompts = parse_prompts(fetch_public_set(name), name, field)
-    elif isinstance(source, str | os.PathLike):
-        prompts = read_prompts(source, field)
+        limit = limit or (COMPARE_PROMPTS if every == 1 else None)
+        read = taken = _every_category(list(reader.of_path(BUILT_IN)), every)[:limit]
     else:
-        prompts = [item if isinstance(item, Prompt) else Prompt(item) for item in source]
-    if lost := {prompt.category for prompt in prompts} - {prompt.category for prompt in prompts[::every]} - {None}:
+        needed = math.inf if limit is None else (limit - 1) * every + 1
+        read = list(islice(_readings(reader, source), int(min(needed, MOST_ROWS + 1))))
+        taken = read[::every]
+    name = str(source) if isinstance(source, str | os.PathLike) and source != STANDARD_INPUT else "the input"
+    if len(read) > MOST_ROWS:
+        raise too_many(name, MOST_ROWS, "prompts")
+    if not taken:
+        only = "".join(f", only {rows}" for rows in reader.passed_over())
+        raise MtpsimError(f"{name} has no prompts{only}; give at least one, as {FORMATS}")
+    prompts = [_checked(prompt, number) for number, prompt in enumerate(_prompts(taken), start=1)]
+    for rows in reader.passed_over():
+        notice(f"Passed over: {rows}.")
+    if lost := {prompt.category for prompt in _prompts(read)} - {prompt.category for prompt in prompts} - {None}:
         notice(f"--every {every} takes no prompt of these categories: {', '.join(sorted(map(str, lost))[:12])}.")
-    prompts = prompts[::every][:limit]
-    if not prompts:
-        raise MtpsimError("there are no prompts; give at least one")
-    named = [replace(prompt, origin=prompt.origin or f"prompt {index + 1}") for index, prompt in enumerate(prompts)]
-    for prompt in named:
-        for turn, text in enumerate((prompt.text, *prompt.later), start=1):
-            origin = f"turn {turn} of {prompt.origin}" if turn > 1 else prompt.origin
-            if not isinstance(text, str):
-                raise MtpsimError(f"{origin} is of type {type(text).__name__}; give text")
-            if not text.strip():
-                raise MtpsimError(f"{origin} is empty; give it some text")
-            try:
-                f"{prompt.system}{prompt.category}{text}".encode()
-            except UnicodeError as error:
-                raise MtpsimError(f"{origin} is not valid Unicode; give it as UTF-8") from error
-    _notice_copies(named)
-    return named
+    _notice_unused(taken)
+    _notice_copies(prompts)
+    return prompts
 
 
-def _every_category(prompts: list[Prompt], every: int) -> list[Prompt]:
+def _readings(reader: Reader, source: Prompts) -> Iterator[Reading]:
+    if name := public_set(source):
+        return reader.of_bytes(fetch_public_set(name), name)
+    return reader.of_path(source) if isinstance(source, str | os.PathLike) else reader.of_objects(source)
+
+
+def _prompts(readings: list[Reading]) -> list[Prompt]:
+    return [reading.prompt for reading in readings if reading.prompt]
+
+
+def _checked(prompt: Prompt, number: int) -> Prompt:
+    """With a name for errors to use."""
+    if prompt.origin is None:
+        prompt = replace(prompt, origin=f"prompt {number}")
+    for turn, text in enumerate((prompt.text, *prompt.later), start=1):
+        origin = f"turn {turn} of {prompt.origin}" if turn > 1 else prompt.origin
+        if not isinstance(text, str):
+            raise MtpsimError(f"{origin} is of type {type(text).__name__}; give text, a dict or a list of messages")
+        if not text.strip():
+            raise MtpsimError(f"{origin} is empty; give it some text")
+    if not all(isinstance(string, str) and string for string in prompt.stop):
+        raise MtpsimError(f"{prompt.origin} has a stop string that is empty or not text; mend or remove it")
+    try:
+        "".join([*prompt.texts, *prompt.later, *prompt.stop, str(prompt.category)]).encode()
+    except UnicodeError as error:
+        raise MtpsimError(f"{prompt.origin} is not valid Unicode; give it as UTF-8") from error
+    return prompt
+
+
+def _notice_unused(readings: list[Reading]) -> None:
+    of_all = f"of the {len(readings):,} rows"
+    if answered := sum(reading.has_unused_answer for reading in readings):
+        notice(
+            f"The answers in {answered:,} {of_all} are not used: the model writes its own. "
+            "For the acceptance that a server had on its answers, give its log or metrics to `mtpsim import`."
+        )
+    if names := dict.fromkeys(name for reading in readings for name in reading.unapplied):
+        count = sum(bool(reading.unapplied) for reading in readings)
+        notice(
+            f"These fields in {count:,} {of_all} are not applied: {', '.join(names)}. "
+            "Every row runs with the command's own settings."
+        )
+
+
+def _every_category(prompts: list[Reading], every: int) -> list[Reading]:
     """One in `every` of the built-in set. A stride in step with its cycle would take some categories only."""
-    cycle, strided = BUILT_IN_CATEGORIES, prompts[::every]
+    cycle = BUILT_IN_CATEGORIES
+    strided = prompts[::every]
     if math.gcd(every, cycle) == 1 and len(strided) >= cycle:
         return strided
     count = max(cycle, len(strided))
@@ -72,7 +114,7 @@ def _every_category(prompts: list[Prompt], every: int) -> list[Prompt]:
 
 
 def _notice_copies(prompts: list[Prompt]) -> None:
-    """Some published sets put one placeholder wherever a text may not be passed on."""
+    """A set may put a placeholder of its own wherever a text may not be passed on."""
     counts = Counter(prompt.texts for prompt in prompts)
     texts, copies = counts.most_common(1)[0]
     if copies > 1 and 4 * copies > len(prompts):
@@ -86,27 +128,5 @@ def describe_source(source: Prompts | None) -> str | None:
     if name := public_set(source):
         return PUBLIC_SETS[name].credit
     if isinstance(source, str | os.PathLike):
-        return "standard input" if source == STANDARD_INPUT else Path(source).name
+        return "standard input" if source == STANDARD_INPUT else Path(os.path.abspath(source)).name
     return "mtpsim's built-in set" if source is None else None
-
-
-def read_prompts(source: str | os.PathLike[str], field: str | None = None) -> list[Prompt]:
-    if source == STANDARD_INPUT:
-        if sys.stdin is None or sys.stdin.isatty():
-            raise MtpsimError("--prompts - reads standard input, and nothing is piped in; pipe a file, or name one")
-        return parse_prompts(read_limited(sys.stdin.buffer, "standard input"), "standard input", field)
-    path = Path(source).expanduser()
-    try:
-        with path.open("rb") as file:
-            data = read_limited(file, str(path))
-    except OSError as error:
-        remedy = f"give {', '.join(PUBLIC_SETS)}, or a file of {FORMATS}"
-        raise MtpsimError(f"cannot read the prompts in {path}: {error.strerror}; {remedy}") from error
-    return parse_prompts(data, str(path), field)
-
-
-def parse_prompts(data: bytes, name: str, field: str | None = None) -> list[Prompt]:
-    prompts = [prompt_in(row, field) for row in rows_in(data, name, field)]
-    if not prompts:
-        raise MtpsimError(f"{name} has no prompts; give at least one, as {FORMATS}")
-    return prompts

@@ -4,14 +4,16 @@ import csv
 import io
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
-from typing import NamedTuple
+from itertools import count, islice
+from typing import Any, NamedTuple
 
 from mtpsim.errors import MtpsimError, first_line, notice
-from mtpsim.prompts.messages import normal
-from mtpsim.prompts.rows import FIELDS, KNOWN, LAST_RESORTS, Row, top_name
+from mtpsim.prompts.fields import MOST_ROWS, MOST_VALUES, Row, Sought, normal, too_many
+from mtpsim.prompts.prompt import copies_before
 
-DELIMITERS, NONE = (",", ";", "\t", "|"), "\x1f"
+DELIMITERS = (",", ";", "\t", "|")
+NO_DELIMITER = "\x1f"
+MOST_COLUMNS = 2**14  # as in a spreadsheet
 ROWS_SEARCHED = 20  # for the header
 
 
@@ -35,60 +37,71 @@ def _records(text: str, delimiter: str, name: str, spaced: bool = False) -> Iter
         raise MtpsimError(f"{name}, line {line} has a stray or unclosed quote; {remedy}") from error
 
 
-def find_header(text: str, field: str | None, searched: int = ROWS_SEARCHED) -> Header | None:
-    """The first of the rows with the most known column names, one of them a prompt's."""
-    wanted, found = top_name(field) or {*FIELDS, *LAST_RESORTS}, []
+def find_header(text: str, sought: Sought, searched: int = ROWS_SEARCHED) -> Header | None:
+    """The first of the rows with the most known column names, one of them sought."""
+    found = []
     for delimiter in DELIMITERS:
         with suppress(MtpsimError):  # with the wrong delimiter, quotes seem stray
             for line, cells in islice(_records(text[: 2**20], delimiter, ""), searched):
-                if wanted & (names := set(map(normal, cells))):
-                    known = len(names & {*KNOWN, *wanted})
+                if sought.names & (names := set(map(normal, cells))):
+                    known = len(names & (sought.names | sought.beside))
                     found.append(((-known, line, -len(cells)), Header(delimiter, line, cells)))
     return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def table_rows(text: str, name: str, header: Header | None, field: str | None) -> list[Row]:
+def table_rows(text: str, name: str, header: Header | None, sought: Sought) -> Iterator[Row]:
     if header is None:
-        top, wanted = text.strip().partition("\n")[0][:80], f'column "{field}"' if field else "prompt column"
-        raise MtpsimError(
-            f"{name}, line 1 is no header with a {wanted} ({top!r}); add one, or name it with --prompt-field"
-        )
+        top = text.strip().partition("\n")[0][:80]
+        raise MtpsimError(f"{name}, line 1 is no header with a {sought.column} ({top!r}); {sought.remedy}")
+    width = len(header.cells)
     # With one column, nothing shows the delimiter, and a comma is just a comma.
-    delimiter, width, rows = header.delimiter if len(header.cells) > 1 else NONE, len(header.cells), []
+    delimiter = header.delimiter if width > 1 else NO_DELIMITER
+    if width > MOST_COLUMNS:
+        raise too_many(name, MOST_COLUMNS, "columns")
+    if text.count(delimiter) > MOST_VALUES:
+        raise too_many(name, MOST_VALUES, "cells")
     *above, body = text.split("\n", header.line - 1)
     if any(line.strip(f" {header.delimiter}") for line in above):
         notice(f"The header of {name} is on line {header.line}. What stands above it is not read.")
+    titles = list(map(normal, header.cells))
     # Spaces keep two columns of one name apart until they are checked.
-    names = [f"{cell}{' ' * at}" for at, cell in enumerate(header.cells)]
+    names = [title + " " * copies if title else "" for title, copies in zip(titles, copies_before(titles), strict=True)]
     spaced = width > 1 and all(cell.startswith(" ") for cell in header.cells[1:])  # as in "a, b, c"
-    needed = max(at for at, cell in enumerate(header.cells, start=1) if cell.strip())
+    needed = max(at for at, title in enumerate(titles, start=1) if title)
     for line, cells in _records("\n" * len(above) + body, delimiter, name, spaced):
         if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
             remedy = f"put a cell that holds {delimiter!r} or a line break in quotes"
             raise MtpsimError(f"{name}, line {line} has {len(cells)} cells where the header has {width}; {remedy}")
-        if list(map(normal, cells)) != list(map(normal, header.cells)):  # joined files repeat the header
-            rows.append(Row(f"{name}, line {line}", dict(zip(names, cells, strict=False))))
-    return rows
+        if list(map(normal, cells)) != titles:  # joined files repeat the header
+            yield Row(f"{name}, line {line}", dict(zip(names, cells, strict=False)))
 
 
-def parquet_rows(data: bytes, name: str, field: str | None, most_bytes: int) -> list[Row]:
+def parquet_rows(data: bytes, name: str, sought: Sought, most_bytes: int) -> Iterator[Row]:
     from pyarrow import ArrowException, BufferReader, parquet
 
-    rows: list[Row] = []
     try:
-        file, size = parquet.ParquetFile(BufferReader(data)), 0
-        columns = [column for column in file.schema_arrow.names if normal(column) in (*KNOWN, *top_name(field))]
-        has_prompts = bool({*map(normal, columns)} & (top_name(field) or {*FIELDS, *LAST_RESORTS}))
-        nested = [column.name for column in file.schema_arrow if column.type.num_fields and column.name not in columns]
-        if not has_prompts and not field:  # messages may lie deeper
-            columns, has_prompts = columns + nested, bool(nested)
-        if not has_prompts:
-            present = ", ".join(file.schema_arrow.names[:12])
-            raise MtpsimError(f"{name} has no prompt column (it has {present}); name one with --prompt-field")
-        for batch in file.iter_batches(256, columns=columns):
-            if (size := size + batch.nbytes + 200 * len(batch)) > most_bytes:  # a row costs memory even if it is empty
+        file = parquet.ParquetFile(BufferReader(data))
+        if file.metadata.num_rows > MOST_ROWS:
+            raise too_many(name, MOST_ROWS, "rows")
+        columns = _columns_to_read(file.schema_arrow, name, sought)
+        noted = {column: True for column in file.schema_arrow.names if normal(column) in sought.noted}
+        size = 0
+        numbers = count(1)
+        for batch in file.iter_batches(64, columns=columns):
+            size += batch.nbytes + 200 * len(batch)  # a row costs memory even if it is empty
+            if size > most_bytes:
                 raise MtpsimError(f"{name} unpacks to over {most_bytes // 2**20} MiB; give a part of it")
-            rows += [Row(f"{name}, row {at}", value) for at, value in enumerate(batch.to_pylist(), start=len(rows) + 1)]
+            for value in batch.to_pylist():
+                yield Row(f"{name}, row {next(numbers)}", noted | value)
     except (ArrowException, OSError, ValueError) as error:
         raise MtpsimError(f"{name} is a damaged Parquet file ({first_line(error)}); copy it again") from error
-    return rows
+
+
+def _columns_to_read(schema: Any, name: str, sought: Sought) -> list[str]:
+    known = [column for column in schema.names if normal(column) in sought.names | sought.beside]
+    if {*map(normal, known)} & sought.names:
+        return known
+    nested = [column.name for column in schema if column.type.num_fields and column.name not in known]
+    if nested and not sought.is_named:  # messages may lie deeper
+        return known + nested
+    raise MtpsimError(f"{name} has no {sought.column} (it has {', '.join(schema.names[:12])}); {sought.remedy}")

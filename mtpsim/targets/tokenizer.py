@@ -1,5 +1,6 @@
 """Text to tokens and back, the way the model was trained to see it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -72,6 +73,17 @@ class Tokenizer:
             template = FIXED_CLOCK.replace("FILTERS", " ".join(map(_date_filter, DIRECTIVES))) + template
         return str(self.inner.apply_chat_template(messages, **variables | fixed | {"chat_template": template}))
 
+    @cached_property
+    def content_forms(self) -> set[type]:
+        """Whether the template takes a message's content as a string, as a list of parts, or as either."""
+        forms = set[type]()
+        for content in ("@@@", [{"type": "text", "text": "@@@"}]):
+            with suppress(Exception):  # a template is a program, and may raise anything
+                text = self.render([{"role": "user", "content": content}])
+                if "@@@" in text and not re.search("@@@['\"]}]", text):  # which is the list, printed
+                    forms.add(type(content))
+        return forms
+
     def is_templated(self, text: str) -> bool:
         """Whether a prompt has already been through the chat template."""
         ending, marks = self._template_marks
@@ -87,6 +99,11 @@ class Tokenizer:
                 mark for mark in self.inner.get_added_vocab() if mark.strip() and mark in text
             )
         return "", ()
+
+    @cached_property
+    def special_texts(self) -> frozenset[str]:
+        """Those of the tokens that `decode` leaves out."""
+        return frozenset(token.content for token in self.inner.added_tokens_decoder.values() if token.special)
 
     def encode(self, text: str, start_token: bool = False) -> list[int]:
         """With `start_token`, the text gets the one that the tokenizer adds, unless it has it already."""

@@ -1,0 +1,139 @@
+"""Which request a conversation stands for, and what the fields beside it add to that."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mtpsim.errors import MtpsimError
+from mtpsim.prompts.fields import Fields, first_of, flat_text, normal, parsed
+from mtpsim.prompts.messages import instructions_in
+from mtpsim.prompts.prompt import ASSISTANT, INSTRUCTING, SYSTEM, TOOL, USER, Message, Prompt
+from mtpsim.settings import template_options
+
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+TOOLS = ("tools", "functions", "function")
+OPTIONS = ("chat_template_kwargs", "template_kwargs")
+STOPS = ("stop", "stop_sequences", "stopsequences")
+# Objects in which clients and engines put a request's options.
+HOLDERS = ("extra_body", "sampling_params", "generation_config", "generationconfig", "parameters", "options")
+# One run has one set of these, so that its methods can be compared.
+SAMPLING = (
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "maxoutputtokens", "max_new_tokens", "num_predict"),
+    *("min_tokens", "ignore_eos", "stop_token_ids", "temperature", "top_p", "topp", "top_k", "topk", "min_p", "seed"),
+    *("n", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words", "tool_choice"),
+    *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+FLAGS = ("enable_thinking", "reasoning_effort", "continue_final_message")
+REQUEST_FIELDS = (*SYSTEMS, *TOOLS, *OPTIONS, *STOPS, *FLAGS, "instructions", "prefill", "category")
+
+
+def request_in(messages: Sequence[Message], is_begun: bool, names_a_model: bool) -> Prompt | None:
+    """The request that the messages end in, or None if the user says nothing.
+
+    The assistant's last answer is the target's to write, unless it `is_begun`.
+    """
+    if not any(message.role == USER and message.content.strip() for message in messages):
+        return None
+    if is_begun and messages[-1].role == ASSISTANT:
+        return replace(_as_it_stands(messages[:-1]), prefill=messages[-1].content or None)
+    if _is_script(messages, names_a_model):
+        first, *later = (message.content for message in messages if message.role == USER and message.content.strip())
+        system = "\n\n".join(message.content for message in messages if message.role in INSTRUCTING)
+        return Prompt(first, system=system or None, later=tuple(later))
+    last = max(at for at, message in enumerate(messages) if message.role != ASSISTANT)
+    return _as_it_stands(messages[: last + 1])
+
+
+def _is_script(messages: Sequence[Message], names_a_model: bool) -> bool:
+    """Whether they are a user's turns to play one by one: a finished chat without tools, or the turns alone."""
+    roles = [message.role for message in messages]
+    if roles.count(USER) < 2 or TOOL in roles or any(message.tool_calls for message in messages):
+        return False
+    return roles[-1] == ASSISTANT or (ASSISTANT not in roles and not names_a_model)
+
+
+def _as_it_stands(messages: Sequence[Message]) -> Prompt:
+    system = None
+    if messages[0] == Message(SYSTEM, messages[0].content):
+        system = messages[0].content or None
+        messages = messages[1:]
+    at = max(at for at, message in enumerate(messages) if message.role == USER)
+    asked = messages[at]
+    earlier = tuple(messages[:at])
+    return Prompt(asked.content, system=system, parts=asked.parts, earlier=earlier, steps=tuple(messages[at + 1 :]))
+
+
+def with_held_options(fields: Fields) -> Fields:
+    for holder in (parsed(fields[name]) for name in HOLDERS if name in fields):
+        if isinstance(holder, dict):
+            options = {normal(key): value for key, value in holder.items() if value is not None}
+            fields = {name: options[name] for name in (*REQUEST_FIELDS, *SAMPLING) if name in options} | fields
+    return fields
+
+
+def is_set(flag: Any) -> bool:
+    return normal(flag) in ("true", "1")
+
+
+def with_options(where: str, prompt: Prompt, fields: Fields) -> Prompt:
+    system = prompt.system if prompt.has_instructions else instructions_in(first_of(fields, SYSTEMS))
+    return replace(
+        prompt,
+        category=str(fields["category"]).strip() if "category" in fields else None,
+        system=system or None,
+        tools=_tools(where, fields),
+        template_kwargs=_template_options(where, fields),
+        prefill=prompt.prefill or flat_text(fields.get("prefill")) or None,
+        stop=_stop_strings(fields) or (),
+    )
+
+
+def unapplied(fields: Fields) -> list[str]:
+    """The row's fields that would change a server's answer, and do not change the target's."""
+    names = [name for name in SAMPLING if fields.get(name, []) not in ([], {}, "auto")]
+    return names if _stop_strings(fields) is not None else [*names, "stop"]
+
+
+def _stop_strings(fields: Fields) -> tuple[str, ...] | None:
+    """None if the field holds something other than text."""
+    given = first_of(fields, STOPS) or []
+    strings: list[Any] = parsed(given) if isinstance(parsed(given), list) else [given]
+    return tuple(filter(None, strings)) if all(isinstance(string, str) for string in strings) else None
+
+
+def _template_options(where: str, fields: Fields) -> dict[str, Any]:
+    given = first_of(fields, OPTIONS)
+    options = template_options(given, f"chat_template_kwargs in {where}") if given else {}
+    if "enable_thinking" in fields:
+        options.setdefault("enable_thinking", is_set(fields["enable_thinking"]))
+    if "reasoning_effort" in fields:
+        options.setdefault("reasoning_effort", str(fields["reasoning_effort"]))
+        options.setdefault("enable_thinking", fields["reasoning_effort"] != "none")  # as vLLM sets it
+    return options
+
+
+def _tools(where: str, fields: Fields) -> tuple[Fields, ...]:
+    if "tools" not in fields and "functions" not in fields:
+        # BFCL's name for them. Other data sets keep source code under it.
+        listed = parsed(fields.get("function"))
+        is_tools = isinstance(listed, list) and all(isinstance(tool, dict) for tool in listed)
+        return tuple(map(_as_function, listed)) if is_tools else ()
+    listed = parsed(first_of(fields, TOOLS)) or []
+    if not isinstance(listed, list) or not all(isinstance(parsed(tool), dict) for tool in listed):
+        raise MtpsimError(f"{where} has tools that are not a list of JSON objects; mend or remove them")
+    return tuple(_as_function(tool) for group in map(parsed, listed) for tool in _declared(group))
+
+
+def _declared(tool: Fields) -> list[Fields]:
+    """Gemini's API groups them."""
+    group = first_of(tool, ("functionDeclarations", "function_declarations"))
+    return group if isinstance(group, list) and all(isinstance(inner, dict) for inner in group) else [tool]
+
+
+def _as_function(tool: Fields) -> Fields:
+    """A tool as OpenAI's chat API takes it. The other dialects leave out the wrapper."""
+    if tool.get("function") or "name" not in tool:
+        return tool
+    renamed = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+    function = {key: value for key, value in renamed.items() if key not in ("type", "cache_control")}
+    return {"type": "function", "function": function}
