@@ -63,15 +63,31 @@ def test_rollback_leaves_no_trace_of_rejected_drafts(either_runner, accepted):
         cache.truncate(cache.length + 1)
 
 
-@pytest.mark.parametrize(("purpose", "tolerance"), [("measuring", 0), ("writing", 0.4)])
-def test_a_batch_gives_each_sequence_its_own_result(model, purpose, tolerance):
-    runner, texts = model.load_runner(purpose), [TOKENS[:9], TOKENS[100:170], TOKENS[200:202]]
+@pytest.mark.parametrize("purpose", ["measuring", "writing"])
+def test_a_batch_gives_each_sequence_the_bits_that_it_gets_alone(model, purpose):
+    runner = model.load_runner(purpose)
+    texts = [TOKENS[:9], TOKENS[100:170], TOKENS[200:202]]
     caches = [runner.new_cache(len(text)) for text in texts]
     runner.forward_batch([(text[:-1], cache) for text, cache in zip(texts, caches, strict=True)])
     passes = runner.forward_batch([(text[-1:], cache) for text, cache in zip(texts, caches, strict=True)])
     for text, batched in zip(texts, passes, strict=True):
-        alone = model.runner.forward(text, model.runner.new_cache(len(text)), scored=1)
-        np.testing.assert_allclose(batched.logits, alone.logits, atol=tolerance, rtol=0)
+        alone = runner.forward(text, runner.new_cache(len(text)), scored=1)
+        assert np.array_equal(batched.logits, alone.logits)
+
+
+def test_the_corpus_is_written_from_nearly_the_targets_distribution(model):
+    exact, rounded = (
+        torch.tensor(runner.forward(TOKENS, runner.new_cache(len(TOKENS)), len(TOKENS)).logits).log_softmax(1)
+        for runner in (model.runner, model.load_runner("writing"))
+    )
+    divergence = (exact.exp() * (exact - rounded)).sum(1).mean()
+    agreement = (exact.argmax(1) == rounded.argmax(1)).float().mean()
+    # The corpus runner multiplies in int8, so single logits are off by tenths, and a bound on the worst says little.
+    # Here the mean KL divergence is 0.002 nats with VNNI, and 0.0033 with AVX2's coarser rounding. The bound is
+    # below the 0.008 that one bit less of precision would give, since that makes it four times as large.
+    assert divergence < 0.006
+    # A random model's best logits lie close together, so 94% of its top tokens stay with VNNI, and 92% with AVX2.
+    assert agreement > 0.88
 
 
 @pytest.mark.parametrize(
