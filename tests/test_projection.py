@@ -15,7 +15,7 @@ from made_up import make_run
 from matplotlib.image import imread
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mtpsim import Run, project
+from mtpsim import MtpsimError, Run, project
 from mtpsim.projection import rollouts
 from mtpsim.projection.acceptance import from_length, from_positions
 from mtpsim.projection.architecture import Architecture, Attention, Experts
@@ -363,3 +363,33 @@ def test_calibration_finds_the_overheads_of_a_slower_engine():
     assert all(point["uncalibrated"] > 1.2 * point["measured"] for point in answer["calibration"])
     assert all(point["predicted"] == pytest.approx(point["measured"], rel=0.02) for point in answer["calibration"])
     assert answer["results"][0]["tokens_per_second"] == pytest.approx(truth.tokens_per_second(64, 2048, 4, 3), rel=0.02)
+
+
+def served(name, speeds):
+    load = [
+        {"concurrency": batch, "acceptance_length": 3.0}
+        | {"request_tokens_per_second": 2 * speed, "baseline_request_tokens_per_second": speed}
+        for batch, speed in speeds.items()
+    ]
+    request = {"mode": "measure", "model": {"name": name}}
+    return Run(
+        Path("run"), {"request": request}, {"results": [{"drafter": "mtp", "depth": 4, "tree": 0}], "load": load}
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "speeds", "model", "cause"),
+    [
+        ("org/small", {1: 900, 8: 850, 32: 700}, "glm-5", "finds no fit: at concurrency"),
+        ("org/large", {1: 0.5}, "qwen3-0.6b", "times the usual one"),
+        ("org/slow", {1: 40, 8: 36}, None, "measured org/slow, and the default model is glm-5"),
+        ("zai-org/GLM-5.3", {1: 40, 8: 36}, None, "the default model is glm-5"),
+    ],
+)
+def test_a_calibration_for_another_server_is_refused(name, speeds, model, cause):
+    with pytest.raises(MtpsimError, match=f"{cause}.*--model"):
+        project(calibrate=served(name, speeds), model=model, gpus=4, acceptance_length=3)
+
+
+def test_a_server_of_the_default_model_needs_no_name():
+    assert project(calibrate=served("zai-org/GLM-5-FP8", {1: 40, 8: 36}), gpus=4, acceptance_length=3)["calibration"]

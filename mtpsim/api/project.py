@@ -13,7 +13,7 @@ from mtpsim.policy import DEFAULT_DEPTH, MAX_DEPTH
 from mtpsim.projection import acceptance as sources
 from mtpsim.projection.acceptance import Acceptance
 from mtpsim.projection.architecture import Architecture
-from mtpsim.projection.calibration import calibrated, points_of, with_constants
+from mtpsim.projection.calibration import calibrated, points_of, require_served, with_constants
 from mtpsim.projection.configs import load_architecture
 from mtpsim.projection.hardware import load_gpu
 from mtpsim.projection.passes import Placed, fitted_constants
@@ -36,6 +36,7 @@ from mtpsim.settings import (
 FORMAT = 1
 COSTED_AS = {"eagle3": "eagle", "native": "nextn", "assistant": "mtp", "draft-int8": "draft"}
 UNCOSTED = ("dflash", "medusa")
+DEFAULT_PRESET = "glm-5"
 DEFAULT_CURVE = "glm-5.2"
 LONGEST_CONTEXT, MOST_ROLLOUTS, MOST_ROWS = 2**24, 100_000, 5_000
 
@@ -46,7 +47,7 @@ Numbers = str | int | Iterable[int]
 def project(
     run: Run | PathLike | None = None,
     *,
-    model: PathLike = "glm-5",
+    model: PathLike | None = None,
     gpu: PathLike = "gb300",
     gpus: int | None = None,
     weights: str | None = None,
@@ -112,7 +113,7 @@ def project(
     if out is not None:
         require_writable(Path(out).expanduser())
 
-    target = load_architecture(model)
+    target = load_architecture(DEFAULT_PRESET if model is None else model)
     weights = one_of("--weights", weights or ("fp8" if target.experts.layers else "bf16"), PRECISIONS)
     placed = Placed(
         target, load_gpu(gpu), 1, weights, one_of("--kv-cache", kv_cache, PRECISIONS[:2]), fitted_constants()
@@ -126,10 +127,13 @@ def project(
     )
     points = None
     if measured is not None:
+        points_measured = points_of(measured)
+        if model is None:
+            require_served(measured, DEFAULT_PRESET)
         name = measured.results[0]["drafter"]
         kind = dict(zip(acceptances, kinds, strict=True)).get(name) or _kind(None, name, target, small)
         served = replace(servers[0], kind=kind, draft_model=small if kind == "draft" else None)
-        constants, points = calibrated(served, points_of(measured), contexts[0])
+        constants, points = calibrated(served, points_measured, contexts[0])
         servers = [with_constants(server, constants) for server in servers]
     projections = {
         name or server.kind: Projection(server, acceptance, contexts, batches, swept, tree, gpu_price)

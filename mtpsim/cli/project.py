@@ -20,7 +20,7 @@ SERVER, LOAD, ACCEPTANCE = "Model and GPUs", "Load", "Acceptance"
 
 def project(
     run: Annotated[Path | None, Argument(help="A run folder to take acceptance from.")] = None,
-    model: Annotated[str, _in(SERVER, f"{', '.join(PRESETS)}, or a config.json.")] = PRESETS[0],
+    model: Annotated[str | None, _in(SERVER, f"{', '.join(PRESETS)}, or a config.json.", PRESETS[0])] = None,
     gpu: Annotated[str, _in(SERVER, "a100, h100, h200, b200, gb300, l40s, rtx4090, or a file of figures.")] = "gb300",
     gpus: Annotated[int | None, _in(SERVER, "In tensor parallel.", "the fewest that do")] = None,
     weights: Annotated[str | None, _in(SERVER, "bf16, fp8, fp4 or int4.", "fp8 with experts, else bf16")] = None,

@@ -1,5 +1,6 @@
 """Fitting an engine's overheads to a run that `measure` made of it."""
 
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +13,10 @@ from mtpsim.results.run import Row, Run
 
 OVERHEADS = ("layer_seconds", "logit_seconds", "draft_step_seconds")
 PULL, STEPS = 0.03, 60  # toward the published fit, which decides only what the run cannot
+# With the right set-up, no published point is off by more than 27%, even with its model left out of the fit.
+WORST_FIT = 1.5
+MOST_OVERHEAD = 100  # times the published fit's. Beyond that, an overhead stands in for another model or GPU.
+SET_UP = "give the measured server's --model, --gpu, --gpus, --weights and --context"
 
 
 class Point(NamedTuple):
@@ -60,7 +65,27 @@ def calibrated(server: Server, points: list[Point], context: int) -> tuple[Const
     for _ in range(STEPS):
         slopes = np.stack([residuals(logs + 1e-5 * axis) - residuals(logs) for axis in np.eye(len(logs))], 1) / 1e-5
         logs = logs - 0.5 * np.clip(np.linalg.lstsq(slopes, residuals(logs))[0], -1, 1)
+    _require_fit(points, predicted(logs), float(np.exp(logs - prior).max()))
     both = zip(points, predicted(prior), predicted(logs), strict=True)
     return constants(logs), [
         {**point._asdict(), "uncalibrated": before, "predicted": after} for point, before, after in both
     ]
+
+
+def _require_fit(points: list[Point], predicted: list[float], overhead: float) -> None:
+    errors = np.abs(np.log(predicted) - np.log([point.measured for point in points]))
+    worst = int(errors.argmax())
+    if not errors[worst] <= np.log(WORST_FIT):
+        raise MtpsimError(
+            f"--calibrate finds no fit: at concurrency {points[worst].batch} a request had "
+            f"{points[worst].measured:,.1f} tokens a second, and the best fit gives {predicted[worst]:,.1f}; {SET_UP}"
+        )
+    if overhead > MOST_OVERHEAD:
+        raise MtpsimError(f"--calibrate fits only with an overhead {overhead:,.0f} times the usual one; {SET_UP}")
+
+
+def require_served(run: Run, preset: str) -> None:
+    """For a model that nobody named. Overheads can make up for a wrong one, so a good fit would prove nothing."""
+    served = (run.about["request"].get("model") or {}).get("name")
+    if served and not re.search(rf"{re.escape(preset)}(?!\.?\d)", served, re.IGNORECASE):
+        raise MtpsimError(f"{run.folder} measured {served}, and the default model is {preset}; {SET_UP}")
