@@ -159,8 +159,13 @@ class Remembering:
         return [sampler.draft(np.eye(45)[self.text[len(context.tokens)] if self.runs == 1 else 0])]
 
 
-def test_a_drafter_that_bends_the_distribution_or_cannot_be_replayed_is_caught(model):
+def test_a_bent_distribution_is_caught(model, monkeypatch):
+    monkeypatch.setattr("mtpsim.drafters.guard._WatchedSampler.to_verify", lambda _, drafts, depth: ([*drafts], None))
     assert failures(check([Cheat()], PROMPTS, model=model)) == ["sampled output follows the target"]
+
+
+def test_a_drafter_that_misstates_its_probs_or_cannot_be_replayed_is_caught(model):
+    assert failures(check([Cheat()], PROMPTS, model=model)) == ["its drafts are well formed"]
     text = encode_text(model, "abc") + naive_greedy(model, "abc", 8) + [0] * 64
     (failed,) = (
         one for one in check([Remembering(text)], ["abc"], model=model, max_new_tokens=8)["checks"] if one["position"]

@@ -92,9 +92,9 @@ def test_a_users_drafter_is_replayed(either_runner):
     assert_same_rounds([ReadsEverything()], PROMPTS, model=either_runner, depths="1,4", max_new_tokens=20)
 
 
-def test_a_drafter_that_samples_by_itself_is_refused_rather_than_misjudged(model):
+def test_a_drafter_that_draws_after_a_fixed_token_is_refused_rather_than_misjudged(model):
     drafter = ReadsEverything()
-    drafter.propose = lambda context, depth, sampler: [Draft(3, np.full(45, 1 / 45))]
+    drafter.propose = lambda context, depth, sampler: [Draft(3), sampler.draft(np.zeros(45))][:depth]
     with pytest.raises(MtpsimError, match=r"reader cannot be replayed.*--live"):
         sweep([drafter], PROMPTS, model=model, temperatures=1.0, max_new_tokens=5)
 

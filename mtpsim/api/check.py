@@ -45,7 +45,7 @@ def check(
     target, built = choose_drafters(drafters, model, draft_model, drafter_options)
     sampling = fit_to_template(sampling, target)
     cases = [
-        Case(target, str(prompt.origin), tokens, replace(sampling, temperature=0.0))
+        Case(target, str(prompt.origin), tokens, replace(sampling, temperature=0.0), prompt.stop)
         for prompt, (_, tokens) in zip(chosen, encode_for(target, built, chosen, sampling), strict=True)
     ]
     outcomes = []

@@ -10,7 +10,7 @@ from mtpsim.checking.oracle import OracleDrafter, RecordingDrafter
 from mtpsim.checking.outcome import FAILED, PASSED, ROUNDING, SKIPPED, Outcome, within_rounding
 from mtpsim.engine.decoder import Decoder
 from mtpsim.engine.drafter import BaseDrafter
-from mtpsim.errors import first_line
+from mtpsim.errors import MtpsimError, first_line
 from mtpsim.policy import NO_DRAFTS
 from mtpsim.replay.stepwise import replay_rounds
 from mtpsim.replay.trace import Request, Trace
@@ -29,16 +29,25 @@ def fresh_logits(target: Model, prompt: Sequence[int], answer: Sequence[int]) ->
     return on_host(target.generation.adjusted(logits, text, len(prompt)))[:, : target.tokenizer.size]
 
 
+def require_sound(drafter: BaseDrafter, decoded: Decoded, origin: str) -> Decoded:
+    """Decoding goes on past a drafter's fault, and a check does not."""
+    if decoded.fault:
+        raise MtpsimError(f"drafter {drafter.name} is broken: {decoded.fault}, on {origin}")
+    return decoded
+
+
 class Case:
     """One prompt, with the answer that plain greedy decoding gives."""
 
-    def __init__(self, target: Model, origin: str, prompt: list[int], settings: Settings) -> None:
+    def __init__(
+        self, target: Model, origin: str, prompt: list[int], settings: Settings, stop: tuple[str, ...] = ()
+    ) -> None:
         self.target, self.origin, self.settings = target, origin, settings
-        self.request = Request(prompt, 0, settings)
+        self.request = Request(prompt, 0, settings, stop)
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self.target, self.request.prompt, self.settings.max_new_tokens)
+        return Decoder(self.target, self.request.prompt, self.settings.max_new_tokens, self.request.stop)
 
     @cached_property
     def plain(self) -> list[int]:
@@ -49,7 +58,8 @@ class Case:
         return fresh_logits(self.target, self.request.prompt, self.plain)
 
     def decode(self, drafter: BaseDrafter, tree: int = 0) -> Decoded:
-        return self._decoder.decode(drafter, replace(self.settings, policy=replace(self.settings.policy, tree=tree)))
+        settings = replace(self.settings, policy=replace(self.settings.policy, tree=tree))
+        return require_sound(drafter, self._decoder.decode(drafter, settings), self.origin)
 
     def difference(self, check: str, drafter: str | None, tokens: Sequence[int]) -> Outcome | None:
         """Where some tokens leave plain decoding's, and whether rounding explains it."""
@@ -105,7 +115,7 @@ def _trial(name: str, case: Case, right: int | None) -> Outcome | None:
 
 def _overrun(name: str, case: Case) -> Outcome | None:
     if len(case.plain) > case.settings.max_new_tokens or any(
-        case.target.generation.ends(case.plain[:end]) for end in range(1, len(case.plain))
+        case.target.generation.ends(case.plain[:end], case.request.stop) for end in range(1, len(case.plain))
     ):
         return Outcome(name, None, FAILED, f"{case.origin} runs past its end token or the limit")
     return None

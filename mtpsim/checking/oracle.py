@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtpsim.engine.drafter import BaseDrafter, Context, DraftState
+from mtpsim.engine.drafter import BaseDrafter, Chain, Context, DraftState
 from mtpsim.engine.sampling import Draft, Sampler
-from mtpsim.policy import DraftBudget
+from mtpsim.engine.trees import Tree
+from mtpsim.policy import DraftBudget, DraftPolicy
 from mtpsim.targets.logits import Logits, on_host
 
 
@@ -43,16 +44,22 @@ class RecordingDrafter(BaseDrafter, DraftState):
         return self
 
     def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
-        recording, first = _RecordingSampler(sampler), len(context.tokens)
-        drafts = self._state.chain(context, depth, recording, budget)
-        self.drafts = {at: draft for at, draft in self.drafts.items() if at < first} | dict(enumerate(drafts, first))
+        return self._state.chain(context, depth, sampler, budget)
+
+    def propose(self, context: Context, depth: int, sampler: Sampler, policy: DraftPolicy) -> Chain | Tree:
+        recording = _RecordingSampler(sampler)
+        first = len(context.tokens)
+        chain = self._state.propose(context, depth, recording, policy)
+        assert isinstance(chain, Chain)
+        earlier = {at: draft for at, draft in self.drafts.items() if at < first}
+        self.drafts = earlier | dict(enumerate(chain.drafts, first))
         self.best_logits |= dict(enumerate(recording.best_logits, first))
-        return drafts
+        return chain
 
 
 class _RecordingSampler(Sampler):
     def __init__(self, sampler: Sampler) -> None:
-        vars(self).update(vars(sampler))  # it shares the sampler's random numbers
+        vars(self).update(vars(sampler))  # it shares the sampler's random numbers and faults
         self.best_logits: list[list[float]] = []
 
     def draft(self, logits: Logits, tokens: np.ndarray | None = None) -> Draft:

@@ -14,6 +14,9 @@ def check_readings(drafter: BaseDrafter) -> Iterator[Outcome]:
     if not (readings := drafter.readings()):
         return
     (used, trial), others = readings[0], sorted(readings[1:], key=lambda pair: -pair[1].length)
+    if trial.fault:
+        yield Outcome(NAME, drafter.name, FAILED, f"it is broken: {trial.fault}")
+        return
     changes = [
         ({key: value for key, value in reading.items() if used[key] != value}, other) for reading, other in others
     ]

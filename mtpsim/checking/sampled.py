@@ -12,7 +12,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from mtpsim.checking.greedy import Case, fresh_logits
+from mtpsim.checking.greedy import Case, fresh_logits, require_sound
 from mtpsim.checking.oracle import RecordingDrafter
 from mtpsim.checking.outcome import FAILED, PASSED, SKIPPED, Outcome
 from mtpsim.engine.decoder import Decoder
@@ -71,6 +71,7 @@ def check_sampled(drafter: BaseDrafter, cases: Sequence[Case], settings: Setting
         watched = RecordingDrafter(drafter)
         limit = min(64, tokens - seen + 1, drafter.window - len(prompt))
         decoded = Decoder(target, prompt, limit).decode(watched, replace(settings, max_new_tokens=limit), repeat=repeat)
+        require_sound(watched, decoded, case.origin)
         logits = fresh_logits(target, prompt, decoded.token_ids)
         for at, token in list(enumerate(decoded.token_ids))[1:]:
             probs, seen = distribution(logits[at], settings), seen + 1

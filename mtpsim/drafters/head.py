@@ -7,7 +7,7 @@ import numpy as np
 
 from mtpsim.drafters.lookup import as_string
 from mtpsim.engine.drafter import BaseDrafter, Context, DraftState, Needs
-from mtpsim.engine.sampling import Draft, Sampler
+from mtpsim.engine.sampling import NO_DRAFT, Draft, Sampler
 from mtpsim.engine.trees import Node, Tree, grow
 from mtpsim.heads.steppers import Stepper
 from mtpsim.heads.vocabulary import DraftVocabulary
@@ -119,8 +119,10 @@ class _State(DraftState):
             logits = self._weigh(self._vocabulary.logits(guess)[0], tokens, text)
             if budget.is_adaptive and not budget.pays_for_row(sampler.draft_confidence(logits)):
                 break
-            drafts.append(sampler.draft(logits, tokens))
-            text += chr(drafts[-1].token)
+            if (draft := sampler.draft(logits, tokens)) is NO_DRAFT:
+                break
+            drafts.append(draft)
+            text += chr(draft.token)
         return drafts
 
     def tree(self, context: Context, depth: int, sampler: Sampler, policy: DraftPolicy) -> Tree:
@@ -140,6 +142,9 @@ class _State(DraftState):
                 self._stepper.extend(drafts, ancestors) if nodes else self._stepper.begin(context)
             )
             weighed = (self._weigh(logits, tokens, texts[node]) for logits, node in zip(rows, level, strict=True))
-            return [likeliest(on_host(logits), tokens, temperature, policy.tree) for logits in weighed]
+            return [
+                [] if sampler.best_draft(logits) is None else likeliest(logits, tokens, temperature, policy.tree)
+                for logits in map(on_host, weighed)
+            ]
 
         return grow(extend, policy.tree, min(depth, self._deepest), policy.cost_model)

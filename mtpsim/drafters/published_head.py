@@ -31,6 +31,7 @@ from mtpsim.replay.walk import Propose
 from mtpsim.settings import HYBRID, Settings
 from mtpsim.targets.model import Model
 
+TRIAL_FORMAT = 2
 TRIAL_TOKENS = 64
 
 
@@ -129,6 +130,8 @@ class PublishedHead:
 
     def readings(self) -> list[tuple[Reading, Trial]]:
         used = self._choice["reading"]
+        if (trial := self._trials([self._stated], TRIAL_PROMPTS)[0]).fault:
+            return [(used, trial)]
         others = (self._stated | change for change in ({}, *self._changes))
         readings = [used, *(reading for reading in others if reading != used)]
         return list(zip(readings, self._trials(readings, MANY_TRIAL_PROMPTS), strict=True))
@@ -136,9 +139,10 @@ class PublishedHead:
     @cached_property
     def _choice(self) -> dict[str, Any]:
         stated, name = self._stated, self._speculator.name
-        length = self._trials([stated], TRIAL_PROMPTS)[0].length
+        length, _, fault = self._trials([stated], TRIAL_PROMPTS)[0]
         doubtful = [change for change in self._changes if change.keys() & set(self._speculator.doubtful)]
-        if changes := self._changes if length < NEAR_CHANCE else doubtful:
+        changes = self._changes if length < NEAR_CHANCE else doubtful
+        if changes and not fault:  # a broken head's trials say nothing of how to read it
             prompts = TRIAL_PROMPTS if length < NEAR_CHANCE else MANY_TRIAL_PROMPTS
             trial, *others = self._trials([stated | change for change in ({}, *changes)], prompts)
             tried = zip(changes, others, strict=True)
@@ -150,7 +154,7 @@ class PublishedHead:
                     "--head-option overrides that."
                 )
                 return {"reading": stated | change, "chosen_by": "trial"}
-        if length < NEAR_CHANCE:
+        if length < NEAR_CHANCE and not fault:
             notice(
                 f"{name} has an acceptance length of only {length:.2f} on a short text, "
                 "and no other reading does clearly "
@@ -161,7 +165,7 @@ class PublishedHead:
     def _trials(self, readings: Sequence[Reading], prompts: Sequence[str]) -> list[Trial]:
         """On prompts that are in no evaluation set."""
         target, speculator = self._target, self._loaded
-        key = [self._source["digest"], target.identity["digest"], prompts, TRIAL_TOKENS, readings]
+        key = [TRIAL_FORMAT, self._source["digest"], target.identity["digest"], prompts, TRIAL_TOKENS, readings]
         if known := recall(entry := cache_folder() / "digests" / f"trials-{digest(key)}"):
             return [Trial(*each) for each in known]
         settings, room = Settings(max_new_tokens=TRIAL_TOKENS), max(1, target.checkpoint.window // 2)

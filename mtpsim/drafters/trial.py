@@ -11,6 +11,7 @@ from mtpsim.drafters.head import DraftingHead, HeadDrafter
 from mtpsim.policy import DEFAULT_DEPTH, DraftPolicy
 from mtpsim.replay.stepwise import replay_rounds
 from mtpsim.replay.trace import Trace
+from mtpsim.results.records import Round
 from mtpsim.targets.logits import Logits
 
 NEAR_CHANCE = 1.2  # an acceptance length
@@ -21,6 +22,7 @@ SURE = 3  # standard errors
 class Trial(NamedTuple):
     length: float  # greedy, at the default depth
     ranks: dict[str, int]  # by its place in the text: the rank, from 1, that a first draft gave to the target's token
+    fault: str | None = None
 
     def lead_over(self, other: "Trial") -> float:
         """In standard errors. Ranks show a shift of layers that moves the length by less than chance does."""
@@ -49,9 +51,11 @@ class _Ranking(HeadDrafter):
 
 
 def trial_of(head: DraftingHead, traces: Sequence[Trace]) -> Trial:
-    rounds, ranks = 0, dict[str, int]()
+    rounds: list[Round] = []
+    ranks: dict[str, int] = {}
     for index, trace in enumerate(traces):
-        rounds += len(replay_rounds(HeadDrafter(head), trace, [DraftPolicy(DEFAULT_DEPTH)])[0])
+        rounds += replay_rounds(HeadDrafter(head), trace, [DraftPolicy(DEFAULT_DEPTH)])[0]
         replay_rounds(ranking := _Ranking(head, trace), trace, [DraftPolicy(1)])
         ranks |= {f"{index} {position}": rank for position, rank in ranking.ranks.items()}
-    return Trial(sum(len(trace.tokens) - 1 for trace in traces) / rounds if rounds else 1.0, ranks)
+    length = fmean(len(latest.tokens) for latest in rounds) if rounds else 1.0
+    return Trial(length, ranks, next((latest.fault for latest in rounds if latest.fault), None))

@@ -7,14 +7,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-import torch
-
+from mtpsim.drafters.guard import GuardedState
 from mtpsim.drafters.user_identity import describe_drafter
 from mtpsim.engine.drafter import BaseDrafter, Context, Drafter, DraftState, Needs
-from mtpsim.engine.sampling import Draft, Sampler
 from mtpsim.errors import MtpsimError, first_line
-from mtpsim.policy import DraftBudget
 from mtpsim.settings import PLAIN
 from mtpsim.user_code import load_class
 
@@ -86,45 +82,4 @@ class UserDrafter(BaseDrafter):
         return f"{self.inner.name}:{self._choice}" if self._choice else self.name
 
     def new_state(self, context: Context) -> DraftState:
-        return _State(self, context)
-
-
-class _State(DraftState):
-    """The user's object holds one sequence at a time, so it is started again if another has had it since."""
-
-    def __init__(self, drafter: UserDrafter, context: Context) -> None:
-        self._drafter = drafter
-        self._claim(context)
-
-    @torch.no_grad()
-    def _claim(self, context: Context) -> None:
-        self._drafter.inner.start(context)
-        self._drafter.started_for = self
-
-    @torch.no_grad()
-    def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
-        if self._drafter.started_for is not self:
-            self._claim(context)
-        drafts = list(self._drafter.inner.propose(context, depth, sampler))
-        if fault := _fault_in(drafts, depth, sampler.vocabulary_size):
-            raise MtpsimError(
-                f"drafter {self._drafter.name} proposed {fault}; see docs/drafters.md for what propose returns"
-            )
-        budget.steps = depth
-        return [Draft(int(draft.token), draft.probs) for draft in drafts]
-
-
-def _fault_in(drafts: Sequence[object], depth: int, vocabulary_size: int) -> str | None:
-    """A faulty drafter could bend the output's distribution without anyone seeing it."""
-    for draft in drafts:
-        if not isinstance(draft, Draft):
-            return f"a {type(draft).__name__} in place of a Draft"
-        if not isinstance(draft.token, int | np.integer) or not 0 <= draft.token < vocabulary_size:
-            return f"token {draft.token!r}, which is not in the vocabulary of {vocabulary_size}"
-        if (probs := draft.probs) is not None and not (
-            np.shape(probs) == (vocabulary_size,)
-            and probs[draft.token] > 0 <= probs.min()
-            and abs(probs.sum() - 1) < 1e-4
-        ):
-            return "probs that its token cannot have been drawn from"
-    return f"{len(drafts)} drafts where the depth was {depth}" if len(drafts) > depth else None
+        return GuardedState(self, context)

@@ -24,8 +24,10 @@ def capacity_for(model: Model, prompt: Sequence[int], max_new_tokens: int) -> in
     return min(len(prompt) + max_new_tokens, model.checkpoint.window)
 
 
-def stop_reason(model: Model, prompt: Sequence[int], new: Sequence[int], max_new_tokens: int) -> str | None:
-    if model.generation.ends(new):
+def stop_reason(
+    model: Model, prompt: Sequence[int], new: Sequence[int], max_new_tokens: int, stop_strings: Sequence[str]
+) -> str | None:
+    if model.generation.ends(new, stop_strings):
         return "end"
     if len(new) == max_new_tokens:
         return "limit"
@@ -40,9 +42,12 @@ def usable_depth(depth: int, length: int, capacity: int) -> int:
 class Decoder:
     """One prompt. The target reads it once, and every method that decodes it starts from that pass."""
 
-    def __init__(self, model: Model, prompt: Sequence[int], max_new_tokens: int) -> None:
+    def __init__(
+        self, model: Model, prompt: Sequence[int], max_new_tokens: int, stop_strings: Sequence[str] = ()
+    ) -> None:
         self._model, self._runner, self._generation = model, model.runner, model.generation
         self._prompt, self._limit = list(prompt), max_new_tokens
+        self._stop_strings = stop_strings
         self._capacity = capacity_for(model, prompt, max_new_tokens)
         started = model.clock()
         self._cache = self._runner.new_cache(self._capacity + MAX_TREE)
@@ -65,7 +70,7 @@ class Decoder:
         listener(new[:])
 
         rounds, confidences = [], confidence(self._first_logits[:, :size])
-        while not (stop := stop_reason(self._model, self._prompt, new, self._limit)):
+        while not (stop := stop_reason(self._model, self._prompt, new, self._limit, self._stop_strings)):
             latest, logits = self._round(tokens, state, verifier, sampler)
             rounds.append(latest)
             new += latest.tokens
@@ -100,13 +105,13 @@ class Decoder:
             drafted, verified = [draft.token for draft in proposal.drafts], len(proposal.drafts)
             states, logits = self._runner.forward([tokens[-1], *drafted], self._cache, scored=verified + 1)
             logits = self._adjusted(logits, tokens + drafted)
-            emitted = verifier.verify(logits, proposal.drafts, sampler)
+            emitted = verifier.verify_chain(logits, proposal.drafts, proposal.withheld, sampler)
             rows = list(range(len(emitted)))
 
         proposed, answer = verified, tokens[len(self._prompt) :]
         for index in range(len(emitted) - 1):
             # A draft that ends the answer counts as the target's own token.
-            if self._generation.ends(answer + emitted[: index + 1]):
+            if self._generation.ends(answer + emitted[: index + 1], self._stop_strings):
                 emitted, drafted, rows, proposed = emitted[: index + 1], drafted[:index], rows[: index + 1], index
                 break
 
@@ -114,7 +119,7 @@ class Decoder:
         self._keep_states(cached, states, rows)
         tokens += emitted
         seconds = verifying - started, self._model.clock() - verifying
-        return Round(drafted, emitted, proposed, *seconds, proposal.steps, verified), logits[rows]
+        return Round(drafted, emitted, proposed, *seconds, proposal.steps, verified, sampler.take_fault()), logits[rows]
 
     def _adjusted(self, logits: Logits, text: Sequence[int]) -> Logits:
         return self._generation.adjusted(logits, text, len(self._prompt))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mtpsim.engine.sampling import Draft, Sampler
 from mtpsim.engine.trees import Tree
+from mtpsim.engine.verifier import Withheld
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import DraftBudget, DraftPolicy
 from mtpsim.targets.base import Cache, KVHead
@@ -95,6 +96,7 @@ class Drafter(Protocol):
 class Chain(NamedTuple):
     drafts: list[Draft]
     steps: int  # that the drafter took
+    withheld: Withheld | None = None
 
 
 class DraftState(ABC):

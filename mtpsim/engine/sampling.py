@@ -1,5 +1,6 @@
 """From logits to tokens, for the target and for drafters."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtpsim.errors import MtpsimError
 from mtpsim.settings import Settings
 from mtpsim.targets.logits import Logits, on_host
 
@@ -20,6 +22,17 @@ class Draft:
 
     token: int
     probs: np.ndarray | None = None
+
+
+# What logits that are not finite give. It is a real token, so that a drafter can go on, but the chain ends before it.
+NO_DRAFT = Draft(0)
+NOT_FINITE = "its logits are not finite"
+
+
+def best_index(logits: Logits) -> int | None:
+    """None if they give no distribution: one is NaN or +inf, or all are -inf. To argmax, NaN is the largest."""
+    best = int(logits.argmax())
+    return best if math.isfinite(logits[best]) else None
 
 
 def distribution(logits: Logits, settings: Settings) -> np.ndarray:
@@ -77,30 +90,58 @@ class Sampler:
     """The sampling settings and the random numbers of one answer."""
 
     def __init__(self, settings: Settings, vocabulary_size: int, rng: np.random.Generator) -> None:
-        self.settings, self.vocabulary_size, self._rng = settings, vocabulary_size, rng
+        self.settings = settings
+        self.vocabulary_size = vocabulary_size
+        self.faults: list[str] = []  # of the drafter, in the round under way
+        self._rng = rng
 
     def draft(self, logits: Logits, tokens: np.ndarray | None = None) -> Draft:
         """Draw a draft as the run's settings ask. `tokens` names the logits of a trimmed vocabulary, once each."""
         if tokens is None:
             logits = logits[: self.vocabulary_size]
             tokens = np.arange(len(logits))
+        if (best := self.best_draft(logits)) is None:
+            return NO_DRAFT
         if not self.settings.samples_drafts:
-            return Draft(int(tokens[int(logits.argmax())]))
+            return Draft(int(tokens[best]))
         probs = np.zeros(self.vocabulary_size)
         probs[tokens] = distribution(logits, self.settings)
         return Draft(self.draw(probs), probs)
 
+    def best_draft(self, logits: Logits) -> int | None:
+        """`best_index` of a drafter's logits. None counts as its fault."""
+        if (best := best_index(logits)) is None:
+            self.faults.append(NOT_FINITE)
+        return best
+
+    def take_fault(self) -> str | None:
+        """The drafter's first fault since the last call."""
+        fault = self.faults[0] if self.faults else None
+        self.faults.clear()
+        return fault
+
     def choose(self, logits: Logits) -> int:
         """The target's token, as plain decoding chooses it."""
         if not self.settings.temperature:
-            return int(logits[: self.vocabulary_size].argmax())
+            return self._best_token(logits)
         if isinstance(logits, Tensor):
+            self._best_token(logits)
             return self.draw(_distribution_on_device(logits[: self.vocabulary_size], self.settings))
         return self.draw(self.target_probs(logits))
 
     def target_probs(self, logits: Logits) -> np.ndarray:
         """Ids that only pad the embedding matrix are left out."""
+        self._best_token(logits)
         return distribution(logits[: self.vocabulary_size], self.settings)
+
+    def _best_token(self, logits: Logits) -> int:
+        """It refuses a target that has none, since whatever was drawn instead would pass for its text."""
+        if (best := best_index(logits[: self.vocabulary_size])) is None:
+            raise MtpsimError(
+                "the target's logits are not finite; give a wider --dtype if it runs in float16, "
+                "or else mend its weights or its generation config"
+            )
+        return best
 
     def draw(self, weights: np.ndarray | Tensor) -> int:
         return draw(weights, self._rng.random())
@@ -114,4 +155,6 @@ class Sampler:
 
     def draft_confidence(self, logits: Logits) -> float:
         """A drafter's own estimate that the target will choose its likeliest token."""
+        if self.best_draft(logits) is None:
+            return 0.0
         return _largest_probs(logits[None], self.draft_temperature)[0]

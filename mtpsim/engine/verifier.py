@@ -19,6 +19,13 @@ class Coupling(NamedTuple):
     carry: float  # for the next position of the round
 
 
+class Withheld(NamedTuple):
+    """A draft that was drawn for a place in the chain, which the drafter then left empty or gave to a fixed token."""
+
+    place: int
+    draft: Draft
+
+
 class Verifier(ABC):
     """The output must follow the target's distribution, whatever the drafts are."""
 
@@ -31,6 +38,23 @@ class Verifier(ABC):
             if draft.token != emitted[-1]:
                 break
             emitted.append(sampler.choose(row))
+        return emitted
+
+    def verify_chain(
+        self, logits: Logits, drafts: Sequence[Draft], withheld: Withheld | None, sampler: Sampler
+    ) -> list[int]:
+        """`verify`, which also tests a withheld draft.
+
+        A drafter may have withheld it because of its token, and testing only the draws that it liked would bend the
+        output. The chain goes on past that place if the token that comes out is the one that stands there.
+        """
+        if withheld is None:
+            return self.verify(logits, drafts, sampler)
+        place = withheld.place
+        rows = [*range(place + 1), place]  # no row follows the withheld draft, so the token after it is thrown away
+        emitted = self.verify(logits[rows], [*drafts[:place], withheld.draft], sampler)[: place + 1]
+        if place < len(drafts) and emitted[place:] == [drafts[place].token]:
+            emitted += self.verify(logits[place + 1 :], drafts[place + 1 :], sampler)
         return emitted
 
     @abstractmethod

@@ -41,7 +41,7 @@ def _answers(
             logits = target.generation.adjusted(latest.logits, prompt + tokens, len(prompt))
             tokens.append(sampler.choose(logits[0]))
             confidences += confidence(logits[:, :size])
-            if stop := stop_reason(target, prompt, tokens, request.settings.max_new_tokens):
+            if stop := stop_reason(target, prompt, tokens, request.settings.max_new_tokens, request.stop):
                 break
             latest = yield tokens[-1:], cache
         tensors = {"states": torch.cat(states), **kept_tensors(cache, kept.kv_heads, kept.hidden_layers)}

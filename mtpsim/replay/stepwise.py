@@ -9,7 +9,7 @@ from mtpsim.engine.sampling import Draft, Sampler
 from mtpsim.engine.trees import Tree
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import DraftPolicy
-from mtpsim.replay.trace import FIRST_CARRY, Trace, TraceCache
+from mtpsim.replay.trace import FIRST_CARRY, NotFiniteError, Trace, TraceCache
 from mtpsim.replay.walk import Propose, Proposed, walk
 from mtpsim.results.records import Round
 from mtpsim.targets.logits import Logits
@@ -18,7 +18,10 @@ from mtpsim.targets.logits import Logits
 def replay_rounds(drafter: BaseDrafter, trace: Trace, policies: Sequence[DraftPolicy]) -> list[list[Round]]:
     """The rounds under each policy. The fixed chains share one fast replay, if the drafter has one."""
     deepest = max((policy.depth for policy in policies if policy.is_fixed_chain), default=0)
-    fast = drafter.replay(trace, deepest) if deepest else None
+    try:
+        fast = drafter.replay(trace, deepest) if deepest else None
+    except NotFiniteError:
+        fast = None
     return [
         walk(trace, policy.depth, fast if fast and policy.is_fixed_chain else stepwise(drafter, trace, policy))
         for policy in policies
@@ -56,15 +59,16 @@ def stepwise(drafter: BaseDrafter, trace: Trace, policy: DraftPolicy) -> Propose
     def propose(length: int, depth: int) -> Proposed:
         sampler.begin(length)
         made = state.propose(context(length), depth, sampler, policy)
+        fault = sampler.take_fault()
         if isinstance(made, Tree):
             coming = iter(trace.text[length:])
-            return Proposed(made.follow(lambda *_: next(coming, -1))[2], len(made.tokens), made.steps)
+            return Proposed(made.follow(lambda *_: next(coming, -1))[2], len(made.tokens), made.steps, fault)
         if trace.settings.temperature and not _drawn_in_order(made.drafts, sampler.made):
             raise MtpsimError(
                 f"drafter {drafter.name} cannot be replayed above temperature 0: it must return what sampler.draft "
                 "gave it, in order and before any other drafts; use --live"
             )
-        return Proposed([draft.token for draft in made.drafts], len(made.drafts), made.steps)
+        return Proposed([draft.token for draft in made.drafts], len(made.drafts), made.steps, fault)
 
     sampler, state = _Following(trace), drafter.new_state(context(len(trace.prompt) + 1))
     return propose

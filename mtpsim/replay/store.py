@@ -21,7 +21,7 @@ from mtpsim.settings import SHIPPED_HEADS, records_limit
 from mtpsim.targets.model import Model
 from mtpsim.targets.support import total_memory
 
-FORMAT = 4
+FORMAT = 5
 CHUNK_BYTES = 2**28  # of records in memory at once, on a CPU
 CHUNK_SHARE = 1 / 8  # of a GPU's free memory, and of the host's, where records are read and written
 
@@ -95,7 +95,7 @@ class TraceStore:
         settings = request.settings
         sampling = [settings.temperature, settings.top_p, settings.top_k, settings.seed, request.repeat]
         return self._folder / digest(
-            [request.prompt, settings.max_new_tokens, sampling if settings.temperature else None]
+            [request.prompt, settings.max_new_tokens, sampling if settings.temperature else None, request.stop]
         )
 
     def _bytes(self, requests: Sequence[Request]) -> int:

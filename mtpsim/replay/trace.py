@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mtpsim.engine.decoder import capacity_for
-from mtpsim.engine.sampling import distribution, draw, rng_for
+from mtpsim.engine.sampling import best_index, distribution, draw, rng_for
 from mtpsim.engine.verifier import ReplayableVerifier, verifier_named
 from mtpsim.errors import MtpsimError
 from mtpsim.settings import Settings
@@ -32,6 +32,11 @@ class Request:
     prompt: list[int]
     repeat: int  # how many copies of the prompt come before it
     settings: Settings
+    stop: tuple[str, ...] = ()  # the prompt's own stop strings
+
+
+class NotFiniteError(Exception):
+    """A drafter's logits give no distribution, so its chains are not the fixed ones that a fast replay takes."""
 
 
 class Trace:
@@ -90,9 +95,10 @@ class Trace:
         if tokens is None:
             logits = logits[: self.target.tokenizer.size]
             tokens = np.arange(len(logits))
+        if (best := best_index(logits)) is None:
+            raise NotFiniteError
         if not self.settings.samples_drafts:
-            likeliest = int(tokens[int(logits.argmax())])
-            return {carry: (likeliest, carry) for carry in carries}
+            return {carry: (int(tokens[best]), carry) for carry in carries}
         token, (coin, pick) = self.text[position], self._uniforms[position - len(self.prompt)]
         draft_probs, drafts = distribution(logits, self.settings), {}
         if not len(found := np.flatnonzero(tokens == token)):  # the drafter cannot draft it

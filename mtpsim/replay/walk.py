@@ -15,6 +15,7 @@ class Proposed(NamedTuple):
     drafts: list[int]  # at least as far as the first that leaves the record
     verified: int  # how many there were in all
     steps: int  # that the drafter took
+    fault: str | None = None
 
 
 Propose = Callable[[int, int], Proposed]  # for a round after so many tokens of text, at some depth
@@ -30,13 +31,13 @@ def walk(trace: Trace, depth: int, propose: Propose | None) -> list[Round]:
     text, length, rounds = trace.text, len(trace.prompt) + 1, []
     while length < len(text):
         room = usable_depth(depth, length, trace.capacity)
-        drafts, verified, steps = propose(length, room) if propose and room else Proposed([], 0, 0)
+        drafts, verified, steps, fault = propose(length, room) if propose and room else Proposed([], 0, 0)
         accepted, proposed = 0, verified
         while accepted < len(drafts) and drafts[accepted] == text[length + accepted]:
             if length + accepted == len(text) - 1:  # a token that ends the answer counts as the target's own
                 drafts, proposed = drafts[:accepted], accepted
                 break
             accepted += 1
-        rounds.append(Round(drafts, text[length : length + accepted + 1], proposed, 0.0, 0.0, steps, verified))
+        rounds.append(Round(drafts, text[length : length + accepted + 1], proposed, 0.0, 0.0, steps, verified, fault))
         length += accepted + 1
     return rounds

@@ -18,7 +18,7 @@ def decode_prompts(
     _warm_up(plan)
     with progress_bar("Decoding", len(plan.prompts), "prompts", progress, len(plan.prompts) - len(indices)) as bar:
         for index in indices:
-            decoder = Decoder(plan.target, plan.tokens[index], plan.settings.max_new_tokens)
+            decoder = Decoder(plan.target, plan.tokens[index], plan.settings.max_new_tokens, plan.prompts[index].stop)
             for _ in range(ATTEMPTS):
                 if not _was_disturbed(outputs := _decode(plan, index, decoder, listener or (lambda _: None))):
                     break

@@ -16,6 +16,7 @@ from mtpsim.prompts.prompt import Prompt, copies_before
 from mtpsim.results.loops import loops
 from mtpsim.results.records import Combination, Decoded, Output
 from mtpsim.settings import PLAIN, Settings
+from mtpsim.targets.generation import before_stop
 from mtpsim.targets.model import Model
 
 
@@ -82,6 +83,7 @@ class Plan:
         self.tokens = [tokens for _, tokens in encoded]
         self.repeats = copies_before(self.rendered)
         self._read = lru_cache(8)(self._read_answer)  # most methods give the same answer
+        self._broken: set[str] = set()  # the drafters that have been named as such
         is_greedy = not any(method.settings.temperature for method in methods)
         if is_greedy and (self.settings.top_p < 1 or self.settings.top_k):
             notice("--top-p and --top-k change nothing at temperature 0.")
@@ -103,7 +105,7 @@ class Plan:
             "drafters": [{"name": PLAIN} if drafter is None else drafter.identity for drafter in drafters.values()],
             "prompts": {
                 "count": len(self.prompts),
-                "digest": digest([[*prompt.texts, prompt.category] for prompt in self.prompts]),
+                "digest": digest([_identity(prompt) for prompt in self.prompts]),
                 "tokens": digest(self.tokens),
             },
             **({"cost_models": cost_models} if cost_models else {}),
@@ -119,6 +121,13 @@ class Plan:
         prompt, label = self.prompts[index], self.target.tokenizer.label
         if any(answer.stop == "window" for answer in decoded):
             notice(f"The answer to {prompt.origin} stops early, at the end of the model's context window.")
+        for method, answer in zip(self.methods, decoded, strict=True):
+            if answer.fault and method.name not in self._broken:
+                self._broken.add(method.name)
+                notice(
+                    f"Drafter {method.name} is broken: {answer.fault}, first on {prompt.origin}. The text is still "
+                    "the target's own, but this drafter's figures are not those of a sound one."
+                )
         return [
             Output(
                 **vars(answer),
@@ -136,17 +145,23 @@ class Plan:
                 rendered_prompt=self.rendered[index],
                 turn=prompt.turn,
                 opening=prompt.opening,
+                stop_strings=prompt.stop,
                 prompt_tokens=len(self.tokens[index]),
-                **self._read(tuple(answer.token_ids), answer.stop),
+                **self._read(tuple(answer.token_ids), answer.stop, prompt.stop),
                 misses_outside_vocabulary=_outside_vocabulary(method.drafter, self.tokens[index], answer),
                 rejected=[None if latest.rejected is None else label(latest.rejected) for latest in answer.rounds],
             )
             for turn, (method, answer) in enumerate(zip(self.methods, decoded, strict=True))
         ]
 
-    def _read_answer(self, tokens: tuple[int, ...], stop: str) -> dict[str, Any]:
-        pieces, text = self.target.tokenizer.spell(tokens), self.target.tokenizer.decode(tokens)
+    def _read_answer(self, tokens: tuple[int, ...], stop: str, stop_strings: tuple[str, ...]) -> dict[str, Any]:
+        pieces = self.target.tokenizer.spell(tokens)
+        text = before_stop(self.target.tokenizer.decode(tokens), stop_strings)
         return {"text": text, "pieces": pieces, "loops": loops(tokens, pieces, cut_off=stop != "end")}
+
+
+def _identity(prompt: Prompt) -> list[object]:
+    return [*prompt.texts, prompt.category, *([prompt.stop] if prompt.stop else [])]
 
 
 def _outside_vocabulary(drafter: BaseDrafter | None, prompt: list[int], answer: Decoded) -> int | None:

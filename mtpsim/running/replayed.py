@@ -27,7 +27,10 @@ def replay_prompts(plan: Plan, indices: Sequence[int], folder: Path, progress: b
     """Laps of timing are spread between the prompts. The rounds get their seconds later, from `saved_timing`."""
     store = TraceStore(plan.target, [drafter.needs for drafter in plan.drafters])
     plain = [method.settings for method in plan.methods if method.drafter is None]
-    requests = [[Request(plan.tokens[index], plan.repeats[index], settings) for settings in plain] for index in indices]
+    requests = [
+        [Request(plan.tokens[index], plan.repeats[index], settings, plan.prompts[index].stop) for settings in plain]
+        for index in indices
+    ]
     done, timer = 0, None
     # Half of a prompt's share of the bar is for its record, and half for its replay.
     with progress_bar(
@@ -76,4 +79,4 @@ def _timer(plan: Plan, traces: list[Trace]) -> CostTimer:
     text, policies = [token for trace in traces for token in trace.text], [method.policy for method in plan.methods]
     widest = DraftPolicy(max(policy.depth for policy in policies), max(policy.tree for policy in policies))
     settings = [method.settings for method in plan.methods if method.drafter is None]
-    return CostTimer(plan.target, plan.drafters, settings, text, round(context), widest)
+    return CostTimer(plan.target, plan.drafters, settings, text, round(context), widest, list(map(len, plan.tokens)))

@@ -1,6 +1,6 @@
 """What a model's generation config adds to decoding: end tokens, stop strings, penalties and bans."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -30,6 +30,11 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+def before_stop(text: str, stop_strings: Iterable[str]) -> str:
+    """As a server returns it: without the first stop string, and whatever follows that."""
+    return text[: min((text.index(stop) for stop in stop_strings if stop and stop in text), default=None)]
+
+
 class Generation:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._processors = tokenizer, lru_cache(64)(self._make_processors)
@@ -42,21 +47,21 @@ class Generation:
             named = stated.get("eos_token_id"), getattr(checkpoint.config, "eos_token_id", None), tokenizer.end_token
             self.end_tokens = frozenset(token for ends in named for token in _as_list(ends))
             self._stop_strings = [str(text) for text in _as_list(stated.get("stop_strings")) if text]
-            self._longest_stop = max((len(text.encode()) for text in self._stop_strings), default=0)
             self.record = self._applied | ({"stop_strings": self._stop_strings} if self._stop_strings else {})
             self.left_out = sorted(left_out)
             self.adjusted(np.zeros((1, checkpoint.config.vocab_size), np.float32), [0], 1)  # a bad value fails now
         if left_out:
             notice(f"The generation config of {checkpoint.name} sets {', '.join(self.left_out)}, which is not applied.")
 
-    def ends(self, answer: Sequence[int]) -> bool:
-        """Whether its last token is an end token or completes a stop string."""
+    def ends(self, answer: Sequence[int], stop_strings: Sequence[str] = ()) -> bool:
+        """Whether its last token is an end token, or completes a stop string: the model's, or one of the prompt's."""
         if answer[-1] in self.end_tokens:
             return True
-        if not self._stop_strings:
+        if not (stops := [*self._stop_strings, *filter(None, stop_strings)]):
             return False
-        tail = "".join(self._tokenizer.spell(answer[-self._longest_stop :]))
-        return any(text in tail for text in self._stop_strings)
+        longest = max(len(stop.encode(errors="replace")) for stop in stops)  # a token has at least one byte
+        tail = "".join(self._tokenizer.spell(answer[-longest:]))
+        return any(stop in tail for stop in stops)
 
     def adjusted(self, logits: Logits, text: Sequence[int], prompt_length: int) -> Logits:
         """`logits` after the penalties and bans, which are worked out on the host.
