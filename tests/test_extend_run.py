@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from tiny import Killed, kill_at
 
-from mtpsim import MtpsimError, compare, load_run, sweep
+from mtpsim import MtpsimError, Prompt, compare, load_run, sweep
 from mtpsim.running.plan import Plan
 
 PROMPTS = ["the cat sat on the cat", "1, 2, 1, 2", "the cat sat on the cat", "abc abc"]
@@ -122,3 +122,26 @@ def test_a_kill_at_any_step_leaves_a_whole_run_and_the_same_command_goes_on(comm
         seen.add(len(left.outputs))
         assert counts(sweep(**asked, out=folder)) == counts(new)
     assert seen == {4, 9}
+
+
+def test_rows_that_an_extended_run_lacks_are_named_and_then_made(common, heads):
+    sweep([heads["mtp"]], PROMPTS[:1], depths="1-2", tree="0,4", out="run", **common)
+    sweep(["draft"], PROMPTS[:1], depths=4, out="run", extend=True, **common)
+    whole = {"drafters": [heads["mtp"], "draft"], "prompts": PROMPTS[:1], "depths": "1,2,4", "tree": "0,4", **common}
+    with pytest.raises(MtpsimError, match=r"lacks 7 of these rows: mtp:mtp \(.*depth 4.*add them with --extend"):
+        sweep(**whole, out="run")
+    grown = sweep(**whole, out="run", extend=True)
+    assert len(grown.results) == 13
+    assert sweep(**whole, out="run").summary == grown.summary
+
+
+@pytest.mark.parametrize("depths", [2, "2,3"])
+def test_prompts_take_the_categories_that_they_have_now(common, work, depths):
+    sweep(["lookup"], [Prompt(text, "old") for text in PROMPTS[:2]], depths=2, out="run", **common)
+    work.clear()
+    edited = [Prompt(PROMPTS[0], "prose"), Prompt(PROMPTS[1], "numbers")]
+    run = sweep(["lookup"], edited, depths=depths, out="run", extend=True, **common)
+    assert not any(depth == 2 for _, _, depth in work)
+    assert {(output.prompt_index, output.category) for output in run.outputs} == {(0, "prose"), (1, "numbers")}
+    assert all({part["category"] for part in row["by_category"]} == {"prose", "numbers"} for row in run.results)
+    assert run.about["request"] == sweep(["lookup"], edited, depths=depths, **common).about["request"]

@@ -14,19 +14,19 @@ from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import DIGEST, digest, owning, write_json
 from mtpsim.machine import describe_machine
 from mtpsim.prompts.prompt import copies_before
-from mtpsim.report.words import describe_depths, describe_temperatures, policy_words
 from mtpsim.results.folder import PROGRESS, RunFolder, difference, folder_for, obstacle_to_extending
 from mtpsim.results.metrics import summarise
-from mtpsim.results.records import Combination, Output
+from mtpsim.results.records import Output
 from mtpsim.results.run import ABOUT, EXTENDED, Run, combination_of, load_run, settle
 from mtpsim.running.plan import Plan
 from mtpsim.running.replayed import COSTS, saved_timing
-from mtpsim.running.writing import Folder, answer_prompts
+from mtpsim.running.writing import Folder, answer_prompts, in_words
 from mtpsim.settings import PLAIN
 
 SCRATCH_PARTS = {"methods", "prompts", "before", "whole"}
 
-Key = tuple[str | None, int]  # the text that the target read, and how many copies of it come before
+Asked = tuple[str | None, tuple[str, ...]]  # the text that the target read, and the prompt's stop strings
+Key = tuple[Asked, int]  # with how many copies of it come before
 
 
 def require_extendable(out: Folder | None) -> Run:
@@ -51,7 +51,7 @@ def extend_run(
         if obstacle := obstacle_to_extending(old.about["request"], request):
             raise MtpsimError(f"{path} cannot be extended: {obstacle}; choose another --out, without --extend")
         extension = _Extension(old, plan, path / PROGRESS / digest([old.about, request]))
-        if not extension.parts:
+        if not extension.changes_anything:
             notice(f"{path} already holds all of this. These are its saved results.")
             return old
         for folder, own, indices in extension.parts:
@@ -76,20 +76,24 @@ class _Extension:
 
     def __init__(self, old: Run, plan: Plan, scratch: Path) -> None:
         self._old, self._plan, self._scratch = old, plan, scratch
-        texts = [next(outputs).rendered_prompt for _, outputs in groupby(old.read_outputs(), _index)]
-        self._had, self._asked = _keys(texts), _keys(plan.rendered)
+        firsts = (next(outputs) for _, outputs in groupby(old.read_outputs(), _index))
+        labelled = [((first.rendered_prompt, first.stop_strings), first.category) for first in firsts]
+        self._had = _keys([prompt for prompt, _ in labelled])
+        self._asked = _keys(list(zip(plan.rendered, (prompt.stop for prompt in plan.prompts), strict=True)))
+        old_categories = {key: labelled[index][1] for key, index in self._had.items()}
+        self._categories = old_categories | {key: plan.prompts[index].category for key, index in self._asked.items()}
         had, asked = list(map(combination_of, old.results)), [method.combination for method in plan.methods]
         self._prompts, self._methods = _union(list(self._had), list(self._asked)), _union(had, asked)
         new_prompts = [index for key, index in self._asked.items() if key not in self._had]
         new_methods = [method for method in asked if method not in had]
         if new_prompts and (lacking := [method for method in had if method not in asked]):
             raise MtpsimError(
-                f"new prompts must be run with all that {old.folder} holds; also ask for {_in_words(lacking[0])}, "
+                f"new prompts must be run with all that {old.folder} holds; also ask for {in_words(lacking[0])}, "
                 "or give the run's own prompts"
             )
         if new_methods and (left_out := len(self._had.keys() - self._asked.keys())):
             raise MtpsimError(
-                f"{_in_words(new_methods[0])} must be run on all the prompts of {old.folder}, and {left_out} of its "
+                f"{in_words(new_methods[0])} must be run on all the prompts of {old.folder}, and {left_out} of its "
                 f"{len(self._had)} are not given; give the same --prompts, --limit and --every, or more"
             )
         # Plain decoding is timed again beside the new methods, since the machine's speed drifts.
@@ -99,6 +103,7 @@ class _Extension:
             for method in plan.methods
             if method.combination in new_methods or (method.name, method.settings.temperature) in yardsticks
         ]
+        self.changes_anything = bool(new_methods) or self._categories != old_categories
         self.parts: list[tuple[RunFolder, Plan, list[int]]] = []
         if new_methods:
             self.parts.append((RunFolder(scratch / "methods"), plan.of(added), [self._asked[key] for key in self._had]))
@@ -133,7 +138,7 @@ class _Extension:
                 for output in folder.saved(self._asked[key])
             ]
             answers = {output.combination: output for output in (*_on_the_clock_of(kept, fresh), *kept)}
-            same = {"prompt_index": index, "category": (kept or fresh)[0].category}
+            same = {"prompt_index": index, "category": self._categories[key]}
             whole.save_prompt([replace(answers[method], **same) for method in self._methods])  # type: ignore[arg-type]
         costs = (path for path in self._old.folder.iterdir() if re.fullmatch(r"costs(-\d+)?\.json", path.name))
         earlier = sorted(costs, key=lambda path: (len(path.name), path.name))
@@ -151,17 +156,12 @@ def _index(output: Output) -> int:
     return output.prompt_index
 
 
-def _keys(texts: Sequence[str | None]) -> dict[Key, int]:
-    return {key: index for index, key in enumerate(zip(texts, copies_before(texts), strict=True))}
+def _keys(prompts: Sequence[Asked]) -> dict[Key, int]:
+    return {key: index for index, key in enumerate(zip(prompts, copies_before(prompts), strict=True))}
 
 
 def _union(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
     return list(new) if {*old} <= {*new} else list(dict.fromkeys([*old, *new]))
-
-
-def _in_words(method: Combination) -> str:
-    policy = policy_words(method.policy, with_depth=True) if method.policy.depth else describe_depths([0])
-    return f"{method.drafter} ({policy}, {describe_temperatures([method.temperature])})"
 
 
 def _with_methods_of(before: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From a plan to its run folder."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterable
@@ -7,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from mtpsim.engine.decoder import Listener
-from mtpsim.errors import notice
+from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import owning
 from mtpsim.machine import describe_machine
-from mtpsim.results.folder import RunFolder, folder_for
+from mtpsim.report.words import describe_depths, describe_temperatures, policy_words
+from mtpsim.results.folder import RunFolder, earlier_request, folder_for
 from mtpsim.results.metrics import summarise
-from mtpsim.results.run import Run, load_run
+from mtpsim.results.records import Combination
+from mtpsim.results.run import Run, combination_of, load_run
 from mtpsim.running.live import decode_prompts
 from mtpsim.running.plan import Plan
 from mtpsim.running.replayed import COSTS, replay_prompts, saved_timing
 
 Folder = str | os.PathLike[str]
+MOST_NAMED = 8  # missing rows, in one message
 
 
 def write_run(
@@ -34,6 +38,8 @@ def write_run(
     path = folder_for(out)
     folder, request = RunFolder(path), {"mode": "replay" if replayed else "live", **asked, **plan.request()}
     with owning(path):
+        if folder.finished and earlier_request(path) == json.loads(json.dumps(request)):
+            _require_every_method(load_run(path), plan)
         folder.claim(request, describe_machine(plan.target.device), source)
         if folder.finished:
             return load_run(path)
@@ -50,6 +56,19 @@ def write_run(
         draw_quick_charts(run)
         folder.finish(run)
     return run
+
+
+def _require_every_method(run: Run, plan: Plan) -> None:
+    """An extended run records each of its drafters, depths and trees, but may lack some of their combinations."""
+    held = set(map(combination_of, run.results))
+    if missing := [in_words(method.combination) for method in plan.methods if method.combination not in held]:
+        named = ", ".join(missing[:MOST_NAMED]) + (" and more" if len(missing) > MOST_NAMED else "")
+        raise MtpsimError(f"{run.folder} lacks {len(missing)} of these rows: {named}; add them with --extend")
+
+
+def in_words(method: Combination) -> str:
+    policy = policy_words(method.policy, with_depth=True) if method.policy.depth else describe_depths([0])
+    return f"{method.drafter} ({policy}, {describe_temperatures([method.temperature])})"
 
 
 def answer_prompts(
