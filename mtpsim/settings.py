@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
@@ -60,9 +60,17 @@ def one_of(flag: str, value: object, choices: Sequence[str]) -> str:
     return str(value).lower()
 
 
-def names_in(names: str | Iterable[str]) -> list[str]:
-    """A list, or one string with commas."""
-    return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names)
+def names_in(names: str | Iterable[str], is_whole: Callable[[str], bool] = lambda name: False) -> list[str]:
+    """A list, or one string with commas. A name that `is_whole`, such as a folder that exists, keeps its own commas."""
+    if not isinstance(names, str):
+        return list(names)
+    parts = names.split(",")
+    found = []
+    while parts:
+        count = next((count for count in range(len(parts), 1, -1) if is_whole(",".join(parts[:count]).strip())), 1)
+        found.append(",".join(parts[:count]).strip())
+        del parts[:count]
+    return found
 
 
 def whole_number(flag: str, value: object, least: int, most: float = math.inf) -> int:

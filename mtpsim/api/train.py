@@ -1,6 +1,7 @@
 """`train`: from a model's name to a head's folder."""
 
 import os
+import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -109,7 +110,7 @@ def train(
             try:
                 trainer.run(progress)
             except KeyboardInterrupt:
-                notice(f"The work so far is saved. To go on, run the same command with --out {path}")
+                notice(f"The work so far is saved. To go on, run the same command with --out {shlex.quote(str(path))}")
                 raise
             data = {
                 "source": "written by the target" + (", on documents" if blocks_of_text else ""),

@@ -119,9 +119,7 @@ def head_specs(
 
 
 def _several(names: Any) -> list[Any]:
-    if isinstance(names, str) and not os.path.exists(names):
-        return names_in(names)
-    return [names] if isinstance(names, str | os.PathLike) else list(names)
+    return [names] if isinstance(names, os.PathLike) else names_in(names, os.path.exists)
 
 
 def _heads_in(name: Folder, model: Model) -> list[StoredHead]:

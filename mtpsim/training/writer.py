@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mtpsim.engine.drafter import Needs
-from mtpsim.engine.scheduler import Feed, Job, run_jobs
+from mtpsim.engine.scheduler import Feed, Job, memory_budget, run_jobs
 from mtpsim.targets.base import Cache, Pass, hidden_sizes, read_heads, read_hidden_states
 from mtpsim.targets.logits import Logits, on_host
 from mtpsim.targets.model import Model
@@ -37,7 +37,7 @@ class Writer:
         `go_on` is told the tokens of each pass. Once it is false, the conversations under way are cut short.
         """
         jobs = (self._job(script, go_on) for script in takewhile(lambda _: go_on(0), scripts))
-        return filter(None, run_jobs(self._runner, jobs, widest, CACHE_BYTES))
+        return filter(None, run_jobs(self._runner, jobs, widest, memory_budget(self._model, on_cpu=CACHE_BYTES)))
 
     def read(self, text: Text) -> States:
         """The states of a text that was written earlier."""
