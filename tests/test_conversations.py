@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy
 import pandas
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from test_prompts import as_parquet, parse_prompts, table
 from test_requests import seen
 from tiny import TEMPLATE, make_model, naive_greedy
@@ -309,3 +311,53 @@ def test_rows_that_differ_only_in_a_result_are_different_runs(model):
     compare([], [TRACE], model=model, max_new_tokens=1, out=Path("run"))
     with pytest.raises(MtpsimError, match="prompts"):
         compare([], [[*TRACE[:3], said("tool", "dusk")]], model=model, max_new_tokens=1, out=Path("run"))
+
+
+@pytest.mark.parametrize("fields", [{"reasoning_effort": "none"}, {"reasoning": {"effort": "none"}}])
+def test_a_rows_reasoning_effort_becomes_the_template_options_that_vllm_sets(fields):
+    (prompt,) = gather_prompts([{"messages": CHAT, **fields}])
+    assert prompt.template_kwargs == {"reasoning_effort": "none", "enable_thinking": False}
+
+
+def places_in(value, path=()):
+    inner = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, part in inner:
+        yield (*path, key)
+        yield from places_in(part, (*path, key))
+
+
+ODD_VALUES = [
+    None,
+    7,
+    True,
+    "",
+    " ",
+    "[]",
+    "{}",
+    "user",
+    "tool",
+    "tool_use",
+    [],
+    [[]],
+    [7],
+    [None],
+    {},
+    [{}],
+    {"type": []},
+]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300, derandomize=True)
+@given(st.sampled_from(list(DIALECTS.values())), st.sampled_from(ODD_VALUES), st.data())
+def test_a_row_with_any_value_changed_is_a_request_or_gets_one_line(row, value, data):
+    holder = row = json.loads(json.dumps(row))
+    *path, key = data.draw(st.sampled_from(list(places_in(row))))
+    for step in path:
+        holder = holder[step]
+    holder[key] = value
+    try:
+        (prompt,) = gather_prompts([row])
+    except MtpsimError as error:
+        assert "prompt" in str(error)
+    else:
+        assert "user" in [message["role"] for message in json.loads(json.dumps(prompt.messages))]

@@ -34,7 +34,7 @@ def read(name, data, **options):
         ("a.txt.gz", TALE.encode(), None),
         ("a.gz", TALE.encode(), None),
         ("src/a.py.gz", TALE.encode(), "python"),
-        ("part-0.gz", as_lines([{"text": TALE}]), None),
+        ("shards/part-0.gz", as_lines([{"text": TALE}]), None),
     ],
 )
 def test_a_gzipped_file_is_read_as_the_file_inside(name, data, language):

@@ -22,8 +22,9 @@ SAMPLING = (
     *("min_tokens", "ignore_eos", "stop_token_ids", "temperature", "top_p", "topp", "top_k", "topk", "min_p", "seed"),
     *("n", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words", "tool_choice"),
     *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    "previous_response_id",
 )
-FLAGS = ("enable_thinking", "reasoning_effort", "continue_final_message")
+FLAGS = ("enable_thinking", "reasoning_effort", "reasoning", "continue_final_message")
 REQUEST_FIELDS = (*SYSTEMS, *TOOLS, *OPTIONS, *STOPS, *FLAGS, "instructions", "prefill", "category")
 
 
@@ -106,9 +107,10 @@ def _template_options(where: str, fields: Fields) -> dict[str, Any]:
     options = template_options(given, f"chat_template_kwargs in {where}") if given else {}
     if "enable_thinking" in fields:
         options.setdefault("enable_thinking", is_set(fields["enable_thinking"]))
-    if "reasoning_effort" in fields:
-        options.setdefault("reasoning_effort", str(fields["reasoning_effort"]))
-        options.setdefault("enable_thinking", fields["reasoning_effort"] != "none")  # as vLLM sets it
+    reasoning = parsed(fields.get("reasoning"))  # the Responses API has the effort in this
+    if effort := (reasoning.get("effort") if isinstance(reasoning, dict) else fields.get("reasoning_effort")):
+        options.setdefault("reasoning_effort", str(effort))
+        options.setdefault("enable_thinking", effort != "none")  # as vLLM sets it
     return options
 
 

@@ -94,7 +94,7 @@ def _in_folder(folder: Path, out: Path | None, left_out: _LeftOut) -> Iterator[B
         is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
         if is_hidden or not path.is_file() or written in path.resolve().parents:
             continue
-        if suffix_of(path) not in (*PROSE, *ROWS, *CODE):
+        if (suffix_of(path) or path.suffix) not in (*PROSE, *ROWS, *CODE, ".gz"):
             left_out.add(f"Files in {folder} that are not named as text or code", path)
             continue
         data = _bytes_of(path)
@@ -117,7 +117,7 @@ def _bytes_of(path: Path) -> bytes:
 def _in_bytes(data: bytes, path: Path, left_out: _LeftOut) -> Iterator[Block]:
     """Whole documents, not yet cut."""
     # A shard such as part-00.gz has no other suffix to show that it holds rows.
-    if suffix_of(path) in ROWS or (not suffix_of(path) and data.startswith((b'{"', b"PAR1"))):
+    if suffix_of(path) in ROWS or (suffix_of(path) not in (*PROSE, *CODE) and data.startswith((b'{"', b"PAR1"))):
         documents = _in_rows(rows_in(data, str(path), SOUGHT), left_out)
     elif data.startswith((b"%PDF", b"{\\rtf", b"PK\x03\x04")) or "\0" in (text := decode_text(data, str(path))):
         raise MtpsimError(f"{path} is not plain text, or is cut off; give {FORMATS}")
