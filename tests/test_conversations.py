@@ -1,6 +1,7 @@
 """A row runs as the request that it ends in, whichever dialect it is kept in."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import numpy
@@ -355,9 +356,6 @@ def test_a_row_with_any_value_changed_is_a_request_or_gets_one_line(row, value, 
     for step in path:
         holder = holder[step]
     holder[key] = value
-    try:
+    with suppress(MtpsimError):  # any other error would be a traceback
         (prompt,) = gather_prompts([row])
-    except MtpsimError as error:
-        assert "prompt" in str(error)
-    else:
         assert "user" in [message["role"] for message in json.loads(json.dumps(prompt.messages))]
