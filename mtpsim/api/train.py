@@ -83,7 +83,7 @@ def train(
         )
     own_prompts = [] if prompts is None else gather_prompts(prompts, field=prompt_field)
     weights = weights_of(mix, text is not None, [prompt.category for prompt in own_prompts])
-    blocks_of_text = [] if text is None else read_documents(text)
+    blocks_of_text = [] if text is None else read_documents(text, out=path)
     has_user_text = bool(own_prompts or blocks_of_text or settings.system)
     require_writable(path)
     if has_user_text:
