@@ -1,5 +1,6 @@
 """What earlier releases wrote must open whole. Never regenerate stored/: a new format adds folders."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -73,3 +74,76 @@ def test_a_run_of_the_first_release_keeps_its_trees_and_adaptive_depths(first_re
     policies = {(row["mode"], row["tree"], row["adaptive"]) for row in load_run("run").results}
     assert policies == {("chain", 0, False), ("auto", 0, True), ("tree 7", 7, False), ("tree 7 auto", 7, True)}
     assert (write_report("run", "out", formats="svg") / "speedup.svg").exists()
+
+
+@stored("served")
+def test_a_served_run(folder):
+    run = load_run(folder)
+    assert len(run.to_pandas("outputs")) == sum(load["requests"] for load in run.summary["load"])
+    assert (write_report(run, "out", formats="svg", published=True) / "throughput.svg").exists()
+
+
+def edited(name, change):
+    """A copy of a stored run, with `change` applied to each line of its outputs."""
+    path = shutil.copytree(Path(__file__).parent / "stored" / name, Path("edited")) / "outputs.jsonl"
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    path.write_text("".join(json.dumps(line | change(line)) + "\n" for line in lines))
+    return load_run("edited")
+
+
+def long_pieces(line):
+    return [f" {letter * 8}" for letter in "abcdefghijkl"[: len(line["token_ids"])]]
+
+
+@pytest.mark.parametrize("name", ["release-0.1/run", "run-1", "run-1-live"])
+def test_an_earlier_run_gets_its_copying_from_its_text(name):
+    """The answer to the first prompt is a copy of it, and the others are new."""
+
+    def change(line):
+        pieces = long_pieces(line)
+        prompt = "another" if line["prompt_index"] else "".join(pieces)
+        return {"pieces": pieces, "prompt": prompt, "rendered_prompt": None}
+
+    run = edited(name, change)
+    outputs = [output for output in run.outputs if output.combination == run.outputs[-1].combination]
+    new = [latest for output in outputs[1:] for latest in output.rounds]
+    row = run.results[-1]
+    assert row["copied_share"] == (len(outputs[0].token_ids) - 1) / row["tokens"]
+    early = [start for start in outputs[0].round_starts if start < 3]  # it takes three tokens to show the copy
+    assert row["rounds_new_text"] == len(new) + len(early)
+    assert all(category["copied_share"] in (0, 1) for category in row["by_category"])
+
+
+def test_a_later_turn_of_the_first_release_may_copy_from_an_earlier_one():
+    def change(line):
+        pieces = long_pieces(line)
+        return {"pieces": pieces, "text": "".join(pieces), "turn": line["prompt_index"], "opening": "the cat sat"}
+
+    assert edited("release-0.1/run", change).results[0]["copied_share"] == 0.5
+
+
+def test_an_earlier_served_run_gets_its_copied_share():
+    run = edited("served-1", lambda line: {"prompt": line["text"]} if line["category"] == "code" else {})
+    (row,) = run.results
+    assert {each["category"]: each["copied_share"] for each in row["by_category"]} == {"code": 1, "chat": 0}
+    assert (row["copied_share"], row["acceptance_length_new_text"]) == (32 / 37, None)
+
+
+def test_an_earlier_live_run_gets_its_request_speedup():
+    run = load_run(Path(__file__).parent / "stored/run-1-live")
+    plain, lookup = (
+        sum(output.first_token_seconds + output.seconds for output in run.outputs if output.drafter == name)
+        for name in ("plain", "lookup")
+    )
+    assert run.results[1]["request_speedup"] == pytest.approx(plain / lookup)
+
+
+def test_a_summary_without_its_large_files_opens_with_the_speedup_that_was_measured():
+    shutil.copytree(Path(__file__).parent / "stored/run-1-live", "run", ignore=shutil.ignore_patterns("*.jsonl"))
+    summary = json.loads(Path("run/summary.json").read_bytes())
+    plain, lookup = summary["results"]
+    lookup |= {"speedup": lookup["acceptance_length"], "tokens_per_second": 9 * plain["tokens_per_second"]}
+    Path("run/summary.json").write_text(json.dumps(summary))
+    run = load_run("run")
+    assert run.results[1]["speedup"] == run.summary["best_depths"][0]["speedup"] == pytest.approx(9)
+    assert run.results[1]["copied_share"] is None

@@ -66,6 +66,52 @@ def test_an_estimate_equals_the_measurement_on_a_steady_machine(model, machine):
     assert estimated[3:] == pytest.approx(measured[3:], rel=0.05)  # it catches up on a draft that it has not run
 
 
+@pytest.mark.parametrize("live", [False, True])
+def test_a_requests_speedup_counts_the_targets_prefill_and_the_drafters(model, machine, live):
+    prompts = ["the cat sat on the mat " * 3, "1, 2, 3, " * 4]
+    options = {"model": model, "draft_model": model, "depths": 3, "max_new_tokens": 20}
+    run = sweep(["lookup", "draft"], prompts, live=live, **options)
+    prefill = sum(machine.cost(output.prompt_tokens) for output in run.outputs if not output.depth)
+    seconds = [row["tokens"] / row["tokens_per_second"] for row in run.results]
+    expected = [
+        (prefill + seconds[0]) / (readers * prefill + own) for readers, own in zip((1, 1, 2), seconds, strict=True)
+    ]
+    # An estimate scales a drafter's whole prefill by the prompt's length, though a part of it is fixed.
+    assert [row["request_speedup"] for row in run.results] == pytest.approx(expected, rel=1e-5 if live else 0.01)
+    low, high = run.results[2]["request_speedup_ci95"]
+    assert low < run.results[2]["request_speedup"] < high
+
+
+@pytest.mark.parametrize(("prefill", "is_shown"), [(0.5, False), (200.0, True)])
+def test_a_requests_speedup_is_shown_where_it_differs_by_a_tenth(capsys, prefill, is_shown):
+    run = make_run("run", replayed=False, first_token_seconds=prefill)
+    print_summary(run, as_json=False)
+    folder = write_report(run, formats="svg", figures="speedup,headline")
+    names = ("speedup.txt", "headline.txt", "table_results.md", "table_best_depths.md", "report.html")
+    texts = [capsys.readouterr().out, *((folder / name).read_text(encoding="utf-8") for name in names)]
+    best = max(run.results, key=lambda row: row["speedup"])
+    said = f"speedup is {best['request_speedup']:.2f}x for mtp (depth {best['depth']})"
+    assert [said in text for text in texts] == [is_shown] * len(texts)
+    assert ("| request speedup |" in texts[3]) == is_shown
+
+
+def test_a_shorter_sampled_answer_is_no_speedup():
+    plain = output([0] * 50, "plain", 0, first_token_seconds=10.0, replayed=False)
+    shorter = replace(output([0] * 5, "plain", 0, first_token_seconds=10.0, replayed=False), drafter="mtp", depth=1)
+    assert summarise([plain, shorter], SETTINGS)["results"][1]["request_speedup"] == pytest.approx(1)
+
+
+def test_a_speedup_above_the_acceptance_length_is_shown_as_it_was_timed():
+    outputs = []
+    for index in range(3):
+        plain = output([0] * 20, "plain", 0, index, replayed=False)
+        slow = [replace(latest, verify_seconds=3.3) for latest in plain.rounds]
+        outputs += [replace(plain, rounds=slow), output([1] * 10, "mtp", 1, index, replayed=False)]
+    row = summarise(outputs, SETTINGS)["results"][1]
+    assert (row["acceptance_length"], row["speedup_noisy"]) == (2, True)
+    assert [row["speedup"], *row["speedup_ci95"]] == pytest.approx([6, 6, 6])
+
+
 def test_a_replays_timing_is_spread_over_its_prompts(model, machine, monkeypatch):
     saved = []
     monkeypatch.setattr(

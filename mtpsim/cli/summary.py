@@ -25,4 +25,5 @@ def print_summary(run: "Run", as_json: bool) -> None:
         print_table(load_table(overlay))
     if sentences := findings(overlay, brief=True):
         print("", *sentences, sep="\n")
-    print(f"\nCharts and records: {run.folder}\nFor a writeup: mtpsim report {shlex.quote(str(run.folder))}")
+    folder = run.folder.absolute() if str(run.folder).startswith("-") else run.folder  # or it is taken for a flag
+    print(f"\nCharts and records: {run.folder}\nFor a writeup: mtpsim report {shlex.quote(str(folder))}")

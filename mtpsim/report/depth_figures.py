@@ -48,7 +48,7 @@ def acceptance_length(
     rows = [length_row(result.key, result.row) for result in results]
     explanation = sentences(MEANING, length.meaning, WHISKERS)
     if not as_curves:
-        (axes,) = canvas.axes(height=len(results) / 7)
+        (axes,) = canvas.axes(height=_room_for_bars(canvas, results) / 7)
         _bars(canvas, axes, results, DRAWN, "{:.2f}", length.label)
         return canvas.chart(axes, "acceptance_length", length.label, explanation, results, rows, {})
     (axes,) = canvas.axes(height=1.15 if published else 1)
@@ -71,7 +71,7 @@ def acceptance_length(
         explanation = sentences(explanation, backdrop.caption)
         if not all(map(NEW_TEXT.is_known, results)):
             explanation += " A run that does not keep its rounds is drawn over all text, copied or not."
-        credit = "Grey: large models, on other prompts."
+        credit = "Grey and stars: large models, over all text of other prompts."
     top, depths = max(axes.get_ylim()[1], 2.1), [row["depth"] for row in rows if row["depth"]]
     ideal = [min(depths) - 0.2, max(depths) + 0.2]
     (key["ideal"],) = axes.plot(ideal, [depth + 1 for depth in ideal], color=canvas.ink, lw=0.6 * canvas.unit)
@@ -102,7 +102,8 @@ def headline(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None:
     results = length.drawn(results)
     speed, key = f"{speed_word(results).capitalize()} speedup", dict[str, Any]()
     if not _has_curves(results):
-        panels, results = canvas.axes(2, len(results) / 5, shared=False), _by_temperature(results, named=True)
+        results = _by_temperature(results, named=True)
+        panels = canvas.axes(2, _room_for_bars(canvas, results) / 5, shared=False)
         _bars(canvas, panels[0], results, DRAWN, "{:.2f}", length.label)
         _bars(canvas, panels[1], results, "speedup", "{:.2f}x", speed)
     else:
@@ -128,6 +129,7 @@ def headline(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None:
         "Acceptance length is the tokens that a round emits.",
         length.meaning,
         describe_speedups(result.run for result in results),
+        "It is over all text." if length == NEW_TEXT else "",
         WHISKERS,
     )
     return canvas.chart(
@@ -166,7 +168,7 @@ def speedup(canvas: Canvas, overlay: Overlay) -> Chart | None:
     for row, result in zip(rows, results, strict=True):
         row["ci95_low"], row["ci95_high"] = result["speedup_ci95"] or (None, None)
     if not _has_curves(results):
-        (axes,) = canvas.axes(height=len(results) / 7)
+        (axes,) = canvas.axes(height=_room_for_bars(canvas, results) / 7)
         _bars(canvas, axes, results, "speedup", "{:.2f}x", f"{title} over plain decoding")
         return canvas.chart(axes, "speedup", title, explanation, results, rows, {}, timed=True)
     (axes,), curves = canvas.axes(), [result for result in results if not result.own_depth]
@@ -236,6 +238,16 @@ def _speed_key(canvas: Canvas, results: Sequence[Result]) -> dict[str, Any]:
     return {_speed_name(result, results): Line2D([], [], **canvas.line_style(result.series)) for result in results}
 
 
+def _bar_label(canvas: Canvas, name: str) -> str:
+    return canvas.wrapped(one_line(name, 60), 0.3)
+
+
+def _room_for_bars(canvas: Canvas, results: Sequence[Result]) -> float:
+    """In bars with a label of up to two lines."""
+    lines = max(len(_bar_label(canvas, result.series.name).splitlines()) for result in results)
+    return len(results) * max(1, lines / 2)
+
+
 def _bars(canvas: Canvas, axes: Axes, results: Sequence[Result], field: str, template: str, label: str) -> None:
     reach = 1.0
     for index, result in enumerate(results):
@@ -250,6 +262,6 @@ def _bars(canvas: Canvas, axes: Axes, results: Sequence[Result], field: str, tem
         reach = max(reach, tip)
     names = [_speed_name(result, results) if field == "speedup" else result.series.name for result in results]
     axes.axvline(1, **canvas.guide())
-    axes.set_yticks(range(len(results)), [canvas.wrapped(one_line(name, 60), 0.3) for name in names], parse_math=False)
+    axes.set_yticks(range(len(results)), [_bar_label(canvas, name) for name in names], parse_math=False)
     axes.set(xlim=(0, 1.22 * reach), ylim=(len(results) - 0.4, -0.6), xlabel=canvas.wrapped(label, 0.72))
     canvas.grid(axes, None)

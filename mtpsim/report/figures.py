@@ -47,7 +47,9 @@ class Material:
         sources = [runs] if isinstance(runs, Run | str | os.PathLike) else list(runs)
         if not (loaded := [source if isinstance(source, Run) else load_run(source) for source in sources]):
             raise MtpsimError("there are no runs; give at least one run folder")
-        labels, drafters = (None if given is None else names_in(given) for given in (labels, drafters))
+        present = {row["drafter"] for run in loaded for row in run.results}
+        drafters = None if drafters is None else names_in(drafters, is_whole=lambda name: name in present)
+        labels = None if labels is None else names_in(labels)
         self.overlay = Overlay(loaded, labels, depth, temperature, drafters, names)
         self.drafters = [result["drafter"] for result in self.overlay.results]
         prompts = max(result["prompts"] or 1 for result in self.overlay.results)

@@ -53,8 +53,9 @@ def read_style(style: str | os.PathLike[str]) -> dict[str, Any]:
         raise MtpsimError(f"cannot read the style {path}: {first_line(error)}; {remedy}") from error
     finally:
         logger.removeHandler(complaints)
-    require_drawable(settings, f"the style {path}")
-    return {name: value for name, value in settings.items() if name != "backend"}
+    taken: dict[str, Any] = {name: value for name, value in settings.items() if name != "backend"}
+    require_drawable(taken, f"the style {path}")
+    return taken
 
 
 def require_drawable(settings: Mapping[str, Any], whose: str) -> None:
