@@ -76,6 +76,7 @@ def four_bits(folder: Path, model: mtpsim.Model) -> dict[str, Any]:
     return {
         name: {
             "acceptance_length_at_depth_5": next(row for row in own if row["depth"] == 5)["acceptance_length"],
+            "on_new_text": next(row for row in own if row["depth"] == 5)["acceptance_length_new_text"],
             "best_speedup": max(map(speedup, own)),
         }
         for name in shares

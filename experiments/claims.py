@@ -2,6 +2,7 @@
 
     python experiments/claims.py FOLDER    # goes on after a kill
     python experiments/claims.py           # only redraws, from results/claims/measured.json
+    python experiments/claims.py FOLDER --no-training    # only finds how much the answers behind those counts copy
 
 It ends by timing the heads' work on a prompt, so keep the machine idle then.
 """
@@ -53,15 +54,36 @@ def train(folder: Path, name: str) -> None:
 
 
 def measure(folder: Path, way: str, prompts: list[mtpsim.Prompt], share: int) -> dict[str, list[list[int]]]:
-    """For each head and prompt: the tokens, the rounds, and whether the answer loops."""
+    """For each head and prompt: the tokens, the rounds, whether the answer loops, and the first two on new text."""
     names, settings = MEASUREMENTS[way]
     heads, out = [folder / "heads" / name for name in names], folder / "runs" / f"{way}-{share}"
     run = mtpsim.sweep([*heads, "lookup"], prompts, model=target(), max_new_tokens=NEW_TOKENS, out=out, **settings)
     counts: dict[str, list[list[int]]] = {}
     for output in (output for output in run.outputs if output.depth):
-        row = [len(output.token_ids) - 1, len(output.rounds), int(output.loops)]
+        new = [len(latest.tokens) for latest in output.new_text_rounds]
+        row = [len(output.token_ids) - 1, len(output.rounds), int(output.loops), sum(new), len(new)]
         counts.setdefault(output.drafter.split(":")[-1], []).append(row)
     return counts
+
+
+def copied_tokens(folder: Path, prompts: list[mtpsim.Prompt], counts: dict[str, Any]) -> dict[str, list[int | None]]:
+    """Of each answer, greedy and sampled. No head is needed, since every head was replayed against the same text.
+
+    An answer counts as that text if `lookup` takes the rounds on it that it took then. Any other gets None.
+    """
+    depths = [5, GLM_DEPTH]
+    out = folder / "runs/answers"
+    run = mtpsim.sweep(
+        ["lookup"], prompts, model=target(), depths=depths, temperatures=[0, 1], max_new_tokens=NEW_TOKENS, out=out
+    )
+    copied = {}
+    for name, way, setting in (("greedy", "greedy", (5, 0)), ("sampled", "sampled_drafts", (GLM_DEPTH, 1))):
+        outputs = [output for output in run.outputs if (output.depth, output.temperature) == setting]
+        copied[name] = [
+            output.copied_tokens if [len(output.token_ids) - 1, len(output.rounds)] == stored[:2] else None
+            for output, stored in zip(outputs, counts[way]["lookup"], strict=True)
+        ]
+    return copied
 
 
 def prompt_costs(folder: Path, names: Iterable[str]) -> dict[str, dict[str, float]]:
@@ -112,29 +134,40 @@ def in_parallel(workers: int, work: Callable[..., Any], tasks: Iterable[tuple[An
         os.environ.update(before)
 
 
+def train_and_measure(folder: Path, shares: list[list[mtpsim.Prompt]], source: str, workers: int) -> dict[str, Any]:
+    machine = describe_machine(target().device)
+    train(folder, "mtp")  # alone, since it writes the corpus that the rest share
+    for names in (VARIANTS, CONTINUED):
+        in_parallel(workers, train, [(folder, name) for name in names])
+    counts = {}
+    for way in MEASUREMENTS:
+        parts = in_parallel(workers, measure, [(folder, way, part, share) for share, part in enumerate(shares)])
+        counts[way] = {name: [row for part in parts for row in part[name]] for name in parts[0]}
+    return {
+        **{"format": 1, "model": SMALL_MODEL, "machine": machine, "max_new_tokens": NEW_TOKENS},
+        "prompt_source": describe_source(source),
+        "prompt_tokens": [len(encode_text(target(), prompt.text)) for part in shares for prompt in part],
+        "heads": {name: about(folder, name) for name in VARIANTS | CONTINUED},
+        "prompt_costs": prompt_costs(folder, ["mtp", "last-layer", "own-frozen", "eagle-1", "eagle-3"]),
+        "counts": counts,
+    }
+
+
 def main(
     folder: Annotated[Path | None, typer.Argument()] = None,
     prompts: str = "spec-bench",
     every: int = 4,
     workers: int = 2,
+    training: bool = True,
 ) -> None:
     if folder is not None:
-        chosen, machine = gather_prompts(prompts, every=every), describe_machine(target().device)
-        train(folder, "mtp")  # alone, since it writes the corpus that the rest share
-        for names in (VARIANTS, CONTINUED):
-            in_parallel(workers, train, [(folder, name) for name in names])
-        shares, counts = [chosen[share::SHARES] for share in range(SHARES)], {}
-        for way in MEASUREMENTS:
-            parts = in_parallel(workers, measure, [(folder, way, part, share) for share, part in enumerate(shares)])
-            counts[way] = {name: [row for part in parts for row in part[name]] for name in parts[0]}
-        measured = {
-            **{"format": 1, "model": SMALL_MODEL, "machine": machine, "max_new_tokens": NEW_TOKENS},
-            "prompt_source": describe_source(prompts),
-            "prompt_tokens": [len(encode_text(target(), prompt.text)) for part in shares for prompt in part],
-            "heads": {name: about(folder, name) for name in VARIANTS | CONTINUED},
-            "prompt_costs": prompt_costs(folder, ["mtp", "last-layer", "own-frozen", "eagle-1", "eagle-3"]),
-            "counts": counts,
-        }
+        chosen = gather_prompts(prompts, every=every)
+        shares = [chosen[share::SHARES] for share in range(SHARES)]
+        measured = (
+            train_and_measure(folder, shares, prompts, workers) if training else json.loads(MEASURED.read_bytes())
+        )
+        in_order = [prompt for part in shares for prompt in part]
+        measured["copied_tokens"] = copied_tokens(folder, in_order, measured["counts"])
         MEASURED.parent.mkdir(parents=True, exist_ok=True)
         write_bytes(MEASURED, json.dumps(measured, separators=(",", ":")).encode())
     draw()

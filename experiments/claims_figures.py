@@ -12,12 +12,15 @@ from matplotlib.ticker import MaxNLocator
 
 from mtpsim.files import write_bytes
 from mtpsim.report.canvas import LOOKS, Canvas, Chart
+from mtpsim.report.words import describe_copying
 from mtpsim.results.intervals import Sums, by_prompt, interval, paired_interval, pooled
+from mtpsim.results.records import ratio
 from mtpsim.results.run import Row
 from mtpsim.results.spreadsheet import as_csv
 
 MEASURED = Path(__file__).parent / "results/claims/measured.json"
 LONG_PROMPT = 512  # tokens
+LITTLE_COPIED = 0.1  # of an answer's tokens
 BLUE, ORANGE = LOOKS["mtp"].colour, LOOKS["eagle"].colour
 # From z.ai/blog/glm-5.2: GLM-5.1 as the target, 7 draft steps. Each row adds to the one before.
 GLM_RECIPE = {
@@ -52,14 +55,54 @@ Head = tuple[str, str]  # how it was measured, and its name
 class Figures:
     def __init__(self, measured: dict[str, Any]) -> None:
         self._measured, self.canvas = measured, Canvas("screen", [])
+        self._by_round = len(measured["counts"]["greedy"]["lookup"][0]) > 3  # the counts have those of new text
 
     def _sums(self, head: Head, least: int, loops: bool = True) -> Sums:
         rows = zip(self._measured["counts"][head[0]][head[1]], self._measured["prompt_tokens"], strict=True)
         return by_prompt(
             (str(index), tokens, rounds)
-            for index, ((tokens, rounds, looping), length) in enumerate(rows)
+            for index, ((tokens, rounds, looping, *_), length) in enumerate(rows)
             if length >= least and (loops or not looping)
         )
+
+    def _copied(self, way: str) -> list[tuple[int | None, int]]:
+        """For each answer: its copied tokens if they are known, and all its tokens."""
+        text, counted = ("greedy", "greedy") if way == "greedy" else ("sampled", "sampled_drafts")
+        tokens = [row[0] for row in self._measured["counts"][counted]["lookup"]]
+        return list(zip(self._measured["copied_tokens"][text], tokens, strict=True))
+
+    def _copied_share(self, way: str, least: int) -> float | None:
+        answers = zip(self._copied(way), self._measured["prompt_tokens"], strict=True)
+        known = [(copied, tokens) for (copied, tokens), length in answers if length >= least and copied is not None]
+        return ratio(sum(copied for copied, _ in known), sum(tokens for _, tokens in known))
+
+    def _new_text_sums(self, head: Head, least: int) -> Sums:
+        """Counts that do not tell new text apart cannot be split, so the answers that copy little stand in for it."""
+        counts = self._measured["counts"][head[0]][head[1]]
+        parts = []
+        for index, (row, (copied, tokens)) in enumerate(zip(counts, self._copied(head[0]), strict=True)):
+            if self._measured["prompt_tokens"][index] < least:
+                continue
+            if self._by_round:
+                parts.append((str(index), row[3], row[4]))
+            elif copied is not None and copied <= LITTLE_COPIED * tokens:
+                parts.append((str(index), row[0], row[1]))
+        return by_prompt(parts)
+
+    def _on_new_text(self, head: Head, against: Head, least: int) -> Row:
+        ours = self._new_text_sums(head, least)
+        other = self._new_text_sums(against, least)
+        low, high = interval(ours) or (None, None)
+        difference_low, difference_high = paired_interval(ours, other) or (None, None)
+        return {
+            "new_prompts": len(ours),
+            "new_length": pooled(ours),
+            "new_low": low,
+            "new_high": high,
+            "new_difference": (pooled(ours) or 0) - (pooled(other) or 0),
+            "new_difference_low": difference_low,
+            "new_difference_high": difference_high,
+        }
 
     def row(self, label: object, head: Head, against: Head, least: int = 0) -> Row:
         ours, other = self._sums(head, least), self._sums(against, least)
@@ -67,13 +110,16 @@ class Figures:
         figures = {"acceptance_length": length, "without_loops": pooled(self._sums(head, least, loops=False))}
         figures |= dict(zip(("low", "high"), interval(ours) or (), strict=True)) | {"difference": length - base}
         figures |= dict(zip(("difference_low", "difference_high"), paired_interval(ours, other) or (), strict=True))
+        figures["copied_share"] = self._copied_share(head[0], least)
+        figures |= self._on_new_text(head, against, least)
         rounded = {name: value and round(value, 3) for name, value in figures.items()}
         return {"label": label, "head": head[1], "against": against[1], "prompts": len(ours), **rounded}
 
     def finish(self, axes: Axes, name: str, title: str, rows: list[Row], key: dict[str, Any], how: str) -> Chart:
         model, source = self._measured["model"].split("/")[-1], self._measured["prompt_source"]
         settings = f"{model}, {rows[0]['prompts']} prompts of {source}, {how}. Bars are 95% intervals over prompts"
-        return self.canvas.finish(axes, name, title, "", [settings], rows, key)
+        notes = [note for note in (settings, describe_copying(rows)) if note]
+        return self.canvas.finish(axes, name, title, "", notes, rows, key)
 
     def comparison(self, name: str, title: str, heads: dict[str, Head], how: str) -> Chart:
         first = next(iter(heads.values()))
@@ -85,7 +131,7 @@ class Figures:
         differences.set(xlabel="Paired difference from the first", yticklabels=[])
         differences.axvline(0, **self.canvas.guide())
         chart = self.finish(lengths, name, title, rows, {}, how)
-        chart.figure.set_figheight(1.6 + 0.42 * len(rows))
+        chart.figure.set_figheight(1.75 + 0.42 * len(rows))
         return chart
 
     def sparse(self) -> Chart:
@@ -111,7 +157,7 @@ class Figures:
             for label, head, before in zip(GLM_RECIPE, heads, heads[:1] + heads, strict=False)
         ]
         ours, theirs = self.canvas.axes(2, shared=False)
-        _dots(ours, rows, "acceptance_length", "low", "high")
+        _dots(ours, rows, "new_length", "new_low", "new_high")
         _dots(theirs, rows, "glm", "glm", "glm")
         ours.set(
             title="Here",
@@ -119,7 +165,9 @@ class Figures:
             yticklabels=[self.canvas.wrapped(label, 0.2) for label in GLM_RECIPE],
         )
         theirs.set(title="GLM-5.1 (z.ai/blog/glm-5.2)", xlabel="Acceptance length", yticklabels=[])
-        return self.finish(ours, "recipe", "GLM's recipe, step by step", rows, {}, f"temperature 1, depth {GLM_DEPTH}")
+        text = "on new text" if self._by_round else f"on the {rows[0]['new_prompts']} answers that copy a tenth or less"
+        how = f"temperature 1, depth {GLM_DEPTH}, {text}"
+        return self.finish(ours, "recipe", "GLM's recipe, step by step", rows, {}, how)
 
     def scale(self) -> Chart:
         sizes, (axes,) = [*(TOKENS // fraction for fraction in FRACTIONS), TOKENS], self.canvas.axes()

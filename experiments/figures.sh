@@ -17,6 +17,7 @@ for name in spec-bench humaneval; do
   mkdir -p "$results/$name"
   cp "$work/$name"/{run,summary}.json "$results/$name"
 done
+python "$(dirname "$0")/new_text.py" "$work/spec-bench" "$work/humaneval" > "$results/new_text.json"
 cp "$work/spec-bench"/{acceptance_length,speedup}.png "$results/spec-bench"
 
 mtpsim sweep --drafters mtp,draft --depths 5 --limit 1 --out "$work/first"

@@ -29,6 +29,9 @@ def measured(heads: dict[str, Path], model: mtpsim.Model, out: Path) -> dict[str
         "acceptance_length",
         "acceptance_length_ci95",
         "acceptance_length_without_loops",
+        "copied_share",
+        "acceptance_length_new_text",
+        "acceptance_length_new_text_ci95",
         "conditional_acceptance",
     )
     return {label: {field: row[field] for field in fields} for label, row in zip(heads, rows, strict=True)}

@@ -23,6 +23,7 @@ from mtpsim.targets.hf.runner import TransformersRunner
 FIELDS = (
     *("drafter", "temperature", "acceptance_length", "acceptance_length_ci95"),
     *("looping_outputs", "acceptance_length_without_loops"),
+    *("copied_share", "acceptance_length_new_text"),
 )
 
 

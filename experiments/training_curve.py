@@ -25,14 +25,16 @@ NEW_TOKENS, DEPTH = 128, 5
 
 
 def measure(stage: Path, sets: dict[str, list[mtpsim.Prompt]], model: mtpsim.Model, runs: Path) -> dict[str, Any]:
-    """For each head, set and prompt: the tokens and the rounds."""
+    """For each head, set and prompt: the tokens and the rounds over all text, and then on new text."""
     stored = {kind: StoredHead(stage / kind) for kind in HEADS}
     counts: dict[str, dict[str, list[list[int]]]] = {kind: {name: [] for name in sets} for kind in HEADS}
     for name, prompts in sets.items():
         heads, out = [stage / kind for kind in HEADS], runs / f"{stage.name}-{name}"
         run = mtpsim.sweep(heads, prompts, model=model, depths=DEPTH, max_new_tokens=NEW_TOKENS, out=out, progress=True)
         for output in (output for output in run.outputs if output.depth):
-            counts[output.drafter.split(":")[-1]][name].append([len(output.token_ids) - 1, len(output.rounds)])
+            new = [len(latest.tokens) for latest in output.new_text_rounds]
+            row = [len(output.token_ids) - 1, len(output.rounds), sum(new), len(new)]
+            counts[output.drafter.split(":")[-1]][name].append(row)
     checksums = {kind: head.record["sha256"] for kind, head in stored.items()}
     corpus_tokens = sum(record["data"]["tokens"] for record in lineage_of(stored[HEADS[0]].record))
     return {"corpus_tokens": corpus_tokens, "sha256": checksums, "counts": counts}

@@ -32,7 +32,7 @@ def main(folder: Path, out: Path) -> None:
     mtpsim.plot(run, "rounds", ax=axes, names=names, drafters=list(summary.drafter.unique()[1:3]), prompt=2)
     figure.savefig(out / "figure_rounds.pdf")
 
-    axes = mtpsim.plot(run, "acceptance_length", names=names, theory=True)
+    axes = mtpsim.plot(run, "acceptance_length", names=names, theory=True, length="new-text")
     needed = mtpsim.theory(acceptance_length=4.5, at_depth=5)["alpha"]
     axes.set_title(f"A length of 4.5 at depth 5 would take an alpha of {needed:.2f}")
     axes.figure.savefig(out / "figure_theory.pdf")

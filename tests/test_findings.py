@@ -28,8 +28,31 @@ def test_the_figures_redraw_without_training(tmp_path, monkeypatch, script):
 
 def test_a_figure_pools_tokens_over_rounds():
     for row in rows(RESULTS / "cache.csv"):
-        tokens, rounds, _ = map(sum, zip(*MEASURED["counts"]["greedy"][row["head"]], strict=True))
+        tokens, rounds, *_ = map(sum, zip(*MEASURED["counts"]["greedy"][row["head"]], strict=True))
         assert float(row["acceptance_length"]) == pytest.approx(tokens / rounds, abs=5e-4)
+
+
+def test_new_text_comes_from_its_own_counts_or_else_from_the_answers_that_copy_little(monkeypatch):
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    figures = importlib.import_module("claims_figures").Figures
+
+    def new_length(counts):
+        measured = {"counts": {"greedy": {"lookup": counts}}, "prompt_tokens": [9] * 3}
+        head = ("greedy", "lookup")
+        return figures(measured | {"copied_tokens": {"greedy": [2, 30, None]}}).row("", head, head)["new_length"]
+
+    assert new_length([[20, 10, 0], [40, 8, 0], [9, 9, 0]]) == 2
+    assert new_length([[20, 10, 0, 18, 9], [40, 8, 0, 9, 2], [9, 9, 0, 9, 9]]) == 1.8
+
+
+def test_the_shipped_heads_are_the_training_curves_last_stage():
+    """The curve takes its copied shares from them, and its extrapolation sets out from their length on new text."""
+    shipped = json.loads((EXPERIMENTS / "results/new_text.json").read_bytes())
+    last = json.loads((EXPERIMENTS / "results/training_curve/measured.json").read_bytes())["stages"][-1]
+    for head, sets in last["counts"].items():
+        for name, counts in sets.items():
+            tokens, rounds, *_ = map(sum, zip(*counts, strict=True))
+            assert shipped[name]["drafters"][head]["acceptance_length"] == pytest.approx(tokens / rounds, abs=0.005)
 
 
 def test_the_variants_had_the_same_text_and_budget(monkeypatch):
@@ -49,5 +72,5 @@ def test_the_training_curve_is_carried_on_by_a_line_through_every_stage(monkeypa
     measured = {"categories": {"spec-bench": ["summarization", "qa", "summarization"]}, "stages": stages}
     curve = importlib.import_module("training_curve_figure").Curve(measured, "mtp", "summaries")
     assert [row["acceptance_length"] for row in curve.rows()] == list(lengths)
-    found = curve.extrapolation()
+    found = curve.extrapolation(new_text_length=lengths[-1])
     assert (found["prompts"], found["low"], found["doublings_to_claimed"]) == (2, gain, further)
