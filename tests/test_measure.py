@@ -7,6 +7,8 @@ import pytest
 from stand_ins import stand_in
 
 from mtpsim import MtpsimError, Prompt, load_run, measure, project, write_report
+from mtpsim.projection.calibration import points_of
+from mtpsim.prompts.prompt import Message
 from mtpsim.report.overlay import Overlay, describe
 
 PROMPTS = [Prompt("3302", "code"), Prompt("0010", "chat"), Prompt("13", "code")]  # 10 rounds, which accept 13 drafts
@@ -15,7 +17,6 @@ PROMPTS = [Prompt("3302", "code"), Prompt("0010", "chat"), Prompt("13", "code")]
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr("mtpsim.servers.client.WAITS", (0, 0))
-    monkeypatch.setattr("mtpsim.servers.engines.WAITS", (0,))
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def no_charts(monkeypatch):
 
 
 @pytest.mark.parametrize("raw", [False, True])
-@pytest.mark.parametrize("engine", ["vllm", "vllm-counters", "sglang", "sglang-earlier", "llamacpp"])
+@pytest.mark.parametrize("engine", ["vllm", "vllm-rust", "vllm-counters", "sglang", "sglang-earlier", "llamacpp"])
 def test_every_engine_gives_the_same_figures_for_the_same_rounds(no_charts, engine, raw):
     with stand_in(engine) as server:
         run = load_run(measure(server.url + "/v1/", PROMPTS, concurrency="1,2", raw=raw).folder)
@@ -44,11 +45,19 @@ def test_every_engine_gives_the_same_figures_for_the_same_rounds(no_charts, engi
         (2, 6, 2.3),
     ]
     assert [each["acceptance_length"] for each in run.summary["shallower_depths"]] == [1.6, 2.0]
-    assert run.summary["not_given"] == (["first_token_seconds"] if (engine, raw) == ("sglang-earlier", False) else [])
+    lacking = (
+        ["acceptance_length_new_text", "first_token_seconds"] if (engine, raw) == ("sglang-earlier", False) else []
+    )
+    assert run.summary["not_given"] == lacking
 
 
 def test_a_rows_parts_and_the_sampling_flags_reach_the_server(no_charts):
-    prompt = Prompt("12", tools=[{"type": "function"}], template_kwargs={"a": 1}, history=("hi", "ho"))
+    prompt = Prompt(
+        "12",
+        tools=[{"type": "function"}],
+        template_kwargs={"a": 1},
+        earlier=(Message("user", "hi"), Message("assistant", "ho")),
+    )
     with stand_in("vllm") as server:
         run = measure(
             server.url,
@@ -61,7 +70,7 @@ def test_a_rows_parts_and_the_sampling_flags_reach_the_server(no_charts):
         )
     caption = 'a system message, template options {"b": 2}, up to 20 new tokens, temperature 0.7, top-k 9, seed 0,'
     assert caption in describe(Overlay([run]).results)[0]
-    sent = server.seen[-1]
+    sent = server.asked[-1]
     assert [message["role"] for message in sent["messages"]] == ["system", "user", "assistant", "user"]
     assert sent == sent | {
         "chat_template_kwargs": {"a": 1, "b": 2},
@@ -77,7 +86,7 @@ def test_each_prompt_has_a_seed_of_its_own_wherever_it_stands(no_charts, engine,
     def seeds(prompts, seed=0):
         with stand_in(engine) as server:
             measure(server.url, prompts, temperature=1, seed=seed, raw=raw)
-        return [body.get("seed") or body["sampling_params"]["sampling_seed"] for body in server.seen[1:]]
+        return [body.get("seed") or body["sampling_params"]["sampling_seed"] for body in server.asked]
 
     first, second, copy = seeds(["1", "2", "1"])
     assert len({first, second, copy, *seeds(["1"], seed=1)}) == 4
@@ -87,8 +96,8 @@ def test_each_prompt_has_a_seed_of_its_own_wherever_it_stands(no_charts, engine,
 def test_raw_requests_miss_sglangs_cache_of_prompts_and_send_an_earlier_release_no_seed(no_charts):
     with stand_in("sglang-earlier") as server:
         measure(server.url, ["1", "1"], raw=True)
-    assert len({body["cache_salt"] for body in server.seen}) == len(server.seen) == 3
-    assert "sampling_seed" not in server.seen[-1]["sampling_params"]
+    assert len({body["cache_salt"] for body in server.seen}) == len(server.seen) > 2
+    assert "sampling_seed" not in server.asked[-1]["sampling_params"]
 
 
 def test_a_baseline_is_a_server_or_a_saved_run_of_one(cli):
@@ -116,7 +125,7 @@ def test_a_baseline_is_a_server_or_a_saved_run_of_one(cli):
             "is drafting, so it is no baseline"
             in cli("measure", "--server", server.url, "--baseline", server.url, *flags)[2]
         )
-    assert "as predicted before and after the fit" in cli("project", "--calibrate", "live", "--gpus", 4)[1]
+    assert [point.depth for point in points_of(load_run("live"))] == [3, 0, 3, 0]  # what `--calibrate` fits
     assert project("live", batch=1, depths=2)["results"][0]["acceptance_length"] == pytest.approx(2)
 
 
@@ -143,7 +152,7 @@ def test_passing_faults_are_retried_and_a_lasting_one_stops_a_run_that_can_go_on
             file.write('{"format": 1, "te')
         server.seen.clear()
         assert measure(server.url, PROMPTS, out="run").results[0]["acceptance_length"] == 2.3
-    assert [body["messages"][0]["content"] for body in server.seen[1:]] == ["0010", "13"]
+    assert [body["messages"][0]["content"] for body in server.asked] == ["0010", "13"]
 
 
 def test_other_traffic_is_never_counted_as_ours(no_charts, caplog):
@@ -167,10 +176,10 @@ def test_a_server_that_is_not_drafting_is_told_at_once(cli, engine, flag):
 
 def test_a_key_is_sent_and_never_stored_or_printed(cli, no_charts, monkeypatch):
     Path("p.txt").write_text("12\n")
-    with stand_in("vllm", key="s3cret") as server:
+    with stand_in("vllm", key="s3cret/a+b") as server:
         assert "put its key in $MTPSIM_API_KEY" in cli("measure", "--server", server.url)[2]
-        monkeypatch.setenv("MTPSIM_API_KEY", "s3cret")
-        server.faults = {"12": [400]}
+        monkeypatch.setenv("MTPSIM_API_KEY", "s3cret/a+b")
+        server.faults = {"12": [400, 503]}
         results = [cli("measure", "--server", server.url, "--prompts", "p.txt", "--out", "run") for _ in range(2)]
     assert [status for status, *_ in results] == [1, 0]
     assert "s3cret" not in str(results) + "".join(path.read_text() for path in Path("run").iterdir())

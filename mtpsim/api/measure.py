@@ -1,28 +1,40 @@
 """`measure`: send prompts to a running server, and write a run folder."""
 
 import os
+import shlex
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, replace
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from mtpsim.errors import MtpsimError, notice
-from mtpsim.files import digest, owning, replacing
+from mtpsim.files import digest, owning, read_versioned, replacing, write_json
 from mtpsim.progress import progress_bar
+from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.sources import Prompts, describe_source, gather_prompts
 from mtpsim.results.folder import PROGRESS, RunFolder, folder_for, require_room
 from mtpsim.results.run import OUTPUTS, Run, load_run
-from mtpsim.servers.client import Client
+from mtpsim.results.schema import Row
+from mtpsim.servers.baseline import SavedBaseline, identity_in
+from mtpsim.servers.client import ADDRESS, Client
 from mtpsim.servers.engines import connect
-from mtpsim.servers.load import Level, Sender, replies_in, requests_at
+from mtpsim.servers.identity import Identity, require_same_target, require_unchanged
+from mtpsim.servers.load import FORMAT, Level, Sender, require_connections, schedule
+from mtpsim.servers.replies import replies_in
+from mtpsim.servers.server import Server
 from mtpsim.servers.summary import Measured, load_row, summarise, without_text
 from mtpsim.settings import COMPARE_TOKENS, PLAIN, Settings, as_real, names_in, template_options, whole_number
 
-KEY, BASELINE_KEY = "MTPSIM_API_KEY", "MTPSIM_BASELINE_API_KEY"
-BASELINE_OUTPUTS = "baseline_outputs.jsonl"
+KEY = "MTPSIM_API_KEY"
+BASELINE_KEY = "MTPSIM_BASELINE_API_KEY"
+SERVER = "server"
+BASELINE = "baseline"
+FILES = {SERVER: OUTPUTS, BASELINE: "baseline_outputs.jsonl"}
+IDENTITIES = "0.json"  # beside the files of each concurrency, while the run is unfinished
 MOST_CONCURRENCY = 1024
+FULL_LOAD = 0.75  # of the concurrency. Some requests are always in their prefill, or on their way.
 SENT = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "raw", "system", "template_kwargs")
 
 
@@ -55,71 +67,156 @@ def measure(
     settings = Settings(
         max_new_tokens=max_new_tokens, system=system, template_kwargs=template_options(template_kwargs), **sampling
     )
-    levels, chosen = _levels(concurrency), gather_prompts(prompts, limit, every, prompt_field)
+    levels = _levels(concurrency)
+    chosen = gather_prompts(prompts, limit, every, prompt_field)
     if not 0 < as_real(timeout) < 1e6:
         raise MtpsimError(f"--timeout is {timeout!r}; give a positive number of seconds")
     if drafter is not None and not drafter.strip():
         raise MtpsimError("--drafter is empty; give a label such as mtp")
     depth = 0 if drafter == PLAIN else None if depth is None else whole_number("--depth", depth, 1, 1000)
     require_room(out)
+    require_connections(max(levels))
     if later := sum(bool(prompt.later) for prompt in chosen):
         notice(f"Only first turns are sent. {later} of the prompts have later ones.")
     asked = {
-        "prompts": {
-            "count": len(chosen),
-            "digest": digest([astuple(replace(prompt, origin=None)) for prompt in chosen]),
-        },
+        "prompts": {"count": len(chosen), "digest": digest([_parts(prompt) for prompt in chosen])},
         "settings": {name: getattr(settings, name) for name in SENT},
     }
-    saved = _saved_baseline(baseline, asked, levels) if baseline is not None and os.path.exists(baseline) else None
-    engines = {OUTPUTS: connect(Client(server, KEY, timeout), model)}
-    if baseline is not None and saved is None:
-        engines[BASELINE_OUTPUTS] = connect(Client(str(baseline), BASELINE_KEY, timeout), None)
-    engine, said = engines[OUTPUTS], engines[OUTPUTS].describe()
-    if None not in (depth, said.get("depth")) and depth != said["depth"]:
-        raise MtpsimError(
-            f"the server drafts to depth {said['depth']}; correct --depth or --drafter, or leave them out"
-        )
-    label, depth = drafter or said.get("drafter") or engine.name, said.get("depth") if depth is None else depth
+
+    is_address = isinstance(baseline, str) and ADDRESS.fullmatch(baseline) and not os.path.exists(baseline)
+    saved = None if baseline is None or is_address else SavedBaseline(baseline, asked, levels)
+    engine = connect(Client(server, KEY, timeout), model)
+    servers: dict[str, Server] = {}
+    if is_address:  # first, so that a bad one leaves no trace in a drafter that remembers
+        plain = connect(Client(str(baseline), BASELINE_KEY, timeout), None, engine.card)
+        servers[BASELINE] = Server(plain, settings, should_draft=False)
+    ours = Server(engine, settings, should_draft=drafter != PLAIN, depth=depth)
+    servers = {SERVER: ours, **servers}
+    identities = {role: each.identity for role, each in servers.items()}
+    if saved:
+        identities[BASELINE] = saved.identity
+    if baseline is not None:
+        require_same_target(ours.identity, identities[BASELINE], str(baseline))
+    label = drafter or ours.identity.drafter or engine.name
     request = {
         "mode": "measure",
         "source": engine.name,
-        "version": said.get("version"),
-        "model": {"name": engine.model},
+        "version": ours.identity.version,
+        "model": {"name": engine.card.id},
+        **asked,
+        "drafter": label,
+        "depth": depth,
+        "concurrency": levels,
+        "server": ours.address,
+        "baseline": servers[BASELINE].address if is_address else baseline and Path(baseline).name,
     }
-    request |= {**asked, "drafter": label, "depth": depth, "concurrency": levels, "server": engine.client.address}
-    request["baseline"] = (
-        engines[BASELINE_OUTPUTS].client.address if len(engines) > 1 else baseline and Path(baseline).name
-    )
+
+    if out is not None and RunFolder(folder_for(out)).finished:
+        return _finished(RunFolder(folder_for(out)), request, servers)
+    if ours.should_draft:
+        ours.study_drafter()
+    indices = schedule(chosen, levels, ours)
+    if saved:
+        saved.require_same_requests(indices)
 
     folder = RunFolder(folder_for(out))
     with owning(folder.path):
         folder.claim(request, None, describe_source(prompts))
-        if folder.finished:
-            return load_run(folder.path)
-        (scratch := folder.path / PROGRESS).mkdir(exist_ok=True)
-        senders = {
-            name: Sender(each, chosen, settings, name == OUTPUTS and label != PLAIN) for name, each in engines.items()
-        }
-        measured = {name: list[Measured]() for name in senders}
-        total = len(senders) * sum(requests_at(level, len(chosen)) for level in levels)
-        with progress_bar("Measuring", total, "requests", progress) as bar:
-            for level in levels:  # the servers take turns, so that a change in their machines falls on both
-                for name, sender in senders.items():
-                    found = sender.level(level, path := scratch / f"{level}-{name}", bar.update)
-                    measured[name].append(Measured(found, without_text(replies_in(path))))
-        pairs = zip_longest(measured[OUTPUTS], saved or measured.get(BASELINE_OUTPUTS, []))
-        load = [load_row(ours, plain, not temperature) for ours, plain in pairs]
-        for name in senders:
-            _join([scratch / f"{level}-{name}" for level in levels], folder.path / name)
+        _claim_servers(folder.path / PROGRESS, servers)
+        go_on = f"the same command with --out {shlex.quote(str(folder.path))} goes on"
+        try:
+            measured = _send(servers, chosen, indices, folder.path, progress)
+        except MtpsimError as error:
+            raise MtpsimError(f"{error}; {go_on}") from error
+        except KeyboardInterrupt:
+            notice(f"The run has stopped, and {go_on}.")
+            raise
+        baselines = saved.measured if saved else measured.get(BASELINE, {})
+        load = [load_row(measured[SERVER][level], baselines.get(level), not temperature) for level in levels]
+        first = measured[SERVER][levels[0]]
+        summary = summarise(first, load, label, ours.depth, ours.identity.tree or 0, settings.temperature)
+        summary["servers"] = msgspec.to_builtins(identities)
+        summary["resent"] = [
+            {"to": role, "concurrency": level, "passes": each.level.passes, **msgspec.to_builtins(resent)}
+            for role, by_level in measured.items()
+            for level, each in by_level.items()
+            for resent in each.level.resent
+        ]
         from mtpsim.report.quick import draw_quick_charts
 
-        run = folder.with_summary(
-            summarise(measured[OUTPUTS], load, label, depth, said.get("tree", 0), settings.temperature)
-        )
+        run = folder.with_summary(summary)
         draw_quick_charts(run)
         folder.finish(run)
+    for role, by_level in measured.items():
+        for each in by_level.values():
+            _remark_on(each.level, role)
     return run
+
+
+def _parts(prompt: Prompt) -> list[object]:
+    """Those of a single turn are as release 0.2 listed them, so that its runs still serve as baselines."""
+    parts = [prompt.text, prompt.category, None, prompt.system, prompt.later, (), prompt.tools, prompt.template_kwargs]
+    more = [prompt.messages, prompt.stop] if prompt.earlier or prompt.steps or prompt.stop else []
+    return [*parts, prompt.prefill, *more]
+
+
+def _finished(folder: RunFolder, request: Row, servers: Mapping[str, Server]) -> Run:
+    run = load_run(folder.path)
+    if "servers" in run.summary and digest(run.about["request"]) == digest(request):
+        for role, server in servers.items():
+            require_unchanged(identity_in(run, role), server.identity, server.address)
+    folder.claim(request, None, None)
+    return run
+
+
+def _claim_servers(scratch: Path, servers: Mapping[str, Server]) -> None:
+    """Record what the servers are, or make sure that they are those which the run began on."""
+    scratch.mkdir(exist_ok=True)
+    path = scratch / IDENTITIES
+    if path.exists():
+        earlier = read_versioned(path, FORMAT)
+        for role, server in servers.items():
+            require_unchanged(msgspec.convert(earlier[role], Identity), server.identity, server.address)
+        return
+    for unclaimed in scratch.glob("[0-9]*-*outputs.json*"):  # release 0.2 did not record whose replies these are
+        unclaimed.unlink()
+    identities = {role: msgspec.to_builtins(server.identity) for role, server in servers.items()}
+    write_json(path, {"format": FORMAT, **identities})
+
+
+def _send(
+    servers: Mapping[str, Server],
+    prompts: Sequence[Prompt],
+    indices: Mapping[int, Sequence[int]],
+    folder: Path,
+    progress: bool,
+) -> dict[str, dict[int, Measured]]:
+    """The servers take turns at each concurrency, so that a change in their machines falls on both."""
+    measured: dict[str, dict[int, Measured]] = {role: {} for role in servers}
+    parts: dict[str, list[Path]] = {role: [] for role in servers}
+    with progress_bar("Measuring", len(servers) * sum(map(len, indices.values())), "requests", progress) as bar:
+        for concurrency in indices:
+            for role, server in servers.items():
+                path = folder / PROGRESS / f"{concurrency}-{FILES[role]}"
+                level = Sender(server, prompts, bar.update).level(concurrency, indices[concurrency], path)
+                measured[role][concurrency] = Measured(level, without_text(replies_in(path)))
+                parts[role].append(path)
+    for role in servers:
+        _join(parts[role], folder / FILES[role])
+    return measured
+
+
+def _remark_on(level: Level, role: str) -> None:
+    where = f"At concurrency {level.concurrency},"
+    if level.resent:
+        notice(
+            f"{where} {len(level.resent)} of the attempts on the {role} failed ({level.resent[0].cause}). "
+            "They were sent again, and what they disturbed is not timed."
+        )
+    if level.untimed:
+        notice(f"{where} the {role}'s speed is left empty, since {level.untimed}.")
+    if (level.concurrency_reached or level.concurrency) < FULL_LOAD * level.concurrency:
+        notice(f"{where} the {role} decoded no more than {level.concurrency_reached} at once.")
 
 
 def _levels(given: str | int | Iterable[int]) -> list[int]:
@@ -131,25 +228,6 @@ def _levels(given: str | int | Iterable[int]) -> list[int]:
         for value in values or [None]
     )
     return sorted({whole_number("a number in --concurrency", number, 1, MOST_CONCURRENCY) for number in numbers})
-
-
-def _saved_baseline(folder: str | os.PathLike[str], asked: dict[str, Any], levels: Sequence[int]) -> list[Measured]:
-    run = load_run(folder)
-    request = run.about["request"]
-    if not run.served or request["drafter"] != PLAIN or not (run.folder / OUTPUTS).is_file():
-        raise MtpsimError(
-            f"{folder} is no whole run of `mtpsim measure --drafter plain`; give one, or a server's address"
-        )
-    seconds = {row["concurrency"]: row["seconds"] for row in run.summary["load"]}
-    if differing := [key for key in asked if digest(asked[key]) != digest(request[key])] + ["concurrency"] * bool(
-        {*levels} - seconds.keys()
-    ):
-        raise MtpsimError(f"{folder} was measured with other {differing[0]}; give the same flags, or measure it again")
-    replies = without_text(replies_in(run.folder / OUTPUTS))
-    return [
-        Measured(Level(level, seconds[level], None), [reply for reply in replies if reply.concurrency == level])
-        for level in levels
-    ]
 
 
 def _join(parts: Sequence[Path], path: Path) -> None:

@@ -1,19 +1,26 @@
 """HTTP to one address and no other: no proxy is used, and no redirect is followed."""
 
-import http.client
 import json
 import os
-import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from typing import Any, TypeVar
-from urllib.parse import urlsplit
+import re
+import ssl
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import httpx
+from httpx_sse import EventSource
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
 
 from mtpsim.errors import MtpsimError, first_line
 
-T = TypeVar("T")
 WAITS = (0.5, 2, 8, 20)  # seconds before each further attempt
 LONGEST_REPLY = 2**26
+LONGEST_ERROR = 2**12
+ADDRESS = re.compile(r"\w+://.*|([\w.-]+|\[[0-9a-fA-F:]+\]):\d+(/.*)?")  # a path has neither a scheme nor a port
+NOT_BEGUN = (429, 503)  # the server turned the request away before it read it
+
+Fields = dict[str, Any]
 
 
 class RefusedError(MtpsimError):
@@ -24,85 +31,134 @@ class RefusedError(MtpsimError):
         self.status = status
 
 
-class UnfinishedError(OSError):
-    """A reply that may be whole next time."""
+class PassingError(Exception):
+    """A fault that the next attempt may not meet."""
+
+    def __init__(self, cause: str, was_begun: bool = True) -> None:
+        super().__init__(cause)
+        self.was_begun = was_begun  # the model may have read the prompt
 
 
 class Client:
     def __init__(self, address: str, key_variable: str, timeout: float) -> None:
-        try:
-            parts = urlsplit(address if "://" in address else f"http://{address}")
-            host, self._port = parts.hostname, parts.port
-        except ValueError:
-            host = None
-        if not host or parts.scheme not in ("http", "https") or "@" in parts.netloc or parts.query:
-            raise MtpsimError(f"a server's address must be like http://localhost:8000, with any key in ${key_variable}")
-        self._host, self._root, self._timeout = host, parts.path.rstrip("/").removesuffix("/v1"), timeout
-        self._connection = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self.address, self._key_variable = f"{parts.scheme}://{parts.netloc}{self._root}", key_variable
+        self.address = _root_of(address, key_variable)
+        self._key_variable = key_variable
         self._key = os.environ.get(key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise MtpsimError(f"${key_variable} holds characters that no key has; correct it")
-
-    def get(self, path: str, waits: tuple[float, ...] = WAITS) -> bytes | None:
-        """None if the server has no such page."""
-        try:
-            return self._attempts(path, None, lambda response, _: response.read(LONGEST_REPLY), waits)
-        except RefusedError as error:
-            if error.status in (401, 403):
-                raise
-            return None
-
-    def get_json(self, path: str, waits: tuple[float, ...] = WAITS) -> dict[str, Any]:
-        try:
-            value = json.loads(self.get(path, waits) or "{}")
-        except ValueError:
-            return {}
-        return value if isinstance(value, dict) else {}
-
-    def post(self, path: str, body: dict[str, Any], read: Callable[[Iterator[dict[str, Any]], float], T]) -> T:
-        """`read` gets the reply's objects as they come, and the clock at which the attempt began."""
-        return self._attempts(path, body, lambda response, started: read(self._objects(response), started), WAITS)
-
-    def _objects(self, response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
-        if "event-stream" not in response.getheader("Content-Type", ""):
-            texts: Iterator[bytes] = iter([response.read(LONGEST_REPLY)])
-        else:
-            lines = iter(lambda: response.readline(LONGEST_REPLY), b"")
-            texts = (line[5:] for line in lines if line.startswith(b"data:") and line[5:].strip() != b"[DONE]")
-        for text in texts:
-            if not isinstance(value := json.loads(text), dict) or value.get("error"):
-                raise UnfinishedError(self._quoted(text))
-            yield value
-
-    def _attempts(
-        self, path: str, body: Any, read: Callable[[http.client.HTTPResponse, float], T], waits: tuple[float, ...]
-    ) -> T:
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        data, cause = None if body is None else json.dumps(body).encode(), ""
-        for wait in (0, *waits):
-            time.sleep(wait)
-            try:
-                with closing(self._connection(self._host, self._port, timeout=self._timeout)) as connection:
-                    started = time.perf_counter()
-                    connection.request("POST" if data else "GET", self._root + path, data, headers)
-                    if (response := connection.getresponse()).status == 200:
-                        return read(response, started)
-                    cause = f"status {response.status}: {self._quoted(response.read(4096))}"
-            except (OSError, http.client.HTTPException, ValueError) as error:
-                cause = self._quoted(first_line(error).encode())
-                continue
-            if response.status in (401, 403):
-                raise RefusedError(
-                    f"{self.address} refuses the request; put its key in ${self._key_variable}", response.status
-                )
-            if response.status == 501 or (response.status < 500 and response.status not in (408, 429)):
-                raise RefusedError(f"{self.address} answers with {cause}; correct that", response.status)
-        raise MtpsimError(
-            f"{self.address} gave no whole answer in {len(waits) + 1} attempts ({cause}); check the server"
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        self._http = httpx.Client(
+            base_url=self.address,
+            headers=headers,
+            timeout=timeout,
+            trust_env=False,
+            verify=ssl.create_default_context(),
+            # A server may close an idle connection just as it is used again, and that would count as a fault.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
 
-    def _quoted(self, data: bytes) -> str:
-        """A server may echo the key."""
-        text = data.decode(errors="replace")
-        return (text.replace(self._key, "***") if self._key else text).strip()[:200]
+    @contextmanager
+    def retrying(self, retries: int | None = None) -> Iterator[Retrying]:
+        """Call what this yields with a function that makes one attempt."""
+        waits = WAITS[:retries]
+        try:
+            yield Retrying(
+                retry=retry_if_exception_type(PassingError),
+                stop=stop_after_attempt(len(waits) + 1),
+                wait=wait_chain(*map(wait_fixed, waits)),
+                reraise=True,
+            )
+        except PassingError as error:
+            raise MtpsimError(
+                f"{self.address} gave no whole answer in {len(waits) + 1} attempts ({error}); check the server"
+            ) from error
+
+    def page(self, path: str, method: str = "GET", **query: str) -> str:
+        def attempt() -> str:
+            with self._response(method, path, query=query) as response:
+                return _start_of(response, LONGEST_REPLY)
+
+        with self.retrying(1) as retry:
+            return retry(attempt)
+
+    def json_page(self, path: str, **query: str) -> Any:
+        """None if the server has no such page, or keeps it from us."""
+        with suppress(RefusedError, ValueError, RecursionError):
+            return json.loads(self.page(path, **query))
+        return None
+
+    def objects(self, path: str, body: Fields) -> Generator[Fields, None, None]:
+        """Post once, and yield the reply's objects as they come."""
+        with self._response("POST", path, json.dumps(body)) as response:
+            if "text/event-stream" in response.headers.get("Content-Type", ""):
+                texts = (event.data for event in EventSource(response).iter_sse())
+            else:
+                texts = (text for text in [_start_of(response, LONGEST_REPLY)])
+            for text in texts:
+                if response.num_bytes_downloaded > LONGEST_REPLY:
+                    raise MtpsimError(f"{self.address} sends a reply of over {LONGEST_REPLY >> 20} MiB; check it")
+                if text.strip() not in ("", "[DONE]"):
+                    yield self._object(text)
+
+    def _object(self, text: str) -> Fields:
+        with suppress(ValueError, RecursionError):
+            value = json.loads(text)
+            if isinstance(value, dict) and not value.get("error"):
+                return value
+        raise PassingError(f"the reply broke off with {self._quoted(text)}")
+
+    @contextmanager
+    def _response(
+        self, method: str, path: str, content: str | None = None, query: dict[str, str] | None = None
+    ) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, content=content, params=query or None) as response:
+                if response.status_code != 200:
+                    raise self._error_for(response, path)
+                yield response
+        except httpx.RequestError as error:
+            never_connected = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            raise PassingError(self._quoted(first_line(error)), was_begun=not never_connected) from None
+
+    def _error_for(self, response: httpx.Response, path: str) -> Exception:
+        status = response.status_code
+        if status in (401, 403):
+            return RefusedError(
+                f"{self.address} refuses {path} with status {status}; put its key in ${self._key_variable}", status
+            )
+        cause = f"status {status}: {self._quoted(_start_of(response, LONGEST_ERROR))}"
+        if status == 501 or (status < 500 and status not in (408, 429)):
+            return RefusedError(f"{self.address} answers with {cause}; correct that", status)
+        return PassingError(cause, was_begun=status not in NOT_BEGUN)
+
+    def _quoted(self, text: str) -> str:
+        """A server may echo the key, escaped as in JSON, a URL or HTML."""
+        if self._key:
+            text = re.sub("".join(map(_spellings, self._key)), "***", text[:LONGEST_ERROR], flags=re.IGNORECASE)
+        return text.strip()[:200]
+
+
+def _spellings(character: str) -> str:
+    code = f"{ord(character):02x}"
+    entity = "" if character.isalnum() else r"|&#?\w+;"
+    return rf"(?:\\{{0,7}}(?:{re.escape(character)}|\\u00{code})|%(?:25)?{code}{entity})"
+
+
+def _start_of(response: httpx.Response, most: int) -> str:
+    data = bytearray()
+    for piece in response.iter_bytes():
+        data += piece
+        if len(data) > most:
+            break
+    return data.decode(errors="replace")
+
+
+def _root_of(address: str, key_variable: str) -> str:
+    with suppress(httpx.InvalidURL, UnicodeError):
+        url = httpx.URL(address if "://" in address else f"http://{address}")
+        is_plain = url.scheme in ("http", "https") and url.host and not url.userinfo and not url.query
+        if ADDRESS.fullmatch(address) and is_plain and (url.port or 0) < 2**16:
+            return f"{url.scheme}://{url.netloc.decode()}{url.path.rstrip('/').removesuffix('/v1')}"
+    raise MtpsimError(f"a server's address must be like http://localhost:8000, with any key in ${key_variable}")

@@ -1,240 +1,408 @@
-"""Each engine's requests and replies, as in the sources of vLLM 0.36, SGLang 1.0.1 and llama-cpp-python 0.3.38."""
+"""What each engine is sent and says of itself, as in the sources of vLLM 0.36, SGLang 1.0.1 and llama.cpp."""
 
+import json
 import re
-import time
 import uuid
-from collections import Counter
-from collections.abc import Iterator
-from functools import cached_property
-from typing import Any
+from contextlib import closing, suppress
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+from msgspec import Struct
 
 from mtpsim.errors import MtpsimError
-from mtpsim.importing.prometheus import LABEL, SAMPLE
+from mtpsim.importing.prometheus import GENERATED
 from mtpsim.prompts.prompt import Prompt
-from mtpsim.servers.client import WAITS, Client, UnfinishedError
-from mtpsim.servers.replies import Counts, Reply
+from mtpsim.servers.client import Client, Fields, RefusedError
+from mtpsim.servers.counters import Counters, counters_in, positions
+from mtpsim.servers.identity import Identity, weights_name
+from mtpsim.servers.stream import Answer, read_answer
 from mtpsim.settings import Settings
 
-WRITTEN = "written"  # a counter of all tokens that the server has generated
-Fields = dict[str, Any]
+T = TypeVar("T")
+
+
+class ModelMeta(Struct):
+    n_params: int | None = None
+    size: int | None = None
+
+
+class Card(Struct):
+    """An entry of /v1/models."""
+
+    id: str
+    owned_by: str
+    root: str | None = None
+    meta: ModelMeta | None = None
 
 
 class Engine:
     name: str
     how_to_draft: str  # the flags that turn drafting and its figures on
-    written_counter = ""
+    how_to_forget = "restart it"
+    counts_every_reply = True  # or only those for which something was drafted
+    drafts_past_limit = True  # it drafts to the full depth even where the token limit leaves no room
+    histogram_tells_depth = False  # it has a place for every length of round, even one that never came
+    memory_probe_tokens = 32
+    probe_options: ClassVar[Fields] = {}
 
-    def __init__(self, client: Client, model: str) -> None:
-        self.client, self.model = client, model
+    def __init__(self, client: Client, card: Card) -> None:
+        self.client = client
+        self.card = card
+        self.counters_fault: str | None = None  # why its counters could not be read
 
-    def describe(self) -> Fields:
-        """Its `version`, `drafter` and `depth`, as far as it says."""
-        return {}
+    def identity(self, sample: Answer) -> Identity:
+        """As far as its pages and one of its answers tell."""
+        raise NotImplementedError
 
-    def says_it_drafts(self) -> bool:
-        """An n-gram drafter may have nothing to offer for a whole answer."""
+    def options(self, prompt: Prompt, settings: Settings) -> Fields:
+        """They turn off whatever it may cut or penalise by default, and its cache of prompts."""
+        return {"top_k": settings.top_k or -1, "repetition_penalty": 1.0, "cache_salt": uuid.uuid4().hex}
+
+    def says_it_remembers(self, identity: Identity) -> bool:
         return False
 
-    def options(self, settings: Settings) -> Fields:
-        """They turn off the server's own cuts and penalties, and its cache of prompts."""
-        raise NotImplementedError
+    def has_served(self) -> bool | None:
+        """Whether it has answered any request since it started, if it says."""
+        counters = self.counters()
+        return None if counters is None else counters[GENERATED] > 0
 
-    def counts_in(self, fields: Fields) -> Counts | None:
-        """From the last value that each field had in a reply."""
-        raise NotImplementedError
+    def forget(self) -> bool:
+        """Empty its drafter's memory, if it can."""
+        return False
 
-    def complete(self, prompt: Prompt, settings: Settings) -> Reply:
-        return self.client.post(
-            "/v1/completions" if settings.raw else "/v1/chat/completions", self._body(prompt, settings), self._read
-        )
+    def may_pad(self, identity: Identity, samples: list[Answer]) -> bool:
+        """Whether it may count filler as drafts, where a lookup has found nothing."""
+        return False
 
-    def counters(self) -> Counter[str | int] | None:
-        """Summed over its labels, by name or by position."""
-        totals = Counter[str | int]()
-        for line in (
-            (self.client.get("/metrics") or b"").decode(errors="replace").splitlines() if self.written_counter else ()
-        ):
-            if line.startswith(self.written_counter):
-                totals[WRITTEN] += round(float(line.rpartition("}")[2].removeprefix(self.written_counter).split()[0]))
-            elif not line.startswith("#") and (match := SAMPLE.search(line)):
-                position = dict(LABEL.findall(match[2] or "")).get("position")
-                totals[match[1] if position is None else int(position)] += round(float(match[3]))
-        return totals if "drafts" in totals else None
+    def counters(self) -> Counters | None:
+        try:
+            counters = counters_in(self.client.page("/metrics", **self._query))
+        except RefusedError as error:
+            self.counters_fault = f"/metrics answers with status {error.status}"
+            return None
+        except MtpsimError:
+            self.counters_fault = "/metrics gives no whole answer"
+            return None
+        self.counters_fault = None if counters else "/metrics has no usable counters"
+        return counters
+
+    def complete(self, prompt: Prompt, settings: Settings, extra: Fields) -> Answer:
+        """One attempt."""
+        path = "/v1/completions" if settings.raw else "/v1/chat/completions"
+        return self._post(path, self._body(prompt, settings) | extra)
+
+    @property
+    def _query(self) -> dict[str, str]:
+        return {}
+
+    def _page(self, path: str, form: type[T]) -> T | None:
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(self.client.json_page(path, **self._query), form, strict=False)
+        return None
+
+    def _post(self, path: str, body: Fields, is_cumulative: bool = False) -> Answer:
+        try:
+            with closing(self.client.objects(path, body)) as objects:
+                return read_answer(objects, is_cumulative)
+        except msgspec.ValidationError as error:
+            raise MtpsimError(
+                f"the reply is not in {self.name}'s form ({error}); give the engine's own address"
+            ) from error
 
     def _body(self, prompt: Prompt, settings: Settings) -> Fields:
-        body = {"model": self.model, "max_tokens": settings.max_new_tokens, "seed": settings.seed}
-        body |= {"temperature": settings.temperature, "top_p": settings.top_p, "min_p": 0.0, **self.options(settings)}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body = {
+            "model": self.card.id,
+            "max_tokens": settings.max_new_tokens,
+            "seed": settings.seed,
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "min_p": 0.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+            **self.options(prompt, settings),
+        }
+        if prompt.stop:
+            body["stop"] = list(prompt.stop)
+        prompt = prompt.under(settings.system, settings.template_kwargs)
         if settings.raw:
             return body | {"prompt": "\n\n".join(prompt.texts)}
-        system = prompt.system or settings.system
-        turns = [*prompt.history, prompt.text, *filter(None, [prompt.prefill])]
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
-        given = {
-            "tools": list(prompt.tools),
-            "chat_template_kwargs": {**settings.template_kwargs, **prompt.template_kwargs},
-        }
-        begun = {"continue_final_message": True, "add_generation_prompt": False} if prompt.prefill else {}
-        return body | {"messages": messages, **begun} | {key: value for key, value in given.items() if value}
-
-    def _read(self, objects: Iterator[Fields], started: float) -> Reply:
-        fields, pieces, first = Fields(), list[str](), None
-        for chunk in objects:
-            for choice in (chunk.get("choices") or ())[:1]:
-                if piece := choice.get("text") or _text_of(choice.get("delta") or choice.get("message") or {}):
-                    first = first or (None if "message" in choice else time.perf_counter() - started)
-                    pieces.append(piece)
-                fields |= {key: choice[key] for key in ("finish_reason", "meta_info") if choice.get(key)}
-            fields |= {key: value for key, value in chunk.items() if value}
-        return self._reply(
-            "".join(pieces), fields.get("finish_reason"), (fields.get("usage") or {}), fields, started, first
-        )
-
-    def _reply(
-        self, text: str, reason: Any, usage: Fields, fields: Fields, started: float, first: float | None
-    ) -> Reply:
-        if reason in (None, "abort", "error") or not isinstance(tokens := usage.get("completion_tokens"), int):
-            raise UnfinishedError("the reply was cut off, or has no count of its tokens")
-        seconds, stop = time.perf_counter() - started, "limit" if reason == "length" else "end"
-        reply = Reply(text=text, stop=stop, new_tokens=tokens, seconds=seconds, first_token_seconds=first)
-        if counts := self.counts_in(fields):
-            reply.count(counts)
-        return reply
+        body["messages"] = prompt.messages
+        if prompt.tools:
+            body["tools"] = list(prompt.tools)
+        if prompt.template_kwargs:
+            body["chat_template_kwargs"] = dict(prompt.template_kwargs)
+        if prompt.prefill:
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
+        return body
 
 
-def _text_of(message: Fields) -> str:
-    calls = (
-        (call.get("function") or {}).get(key)
-        for call in message.get("tool_calls") or ()
-        for key in ("name", "arguments")
-    )
-    thought = message.get("reasoning") or message.get("reasoning_content")
-    return "".join(filter(None, [thought, message.get("content"), *calls]))
+class VllmVersion(Struct):
+    version: str
 
 
 class Vllm(Engine):
-    name, written_counter = "vllm", "vllm:generation_tokens_total"
+    name = "vllm"
     how_to_draft = (
         "start it with --speculative-config, and with --per-request-spec-decode-metrics summary or its statistics on"
     )
+    how_to_forget = "restart it, or start it with suffix_decoding_max_cached_requests at 0"
+    histogram_tells_depth = True
+    probe_options: ClassVar[Fields] = {"return_token_ids": True}
 
-    def describe(self) -> Fields:
-        return {"version": self.client.get_json("/version").get("version")}
+    def identity(self, sample: Answer) -> Identity:
+        about = self._page("/version", VllmVersion)
+        counters = self.counters()
+        histogram = sample.counts and sample.counts.histogram
+        depth = len(histogram) - 1 if histogram else len(positions(counters or Counters()))
+        has_counts = sample.counts is not None or "drafts" in (counters or ())
+        parts = re.fullmatch(r"vllm-.*?((?:-(?:[tpd]p\d+|ep))*)-[0-9a-f]{8}", sample.fingerprint or "")
+        return Identity(
+            engine=self.name,
+            version=about.version if about else None,
+            model=self.card.id,
+            weights=weights_name(self.card.root),
+            parallelism=(parts[1].lstrip("-") or "none") if parts else None,
+            fingerprint=sample.fingerprint,
+            drafting=True if has_counts else False if counters else None,
+            depth=depth or None,
+        )
 
-    def options(self, settings: Settings) -> Fields:
-        return {"top_k": settings.top_k or -1, "repetition_penalty": 1.0, "cache_salt": uuid.uuid4().hex}
+    def options(self, prompt: Prompt, settings: Settings) -> Fields:
+        """Without a tool parser it refuses "auto". With "none" the tools still reach the template."""
+        choice = {"tool_choice": "none"} if prompt.tools and not settings.raw else {}
+        return super().options(prompt, settings) | choice
 
-    def counts_in(self, fields: Fields) -> Counts | None:
-        if not (given := fields.get("metrics", {}).get("speculative_decoding")):
-            return None
-        names = ("num_spec_steps", "num_accepted_draft_tokens", "num_draft_tokens", "acceptance_histogram")
-        return Counts(*map(given.get, names))
+    def may_pad(self, identity: Identity, samples: list[Answer]) -> bool:
+        """It does not name its drafter. But a lookup never drafts a token that is new to the text."""
+        if identity.remembers:
+            return True
+        for answer in samples:
+            if answer.prompt_token_ids and answer.counts and answer.shows(answer.counts.rounds(answer.tokens - 1)):
+                known = set(answer.prompt_token_ids)
+                for step in answer.steps:
+                    if not known.issuperset(step.token_ids[:-1]):
+                        return False
+                    known.update(step.token_ids)
+        return True
+
+
+class LlamaProps(Struct):
+    build_info: str | None = None
+    model_path: str | None = None
+    total_slots: int | None = None
+
+
+class LlamaSlot(Struct):
+    speculative: bool = False
+    id_task: int | None = None
+    params: Fields = {}  # of its latest request
 
 
 class LlamaCpp(Engine):
-    name, written_counter = "llama.cpp", "llamacpp:tokens_predicted_total"
-    how_to_draft = "start it with --spec-type and, for a draft model or head, -md; --metrics adds rates by position"
+    name = "llama.cpp"
+    how_to_draft = "start it with --spec-type and, for a draft model or head, -md"
+    counts_every_reply = False
+    drafts_past_limit = False
+    memory_probe_tokens = 128  # ngram-mod makes no draft of under 48 tokens
 
-    def describe(self) -> Fields:
-        return {"version": self.client.get_json("/props").get("build_info")}
+    @property
+    def _query(self) -> dict[str, str]:
+        """A router needs it, and a single server ignores it."""
+        return {"model": self.card.id}
 
-    def says_it_drafts(self) -> bool:
-        return bool(re.search(rb'"speculative":\s*true', self.client.get("/slots") or b""))
+    def _slots(self) -> list[LlamaSlot] | None:
+        return self._page("/slots", list[LlamaSlot])
 
-    def options(self, settings: Settings) -> Fields:
-        return {"top_k": settings.top_k, "repeat_penalty": 1.0, "cache_prompt": False}
+    def identity(self, sample: Answer) -> Identity:
+        props = self._page("/props", LlamaProps) or LlamaProps()
+        slots = self._slots() or []
+        kinds = {kind for slot in slots for kind in str(slot.params.get("speculative.types", "none")).split(",")}
+        meta = self.card.meta or ModelMeta()
+        return Identity(
+            engine=self.name,
+            version=props.build_info,
+            model=self.card.id,
+            weights=weights_name(props.model_path),
+            parameters=meta.n_params,
+            precision=f"{8 * meta.size / meta.n_params:.2f} bits a weight" if meta.size and meta.n_params else None,
+            drafting=sample.counts is not None or any(slot.speculative for slot in slots),
+            drafter=",".join(sorted(kinds - {"none"})) or None,
+            depth=len(positions(self.counters() or Counters())) or None,
+            most_running=props.total_slots,
+        )
 
-    def counts_in(self, fields: Fields) -> Counts | None:
-        timings = fields.get("timings", {})
-        return Counts(None, timings["draft_n_accepted"], timings["draft_n"]) if timings.get("draft_n") else None
+    def says_it_remembers(self, identity: Identity) -> bool:
+        return not {"ngram-mod", "ngram-cache"}.isdisjoint((identity.drafter or "").split(","))
+
+    def has_served(self) -> bool | None:
+        slots = self._slots()
+        return any(slot.id_task is not None for slot in slots) if slots else super().has_served()
+
+    def options(self, prompt: Prompt, settings: Settings) -> Fields:
+        return {
+            "samplers": ["temperature", "top_k", "top_p"],  # in our order. It would take the temperature last.
+            "top_k": settings.top_k,
+            "repeat_penalty": 1.0,
+            "dry_multiplier": 0.0,
+            "xtc_probability": 0.0,
+            "typical_p": 1.0,
+            "top_n_sigma": -1.0,
+            "dynatemp_range": 0.0,
+            "adaptive_target": -1.0,
+            "mirostat": 0,
+            "logit_bias": [],
+            "ignore_eos": False,
+            "cache_prompt": False,
+            "timings_per_token": True,
+        }
+
+
+class SglangState(Struct):
+    effective_max_running_requests_per_dp: int | None = None
+
+
+class SglangInfo(Struct):
+    version: str | None = None
+    model_path: str | None = None
+    dtype: str | None = None
+    quantization: str | None = None
+    tp_size: int | None = None
+    pp_size: int = 1
+    dp_size: int = 1
+    max_running_requests: int | None = None
+    internal_states: list[SglangState] = []
+    incremental_streaming_output: bool = False
+    enable_deterministic_inference: bool | None = None
+    speculative_algorithm: str | None = None
+    speculative_draft_model_path: str | None = None
+    speculative_num_steps: int | None = None
+    speculative_eagle_topk: int | None = None
+    speculative_num_draft_tokens: int | None = None  # with the target's own last token
+    speculative_adaptive: bool | None = None
+
+    @property
+    def tree(self) -> int:
+        is_tree = self.speculative_algorithm and (self.speculative_eagle_topk or 1) > 1
+        return (self.speculative_num_draft_tokens or 1) - 1 if is_tree else 0
+
+    @property
+    def depth(self) -> int | None:
+        """A drafter that proposes a whole block at once has one step. Only a model's tree is as deep as its steps."""
+        if not self.speculative_algorithm or self.speculative_adaptive:
+            return None
+        if not self.speculative_num_draft_tokens or (self.tree and self.speculative_algorithm.upper() != "NGRAM"):
+            return self.speculative_num_steps
+        return self.speculative_num_draft_tokens - 1
 
 
 class Sglang(Engine):
     name = "sglang"
     how_to_draft = "start it with --speculative-algorithm. An old release needs --raw, with templated prompts"
-    _streams_counts: bool | None = None
+    how_to_forget = "restart it, or let /flush_cache through"
 
-    @cached_property
-    def _about(self) -> Fields:
-        return self.client.get_json("/server_info") or self.client.get_json("/get_server_info")
+    def __init__(self, client: Client, card: Card) -> None:
+        super().__init__(client, card)
+        self._about = self._info()
+        self._streams_counts: bool | None = None
 
-    def describe(self) -> Fields:
-        about = self._about
-        algorithm = about.get("speculative_algorithm")
-        is_tree = (about.get("speculative_eagle_topk") or 1) > 1
-        depth = about.get("speculative_num_steps") if algorithm else None
-        tree = (about.get("speculative_num_draft_tokens") or 1) - 1 if algorithm and is_tree else 0
-        return {
-            "version": about.get("version"),
-            "drafter": algorithm and str(algorithm).lower(),
-            "depth": depth,
-            "tree": tree,
-        }
+    def _info(self) -> SglangInfo:
+        return self._page("/server_info", SglangInfo) or self._page("/get_server_info", SglangInfo) or SglangInfo()
 
-    def options(self, settings: Settings) -> Fields:
-        return {"top_k": settings.top_k or -1, "repetition_penalty": 1.0, "cache_salt": uuid.uuid4().hex}
+    def identity(self, sample: Answer) -> Identity:
+        about = self._info()
+        running = sum(state.effective_max_running_requests_per_dp or 0 for state in about.internal_states)
+        return Identity(
+            engine=self.name,
+            version=about.version,
+            model=self.card.id,
+            weights=weights_name(about.model_path),
+            precision=" ".join(filter(None, [about.dtype, about.quantization])) or None,
+            parallelism=f"tp{about.tp_size}-pp{about.pp_size}-dp{about.dp_size}" if about.tp_size else None,
+            drafting=sample.counts is not None or bool(about.speculative_algorithm),
+            drafter=about.speculative_algorithm and about.speculative_algorithm.lower(),
+            draft_weights=weights_name(about.speculative_draft_model_path),
+            depth=about.depth,
+            tree=about.tree,
+            most_running=running or about.max_running_requests,
+        )
 
-    def complete(self, prompt: Prompt, settings: Settings) -> Reply:
-        body = self._body(prompt, settings)
+    def says_it_remembers(self, identity: Identity) -> bool:
+        return identity.drafter == "ngram"
+
+    def may_pad(self, identity: Identity, samples: list[Answer]) -> bool:
+        return identity.drafter == "ngram"
+
+    def counters(self) -> Counters | None:
+        """It has none for drafts, and its count of tokens includes a request of its own."""
+        return None
+
+    def forget(self) -> bool:
+        with suppress(RefusedError):
+            self.client.page("/flush_cache", "POST")
+            return True
+        return False
+
+    def complete(self, prompt: Prompt, settings: Settings, extra: Fields) -> Answer:
         if settings.raw:
-            sampling = {key: body[key] for key in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
-            sampling["max_new_tokens"] = settings.max_new_tokens
-            if "enable_deterministic_inference" in self._about:  # both came in 0.5.3; earlier ones refuse a seed
-                sampling["sampling_seed"] = settings.seed
-            native = {"text": body["prompt"], "sampling_params": sampling, "cache_salt": body["cache_salt"]}
-            return self.client.post("/generate", native | {"stream": True}, self._read_native)
+            return self._complete_natively(self._body(prompt, settings))
         if self._streams_counts is not False:
-            reply = self.client.post("/v1/chat/completions", body | {"return_spec_tokens_details": True}, self._read)
-            if self._streams_counts or reply.rounds is not None or not reply.tokens:
-                self._streams_counts = self._streams_counts or (True if reply.tokens else None)
-                return reply
-        whole = body | {"stream": False, "stream_options": None, "return_meta_info": True}  # earlier releases
-        reply = self.client.post("/v1/chat/completions", whole, self._read)
-        if self._streams_counts is None:  # with counts in neither, it is not drafting, and a stream tells more
-            self._streams_counts = reply.rounds is None
-        return reply
+            answer = super().complete(prompt, settings, {"return_spec_tokens_details": True})
+            if self._streams_counts or answer.counts or answer.tokens < 2:
+                self._streams_counts = self._streams_counts or bool(answer.counts) or None
+                return answer
+        # Earlier releases give counts only without a stream. If they are in neither, it is not drafting.
+        answer = super().complete(prompt, settings, {"stream": False, "stream_options": None, "return_meta_info": True})
+        if self._streams_counts is None:
+            self._streams_counts = answer.counts is None
+        return answer
 
-    def _read_native(self, objects: Iterator[Fields], started: float) -> Reply:
-        """Each object holds all the text so far."""
-        last, first = Fields(), None
-        for chunk in objects:
-            last, first = chunk, first or time.perf_counter() - started
-        about = last.get("meta_info") or {}
-        return self._reply(
-            last.get("text", ""), (about.get("finish_reason") or {}).get("type"), about, last, started, first
-        )
-
-    def counts_in(self, fields: Fields) -> Counts | None:
-        given = fields.get("meta_info") or fields.get("sglext", {}).get("spec_tokens_details") or {}
-        if not (steps := given.get("spec_verify_ct")):
-            return None
-        proposed = (
-            given.get("spec_num_proposed_drafts")
-            or given.get("spec_proposed_drafts")
-            or given.get("spec_draft_token_num")
-        )
-        return Counts(
-            steps, None, proposed, given.get("spec_correct_drafts_histogram") or given.get("spec_accept_histogram")
-        )
+    def _complete_natively(self, body: Fields) -> Answer:
+        shared = ("temperature", "top_p", "top_k", "min_p", "stop")
+        sampling = {key: value for key, value in body.items() if key in shared or key.endswith("_penalty")}
+        sampling["max_new_tokens"] = body["max_tokens"]
+        if self._about.enable_deterministic_inference is not None:  # both came in 0.5.3; earlier ones refuse a seed
+            sampling["sampling_seed"] = body["seed"]
+        native = {"text": body["prompt"], "sampling_params": sampling, "cache_salt": body["cache_salt"], "stream": True}
+        return self._post("/generate", native, is_cumulative=not self._about.incremental_streaming_output)
 
 
-ENGINES: dict[str, type[Engine]] = {
+ENGINES: dict[str, type[Engine]] = {  # by the owner of their models
     "vllm": Vllm,
+    "vllm-frontend-rs": Vllm,
     "sglang": Sglang,
     "llamacpp": LlamaCpp,
-}  # by the owner of their models
+}
 
 
-def connect(client: Client, model: str | None) -> Engine:
-    listed = client.get_json("/v1/models", WAITS[:1]).get("data")
-    cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
-    if not cards or (owner := str(cards[0].get("owned_by"))) not in ENGINES:
+def connect(client: Client, model: str | None, twin: Card | None = None) -> Engine:
+    """To the model of that name, or else the first. A baseline's is the one that is most like its `twin`."""
+    cards = _cards(client)
+    if not cards or cards[0].owned_by not in ENGINES:
         raise MtpsimError(
             f"{client.address} is no server of vLLM, SGLang or llama.cpp, by its /v1/models; "
             "give the engine's own address"
         )
-    names = [str(card.get("id")) for card in cards]
-    if model is not None and model not in names:
-        raise MtpsimError(f"{client.address} serves no model {model}; choose from {', '.join(names)}")
-    return ENGINES[owner](client, model or names[0])
+    if twin:
+        card = max(cards, key=lambda card: (card.id == twin.id, bool(card.root) and card.root == twin.root))
+    elif model is None:
+        card = cards[0]
+    else:
+        named = {card.id: card for card in cards}
+        if model not in named:
+            raise MtpsimError(f"{client.address} serves no model {model}; choose from {', '.join(named)}")
+        card = named[model]
+    return ENGINES[cards[0].owned_by](client, card)
+
+
+def _cards(client: Client) -> list[Card]:
+    try:
+        listed: Any = json.loads(client.page("/v1/models"))
+        return msgspec.convert(listed["data"], list[Card], strict=False)
+    except RefusedError as error:
+        if error.status in (401, 403):
+            raise
+        return []
+    except (ValueError, RecursionError, KeyError, TypeError):
+        return []

@@ -1,59 +1,99 @@
-"""Sending all the prompts at one concurrency, and keeping the replies."""
+"""Sending prompts at one concurrency, and keeping the replies."""
 
-import re
+import math
+import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from itertools import count, pairwise, takewhile
+from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Queue
 from threading import Event, Thread
-from typing import NamedTuple
 
 import msgspec
+import psutil
 
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest, read_versioned, replacing, write_bytes, write_json
 from mtpsim.prompts.prompt import Prompt, copies_before
-from mtpsim.results.loops import loops
-from mtpsim.servers.engines import WRITTEN, Engine
-from mtpsim.servers.replies import Counts, Reply
-from mtpsim.settings import Settings
+from mtpsim.servers.counters import gained
+from mtpsim.servers.identity import ChangedError
+from mtpsim.servers.replies import Reply, replies_in, reply_of
+from mtpsim.servers.server import WARM_UP_TOKENS, Server
+from mtpsim.servers.stream import Counts
+from mtpsim.servers.timeline import Span, Timeline
 
-FORMAT = 1
+FORMAT = 2
 WAVES = 3  # prompts are sent again until each connection has had so many, or it would never be under full load
-COUNTER_LAG_SECONDS, ATTEMPTS = 2, 3
-PROBE_TOKENS = 32
-WORD = re.compile(r" ?[A-Za-z\u00c0-\u052f]+|\s+|.", re.DOTALL)  # these stand in for tokens
+MOST_PASSES = 3
+CLEAN_SHARE = 0.98  # of a pass's tokens. With fewer undisturbed, it is made again.
+LEAST_CLEAN_SHARE = 0.25  # with fewer, it gives no speed
+MOST_OTHER_TRAFFIC = 0.1  # of our own tokens
+MOST_CLIENT_LOAD = 0.85  # of one core, beyond which the replies wait for us
+LEAST_SECONDS_TO_JUDGE = 1  # that load. In a shorter pass it is that of opening the connections.
+SPARE_FILES = 16
 
 
-class Level(NamedTuple):
+class Resent(msgspec.Struct):
+    prompt_index: int
+    cause: str
+
+
+class Level(msgspec.Struct, kw_only=True):
     concurrency: int
     seconds: float
-    counts: Counts | None  # from the server's counters, if nothing else used it meanwhile
+    tokens_per_second: float | None
+    untimed: str | None = None  # why it gives no speed
+    concurrency_reached: int | None = None
+    passes: int = 1
+    resent: list[Resent] = []
+    counts: Counts | None = None  # from the server's counters, if they hold our requests alone
 
 
-def requests_at(concurrency: int, prompts: int) -> int:
-    return prompts if concurrency == 1 else prompts * -(-WAVES * concurrency // prompts)
+def schedule(prompts: Sequence[Prompt], levels: Sequence[int], server: Server) -> dict[int, list[int]]:
+    """The prompts to send at each concurrency, by index. A drafter that remembers never gets one twice."""
+    if not server.identity.remembers:
+        repeats = {level: 1 if level == 1 else math.ceil(WAVES * level / len(prompts)) for level in levels}
+        return {level: [*range(len(prompts))] * repeats[level] for level in levels}
 
-
-def replies_in(path: Path) -> Iterator[Reply]:
-    """Up to a line that a kill cut short."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        yield from (
-            msgspec.json.decode(line, type=Reply) for line in takewhile(lambda line: line.endswith(b"\n"), file)
+    copies = copies_before(prompt.texts for prompt in prompts)
+    distinct = [index for index, before in enumerate(copies) if not before]
+    needed = max(levels) if server.can_forget else sum(levels)
+    if len(distinct) < needed:
+        raise MtpsimError(
+            f"the drafter of {server.address} remembers, so no prompt can be sent twice, and this --concurrency "
+            f"needs {needed} different ones; give more prompts, and restart the server"
         )
+    if len(distinct) < len(prompts):
+        notice(f"The server's drafter remembers, so {len(prompts) - len(distinct)} repeated prompts are left out.")
+    if server.can_forget or len(levels) == 1:
+        return dict.fromkeys(levels, distinct)
+    notice("The server's drafter remembers, so each concurrency gets its own share of the prompts.")
+    shares: dict[int, list[int]] = {level: [] for level in levels}
+
+    def fullness(level: int) -> tuple[bool, float]:
+        """A level with idle connections comes first. The lowest gives the acceptance, so it needs many too."""
+        return len(shares[level]) >= level, len(shares[level]) / math.sqrt(level)
+
+    for index in distinct:  # in turn, so that each gets a like mix
+        shares[min(levels, key=fullness)].append(index)
+    return shares
 
 
-def _mark_loops(path: Path) -> None:
-    """Only once the clock has stopped, since it would hold up the requests."""
-    with replacing(path) as partial, partial.open("wb") as file:
-        for reply in replies_in(path):
-            words = WORD.findall(reply.text)
-            reply.loops = loops([hash(word) for word in words], words, reply.stop == "limit")
-            file.write(msgspec.json.encode(reply) + b"\n")
+def require_connections(count: int) -> None:
+    """Each takes one of the files that a process may have open."""
+    if sys.platform != "win32":
+        import resource
+
+        needed = count + psutil.Process().num_fds() + SPARE_FILES
+        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= allowed < needed:
+            try:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (needed, most))
+            except (ValueError, OSError) as error:
+                raise MtpsimError(
+                    f"concurrency {count} needs {needed} open files, and this process may have {allowed}; "
+                    "raise `ulimit -n`, or lower --concurrency"
+                ) from error
 
 
 def _seeds(prompts: Sequence[Prompt], seed: int) -> list[int]:
@@ -62,126 +102,186 @@ def _seeds(prompts: Sequence[Prompt], seed: int) -> list[int]:
     return [int(digest([seed, *pair]), 16) % 2**31 for pair in zip(texts, copies_before(texts), strict=True)]
 
 
-class Sender:
-    def __init__(self, engine: Engine, prompts: Sequence[Prompt], settings: Settings, drafts: bool) -> None:
-        """`drafts` is whether the server should be drafting."""
-        self._engine, self._prompts, self._settings, self._drafts = engine, prompts, settings, drafts
-        self._seeds = _seeds(prompts, settings.seed)
-        self._uses_counters = self._is_probed = False
+@dataclass
+class Pass:
+    """All of a level's requests, sent once."""
 
-    def level(self, concurrency: int, path: Path, on_reply: Callable[[], object]) -> Level:
+    spans: list[Span] = field(default_factory=list)  # in the order of the replies
+    client_seconds: list[float] = field(default_factory=list)  # of the processor, for each request
+    resent: list[Resent] = field(default_factory=list)
+    counts: Counts | None = None
+    other_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return sum(span.tokens for span in self.spans)
+
+    @property
+    def clean_share(self) -> float:
+        return Timeline(self.spans).undisturbed_tokens / self.tokens if self.tokens else 1.0
+
+
+class Sender:
+    def __init__(self, server: Server, prompts: Sequence[Prompt], on_reply: Callable[[], object]) -> None:
+        self._server = server
+        self._prompts = prompts
+        self._on_reply = on_reply
+        self._seeds = _seeds(prompts, server.settings.seed)
+
+    def level(self, concurrency: int, indices: Sequence[int], path: Path) -> Level:
         """Its replies go to `path`. After a kill, one at a time goes on, and any higher concurrency starts again."""
-        if not (about := path.with_suffix(".json")).exists():
-            self._probe()
-            kept = list(replies_in(path)) if concurrency == 1 else []
-            write_bytes(path, msgspec.json.Encoder().encode_lines(kept))
-            before, started = None if kept else self._counters(), time.perf_counter()
-            seconds, tokens = sum(reply.seconds for reply in kept), 0
-            with path.open("ab") as file:
-                for reply in self._replies(concurrency, len(kept)):
-                    file.write(msgspec.json.encode(reply) + b"\n")
-                    file.flush()
-                    seconds, tokens = seconds + reply.seconds, tokens + reply.new_tokens
-                    on_reply()
-            seconds = seconds if concurrency == 1 else time.perf_counter() - started
-            counts = before and self._since(before, tokens)
-            if self._uses_counters and concurrency > 1 and not counts:
-                notice(f"Other requests reached the server, so acceptance at concurrency {concurrency} is left empty.")
-            _mark_loops(path)
-            write_json(about, {"format": FORMAT, "level": Level(concurrency, seconds, counts or None)})
+        about = path.with_suffix(".json")
+        if not about.exists():
+            level = self._one_at_a_time(indices, path) if concurrency == 1 else self._many(concurrency, indices, path)
+            write_json(about, {"format": FORMAT, "level": msgspec.to_builtins(level)})
         return msgspec.convert(read_versioned(about, FORMAT)["level"], Level)
 
-    def _counters(self) -> Counter[str | int] | None:
-        return self._engine.counters() if self._drafts else None
+    def _one_at_a_time(self, indices: Sequence[int], path: Path) -> Level:
+        """A failed attempt and the wait after it hold up no other request, so they are simply not timed."""
+        kept = list(replies_in(path))
+        write_bytes(path, msgspec.json.Encoder().encode_lines(kept))
+        sent = self._pass(1, indices[len(kept) :], path)
+        self._finish(path, set())
 
-    def _probe(self) -> None:
-        """A text that any drafter can draft for warms the server up, and shows where its figures come from."""
-        if self._is_probed:
-            return
-        engine, before = self._engine, self._counters()
-        text = Prompt("Repeat this list, and then go on with it: " + "one, two, three, four, five, six, " * 4)
-        reply = self._send(text, "a first short request", replace(self._settings, max_new_tokens=PROBE_TOKENS))
-        has_drafter = reply.rounds is not None or engine.says_it_drafts()
-        if not self._drafts and has_drafter:
-            raise MtpsimError(
-                f"{engine.client.address} is drafting, so it is no baseline; give a server without a drafter"
-            )
-        if self._drafts and not has_drafter:
-            if before is None and engine.counters() is None:
-                raise MtpsimError(
-                    f"{engine.client.address} is not drafting, or gives no figures of it; {engine.how_to_draft}"
-                )
-            self._uses_counters = True
-            if (counts := self._since(before or Counter(), reply.new_tokens)) and not counts.proposed:
-                raise MtpsimError(f"{engine.client.address} is not drafting; {engine.how_to_draft}")
-        self._is_probed = True
+        replies = list(replies_in(path))
+        seconds = sum(reply.seconds for reply in replies)
+        untimed = self._why_untimed(sent, 1)
+        return Level(
+            concurrency=1,
+            seconds=seconds,
+            tokens_per_second=None if untimed else sum(reply.new_tokens for reply in replies) / seconds,
+            untimed=untimed,
+            concurrency_reached=1,
+            resent=[Resent(reply.prompt_index, cause) for reply in replies for cause in reply.faults],
+            counts=None if kept else sent.counts,
+        )
 
-    def _since(self, before: Counter[str | int], tokens: int) -> Counts | None:
-        """What the counters have gained, if that is from these tokens alone."""
-        deadline = time.monotonic() + COUNTER_LAG_SECONDS
-        expected = before[WRITTEN] + tokens
-        while (now := self._counters() or Counter())[WRITTEN] < expected and time.monotonic() < deadline:
-            time.sleep(0.05)
-        now.subtract(before)
-        if now[WRITTEN] != tokens:
+    def _many(self, concurrency: int, indices: Sequence[int], path: Path) -> Level:
+        """A failing request lightens the load on the others, so a pass that had one is made again."""
+        passes: list[Pass] = []
+        while True:
+            write_bytes(path, b"")
+            sent = self._pass(concurrency, indices, path, is_first=not passes)
+            passes.append(sent)
+            lacks_counts = self._server.uses_counters and sent.resent and not sent.counts
+            is_clean = sent.clean_share >= CLEAN_SHARE and not lacks_counts
+            if is_clean or len(passes) == MOST_PASSES or not self._server.may_resend:
+                break
+        timeline = Timeline(sent.spans)
+        self._finish(path, {line for line, span in enumerate(sent.spans) if timeline.is_disturbed(span)})
+
+        if self._server.uses_counters and not sent.counts:
+            cause = "include attempts that failed" if sent.resent else "do not hold our requests alone"
+            notice(f"The server's counters {cause}, so acceptance at concurrency {concurrency} is left empty.")
+        untimed = self._why_untimed(sent, concurrency)
+        limits = (concurrency, timeline.concurrency_reached, self._server.identity.most_running)
+        return Level(
+            concurrency=concurrency,
+            seconds=timeline.undisturbed_seconds,
+            tokens_per_second=None if untimed else timeline.undisturbed_tokens / timeline.undisturbed_seconds,
+            untimed=untimed,
+            concurrency_reached=min(filter(None, limits)) if any(limits[1:]) else None,
+            passes=len(passes),
+            resent=[resent for each in passes for resent in each.resent],
+            counts=sent.counts,
+        )
+
+    def _why_untimed(self, sent: Pass, concurrency: int) -> str | None:
+        if sent.other_tokens > MOST_OTHER_TRAFFIC * sent.tokens:
+            return "other requests reached it meanwhile"
+        if concurrency == 1:
             return None
-        passed = [now["drafts"], *(now[at] for at in takewhile(now.__contains__, count())), 0]
-        histogram = [more - less for more, less in pairwise(passed)] if len(passed) > 2 else None
-        return Counts(now["drafts"], now["accepted_tokens"], now["draft_tokens"], histogram)
+        if sent.clean_share < LEAST_CLEAN_SHARE:
+            return "requests kept failing"
+        if sum(sent.client_seconds) > max(LEAST_SECONDS_TO_JUDGE, MOST_CLIENT_LOAD * Timeline(sent.spans).seconds):
+            return "it streamed faster than this machine could read"
+        return None
 
-    def _send(self, prompt: Prompt, origin: str | None, settings: Settings) -> Reply:
+    def _pass(self, concurrency: int, indices: Sequence[int], path: Path, is_first: bool = True) -> Pass:
+        server = self._server
+        if server.can_forget and not server.engine.forget():
+            raise MtpsimError(f"{server.address} would not empty its drafter's memory; let its other requests end")
+        before = server.engine.counters() if indices else None
+        sent = Pass()
+        with path.open("ab") as file:
+            for reply, span in self._replies(concurrency, indices, sent.client_seconds):
+                if reply.faults and concurrency == 1:  # it may have come back as another server
+                    server.confirm()
+                file.write(msgspec.json.encode(reply) + b"\n")
+                file.flush()
+                sent.spans.append(span)
+                sent.resent += [Resent(reply.prompt_index, cause) for cause in reply.faults]
+                if is_first:
+                    self._on_reply()
+        if before is not None and (gain := gained(server.engine.counters, before, sent.tokens)):
+            counts, surplus = gain
+            sent.counts = None if surplus or not counts.proposed else counts
+            ours_too = len(sent.resent) * (server.settings.max_new_tokens + WARM_UP_TOKENS)  # at most
+            sent.other_tokens = max(0, surplus - ours_too)
+        return sent
+
+    def _finish(self, path: Path, disturbed: set[int]) -> None:
         try:
-            return self._engine.complete(prompt, settings)
-        except MtpsimError as error:
-            raise MtpsimError(f"at {origin}: {error}, and the same command goes on") from error
-        except (KeyError, TypeError, AttributeError) as error:
-            raise MtpsimError(
-                f"at {origin}: the reply is not in {self._engine.name}'s form ({error!r}); "
-                "give the engine's own address"
-            ) from error
+            self._server.confirm()
+        except ChangedError:
+            path.unlink()  # nothing tells which of its replies came before the change
+            raise
+        settings = self._server.settings
+        with replacing(path) as partial, partial.open("wb") as file:
+            for line, reply in enumerate(replies_in(path)):
+                prompt = self._prompts[reply.prompt_index].under(settings.system, {})
+                reply.study_text("\n".join(prompt.texts))
+                reply.disturbed = line in disturbed
+                file.write(msgspec.json.encode(reply) + b"\n")
 
-    def _reply(self, index: int, concurrency: int) -> Reply:
-        index %= len(self._prompts)
-        prompt, settings = self._prompts[index], replace(self._settings, seed=self._seeds[index])
-        for _ in range(ATTEMPTS):
-            before = self._counters() if self._uses_counters and concurrency == 1 else None
-            reply = self._send(prompt, prompt.origin, settings)
-            if before is None:
-                break
-            if counts := self._since(before, reply.new_tokens):
-                reply.count(counts)
-                break
-        else:
-            raise MtpsimError(
-                f"other requests keep reaching {self._engine.client.address}, and its counters mix them with ours; "
-                f"stop them, or {self._engine.how_to_draft}"
-            )
-        if reply.rounds is None and not self._uses_counters:  # nothing was drafted for it
-            reply.count(Counts(None, 0, 0))
-        reply.concurrency, reply.prompt_index = concurrency, index
-        reply.prompt, reply.category = prompt.text, prompt.category
-        return reply
+    def _reply(self, index: int, concurrency: int) -> tuple[Reply, Span]:
+        prompt = self._prompts[index]
+        exchange = self._server.ask(prompt, self._seeds[index], is_alone=concurrency == 1)
+        reply = reply_of(exchange, self._server)
+        reply.concurrency = concurrency
+        reply.prompt_index = index
+        reply.prompt = prompt.text
+        reply.opening = prompt.opening
+        reply.category = prompt.category
+        sent = exchange.last_sent
+        first_token = None if reply.first_token_seconds is None else sent + reply.first_token_seconds
+        return reply, Span(
+            exchange.first_sent, sent, first_token, sent + reply.seconds, reply.new_tokens, bool(reply.faults)
+        )
 
-    def _replies(self, concurrency: int, first: int) -> Iterator[Reply]:
+    def _replies(
+        self, concurrency: int, indices: Sequence[int], client_seconds: list[float]
+    ) -> Iterator[tuple[Reply, Span]]:
         """As they end. The threads are daemons, so that Ctrl-C need not wait for a server."""
-        indices = range(first, requests_at(concurrency, len(self._prompts)))
-        done = Queue[Reply | Exception]()
+        if concurrency == 1:
+            yield from (self._reply(index, 1) for index in indices)
+            return
+        done = Queue[tuple[Reply, Span] | Exception]()
+        started = Event()
         stopped = Event()
         waiting = iter(indices)
 
         def work() -> None:
+            started.wait()
             try:
-                for index in takewhile(lambda _: not stopped.is_set(), waiting):
-                    done.put(self._reply(index, concurrency))
+                for index in waiting:
+                    if stopped.is_set():
+                        return
+                    before = time.thread_time()
+                    answered = self._reply(index, concurrency)
+                    client_seconds.append(time.thread_time() - before)
+                    done.put(answered)
             except Exception as error:
                 done.put(error)
 
-        for _ in range(concurrency):
-            Thread(target=work, daemon=True).start()
         try:
+            for _ in range(concurrency):
+                Thread(target=work, daemon=True).start()
+            started.set()
             for _ in indices:
                 if isinstance(result := done.get(), Exception):
                     raise result
                 yield result
         finally:
             stopped.set()
+            started.set()

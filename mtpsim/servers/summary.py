@@ -1,9 +1,10 @@
 """A measured server's summary: acceptance at its lowest concurrency, and speed at each."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise, zip_longest
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mtpsim.files import digest
 from mtpsim.policy import DraftPolicy
@@ -11,17 +12,32 @@ from mtpsim.results.alpha import alpha_from_positions
 from mtpsim.results.intervals import Sums, by_prompt, ends_of, interval, pooled, resampled
 from mtpsim.results.metrics import empty_row
 from mtpsim.results.records import ratio
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Row
 from mtpsim.servers.load import Level
-from mtpsim.servers.replies import Reply, whole_histogram
+from mtpsim.servers.replies import Reply
 from mtpsim.settings import HYBRID
+
+# A busy server now and then runs two rounds together in its stream. A figure that needs single rounds is taken over
+# the other requests, if they hold this share of the tokens.
+LEAST_KNOWN = 0.9
+MAY_LACK = (
+    "depth",
+    "acceptance_length_ci95",
+    "acceptance_length_new_text",
+    "acceptance_rate",
+    "position_acceptance",
+    "first_token_seconds",
+)
 
 
 def without_text(replies: Iterable[Reply]) -> list[Reply]:
     """Digests stand in for the texts, so that many replies take little memory."""
     kept = []
     for reply in replies:
-        reply.prompt, reply.text = digest(reply.prompt), digest(reply.text)
+        reply.prompt = digest(reply.conversation)
+        reply.text = digest(reply.text)
+        reply.opening = None
+        reply.steps = None
         kept.append(reply)
     return kept
 
@@ -36,7 +52,7 @@ class Measured(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return sum(reply.tokens for reply in self.replies)
+        return _tokens(self.replies)
 
     @property
     def rounds(self) -> int | None:
@@ -46,150 +62,168 @@ class Measured(NamedTuple):
 
     @property
     def histogram(self) -> list[int] | None:
-        drafted = [reply for reply in self.replies if reply.proposed or reply.round_length_histogram]
-        if drafted and all(reply.round_length_histogram for reply in drafted):
-            each = (reply.round_length_histogram or [reply.rounds or 0] for reply in self.replies)
+        if all(reply.round_length_histogram or reply.rounds == reply.tokens for reply in self.replies):
+            each = (reply.round_length_histogram or [reply.tokens] for reply in self.replies)
             return [sum(counts) for counts in zip_longest(*each, fillvalue=0)]
-        return self.level.counts and whole_histogram(self.level.counts, self.rounds or 0)
+        return self.level.counts and self.level.counts.whole_histogram(self.rounds or 0)
 
     @property
-    def tokens_per_second(self) -> float | None:
-        return ratio(sum(reply.new_tokens for reply in self.replies), self.level.seconds)
+    def timed(self) -> list[Reply]:
+        return [] if self.level.untimed else [reply for reply in self.replies if not reply.disturbed]
 
     @property
     def request_tokens_per_second(self) -> float | None:
         """From each one's first token on."""
-        timed = [(reply, reply.first_token_seconds) for reply in self.replies if reply.first_token_seconds is not None]
-        return ratio(sum(reply.tokens for reply, _ in timed), sum(reply.seconds - wait for reply, wait in timed))
+        streamed = [reply for reply in self.timed if reply.first_token_seconds is not None]
+        return ratio(_tokens(streamed), sum(reply.seconds - (reply.first_token_seconds or 0) for reply in streamed))
+
+
+def _tokens(replies: Iterable[Reply]) -> int:
+    return sum(reply.tokens for reply in replies)
+
+
+def _prompts(replies: Iterable[Reply]) -> int:
+    return len({reply.prompt_index for reply in replies})
 
 
 def _sums(replies: Iterable[Reply]) -> Sums:
     return by_prompt((reply.prompt, reply.tokens, reply.rounds or 0) for reply in replies)
 
 
+def _if_most(known: list[Reply], replies: Sequence[Reply]) -> list[Reply]:
+    return known if _tokens(known) >= LEAST_KNOWN * _tokens(replies) else []
+
+
+def _copied_share(replies: Sequence[Reply]) -> float | None:
+    return ratio(sum((reply.copied_share or 0) * reply.tokens for reply in replies), _tokens(replies))
+
+
 def _lengths(replies: Sequence[Reply]) -> Row:
-    sums, proposed = _sums(replies), [reply.proposed for reply in replies]
-    tokens, rounds = sum(reply.tokens for reply in replies), sum(reply.rounds or 0 for reply in replies)
+    sums = _sums(replies)
+    rated = _if_most([reply for reply in replies if reply.proposed is not None], replies)
+    accepted = sum(reply.tokens - (reply.rounds or 0) for reply in rated)
+    classed = _if_most([reply for reply in replies if reply.rounds_new_text is not None], replies)
+    new_text = by_prompt((reply.prompt, reply.tokens_new_text or 0, reply.rounds_new_text or 0) for reply in classed)
     return {
-        **{"prompts": len({reply.prompt_index for reply in replies}), "rounds": rounds, "tokens": tokens},
-        **{"acceptance_length": pooled(sums), "acceptance_length_ci95": interval(sums)},
-        "acceptance_rate": None if None in proposed else ratio(tokens - rounds, sum(filter(None, proposed))),
-        "looping_outputs": len({reply.prompt_index for reply in replies if reply.loops}),
+        "prompts": _prompts(replies),
+        "rounds": sum(reply.rounds or 0 for reply in replies),
+        "tokens": _tokens(replies),
+        "acceptance_length": pooled(sums),
+        "acceptance_length_ci95": interval(sums),
+        "acceptance_rate": ratio(accepted, sum(reply.proposed or 0 for reply in rated)),
+        "looping_outputs": _prompts(reply for reply in replies if reply.loops),
         "acceptance_length_without_loops": pooled(_sums(reply for reply in replies if not reply.loops)),
+        "copied_share": _copied_share(replies),
+        "rounds_new_text": sum(rounds for _, rounds in new_text.values()) if classed else None,
+        "acceptance_length_new_text": pooled(new_text),
+        "acceptance_length_new_text_ci95": interval(new_text),
     }
 
 
 def load_row(ours: Measured, baseline: Measured | None, is_greedy: bool) -> Row:
-    waits = [reply.first_token_seconds for reply in ours.replies if reply.first_token_seconds is not None]
-    row: Row = {
-        **{"concurrency": ours.level.concurrency, "requests": len(ours.replies), "seconds": ours.level.seconds},
+    level = ours.level
+    waits = [reply.first_token_seconds for reply in ours.timed if reply.first_token_seconds is not None]
+    speedup = baseline and ratio(level.tokens_per_second, baseline.level.tokens_per_second)
+    return {
+        "concurrency": level.concurrency,
+        "concurrency_reached": level.concurrency_reached,
+        "requests": len(ours.replies),
+        "seconds": level.seconds,
+        "untimed": level.untimed,
         "acceptance_length": ratio(ours.tokens, ours.rounds),
-        "tokens_per_second": ours.tokens_per_second,
+        "tokens_per_second": level.tokens_per_second,
         "request_tokens_per_second": ours.request_tokens_per_second,
         "first_token_seconds": fmean(waits) if waits else None,
         "median_first_token_seconds": median(waits) if waits else None,
-        **dict.fromkeys(
-            (
-                "baseline_tokens_per_second",
-                "baseline_request_tokens_per_second",
-                "speedup",
-                "speedup_ci95",
-                "same_as_plain",
-            )
-        ),
-    }
-    if baseline is None:
-        return row
-    speedup = ratio(ours.tokens_per_second, baseline.tokens_per_second)
-    plain = {(reply.prompt_index, reply.text) for reply in baseline.replies}
-    differing = {reply.prompt_index for reply in ours.replies if (reply.prompt_index, reply.text) not in plain}
-    return row | {
-        "baseline_tokens_per_second": baseline.tokens_per_second,
-        "baseline_request_tokens_per_second": baseline.request_tokens_per_second,
+        "baseline_concurrency_reached": baseline and baseline.level.concurrency_reached,
+        "baseline_untimed": baseline and baseline.level.untimed,
+        "baseline_tokens_per_second": baseline and baseline.level.tokens_per_second,
+        "baseline_request_tokens_per_second": baseline and baseline.request_tokens_per_second,
         "speedup": speedup,
-        "speedup_ci95": speedup and _speedup_interval(speedup, ours.replies, baseline.replies),
-        "same_as_plain": len({reply.prompt_index for reply in ours.replies} - differing) if is_greedy else None,
+        "speedup_ci95": _speedup_interval(speedup, ours.timed, baseline.timed) if baseline and speedup else None,
+        "same_as_plain": _same_answers(ours.replies, baseline.replies) if baseline and is_greedy else None,
     }
+
+
+def _same_answers(ours: Sequence[Reply], baseline: Sequence[Reply]) -> int:
+    plain = {(reply.prompt_index, reply.text) for reply in baseline}
+    return _prompts(ours) - _prompts(reply for reply in ours if (reply.prompt_index, reply.text) not in plain)
 
 
 def _speedup_interval(speedup: float, ours: Sequence[Reply], baseline: Sequence[Reply]) -> list[float] | None:
     """At a fixed concurrency, throughput is in proportion to the requests' tokens over their summed times."""
-    columns: dict[str, list[float]] = {}
+    columns = defaultdict[str, list[float]](lambda: [0.0] * 4)
     for offset, replies in ((0, ours), (2, baseline)):
         for reply in replies:
-            totals = columns.setdefault(reply.prompt, [0.0] * 4)
-            totals[offset] += reply.new_tokens
-            totals[offset + 1] += reply.seconds
-    if len(rows := [columns[prompt] for prompt in sorted(columns)]) < 2:
+            columns[reply.prompt][offset] += reply.new_tokens
+            columns[reply.prompt][offset + 1] += reply.seconds
+    rows = [columns[prompt] for prompt in sorted(columns) if all(columns[prompt])]
+    if len(rows) < 2:
         return None
-    drawn, whole = resampled(rows), [sum(column) for column in zip(*rows, strict=True)]
+    drawn = resampled(rows)
+    whole = [sum(column) for column in zip(*rows, strict=True)]
     relative = (drawn[0] / drawn[1]) / (drawn[2] / drawn[3]) / ((whole[0] / whole[1]) / (whole[2] / whole[3]))
     return ends_of(speedup * relative, len(rows))
 
 
-def summarise(
-    levels: Sequence[Measured], load: list[Row], drafter: str, depth: int | None, tree: int, temperature: float
-) -> dict[str, Any]:
-    first, histogram = levels[0], levels[0].histogram
-    row: Row = (
-        empty_row()
-        | DraftPolicy(1, tree).fields
-        | {"drafter": drafter, "temperature": temperature, "hybrid": drafter.endswith(HYBRID)}
-    )
-    if first.has_own_counts:
-        row |= _lengths(first.replies) | {"method": f"each request's counts at concurrency {first.level.concurrency}"}
-        groups = {
-            name: [reply for reply in first.replies if reply.category == name]
-            for name in dict.fromkeys(reply.category for reply in first.replies)
-        }
-        row["by_category"] = (
-            [] if list(groups) == [None] else [{"category": name, **_lengths(group)} for name, group in groups.items()]
-        )
-        proposed = [reply.proposed for reply in first.replies]
-        row["proposed"] = None if None in proposed else sum(filter(None, proposed))
-    else:
-        row |= {
-            "prompts": len({reply.prompt_index for reply in first.replies}),
+def _acceptance(first: Measured) -> Row:
+    replies = first.replies
+    where = f"at concurrency {first.level.concurrency}"
+    if not first.has_own_counts:
+        return {
+            "method": f"the server's counters {where}, where they cannot be told apart by prompt",
+            "prompts": _prompts(replies),
             "rounds": first.rounds,
             "tokens": first.tokens,
-        }
-        row |= {
             "acceptance_length": ratio(first.tokens, first.rounds),
-            "proposed": first.level.counts and first.level.counts.proposed,
+            "copied_share": _copied_share(replies),
         }
-        row["method"] = (
-            f"the server's counters at concurrency {first.level.concurrency}, where they cannot be told apart by prompt"
-        )
-    row["accepted"] = None if row["rounds"] is None else row["tokens"] - row["rounds"]
-    row["acceptance_rate"] = ratio(row["accepted"], row["proposed"])
-    row |= {
-        name: load[0][name]
-        for name in ("tokens_per_second", "speedup", "speedup_ci95", "first_token_seconds", "same_as_plain")
+    groups = defaultdict[str | None, list[Reply]](list)
+    for reply in replies:
+        groups[reply.category].append(reply)
+    categories = [{"category": name, **_lengths(group)} for name, group in groups.items()]
+    proposed = [reply.proposed for reply in replies]
+    return {
+        **_lengths(replies),
+        "method": f"each request's counts {where}",
+        "proposed": None if None in proposed else sum(filter(None, proposed)),
+        "by_category": [] if list(groups) == [None] else categories,
     }
-    row["depth"], shallower = depth if depth is not None or not histogram else len(histogram) - 1, []
-    if histogram and row["depth"] and sum(histogram) and not any(histogram[row["depth"] + 1 :]):
-        histogram = [*histogram, *[0] * row["depth"]][: row["depth"] + 1]
-        shares = [sum(histogram[at:]) / sum(histogram) for at in range(1, len(histogram))]
-        row |= {
-            "position_acceptance": shares,
-            "round_length_histogram": histogram if sum(histogram) == row["rounds"] else None,
-        }
-        row["conditional_acceptance"] = [ratio(passed, reached) for reached, passed in pairwise([1.0, *shares])]
-        row["alpha"] = alpha_from_positions(row)
-        lengths = [] if tree else list(accumulate(shares, initial=1.0))[1:-1]
-        shallower = [
-            {"depth": at, "acceptance_length": length, "estimated": True} for at, length in enumerate(lengths, 1)
-        ]
-    lacking = [
-        name
-        for name in ("depth", "acceptance_length_ci95", "acceptance_rate", "position_acceptance", "first_token_seconds")
-        if row[name] is None
-    ]
+
+
+def _positions(histogram: list[int] | None, depth: int | None, rounds: int | None) -> Row:
+    if not (histogram and depth and sum(histogram)) or any(histogram[depth + 1 :]):
+        return {}
+    histogram = [*histogram, *[0] * depth][: depth + 1]
+    shares = [sum(histogram[at:]) / sum(histogram) for at in range(1, depth + 1)]
+    return {
+        "position_acceptance": shares,
+        "conditional_acceptance": [ratio(passed, reached) for reached, passed in pairwise([1.0, *shares])],
+        "round_length_histogram": histogram if sum(histogram) == rounds else None,
+    }
+
+
+def summarise(first: Measured, load: list[Row], drafter: str, depth: int | None, tree: int, temperature: float) -> Row:
+    """`first` is the lowest concurrency."""
+    row = empty_row() | DraftPolicy(1, tree).fields | _acceptance(first)
+    row |= {"drafter": drafter, "depth": depth, "temperature": temperature, "hybrid": drafter.endswith(HYBRID)}
+    row |= _positions(first.histogram, depth, first.rounds)
+    row["accepted"] = None if first.rounds is None else first.tokens - first.rounds
+    row["alpha"] = alpha_from_positions(row)
+    for name in ("tokens_per_second", "speedup", "speedup_ci95", "first_token_seconds", "same_as_plain"):
+        row[name] = load[0][name]
+    row["request_speedup"] = row["speedup"]  # a server's speed is that of whole requests
+    row["request_speedup_ci95"] = row["speedup_ci95"]
+
+    shares = [] if tree else row["position_acceptance"] or []
+    shallower = list(accumulate(shares, initial=1.0))[1:-1]
     return {
         "results": [row],
         "differences": [],
         "best_depths": [],
         "load": load,
-        "shallower_depths": shallower,
-        "not_given": lacking,
+        "shallower_depths": [
+            {"depth": at, "acceptance_length": length, "estimated": True} for at, length in enumerate(shallower, 1)
+        ],
+        "not_given": [name for name in MAY_LACK if row[name] is None],
     }
