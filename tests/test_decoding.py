@@ -165,6 +165,7 @@ def test_lookup_copies_from_the_latest_of_the_longest_matches(tokens, depth):
     [
         ([Draft(3)] * 6, "depth"),
         ([3], "in place of a Draft"),
+        (None, "in place of a list"),
         ([Draft(45)], "not in the vocabulary"),
         ([Draft(-1)], "not in the vocabulary"),
         ([Draft(3, np.eye(45)[4])], "probs"),

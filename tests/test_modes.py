@@ -218,8 +218,10 @@ def test_sampled_output_follows_the_targets_distribution(parts, drafter, options
 
 def test_stopping_by_the_drawn_token_fails_the_same_test(parts):
     class Peeking(RecordingDrafter):
-        def chain(self, *arguments):
-            return list(itertools.takewhile(lambda draft: draft.probs[draft.token] >= 0.25, super().chain(*arguments)))
+        def propose(self, *arguments):
+            chain = super().propose(*arguments)
+            likely = itertools.takewhile(lambda draft: draft.probs[draft.token] >= 0.25, chain.drafts)
+            return chain._replace(drafts=list(likely))
 
     assert p_value(parts[0], Peeking(parts[1]["mtp"]), **WARM, policy=DraftPolicy(5, 0, True, COST_MODEL)) < 1e-5
 

@@ -1,9 +1,10 @@
 import csv
 import json
+import shutil
 
 import pytest
 from matplotlib.image import imread
-from tiny import make_model, snapshot
+from tiny import build_drafters, make_model, snapshot
 
 from mtpsim import MtpsimError, Prompt, compare, generate, load_run
 from mtpsim.engine.decoder import Decoder
@@ -131,3 +132,9 @@ def test_names_are_not_read_as_formulas_or_markup(cli, heads, tmp_path):
     status, out, _ = cli("compare", "--model", folder, "--drafters", head, "--limit", 1, "--max-new-tokens", 4)
     assert status == 0
     assert "mtp:[red]" in out
+
+
+def test_a_heads_folder_may_hold_a_comma(model, heads):
+    shutil.copytree(heads["mtp"], "wide,deep")
+    drafters = build_drafters("wide,deep,lookup,wide,deep+lookup", model)
+    assert [drafter.name for drafter in drafters] == ["mtp:wide,deep", "lookup", "mtp:wide,deep+lookup"]

@@ -1,6 +1,7 @@
 """`sweep` as a job: its rows, its cached record, and what a kill leaves behind."""
 
 import json
+import re
 
 import pytest
 from tiny import Killed, kill_at, make_model, rounds_of
@@ -45,7 +46,7 @@ def test_the_command_has_a_row_for_each_combination_and_marks_its_estimates(cli,
     assert "another --out" in cli(*arguments, "--out", "run", "--live")[2]
     live = cli(*arguments, "--live")[1]
     assert "a measured" in live
-    assert "est" not in live.replace("best", "").replace("deepest", "")
+    assert not re.search(r"\best", live)
 
 
 def test_an_estimate_is_the_rounds_priced_at_the_timed_costs(model, monkeypatch):

@@ -94,9 +94,12 @@ def project(
         )
     if measured is not None and all(source is None for source in (run, acceptance_length, position_acceptance, curve)):
         run = measured
-    names: list[str | None] = [None] if drafter is None else [*dict.fromkeys(names_in(drafter))]
-    if run is not None:
-        loaded = run if isinstance(run, Run) else load_run(run)
+    loaded = run if run is None or isinstance(run, Run) else load_run(run)
+    held = set() if loaded is None else {row["drafter"] for row in loaded.results}
+    names: list[str | None] = [None]
+    if drafter is not None:
+        names = [*dict.fromkeys(names_in(drafter, lambda name: name in held))]
+    if loaded is not None:
         found = (sources.rows_for(loaded, name, temperature) for name in names)
         acceptances = {rows[0]["drafter"]: sources.from_rows(loaded, rows, at_depth) for rows in found}
     else:

@@ -52,7 +52,7 @@ def choose_drafters(
     options: DrafterOptions | None = None,
 ) -> tuple[Model, list[BaseDrafter]]:
     """The target and its drafters: those named, in a list or between commas, or else the default ones."""
-    named = [] if choices is None else names_in(choices) if isinstance(choices, str) else choices
+    named = [] if choices is None else names_in(choices, _names_a_path) if isinstance(choices, str) else choices
     parsed, taken = parse_options(options), {TRUST_OPTION}
     known = [_recognise(choice, parsed, taken) for choice in named if choice != PLAIN]
     if all(isinstance(choice, BaseDrafter) or choice in registry.DRAFTERS for choice in known) and choices is not None:
@@ -70,6 +70,10 @@ def choose_drafters(
         if count > 1:
             raise MtpsimError(f"two drafters are both called {name}; give each once")
     return setup.target, drafters
+
+
+def _names_a_path(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name.removesuffix(HYBRID)))
 
 
 def _require_taken(options: dict[str, Any], taken: set[str]) -> None:

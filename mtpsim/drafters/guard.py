@@ -53,7 +53,10 @@ class GuardedState(DraftState):
         if self._drafter.started_for is not self:
             self._start(context)
         watched = _WatchedSampler(sampler, self._refusal)
-        returned = list(self._drafter.inner.propose(context, depth, watched))
+        proposed: object = self._drafter.inner.propose(context, depth, watched)
+        if not isinstance(proposed, Iterable):
+            raise self._refusal(f"a {type(proposed).__name__} in place of a list of drafts")
+        returned = list(proposed)
         if flaw := _flaw_in(returned, depth, sampler.vocabulary_size):
             raise self._refusal(flaw)
         sampler.faults += self._copies.take_faults()
