@@ -67,7 +67,6 @@ class Prompt:
     system: str | None = None
     parts: tuple[str, ...] = ()  # of `text`, as a Message has them
     earlier: tuple[Message, ...] = ()  # the messages before `text`
-    history: tuple[str, ...] = ()  # the same, as the user's and the target's turns
     steps: tuple[Message, ...] = ()  # those after it: an agent's tool calls, and their results
     prefill: str | None = None  # the start of the answer, which the target continues
     later: tuple[str, ...] = ()  # the user's next turns
@@ -79,15 +78,11 @@ class Prompt:
         object.__setattr__(self, "stop", _as_tuple(self.stop))
 
     @property
-    def _before(self) -> tuple[Message, ...]:
-        return (*self.earlier, *(Message((USER, ASSISTANT)[at % 2], text) for at, text in enumerate(self.history)))
-
-    @property
     def conversation(self) -> tuple[Message, ...]:
         """The whole request, from its system message to its begun answer."""
         system = [Message(SYSTEM, self.system)] if self.system else []
         begun = [Message(ASSISTANT, self.prefill)] if self.prefill else []
-        return (*system, *self._before, Message(USER, self.text, parts=self.parts), *self.steps, *begun)
+        return (*system, *self.earlier, Message(USER, self.text, parts=self.parts), *self.steps, *begun)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -101,12 +96,12 @@ class Prompt:
     @property
     def turn(self) -> int:
         """How many of the user's turns came before this one."""
-        return sum(message.role == USER for message in self._before)
+        return sum(message.role == USER for message in self.earlier)
 
     @property
     def opening(self) -> str | None:
         """In a later turn, the conversation's first prompt."""
-        return next((message.content for message in self._before if message.role == USER), None)
+        return next((message.content for message in self.earlier if message.role == USER), None)
 
     @property
     def has_instructions(self) -> bool:
