@@ -393,3 +393,10 @@ def test_a_calibration_for_another_server_is_refused(name, speeds, model, cause)
 
 def test_a_server_of_the_default_model_needs_no_name():
     assert project(calibrate=served("zai-org/GLM-5-FP8", {1: 40, 8: 36}), gpus=4, acceptance_length=3)["calibration"]
+
+
+def test_a_calibration_goes_by_the_concurrency_that_the_server_reached():
+    run = served("GLM-5", {1: 40, 64: 36})
+    run.summary["load"][1] |= {"concurrency_reached": 6, "baseline_concurrency_reached": 8}
+    points = project(calibrate=run, gpus=4, acceptance_length=3)["calibration"]
+    assert [point["batch"] for point in points] == [1, 1, 6, 8]

@@ -95,7 +95,7 @@ PromptSource = Annotated[
     str | None,
     Option(
         "--prompts",
-        help="spec-bench, humaneval, a file (text, JSON, CSV, TSV or Parquet), a folder of them, or - for standard input.",
+        help="spec-bench, humaneval, a file (text, JSON, CSV, TSV or Parquet) or folder, or - for standard input.",
         show_default="the built-in set",
     ),
 ]

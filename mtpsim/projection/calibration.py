@@ -34,9 +34,11 @@ def points_of(run: Run) -> list[Point]:
     points = []
     for row in run.summary["load"]:
         if row["request_tokens_per_second"] and row["acceptance_length"]:
-            points.append(Point(row["concurrency"], depth, row["acceptance_length"], row["request_tokens_per_second"]))
+            batch = row.get("concurrency_reached") or row["concurrency"]  # a server may run fewer than it is sent
+            points.append(Point(batch, depth, row["acceptance_length"], row["request_tokens_per_second"]))
         if row["baseline_request_tokens_per_second"]:
-            points.append(Point(row["concurrency"], 0, 1.0, row["baseline_request_tokens_per_second"]))
+            batch = row.get("baseline_concurrency_reached") or row["concurrency"]
+            points.append(Point(batch, 0, 1.0, row["baseline_request_tokens_per_second"]))
     if not points:
         raise MtpsimError(f"{run.folder} has no speeds of single requests; measure a server that streams its answers")
     return points
