@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.prompts.prompt import Prompt
-from mtpsim.prompts.templating import Rendered, in_template, raw_text
+from mtpsim.prompts.templating import Rendered, in_template
 from mtpsim.settings import Settings
 from mtpsim.targets.model import Model
 from mtpsim.targets.tokenizer import Tokenizer
@@ -45,9 +45,9 @@ def encode_prompts(prompts: Sequence[Prompt], model: Model, settings: Settings, 
     notices: dict[str, None] = {}
     for given in prompts:
         prompt = given.under(settings.system, settings.template_kwargs)
-        if (characters := len(raw_text(prompt))) > min(LONGEST_TOKEN * window, MOST_CHARACTERS):
+        if (characters := len(prompt.raw_text)) > min(LONGEST_TOKEN * window, MOST_CHARACTERS):
             raise _too_long(prompt, f"{characters:,} characters", model)
-        text, moved = Rendered(raw_text(prompt)) if raw else in_template(prompt, tokenizer, model.name)
+        text, moved = Rendered(prompt.raw_text) if raw else in_template(prompt, tokenizer, model.name)
         try:
             text.encode()
         except UnicodeError as error:

@@ -1,5 +1,6 @@
 """One request to the target."""
 
+import json
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -92,6 +93,15 @@ class Prompt:
     @property
     def texts(self) -> tuple[str, ...]:
         return tuple(message.text for message in self.conversation)
+
+    @property
+    def tools_text(self) -> str:
+        return "Tools:\n" + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in self.tools)
+
+    @property
+    def raw_text(self) -> str:
+        """The whole request, for a model that reads it without a chat template."""
+        return "\n\n".join([self.tools_text, *self.texts] if self.tools else self.texts)
 
     @property
     def turn(self) -> int:

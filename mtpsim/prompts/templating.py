@@ -20,10 +20,6 @@ class Rendered(NamedTuple):
     notices: tuple[str, ...] = ()  # of what had to be moved
 
 
-def raw_text(prompt: Prompt) -> str:
-    return "\n\n".join([_tools_text(prompt), *prompt.texts] if prompt.tools else prompt.texts)
-
-
 def in_template(prompt: Prompt, tokenizer: Tokenizer, model: str) -> Rendered:
     if tokenizer.is_templated(prompt.text):
         raise MtpsimError(f"{prompt.origin} is already in the chat template, which would wrap it twice; give --raw")
@@ -80,7 +76,7 @@ class _Template:
             else:
                 kept.append(message)
         if self._prompt.tools and text == self._render(messages, with_tools=False):
-            preface.append(_tools_text(self._prompt))
+            preface.append(self._prompt.tools_text)
             notices.append(AT_THE_TOP.format("tools"))
         if notices:
             text = self._render(_with_preface(kept, preface))
@@ -159,7 +155,3 @@ def _tool_for_template(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     fields = {name: function.get(name) for name in ("name", "description", "parameters")}
     optional = {name: function[name] for name in ("strict", "defer_loading") if function.get(name) is not None}
     return {"type": "function", "function": fields | optional}
-
-
-def _tools_text(prompt: Prompt) -> str:
-    return "Tools:\n" + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in prompt.tools)
