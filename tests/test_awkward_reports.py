@@ -3,15 +3,18 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib
 import pytest
-from made_up import make_run
+from made_up import make_run, output
 
 from mtpsim import MtpsimError, load_run, plot, write_report
 from mtpsim.cli.summary import print_summary
 from mtpsim.report.overlay import Overlay
+from mtpsim.results.metrics import summarise
+from mtpsim.settings import Settings
 
 STORED = Path(__file__).parent / "stored"
 
@@ -89,6 +92,16 @@ def test_a_drafters_name_may_hold_a_comma():
     table = (write_report(run, drafters="mtp:a,b,lookup", figures=[]) / "table_results.md").read_text()
     assert "mtp:a,b" in table
     assert "eagle" not in table
+
+
+def test_a_broken_drafter_is_named_in_the_summary_and_in_captions():
+    sound = output([0, 0])
+    broken = replace(sound, rounds=[replace(sound.rounds[0], fault="its logits are not finite"), sound.rounds[1]])
+    (row,) = summarise([sound, broken], Settings(max_new_tokens=3))["results"]
+    run = make_run("run", prompts=2)
+    run.results[1]["fault"] = row["fault"]
+    table = (write_report(run, figures=[]) / "table_results.md").read_text()
+    assert "mtp is broken: its logits are not finite." in table
 
 
 def served(name, depth, concurrency):

@@ -78,8 +78,8 @@ class EndsOnlyBetweenRounds(Decoder):
 
 
 class FinishesItsLastRound(Decoder):
-    def __init__(self, model, prompt, max_new_tokens):
-        super().__init__(model, prompt, max_new_tokens + (1 - max_new_tokens) % 6)
+    def __init__(self, model, prompt, max_new_tokens, *rest):
+        super().__init__(model, prompt, max_new_tokens + (1 - max_new_tokens) % 6, *rest)
 
 
 class KnowsOneEndToken(Generation):

@@ -50,6 +50,7 @@ def print_bench(answer: dict[str, Any]) -> None:
 
 
 def _beside_the_table(rows: list[Row]) -> Iterator[str]:
+    yield from (f"{_method(row)} is broken: {one_line(row['fault'])}." for row in rows if row["fault"])
     if copying := describe_copying(rows):
         lengths = (f"{figure(row['acceptance_length_new_text'])} for {_method(row)}" for row in rows if row["depth"])
         yield f"{copying}." + (f" On new text, the length is {listed(lengths)}." if len(rows) > 1 else "")

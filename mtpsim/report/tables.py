@@ -103,6 +103,8 @@ def results_table(overlay: Overlay) -> Table:
         "alpha": _shown("alpha"),
         **_speeds(results),
     }
+    if not any(result["looping_outputs"] for result in results):
+        del columns["without loops"]
     if "depth" not in columns:
         columns["first token"] = _shown("first_token_seconds", "{:.2f} s")
     note = (
