@@ -87,6 +87,14 @@ def test_the_printed_report_command_runs(cli, capsys, out):
     assert not cli(*arguments, "--figures", "speedup", "--formats", "svg")[0]
 
 
+def test_the_command_that_train_prints_runs_for_a_folder_with_a_comma(cli, model_folder):
+    printed = cli("train", "--model", model_folder, "--tokens", 2000, "--epochs", 1, "--out", "heads/lr 1,5")[1]
+    _, *arguments = shlex.split(printed.partition("Measure it: ")[2].splitlines()[0])
+    status, table, _ = cli(*arguments, "--limit", 1, "--max-new-tokens", 4)
+    assert not status
+    assert "mtp:lr 1,5" in table
+
+
 def test_a_drafters_name_may_hold_a_comma():
     run = make_run("run", {"mtp:a,b": 0.5, "lookup": 0.3, "eagle": 0.4}, prompts=2)
     table = (write_report(run, drafters="mtp:a,b,lookup", figures=[]) / "table_results.md").read_text()
