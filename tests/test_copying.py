@@ -220,6 +220,15 @@ def test_the_files_and_frames_have_the_figures(editing):
         assert editing.to_pandas(table).copied_share.between(0.1, 1).all()
 
 
+def test_a_category_whose_rounds_are_not_known_is_not_drawn(editing):
+    """A server's stream may show the rounds of some answers only."""
+    for row in editing.results:
+        row["by_category"][0] |= {"rounds_new_text": None, "acceptance_length_new_text": None}
+    axes = plot(editing, "categories", ax=Figure().subplots(), length="new-text", drafters="mtp", legend=False)
+    drawn = [length for line in axes.lines for length in line.get_xdata()]
+    assert drawn == [editing.results[3]["by_category"][1]["acceptance_length_new_text"]]
+
+
 def test_a_run_without_its_text_is_named_as_drawn_over_all_text(editing, request):
     imported = load_run(request.path.parent / "stored/import-1")
     assert imported.results[0]["copied_share"] is imported.results[0]["acceptance_length_new_text"] is None

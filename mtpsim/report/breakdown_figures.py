@@ -89,7 +89,7 @@ def categories(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None
     for index, result in enumerate(results):
         look = canvas.line_style(result.series)
         for row in result["by_category"]:
-            if row["category"] in shown and row["drawn_rounds"] >= LEAST_IN_A_BIN:
+            if row["category"] in shown and (row["drawn_rounds"] or 0) >= LEAST_IN_A_BIN:
                 y = shown.index(row["category"]) + (index + 0.5) * step - 0.35
                 axes.plot(row[DRAWN], y, **look, clip_on=False, zorder=3)
                 if ends := row[f"{DRAWN}_ci95"]:
