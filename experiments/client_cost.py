@@ -1,4 +1,4 @@
-"""What `mtpsim measure` itself adds to a measured time, against a stand-in that writes 5,000 tokens a second.
+"""What `mtpsim measure` itself adds to a measured time, against a stand-in that writes at a known rate.
 
 python experiments/client_cost.py > experiments/results/client_cost.json
 """
@@ -9,49 +9,63 @@ import multiprocessing
 import socket
 import tempfile
 
+import typer
+
 import mtpsim
 
-CONCURRENCY, TOKENS, RATE = 64, 128, 5000
+TOKENS = 128
+WAVES = 5
+STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+TOKEN = (
+    b'{"id":"chatcmpl-0123456789abcdef","object":"chat.completion.chunk","created":1800000000,"model":"m",'
+    b'"choices":[{"index":0,"delta":{"content":" w%d"},"logprobs":null,"finish_reason":null,"token_ids":null}],'
+    b'"usage":{"prompt_tokens":50,"total_tokens":50,"completion_tokens":%d}}'
+)
 
 
-async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """As vLLM does, at worst: an event for each token."""
-    head, clock = (await reader.readuntil(b"\r\n\r\n")).lower(), asyncio.get_running_loop().time
-    if head.startswith(b"get"):
-        writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps({"data": [{"id": "m", "owned_by": "vllm"}]}).encode())
-    else:
-        await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
-        writer.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
-        started = clock()
-        for token in range(1, TOKENS + 1):
-            await asyncio.sleep(started + token * CONCURRENCY / RATE - clock())
-            writer.write(b'data: {"choices": [{"delta": {"content": " w%d"}}]}\n\n' % token)
-        counts = {"num_spec_steps": TOKENS - 1, "num_accepted_draft_tokens": 0, "num_draft_tokens": TOKENS - 1}
-        last = {"choices": [{"finish_reason": "length"}], "usage": {"completion_tokens": TOKENS}}
-        writer.write(b"data: " + json.dumps(last | {"metrics": {"speculative_decoding": counts}}).encode() + b"\n\n")
-    writer.close()
+def event(data: bytes) -> bytes:
+    body = b"data: " + data + b"\n\n"
+    return b"%x\r\n%s\r\n" % (len(body), body)
 
 
-def serve(listener: socket.socket) -> None:
+def serve(listener: socket.socket, concurrency: int, rate: int) -> None:
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """As vLLM does without a drafter, which is the most work for a client: an event for each token."""
+        head = (await reader.readuntil(b"\r\n\r\n")).lower()
+        if head.startswith(b"get"):
+            models = {"data": [{"id": "m", "owned_by": "vllm"}]}
+            writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(models).encode())
+        else:
+            await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
+            writer.write(STREAM)
+            clock = asyncio.get_running_loop().time
+            started = clock()
+            for token in range(1, TOKENS + 1):
+                await asyncio.sleep(started + token * concurrency / rate - clock())
+                writer.write(event(TOKEN % (token, token)))
+            writer.write(event(b'{"choices": [{"finish_reason": "length"}]}') + b"0\r\n\r\n")
+        writer.close()
+
     async def forever() -> None:
-        await (await asyncio.start_server(answer, sock=listener, backlog=4 * CONCURRENCY)).serve_forever()
+        await (await asyncio.start_server(answer, sock=listener, backlog=4 * concurrency)).serve_forever()
 
     asyncio.run(forever())
 
 
-def main() -> None:
+def main(concurrency: int = 64, rate: int = 5000) -> None:
+    """`rate` is in tokens a second, over all requests."""
     with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as out:
-        (server := multiprocessing.Process(target=serve, args=(listener,), daemon=True)).start()
-        prompts = [f"prompt {number}" for number in range(10 * CONCURRENCY)]
-        run = mtpsim.measure(f"127.0.0.1:{listener.getsockname()[1]}", prompts, concurrency=CONCURRENCY, out=out)
+        server = multiprocessing.Process(target=serve, args=(listener, concurrency, rate), daemon=True)
+        server.start()
+        prompts = [f"prompt {number}" for number in range(WAVES * concurrency)]
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        run = mtpsim.measure(address, prompts, concurrency=concurrency, drafter="plain", max_new_tokens=TOKENS, out=out)
         server.terminate()
     speed = run.summary["load"][0]["tokens_per_second"]
-    print(
-        json.dumps(
-            {"format": 1, "served": RATE, "measured": speed, "share_of_the_time_added": 1 - speed / RATE}, indent=2
-        )
-    )
+    added = speed and 1 - speed / rate
+    result = {"format": 1, "concurrency": concurrency, "served": rate, "measured": speed}
+    print(json.dumps(result | {"share_of_the_time_added": added}, indent=2))
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

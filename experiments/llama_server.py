@@ -10,12 +10,12 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import httpx
 import typer
 
 import mtpsim
@@ -36,22 +36,28 @@ def converted(source: Path, files: Path, out: Path, target: Path | None = None, 
 
 
 @contextmanager
-def serving(program: Path, flags: list[object], log: Path) -> Iterator[str]:
+def running(command: list[object], log: Path) -> Iterator[str]:
+    """Start a server on a free port, which stands for `{port}` in its command, and yield its address."""
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [str(part) for part in (program, *flags, "--host", "127.0.0.1", "--port", port, "-np", 1)]
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
+        port = str(free.getsockname()[1])
+    address = f"http://127.0.0.1:{port}"
+    words = [str(word).replace("{port}", port) for word in command]
+    with log.open("w") as file, subprocess.Popen(words, stdout=file, stderr=file) as server:
         try:
             while server.poll() is None:
-                with suppress(OSError):
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
+                with suppress(httpx.HTTPError):
+                    httpx.get(f"{address}/health", trust_env=False).raise_for_status()
                     break
                 time.sleep(0.5)
             else:
-                sys.exit(f"error: llama-server stopped; see {log}")
-            yield f"http://127.0.0.1:{port}"
+                raise RuntimeError(f"the server stopped; see {log}")
+            yield address
         finally:
             server.terminate()
+
+
+def serving(program: Path, flags: list[object], log: Path) -> AbstractContextManager[str]:
+    return running([program, *flags, "--host", "127.0.0.1", "--port", "{port}", "-np", 1], log)
 
 
 def beside_mtpsim(program: Path, target: Path, drafter: Path, kind: str, folder: Path, **ours: Any) -> dict[str, Any]:

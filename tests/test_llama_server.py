@@ -13,7 +13,8 @@ from mtpsim import MtpsimError, measure
 
 PROGRAM = shutil.which("llama-server")
 PROMPTS, DEPTH, WIDTH = ["one", "two words", "and three more"], 3, 32
-serving = runpy.run_path(str(Path(__file__).parents[1] / "experiments/llama_server.py"))["serving"]
+EXPERIMENT = runpy.run_path(str(Path(__file__).parents[1] / "experiments/llama_server.py"))
+serving = EXPERIMENT["serving"]
 pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs llama-server on the PATH")
 
 
@@ -65,13 +66,32 @@ def test_a_twin_has_every_draft_accepted_and_a_stranger_next_to_none(tmp_path, m
     assert load["same_as_plain"] == len(PROMPTS)
     if twin:
         assert (row["rounds"], row["accepted"], row["acceptance_length"]) == (15, 45, DEPTH + 1)
+        assert (row["acceptance_rate"], row["position_acceptance"]) == (1, [1] * DEPTH)
+        assert row["acceptance_length_new_text"] == DEPTH + 1
     else:
         assert 1 <= row["acceptance_length"] < 1.2
 
 
-def test_an_ngram_drafter_that_finds_nothing_is_measured_and_is_no_baseline(tmp_path):
+def test_an_ngram_drafter_that_remembers_is_measured_once_and_is_no_baseline(tmp_path):
     flags = ["-m", tiny_gguf(tmp_path / "target.gguf", 0), "-t", 1, "--spec-type", "ngram-mod"]
     with serving(PROGRAM, flags, tmp_path / "server.log") as server:
-        assert measure(server, PROMPTS, max_new_tokens=4).results[0]["acceptance_length"] == 1
+        run = measure(server, PROMPTS, max_new_tokens=4)
+        assert (run.results[0]["acceptance_length"], run.summary["servers"]["server"]["remembers"]) == (1, True)
+        with pytest.raises(MtpsimError, match="remembers earlier requests"):
+            measure(server, PROMPTS, max_new_tokens=4)
         with pytest.raises(MtpsimError, match="is drafting, so it is no baseline"):
             measure(server, PROMPTS, drafter="plain")
+
+
+def test_a_router_with_samplers_of_its_own_gives_the_plain_answers(tmp_path):
+    (tmp_path / "models").mkdir()
+    target = tiny_gguf(tmp_path / "models/target.gguf", 0)
+    samplers = ["--presence-penalty", 2, "--dry-multiplier", 3, "--xtc-probability", 1, "--mirostat", 2]
+    drafting = ["-md", target, "--spec-type", "draft-simple", "--spec-draft-n-max", DEPTH, "--spec-draft-p-min", 0]
+    with (
+        serving(PROGRAM, ["--models-dir", target.parent, "-t", 1, *samplers, *drafting], tmp_path / "log") as router,
+        serving(PROGRAM, ["-m", target, "-t", 1], tmp_path / "plain.log") as plain,
+    ):
+        run = measure(router, PROMPTS, model="target", baseline=plain, concurrency="1,4", max_new_tokens=41)
+    assert [(row["same_as_plain"], row["concurrency_reached"]) for row in run.summary["load"]] == [(3, 1), (3, 1)]
+    assert run.summary["servers"]["server"]["weights"] == "target.gguf"

@@ -17,6 +17,7 @@ PROMPTS = [Prompt("3302", "code"), Prompt("0010", "chat"), Prompt("13", "code")]
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr("mtpsim.servers.client.WAITS", (0, 0))
+    monkeypatch.setattr("mtpsim.servers.load.MOST_LAG_SECONDS", 30)  # no test depends on how busy the machine is
 
 
 @pytest.fixture

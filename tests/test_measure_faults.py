@@ -2,7 +2,10 @@
 
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from stand_ins import stand_in
@@ -73,9 +76,22 @@ def test_a_speed_beside_other_traffic_is_left_empty():
 
 
 def test_a_speed_that_the_client_holds_down_is_left_empty(monkeypatch):
-    monkeypatch.setattr("mtpsim.servers.load.MOST_CLIENT_LOAD", 0)
-    monkeypatch.setattr("mtpsim.servers.load.LEAST_SECONDS_TO_JUDGE", 0)
-    with stand_in("vllm") as server:
+    """One request waits until this process has overslept, by its own clock, a dozen times."""
+    ticks = threading.Semaphore(0)
+    overslept = []
+
+    def sleep(seconds):
+        time.sleep(seconds)
+        overslept.append(60)
+        ticks.release()
+
+    def wait():
+        for _ in range(12):
+            ticks.acquire()
+
+    clock = SimpleNamespace(sleep=sleep, perf_counter=lambda: time.perf_counter() + sum(overslept))
+    monkeypatch.setattr("mtpsim.servers.load.time", clock)
+    with stand_in("vllm", faults={"13": [wait]}) as server:
         (row,) = measure(server.url, PROMPTS, concurrency=2).summary["load"]
     assert (row["tokens_per_second"], row["untimed"]) == (None, "it streamed faster than this machine could read")
 

@@ -6,6 +6,7 @@ import re
 import ssl
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import httpx
@@ -49,14 +50,15 @@ class Client:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
-        self._http = httpx.Client(
+        # Each request has a connection of its own. In a shared pool, threads close each other's connections, and a
+        # server may close an idle one just as it is used again. Both would count as the server's faults.
+        self._connect = partial(
+            httpx.Client,
             base_url=self.address,
             headers=headers,
             timeout=timeout,
             trust_env=False,
             verify=ssl.create_default_context(),
-            # A server may close an idle connection just as it is used again, and that would count as a fault.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
 
     @contextmanager
@@ -114,7 +116,7 @@ class Client:
         self, method: str, path: str, content: str | None = None, query: dict[str, str] | None = None
     ) -> Iterator[httpx.Response]:
         try:
-            with self._http.stream(method, path, content=content, params=query or None) as response:
+            with self._connect() as http, http.stream(method, path, content=content, params=query or None) as response:
                 if response.status_code != 200:
                     raise self._error_for(response, path)
                 yield response

@@ -127,7 +127,7 @@ class Engine:
             body["stop"] = list(prompt.stop)
         prompt = prompt.under(settings.system, settings.template_kwargs)
         if settings.raw:
-            return body | {"prompt": "\n\n".join(prompt.texts)}
+            return body | {"prompt": prompt.raw_text}
         body["messages"] = prompt.messages
         if prompt.tools:
             body["tools"] = list(prompt.tools)

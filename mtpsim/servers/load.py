@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Queue
+from statistics import fmean
 from threading import Event, Thread
 
 import msgspec
@@ -28,8 +29,13 @@ MOST_PASSES = 3
 CLEAN_SHARE = 0.98  # of a pass's tokens. With fewer undisturbed, it is made again.
 LEAST_CLEAN_SHARE = 0.25  # with fewer, it gives no speed
 MOST_OTHER_TRAFFIC = 0.1  # of our own tokens
-MOST_CLIENT_LOAD = 0.85  # of one core, beyond which the replies wait for us
-LEAST_SECONDS_TO_JUDGE = 1  # that load. In a shorter pass it is that of opening the connections.
+TICK_SECONDS = 0.01
+LEAST_TICKS = 10  # to judge by
+# If our threads wake this late on average, in seconds and as a share of a request's time, replies wait for us and
+# the server for its next request. Ending one request and starting the next takes some twenty such wakings.
+MOST_LAG_SECONDS = 0.005
+MOST_LAG_SHARE = 0.0025
+SWITCH_SECONDS = 0.5  # our threads wait for the network so often that Python need never interrupt one for another
 SPARE_FILES = 16
 
 
@@ -107,7 +113,7 @@ class Pass:
     """All of a level's requests, sent once."""
 
     spans: list[Span] = field(default_factory=list)  # in the order of the replies
-    client_seconds: list[float] = field(default_factory=list)  # of the processor, for each request
+    lags: list[float] = field(default_factory=list)  # how late this process woke, at each tick
     resent: list[Resent] = field(default_factory=list)
     counts: Counts | None = None
     other_tokens: int = 0
@@ -193,7 +199,8 @@ class Sender:
             return None
         if sent.clean_share < LEAST_CLEAN_SHARE:
             return "requests kept failing"
-        if sum(sent.client_seconds) > max(LEAST_SECONDS_TO_JUDGE, MOST_CLIENT_LOAD * Timeline(sent.spans).seconds):
+        request_seconds = fmean(span.end - span.last_sent for span in sent.spans)
+        if len(sent.lags) >= LEAST_TICKS and fmean(sent.lags) > max(MOST_LAG_SECONDS, MOST_LAG_SHARE * request_seconds):
             return "it streamed faster than this machine could read"
         return None
 
@@ -204,7 +211,7 @@ class Sender:
         before = server.engine.counters() if indices else None
         sent = Pass()
         with path.open("ab") as file:
-            for reply, span in self._replies(concurrency, indices, sent.client_seconds):
+            for reply, span in self._replies(concurrency, indices, sent.lags):
                 if reply.faults and concurrency == 1:  # it may have come back as another server
                     server.confirm()
                 file.write(msgspec.json.encode(reply) + b"\n")
@@ -230,7 +237,7 @@ class Sender:
         with replacing(path) as partial, partial.open("wb") as file:
             for line, reply in enumerate(replies_in(path)):
                 prompt = self._prompts[reply.prompt_index].under(settings.system, {})
-                reply.study_text("\n".join(prompt.texts))
+                reply.study_text(prompt.raw_text)
                 reply.disturbed = line in disturbed
                 file.write(msgspec.json.encode(reply) + b"\n")
 
@@ -249,9 +256,7 @@ class Sender:
             exchange.first_sent, sent, first_token, sent + reply.seconds, reply.new_tokens, bool(reply.faults)
         )
 
-    def _replies(
-        self, concurrency: int, indices: Sequence[int], client_seconds: list[float]
-    ) -> Iterator[tuple[Reply, Span]]:
+    def _replies(self, concurrency: int, indices: Sequence[int], lags: list[float]) -> Iterator[tuple[Reply, Span]]:
         """As they end. The threads are daemons, so that Ctrl-C need not wait for a server."""
         if concurrency == 1:
             yield from (self._reply(index, 1) for index in indices)
@@ -267,21 +272,25 @@ class Sender:
                 for index in waiting:
                     if stopped.is_set():
                         return
-                    before = time.thread_time()
-                    answered = self._reply(index, concurrency)
-                    client_seconds.append(time.thread_time() - before)
-                    done.put(answered)
+                    done.put(self._reply(index, concurrency))
             except Exception as error:
                 done.put(error)
 
+        usual_switch = sys.getswitchinterval()
+        sys.setswitchinterval(SWITCH_SECONDS)
         try:
             for _ in range(concurrency):
                 Thread(target=work, daemon=True).start()
             started.set()
             for _ in indices:
+                while done.empty():
+                    asleep = time.perf_counter()
+                    time.sleep(TICK_SECONDS)
+                    lags.append(time.perf_counter() - asleep - TICK_SECONDS)
                 if isinstance(result := done.get(), Exception):
                     raise result
                 yield result
         finally:
             stopped.set()
             started.set()
+            sys.setswitchinterval(usual_switch)
