@@ -1,6 +1,6 @@
 """What `mtpsim measure` itself adds to a measured time, against a stand-in that writes at a known rate.
 
-python experiments/client_cost.py > experiments/results/client_cost.json
+python experiments/client_cost.py --concurrency 256 --rate 10000
 """
 
 import asyncio

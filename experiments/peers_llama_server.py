@@ -1,18 +1,19 @@
-"""llama-server as a peer, timed by `mtpsim measure`. The flags are those of llama-cpp-python 0.3.38's llama.cpp."""
+"""llama-server as a peer, timed by `measure`'s client. The flags are those of llama-cpp-python 0.3.38's llama.cpp."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from llama_server import converted, serving
 from peers_answer import Answer, Engine
 
 import mtpsim
-from mtpsim.results.run import OUTPUTS
-from mtpsim.servers.load import replies_in
-from mtpsim.settings import PLAIN
+from mtpsim.api.measure import KEY
+from mtpsim.servers.client import Client
+from mtpsim.servers.engines import connect
+from mtpsim.servers.server import WARM_UP, WARM_UP_TOKENS
+from mtpsim.settings import Settings
 
 Flags = list[object]
 MATCHES_AND_DEPTHS = ((2, 2), (3, 3), (3, 7), (5, 7), (8, 16))
@@ -51,11 +52,16 @@ class LlamaServer:
     @contextmanager
     def engine(self, flags: Flags) -> Iterator[Engine]:
         def answers(prompts: Sequence[str], new_tokens: int) -> list[Answer]:
-            with TemporaryDirectory() as out:
-                drafter = None if "--spec-type" in flags else PLAIN
-                mtpsim.measure(address, prompts, drafter=drafter, max_new_tokens=new_tokens, out=out)
-                replies = [(reply, reply.first_token_seconds or 0.0) for reply in replies_in(Path(out, OUTPUTS))]
-            return [Answer(reply.text, reply.tokens, reply.seconds - first, first) for reply, first in replies]
+            """Not by `measure`, which gives a drafter that remembers only one turn. These turns share no prompt."""
+            engine = connect(Client(address, KEY, timeout=300), None)
+            settings = Settings(max_new_tokens=new_tokens)
+            engine.complete(WARM_UP, Settings(max_new_tokens=WARM_UP_TOKENS), {})
+            found = []
+            for prompt in prompts:
+                answer = engine.complete(mtpsim.Prompt(prompt), settings, {})
+                prefill = answer.first_token_seconds or 0.0
+                found.append(Answer(answer.text, answer.tokens - 1, answer.seconds - prefill, prefill))
+            return found
 
         usual: Flags = ["-t", torch.get_num_threads(), "-c", 4096, "--cache-ram", 0, "--metrics"]
         with serving(self._program, [*flags, *usual], self._folder / "server.log") as address:
