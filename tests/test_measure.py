@@ -130,6 +130,16 @@ def test_a_baseline_is_a_server_or_a_saved_run_of_one(cli):
     assert project("live", batch=1, depths=2)["results"][0]["acceptance_length"] == pytest.approx(2)
 
 
+def test_a_run_without_speeds_is_shown_and_reported(cli):
+    with stand_in("vllm") as server, stand_in("vllm", drafts=False, other_traffic=5) as plain:
+        server.faults = {"12": [None, lambda: setattr(server, "other_traffic", 5)]}
+        Path("p.txt").write_text("12\n30\n")
+        flags = ["--baseline", plain.url, "--prompts", "p.txt", "--concurrency", "1,2", "--out", "run"]
+        assert cli("measure", "--server", server.url, *flags)[0] == 0
+    assert [row["tokens_per_second"] is None for row in load_run("run").summary["load"]] == [False, True]
+    assert (write_report("run", formats="svg") / "throughput.svg").exists()
+
+
 def test_runs_on_the_same_prompts_are_paired_in_a_report(no_charts):
     with stand_in("vllm") as first, stand_in("llamacpp") as second:
         runs = [

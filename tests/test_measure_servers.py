@@ -60,6 +60,15 @@ def test_a_baseline_that_differs_in_more_than_drafting_is_refused_live_or_saved(
                 measure(server.url, PROMPTS, baseline=baseline)
 
 
+def test_sglangs_baseline_must_be_quantized_alike():
+    with stand_in("sglang", about={"dtype": "auto"}) as server, stand_in("sglang", drafts=False) as plain:
+        plain.about = {"dtype": "bfloat16", "quantization": None}
+        assert measure(server.url, PROMPTS, baseline=plain.url).results[0]["same_as_plain"] == 3
+        plain.about["quantization"] = "fp8"
+        with pytest.raises(MtpsimError, match="quantization: fp8, where the server has none"):
+            measure(server.url, PROMPTS, baseline=plain.url)
+
+
 def test_weights_are_known_by_name_wherever_they_lie():
     paths = ["org/Big", "/mnt/Big/", r"C:\models\Big", "/hub/models--org--Big/snapshots/0a1b"]
     assert {weights_name(path) for path in paths} == {"Big"}

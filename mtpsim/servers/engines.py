@@ -269,11 +269,11 @@ class SglangInfo(Struct):
     dtype: str | None = None
     quantization: str | None = None
     tp_size: int | None = None
-    pp_size: int = 1
-    dp_size: int = 1
+    pp_size: int | None = 1
+    dp_size: int | None = 1
     max_running_requests: int | None = None
     internal_states: list[SglangState] = []
-    incremental_streaming_output: bool = False
+    incremental_streaming_output: bool | None = None
     enable_deterministic_inference: bool | None = None
     speculative_algorithm: str | None = None
     speculative_draft_model_path: str | None = None
@@ -318,7 +318,8 @@ class Sglang(Engine):
             version=about.version,
             model=self.card.id,
             weights=weights_name(about.model_path),
-            precision=" ".join(filter(None, [about.dtype, about.quantization])) or None,
+            precision=None if about.dtype == "auto" else about.dtype,
+            quantization=about.quantization or ("none" if about.dtype else None),
             parallelism=f"tp{about.tp_size}-pp{about.pp_size}-dp{about.dp_size}" if about.tp_size else None,
             drafting=sample.counts is not None or bool(about.speculative_algorithm),
             drafter=about.speculative_algorithm and about.speculative_algorithm.lower(),

@@ -17,6 +17,7 @@ class Identity(msgspec.Struct, kw_only=True):
     weights: str | None = None  # the last part of their path
     parameters: int | None = None
     precision: str | None = None
+    quantization: str | None = None
     parallelism: str | None = None
     fingerprint: str | None = None  # vLLM's hash of its configuration
     drafting: bool | None = None
@@ -32,7 +33,7 @@ class ChangedError(MtpsimError):
     """The server is no longer what it was."""
 
 
-OF_THE_TARGET = ("engine", "version", "weights", "parameters", "precision", "parallelism")
+OF_THE_TARGET = ("engine", "version", "weights", "parameters", "precision", "quantization", "parallelism")
 
 
 def weights_name(path: str | None) -> str | None:
