@@ -8,6 +8,7 @@ taken to fall as its bytes do. The prompts are built-in ones.
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,14 @@ from torch import Tensor
 import mtpsim
 from mtpsim.drafters.choice import choose_drafters, stored_head
 from mtpsim.drafters.draft_model import Int8Model
-from mtpsim.engine.drafter import BaseDrafter, Context, DraftState
+from mtpsim.engine.drafter import BaseDrafter, Chain, Context, DraftRequest
 from mtpsim.engine.sampling import Draft, Sampler
 from mtpsim.heads.store import save_head
 from mtpsim.machine import describe_machine
-from mtpsim.policy import MAX_DEPTH, DraftBudget
+from mtpsim.policy import MAX_DEPTH, DraftBudget, DraftPolicy
 from mtpsim.results.run import Row
 from mtpsim.settings import DEFAULT_DRAFT_MODEL
+from mtpsim.targets.base import Feed
 
 GROUP, SHARE_OF_BYTES = 32, 4.5 / 8  # each group has a 16-bit scale
 REPLAYED_PROMPTS, LIVE_PROMPTS = 30, 12
@@ -90,36 +92,45 @@ class Cascade(BaseDrafter):
     def __init__(self, head: BaseDrafter, model: Int8Model, ahead: int) -> None:
         self.name, self.head, self.model, self.ahead = f"cascade-{ahead}", head, model, ahead
 
-    def new_state(self, context: Context) -> DraftState:
+    def new_state(self, context: Context) -> "_CascadeState":
         return _CascadeState(self, context)
 
+    def chains(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Chain]:
+        return [state.chain(context, depth, sampler) for state, context, depth, sampler in requests]
 
-class _CascadeState(DraftState):
+
+class _CascadeState:
     def __init__(self, cascade: Cascade, context: Context) -> None:
-        self._model, self._ahead, self._head = cascade.model, cascade.ahead, cascade.head.new_state(context)
+        self._model = cascade.model
+        self._ahead = cascade.ahead
+        self._head = cascade.head
+        self._head_state = cascade.head.new_state(context)
         self._cache = self._model.model.runner.new_cache(context.capacity + MAX_DEPTH)
         self._vocabulary, self._fed = self._model.vocabulary.copy(), list(context.tokens[:-1])
-        self._model.guesses(self._fed, self._cache, 0)
+        self._model.guesses([Feed(self._fed, self._cache, 0)])
         self._vocabulary.add(self._fed)
 
-    def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
+    def chain(self, context: Context, depth: int, sampler: Sampler) -> Chain:
         self._vocabulary.add(context.tokens[-MAX_DEPTH:])
-        offered = [
-            draft.token for draft in self._head.chain(context, min(self._ahead, depth - 1), sampler, DraftBudget())
-        ]
+        request = DraftRequest(self._head_state, context, min(self._ahead, depth - 1), sampler)
+        offered = self._head.propose([request], DraftPolicy())[0].tokens
+        steps = 0
         text, end = list(context.tokens), len(context.tokens) + depth
-        while len(text) < end and budget.pays_for_step():
+        while len(text) < end:
+            steps += 1
             kept = min(len(self._fed), len(text) - 1)
             kept = next((at for at in range(max(0, kept - 2 * MAX_DEPTH), kept) if self._fed[at] != text[at]), kept)
             self._cache.truncate(kept)
             self._fed = text + offered
-            logits = self._vocabulary.logits(self._model.guesses(self._fed[kept:], self._cache, len(offered) + 1))
+            logits = self._vocabulary.logits(
+                self._model.guesses([Feed(self._fed[kept:], self._cache, len(offered) + 1)])
+            )
             for row, guess in zip(logits, [*offered, None], strict=True):
                 text.append(sampler.draft(row, self._vocabulary.tokens).token)
                 if text[-1] != guess:
                     break
             offered = []
-        return [Draft(token) for token in text[len(context.tokens) :]]
+        return Chain([Draft(token) for token in text[len(context.tokens) :]], steps)
 
 
 def cascades(folder: Path, model: mtpsim.Model) -> list[Row]:

@@ -32,6 +32,7 @@ from mtpsim.heads.base import Head
 from mtpsim.heads.vocabulary import DraftVocabulary
 from mtpsim.policy import DEFAULT_DEPTH
 from mtpsim.progress import progress_bar
+from mtpsim.targets.base import Feed
 from mtpsim.targets.logits import on_host
 from mtpsim.training.batch import Batch
 from mtpsim.training.conversation import ANSWERED, Conversation
@@ -92,7 +93,7 @@ def model_steps(drafter: StoredModel, common: DraftVocabulary, talk: Conversatio
     sizes, string = own.sizes_along(text), as_string(text)
     targets.add(text)
     greedy = targets.tokens[on_host(targets.logits(talk.states.float())).argmax(1)]
-    logits = on_host(own.logits(drafter.guesses(text, drafter.model.runner.new_cache(len(text)), len(text))))
+    logits = on_host(own.logits(drafter.guesses([Feed(text, drafter.model.runner.new_cache(len(text)), len(text))])))
     for at in (talk.roles == ANSWERED).nonzero()[:, 0].tolist():
         yield step_of(text, string[:at], logits[at - 1, : sizes[at]], own.tokens[: sizes[at]], greedy[at - 1])
 

@@ -25,7 +25,7 @@ from resumable import once
 
 import mtpsim
 from mtpsim.drafters.choice import choose_drafters
-from mtpsim.engine.decoder import Decoder
+from mtpsim.engine.answer import Prefill
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.files import digest
 from mtpsim.machine import describe_machine
@@ -35,6 +35,7 @@ from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.sources import describe_source, gather_prompts
 from mtpsim.results.intervals import ends_of, resampled
 from mtpsim.running.fastest import Tuner
+from mtpsim.running.plan import Method
 from mtpsim.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, Settings
 from mtpsim.targets.hf.modules import load_module
 
@@ -55,14 +56,14 @@ def in_process(target: mtpsim.Model, decode: Callable[[list[int], int], Answer])
 
 def ours(target: mtpsim.Model, drafters: list[BaseDrafter]) -> Iterator[tuple[str, Start]]:
     def decode(drafter: BaseDrafter | None, settings: Settings, prompt: list[int], limit: int) -> Answer:
-        done = Decoder(target, prompt, limit).decode(drafter, replace(settings, max_new_tokens=limit))
+        done = Prefill(target, prompt, limit).decode(drafter, replace(settings, max_new_tokens=limit))
         text, seconds = target.tokenizer.decode(done.token_ids), sum(latest.seconds for latest in done.rounds)
         return Answer(text, len(done.token_ids) - 1, seconds, done.first_token_seconds or 0.0)
 
     plain = Settings(max_new_tokens=1, policy=NO_DRAFTS)
     yield OUR_PLAIN, in_process(target, partial(decode, None, plain))
     for drafter in drafters:
-        best = Tuner(target).fastest(drafter, plain).settings
+        best = Tuner(target).fastest(Method(drafter, plain)).settings
         name = f"mtpsim, {drafter.name} ({best.policy.mode}, depth {best.policy.depth})"
         yield name, in_process(target, partial(decode, drafter, best))
 

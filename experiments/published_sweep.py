@@ -15,13 +15,13 @@ import typer
 
 import mtpsim
 from mtpsim.drafters.choice import choose_drafters
+from mtpsim.engine.answer import Request
 from mtpsim.machine import describe_machine, keep_freed_memory
 from mtpsim.policy import DraftPolicy
 from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.sources import gather_prompts
 from mtpsim.replay.stepwise import replay_rounds
 from mtpsim.replay.store import TraceStore
-from mtpsim.replay.trace import Request
 from mtpsim.settings import Settings
 
 NEW_TOKENS, DEPTHS = 128, range(1, 9)

@@ -1,28 +1,41 @@
 """The draft policy: how deep a round drafts, whether as a tree, and whether only as far as pays."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 AUTO, CHAIN, FASTEST = "auto", "chain", "fastest"
 DEFAULT_DEPTH, AUTO_DEPTH, MAX_DEPTH, MAX_TREE = 5, 8, 16, 32
-# The tokens that decoding yields in the time of a plain step. It turns seconds into the tokens that they cost, and the
-# best speed hardly depends on it.
-TOKENS_PER_STEP = 1.6
-USUAL_ACCEPTANCE = 0.6  # of a draft that is not yet made, if all before it are accepted
+MAX_BATCH = 256
+# Of a draft that is not yet made, if all before it are accepted: equally likely confidences, and their mean.
+USUAL_CONFIDENCES = (0.2, 0.4, 0.55, 0.85, 1.0)
+USUAL_ACCEPTANCE = fmean(USUAL_CONFIDENCES)
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """What drafting costs on one machine, in tokens that the same time would otherwise have brought."""
+    """What drafting costs a batch on one machine, in tokens that the same time would otherwise have brought."""
 
-    passes: tuple[float, ...]  # of the target, by the number of drafts, never falling
-    step: float  # of the drafter
+    passes: tuple[float, ...]  # of the target, by the number of drafts in the whole batch, never falling
+    step: float  # of the drafter, for one sequence
+    further_sequence: float = 0.0  # what each other sequence adds to that step
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """As a run records it."""
+        batched = {"further_sequence": self.further_sequence} if self.further_sequence else {}
+        return {"passes": self.passes, "step": self.step, **batched}
 
     def verifying(self, drafts: int) -> float:
         """Past the widest pass that was timed, each row costs the mean."""
         widest = len(self.passes) - 1
         beyond = max(0, drafts - widest) * (self.passes[-1] - self.passes[0]) / max(1, widest)
         return self.passes[min(drafts, widest)] + beyond
+
+    def row(self, drafts: int) -> float:
+        """Of verifying one more than these."""
+        return self.verifying(drafts + 1) - self.verifying(drafts)
 
 
 @dataclass(frozen=True)
@@ -53,31 +66,51 @@ NO_DRAFTS = DraftPolicy(0)
 
 
 class DraftBudget:
-    """Decides how long one round's chain gets. Without a cost model it pays for everything.
+    """One round's rows, spent over a batch's chains a step at a time. Without a cost model it pays for everything.
 
-    Each decision rests on what is known before the draft is drawn, so sampling stays exact.
+    A draft's survival is the product of the drafter's confidences up to it, and the rows go to the highest, as in
+    DSpark. Each draft is admitted before it is drawn, and none is taken back. A search for the best set of rows after
+    all were drawn would let a token decide its own admission, and sampling would no longer be exact.
     """
 
-    def __init__(self, cost_model: CostModel | None = None) -> None:
-        self._cost_model, self._prob, self.steps = cost_model, 1.0, 0
-
-    def pays_for_step(self) -> bool:
-        costs = self._cost_model
-        if costs is not None and self._prob * USUAL_ACCEPTANCE < costs.step + self._row_cost(self.steps):
-            return False
-        self.steps += 1
-        return True
-
-    def pays_for_row(self, confidence: float) -> bool:
-        """Whether to verify the draft of the step that was just paid for."""
-        self._prob *= confidence
-        return self._prob >= self._row_cost(self.steps - 1)
+    def __init__(self, cost_model: CostModel | None, sequences: int) -> None:
+        self._costs = cost_model
+        self._survival = [1.0] * sequences
+        self._rows = 0
 
     @property
     def is_adaptive(self) -> bool:
         """Otherwise no confidence need be worked out."""
-        return self._cost_model is not None
+        return self._costs is not None
 
-    def _row_cost(self, drafts: int) -> float:
-        costs = self._cost_model
-        return costs.verifying(drafts + 1) - costs.verifying(drafts) if costs else 0.0
+    def worth_a_step(self, sequences: Sequence[int]) -> list[int]:
+        """Those whose next drafts are expected to gain more than the drafter's step costs."""
+        if (costs := self._costs) is None:
+            return list(sequences)
+        chosen: list[int] = []
+        profit = costs.further_sequence - costs.step
+        rows = float(self._rows)
+        for sequence in sorted(sequences, key=lambda sequence: -self._survival[sequence]):
+            # The row is paid for only if the draft turns out to be worth it.
+            gains = [self._survival[sequence] * usual - costs.row(int(rows)) for usual in USUAL_CONFIDENCES]
+            gain = sum(gain for gain in gains if gain > 0) / len(gains) - costs.further_sequence
+            if gain <= 0:
+                break
+            chosen.append(sequence)
+            profit += gain
+            rows += sum(gain > 0 for gain in gains) / len(gains)
+        return sorted(chosen) if profit >= 0 else []
+
+    def worth_a_row(self, confidences: Mapping[int, float]) -> list[int]:
+        """The sequences whose next draft is to be verified, given the drafter's confidence in each one's."""
+        if (costs := self._costs) is None:
+            return list(confidences)
+        for sequence, confidence in confidences.items():
+            self._survival[sequence] *= confidence
+        chosen = []
+        for sequence in sorted(confidences, key=lambda sequence: -self._survival[sequence]):
+            if self._survival[sequence] < costs.row(self._rows):
+                break
+            chosen.append(sequence)
+            self._rows += 1
+        return sorted(chosen)

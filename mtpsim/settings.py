@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from mtpsim.errors import MtpsimError
-from mtpsim.policy import AUTO, AUTO_DEPTH, DEFAULT_DEPTH, MAX_DEPTH, MAX_TREE, DraftPolicy
+from mtpsim.policy import AUTO, AUTO_DEPTH, DEFAULT_DEPTH, MAX_BATCH, MAX_DEPTH, MAX_TREE, DraftPolicy
 from mtpsim.registry import VERIFIERS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -110,6 +110,15 @@ def depth_list(depths: str | int | Iterable[int], most: int = MAX_DEPTH) -> list
     if not chosen - {0}:
         raise MtpsimError(f"--depths has no depth that drafts; give at least one from 1 to {most}")
     return sorted(chosen - {0})
+
+
+def batch_list(batches: str | int | Iterable[int]) -> list[int]:
+    """From --batch, in ascending order."""
+    sizes = names_in(batches) if isinstance(batches, str) else batches
+    given: list[object] = list(sizes) if isinstance(sizes, Iterable) else [sizes]
+    if not given:
+        raise MtpsimError("--batch is empty; give batch sizes, such as 1,4,16")
+    return sorted({whole_number("--batch", _as_number(size), 1, MAX_BATCH) for size in given})
 
 
 def policy_list(depths: str | int | Iterable[int | str], trees: str | int | Iterable[int]) -> list[DraftPolicy]:

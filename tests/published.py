@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import stock
+from tiny import propose, stock
 from torch.nn.functional import silu
 
 from mtpsim import Context, Sampler
-from mtpsim.policy import DraftPolicy
 from mtpsim.settings import Settings
 
 WIDTH, FFN, HEADS, KV_HEADS, SIZE, VOCABULARY, DRAFTED, THETA, EPS = 72, 40, 4, 2, 10, 45, 30, 300.0, 1e-5
@@ -214,5 +213,5 @@ def drafted_logits(drafter, model, text, lengths, depth):
         cache, sampler.rows = model.runner.new_cache(99), []
         context = Context(text[:length], model.runner.forward(text[: length - 1], cache, 0).states, cache, 99, model)
         state = state or drafter.new_state(context)
-        state.propose(context, depth, sampler, DraftPolicy(depth))
+        propose(drafter, state, context, depth, sampler)
         yield torch.stack(sampler.rows)

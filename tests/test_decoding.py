@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import LETTERS, Scripted, make_model, naive_greedy
+from tiny import LETTERS, Scripted, make_model, naive_greedy, propose
 
 from mtpsim import Context, Draft, Model, MtpsimError, compare, generate, sweep
 from mtpsim.drafters.lookup import LookupDrafter
-from mtpsim.policy import DraftBudget
 from mtpsim.prompts.encoding import encode_text
 from mtpsim.results.metrics import acceptance
 from mtpsim.results.tally import Tally
@@ -156,7 +155,7 @@ def test_lookup_copies_from_the_latest_of_the_longest_matches(tokens, depth):
     extended = list(tokens)
     for step in range(depth if matches else 0):
         extended.append(extended[max(matches)[1] + step])
-    drafts = LookupDrafter().chain(Context(tokens, None, None, 99), depth, None, DraftBudget())
+    drafts = propose(LookupDrafter(), None, Context(tokens, None, None, 99), depth, None).drafts
     assert [draft.token for draft in drafts] == extended[len(tokens) :]
 
 

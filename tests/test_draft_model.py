@@ -7,6 +7,7 @@ from tiny import build_drafters, make_model, rounds_of, stock
 
 from mtpsim import Model, MtpsimError, compare, sweep
 from mtpsim.engine.drafter import Context
+from mtpsim.heads.steppers import Branches
 
 PROMPTS = ["the cat sat on the mat", "z", "abc abc abc, 0123456789?"]
 
@@ -30,13 +31,14 @@ def test_every_row_of_a_tree_is_the_models_own_and_so_it_is_after_any_path_is_ke
     small = Model(make_model(tmp_path / "small", seed=2, num_hidden_layers=2), runner=runner)
     (drafter,), wanted = build_drafters([name], model, small), oracle(small, name == "draft-int8")
     text, vocabulary = [0, 30, 5, 41, 7], drafter.head.vocabulary.copy()
-    stepper = drafter.head.stepper(Context(text, None, None, 40))
+    stepper = drafter.head.stepper
+    memory = stepper.new_memory(Context(text, None, None, 40))
     levels = [{0b1: [9], 0b10: [8]}, {0b110: [8, 4], 0b1001: [9, 4], 0b10010: [8, 6]}, {0b110010: [8, 6, 3]}]
     for accepted in ([8, 6, 3, 11], [], [12], [9, 13], [8, 4, 14], [9, 4, 3], []):
         vocabulary.add(text)
-        guesses, paths = [stepper.begin(Context(text, None, None, 40))], [[]]
+        guesses, paths = [stepper.begin([memory], [Context(text, None, None, 40)])], [[]]
         for level in levels:
-            guesses.append(stepper.extend([path[-1] for path in level.values()], list(level)))
+            guesses.append(stepper.extend([Branches(memory, [path[-1] for path in level.values()], list(level))]))
             paths += level.values()
         logits = vocabulary.logits(np.concatenate(guesses))
         np.testing.assert_allclose(

@@ -17,8 +17,8 @@ from mtpsim import Model, MtpsimError, check, compare, export, generate, train, 
 from mtpsim.drafters.choice import choose_drafters
 from mtpsim.drafters.published_head import PublishedHead
 from mtpsim.drafters.trial import Trial, trial_of
+from mtpsim.engine.answer import Request
 from mtpsim.replay.store import TraceStore
-from mtpsim.replay.trace import Request
 from mtpsim.settings import Settings
 from mtpsim.training.recipe import Recipe
 

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from tiny import DESIGNS, build_drafters, make_head, make_model, stock
+from tiny import DESIGNS, build_drafters, make_head, make_model, propose, stock
 
 from mtpsim import Context, Draft, MtpsimError, generate, sweep
 from mtpsim.drafters.head import HeadDrafter
@@ -13,8 +13,7 @@ from mtpsim.heads import unrolling as unroll
 from mtpsim.heads.attention import top_positions
 from mtpsim.heads.store import SHIPPED, StoredHead
 from mtpsim.heads.unrolling import Sequences
-from mtpsim.policy import DraftBudget
-from mtpsim.targets.base import read_hidden_states
+from mtpsim.targets.base import Feed, read_hidden_states
 from mtpsim.targets.rounding import quantise
 
 TEXTS = [np.random.default_rng(seed).integers(0, 45, length).tolist() for seed, length in ((0, 30), (1, 75))]
@@ -65,7 +64,7 @@ def test_training_and_live_drafting_give_the_same_logits_at_every_step(any_draft
         if text != last_text:
             state = drafter.new_state(context)
         sampler, last_text = Forcing([*tokens[start + 2 :], 0]), text
-        state.chain(context, STEPS, sampler, DraftBudget())
+        propose(drafter, state, context, STEPS, sampler)
         assert len(sampler.shown) == STEPS
         for step, (logits, vocabulary) in enumerate(sampler.shown):
             assert sorted(vocabulary) == sorted({*stored.tensors["vocabulary"].tolist(), *context.tokens})
@@ -80,7 +79,7 @@ def test_mtp_reads_the_chosen_heads_of_the_targets_cache_and_writes_to_none(mode
 
     def first_logits():
         sampler, before = Forcing([3, 4]), cache.panels.data.copy()
-        drafter.new_state(context).chain(context, 2, sampler, DraftBudget())
+        propose(drafter, drafter.new_state(context), context, 2, sampler)
         assert np.array_equal(cache.panels.data, before)
         return sampler.shown[0][0]
 
@@ -142,7 +141,7 @@ def test_both_runners_keep_the_stream_that_enters_a_layer(either_runner):
     cache.truncate(20)
     runner.forward([7], other, 0)
     for token in text[20:]:
-        runner.forward_batch([([7], other), ([token], cache)])
+        runner.forward_batch([Feed([7], other), Feed([token], cache)])
     expected = stock(either_runner)(torch.tensor([text]), output_hidden_states=True).hidden_states
     for layer in (0, 2):
         np.testing.assert_allclose(cache.hidden_states(layer), expected[layer][0], atol=1e-3)

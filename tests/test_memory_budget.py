@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from mtpsim.engine.answer import Request
 from mtpsim.engine.scheduler import memory_budget
 from mtpsim.replay.store import TraceStore
-from mtpsim.replay.trace import Request
 from mtpsim.settings import Settings
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tiny import make_head, make_model, naive_greedy, rounds_of
+from tiny import make_head, make_model, naive_greedy, propose, rounds_of
 
 from mtpsim import Context, Model, MtpsimError, compare, generate, sweep, train
 from mtpsim.drafters.head import HeadDrafter
@@ -14,8 +14,7 @@ from mtpsim.drafters.own_head import OwnHead
 from mtpsim.heads.store import StoredHead
 from mtpsim.heads.unrolling import Sequences
 from mtpsim.heads.vocabulary import DraftVocabulary
-from mtpsim.policy import DraftBudget
-from mtpsim.targets.base import read_heads
+from mtpsim.targets.base import Feed, read_heads
 
 PROMPT = "the cat sat on the mat"
 LATENT = {
@@ -75,7 +74,7 @@ def test_a_padded_batch_gives_each_sequence_its_own_result(models, tmp_path, lay
     texts = [rng.integers(3, 45, length).tolist() for length in (12, 3, 30)]
     caches = [runner.new_cache(30) for _ in texts]
     for part in (slice(-2), slice(-2, -1), slice(-1, None)):
-        passes = runner.forward_batch([(text[part], cache) for text, cache in zip(texts, caches, strict=True)])
+        passes = runner.forward_batch([Feed(text[part], cache) for text, cache in zip(texts, caches, strict=True)])
     for text, cache, batched in zip(texts, caches, passes, strict=True):
         alone = runner.forward(text, own := runner.new_cache(30), scored=1)
         np.testing.assert_allclose(batched.logits, alone.logits, atol=1e-4)
@@ -104,7 +103,7 @@ def test_on_glm_mtp_reads_the_latent_cache_at_the_indexers_positions_and_nowhere
     drafter, context = HeadDrafter(OwnHead("mtp", stored, target, {})), Context(tokens, states, cache, 30, target)
 
     def logits():
-        drafter.new_state(context).chain(context, 2, sampler := Showing(), DraftBudget())
+        propose(drafter, drafter.new_state(context), context, 2, sampler := Showing())
         return np.array(sampler.logits)
 
     recorded = Sequences(

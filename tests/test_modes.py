@@ -20,6 +20,7 @@ from tiny import (
     kill_at,
     make_model,
     naive_greedy,
+    propose,
     random_logits,
     rounds_of,
     stock,
@@ -46,7 +47,7 @@ parent_lists = st.lists(st.integers(0, 99), min_size=1, max_size=32).map(
 def made_up_costs(monkeypatch):
     """No test depends on a clock. A row costs 3% of a step, and so does a draft step."""
 
-    def timer(target, drafters, *_):
+    def timer(target, drafters, *_, **__):
         drafting = {drafter.name: {"greedy": [0.03, 0.24]} for drafter in drafters}
         branching = {drafter.name: 0.03 for drafter in drafters}
         costs = Costs(256, [1 + 0.03 * rows for rows in range(13)], {"greedy": 0.0}, drafting, branching, 8)
@@ -67,7 +68,7 @@ def test_a_trees_rows_are_those_of_their_own_chains_and_one_path_can_be_kept(eit
     cache, plain = runner.new_cache(110), runner.new_cache(110)
     for own in (cache, plain):
         runner.forward(text, own, 0)
-    logits, path = runner.forward_tree(tokens, parents, cache, len(tokens)).logits, path_to(pick % len(tokens), parents)
+    logits, path = runner.forward(tokens, cache, len(tokens), parents).logits, path_to(pick % len(tokens), parents)
     close = {"atol": 0 if either_runner.is_tuned else 1e-3, "rtol": 0}
     np.testing.assert_allclose(
         logits[path], runner.forward([tokens[row] for row in path], plain, len(path)).logits, **close
@@ -90,7 +91,7 @@ def test_a_window_slides_along_each_path_of_a_tree(tmp_path, runner, config):
     parents = [0, 0, 1, 2, 3, 4, 6]
     tokens = range(9, 17)
     model.runner.forward([3, 4, 5, 6], cache := model.runner.new_cache(20), 0)
-    logits = model.runner.forward_tree(tokens, parents, cache, len(tokens)).logits
+    logits = model.runner.forward(tokens, cache, len(tokens), parents).logits
     for row in range(8):
         text = [3, 4, 5, 6, *(tokens[at] for at in path_to(row, parents))]
         np.testing.assert_allclose(logits[row], stock(model)(torch.tensor([text])).logits[0, -1], atol=1e-3)
@@ -112,9 +113,9 @@ def test_a_tree_holds_the_likeliest_paths(seed, size, depth):
         return weights / weights.sum()
 
     def path_of(node):
-        return (*path_of(node.parent), node.token) if node else ()
+        return (*path_of(node.parent), node.token) if node.parent else ()
 
-    tree = trees.grow(lambda level: [enumerate(probs(path_of(node))) for node in level], size, depth, None)
+    (tree,) = trees.grow(lambda level: [enumerate(probs(path_of(node))) for node in level], size, [depth], None)
     every = [path for length in range(depth) for path in itertools.product(range(4), repeat=length + 1)]
     likeliest = sorted(every, key=lambda path: -np.prod([probs(path[:at])[token] for at, token in enumerate(path)]))
     paths = [tuple(tree.tokens[at - 1] for at in path_to(row + 1, tree.parents)[1:]) for row in range(len(tree.tokens))]
@@ -125,7 +126,7 @@ def test_a_tree_holds_the_likeliest_paths(seed, size, depth):
 def test_an_auto_tree_is_as_large_as_pays(top, nodes, steps):
     probs = np.array([top, *[(1 - top) / 99] * 99])
     cost_model = CostModel((1.6, 1.65, 1.75, 1.9, 2.1, 2.4, 3.4), 0.05)
-    tree = trees.grow(lambda level: [list(enumerate(probs.tolist()))] * len(level), 6, 8, cost_model)
+    (tree,) = trees.grow(lambda level: [list(enumerate(probs.tolist()))] * len(level), 6, [8], cost_model)
     assert (len(tree.tokens), tree.steps <= steps) == (nodes, True)
 
 
@@ -137,7 +138,7 @@ def test_an_auto_tree_extends_only_the_nodes_that_pay(second, widths):
         levels.append(level)
         return [[(0, 0.6), (1, second)]] * len(level)
 
-    tree = trees.grow(extend, 6, 2, CostModel((1.6, 1.7), 0.05))
+    (tree,) = trees.grow(extend, 6, [2], CostModel((1.6, 1.7), 0.05))
     assert [len(level) for level in levels] == widths
     assert tree.parents.count(0) == 2
 
@@ -157,15 +158,21 @@ def test_a_nodes_children_are_the_samplers_likeliest(seed, size, temperature, co
 
 @pytest.mark.parametrize(("confidence", "drafts", "steps"), [(1.0, 9, 9), (0.5, 2, 2), (0.2, 1, 1), (0.04, 0, 1)])
 def test_an_auto_chain_stops_once_the_chance_no_longer_pays(confidence, drafts, steps):
-    budget, made = DraftBudget(replace(COST_MODEL, step=0.06)), 0
-    while made < 9 and budget.pays_for_step() and budget.pays_for_row(confidence):
+    budget = DraftBudget(replace(COST_MODEL, step=0.06), 1)
+    made = taken = 0
+    while made < 9 and budget.worth_a_step([0]):
+        taken += 1
+        if not budget.worth_a_row({0: confidence}):
+            break
         made += 1
-    assert (made, budget.steps) == (drafts, steps)
+    assert (made, taken) == (drafts, steps)
 
 
 def test_a_cost_model_never_pays_for_a_wider_pass():
     cost_model = Costs(9, [10.0, 12.0, 11.0, 15.0], {}, {"mtp": {"greedy": [1.0, 2.0]}}).cost_model("mtp")
-    assert cost_model == CostModel((1.6, 1.84, 1.84, 2.4), 0.08)
+    rate = (1 + 0.6 + 0.36) / (11.5 + 2 * 0.5)  # at its best depth, which is 2
+    assert cost_model.passes == pytest.approx([rate * seconds for seconds in (10, 11.5, 11.5, 15)], abs=1e-3)
+    assert cost_model.step == pytest.approx(rate * 0.5, abs=1e-3)
 
 
 @pytest.mark.parametrize("kind", DESIGNS)
@@ -178,14 +185,14 @@ def test_a_head_gives_each_node_the_logits_of_its_own_chain(any_drafting, heads,
     context = Context(text, runner.forward(text[:-1], cache := runner.new_cache(50), 0).states, cache, 50, any_drafting)
     state = drafter.new_state(context)
     sampler = Sampler(Settings(max_new_tokens=1, temperature=0.7), 45, np.random.default_rng(0))
-    state.tree(context, 4, sampler, DraftPolicy(tree=32))
+    propose(drafter, state, context, 4, sampler, tree=32)
     in_tree = dict(shown)
     assert len(in_tree) > 1 + len({len(path) for path in in_tree}) >= 4
     for path, logits in in_tree.items():
         shown.clear()
         coming = iter([*map(ord, path[len(text) :]), 0])
         monkeypatch.setattr(sampler, "draft", lambda *_, coming=coming: type("Drafted", (), {"token": next(coming)}))
-        state.chain(context, len(path) - len(text) + 1, sampler, DraftBudget())
+        propose(drafter, state, context, len(path) - len(text) + 1, sampler)
         np.testing.assert_allclose(shown[path], logits, atol=1e-3)
 
 
@@ -219,9 +226,9 @@ def test_sampled_output_follows_the_targets_distribution(parts, drafter, options
 def test_stopping_by_the_drawn_token_fails_the_same_test(parts):
     class Peeking(RecordingDrafter):
         def propose(self, *arguments):
-            chain = super().propose(*arguments)
+            (chain,) = super().propose(*arguments)
             likely = itertools.takewhile(lambda draft: draft.probs[draft.token] >= 0.25, chain.drafts)
-            return chain._replace(drafts=list(likely))
+            return [chain._replace(drafts=list(likely))]
 
     assert p_value(parts[0], Peeking(parts[1]["mtp"]), **WARM, policy=DraftPolicy(5, 0, True, COST_MODEL)) < 1e-5
 
@@ -275,7 +282,7 @@ def test_fastest_goes_by_the_costs_and_keeps_its_choice(cli, model, model_folder
     assert all(row["same_as_plain"] == 1 for row in run.results)
     assert cli("report", "run", "--formats", "svg")[0] == 0
     assert "draft, depth 8" in (run.folder / "report/table_positions.md").read_text(encoding="utf-8")
-    for name in ("CostTimer", "replay_rounds"):
+    for name in ("CostTimer", "replay_at_batch"):
         monkeypatch.setattr(fastest, name, lambda *_, **__: pytest.fail("it measured again"))
     status, out, _ = cli("generate", "a", "--model", model_folder, "--drafter", heads["mtp"], "--fastest", "--json")
     assert (status, json.loads(out)["mode"]) == (0, run.results[2]["mode"])

@@ -17,7 +17,7 @@ from tiny import naive_greedy
 
 from mtpsim import Draft, Model, registry
 from mtpsim.drafters.head import HeadDrafter
-from mtpsim.engine.decoder import Decoder
+from mtpsim.engine.answer import Answer, Prefill
 from mtpsim.engine.sampling import Sampler
 from mtpsim.engine.token_verifier import TokenVerifier
 from mtpsim.engine.verifier import accept_ratio, residual
@@ -69,15 +69,12 @@ class BlindToLoops(Tally):
         return Tally.of(replace(output, loops=False))
 
 
-class EndsOnlyBetweenRounds(Decoder):
-    def _round(self, *arguments):
-        self._generation.end_tokens, ends = frozenset(), self._generation.end_tokens
-        outcome = super()._round(*arguments)
-        self._generation.end_tokens = ends
-        return outcome
+class EndsOnlyBetweenRounds(Answer):
+    def ends_after(self, drafts):
+        return not drafts and super().ends_after(drafts)
 
 
-class FinishesItsLastRound(Decoder):
+class FinishesItsLastRound(Prefill):
     def __init__(self, model, prompt, max_new_tokens, *rest):
         super().__init__(model, prompt, max_new_tokens + (1 - max_new_tokens) % 6, *rest)
 
@@ -153,7 +150,7 @@ ENDS = test_decoding.test_nothing_past_an_end_token_is_emitted_or_counted
 DISTRIBUTION = test_sampling.test_output_follows_the_targets_distribution
 ALIGNED = test_heads.test_training_and_live_drafting_give_the_same_logits_at_every_step
 VERIFIER, HEAD = (registry.VERIFIERS, "token"), (registry.HEADS, "mtp")
-DECODER, SAMPLER, MODEL = "mtpsim.running.live.Decoder", "mtpsim.engine.decoder.Sampler", "mtpsim.targets.model."
+PREFILL, SAMPLER, MODEL = "mtpsim.running.live.Prefill", "mtpsim.engine.answer.Sampler", "mtpsim.targets.model."
 
 # Where the part goes, and the faulty part; the test that must notice, and its arguments.
 PITFALLS = {
@@ -164,7 +161,12 @@ PITFALLS = {
         test_decoding.test_a_round_without_drafts_still_counts,
         {},
     ),
-    "running past the end token": (DECODER, EndsOnlyBetweenRounds, ENDS, {"file": "config.json", "position": 2}),
+    "running past the end token": (
+        "mtpsim.running.live.Answer",
+        EndsOnlyBetweenRounds,
+        ENDS,
+        {"file": "config.json", "position": 2},
+    ),
     "several end tokens": (
         MODEL + "Generation",
         KnowsOneEndToken,
@@ -172,7 +174,7 @@ PITFALLS = {
         {"file": "generation_config.json", "position": 2},
     ),
     "overshooting the limit": (
-        DECODER,
+        PREFILL,
         FinishesItsLastRound,
         test_decoding.test_the_limit_is_met_exactly,
         {"limit": 2},

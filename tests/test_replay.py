@@ -10,13 +10,13 @@ from scipy.stats import chi2_contingency
 from tiny import make_model, naive_greedy, rounds_of
 
 from mtpsim import Draft, Model, MtpsimError, Needs, sweep
-from mtpsim.engine.decoder import Decoder
+from mtpsim.engine.answer import Prefill, Request
 from mtpsim.policy import DraftPolicy
 from mtpsim.replay import head_chains
 from mtpsim.replay import trace as answer_module
 from mtpsim.replay.recorder import record
 from mtpsim.replay.stepwise import replay_rounds, stepwise
-from mtpsim.replay.trace import Request, Trace
+from mtpsim.replay.trace import Trace
 from mtpsim.replay.walk import walk
 from mtpsim.settings import Settings
 
@@ -111,7 +111,7 @@ def samples(parts):
             requests = [Request(PROMPT, repeat, settings) for repeat in range(SAMPLES)]
             (kept[settings],) = record(target, [requests], Needs((0, 2), drafters["mtp"].needs.kv_heads))
         if (settings, name) not in kept:
-            decoder, repeats = Decoder(target, PROMPT, 5), range(SAMPLES, 2 * SAMPLES)
+            decoder, repeats = Prefill(target, PROMPT, 5), range(SAMPLES, 2 * SAMPLES)
             kept[settings, name] = [decoder.decode(drafters[name], settings, repeat=n).rounds for n in repeats]
         return kept[settings], kept[settings, name]
 

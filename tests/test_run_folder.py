@@ -7,7 +7,7 @@ from matplotlib.image import imread
 from tiny import build_drafters, make_model, snapshot
 
 from mtpsim import MtpsimError, Prompt, compare, generate, load_run
-from mtpsim.engine.decoder import Decoder
+from mtpsim.engine.answer import Answer
 from mtpsim.files import owning, write_bytes
 from mtpsim.running import live
 
@@ -45,9 +45,9 @@ def test_the_summary_follows_from_the_rounds_on_disk(model, heads, tmp_path):
 
 
 def test_methods_take_turns_at_going_first(model, monkeypatch):
-    order, real = [], Decoder.decode
+    order, real = [], Answer.__init__
     monkeypatch.setattr(live, "_warm_up", lambda plan: None)
-    monkeypatch.setattr(Decoder, "decode", lambda self, d, *rest: order.append(d and d.name) or real(self, d, *rest))
+    monkeypatch.setattr(Answer, "__init__", lambda *given: order.append(given[2] and given[2].name) or real(*given))
     compare(["lookup"], PROMPTS, model=model, max_new_tokens=3)
     assert order == [None, "lookup", "lookup", None, None, "lookup"]
 

@@ -13,6 +13,7 @@ from tiny import END, START, make_model, naive_greedy, stock
 
 from mtpsim import Model, MtpsimError, generate
 from mtpsim.prompts.encoding import encode_text
+from mtpsim.targets.base import Feed
 
 TOKENS = np.random.default_rng(0).integers(0, 45, 450).tolist()
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -63,13 +64,13 @@ def test_rollback_leaves_no_trace_of_rejected_drafts(either_runner, accepted):
         cache.truncate(cache.length + 1)
 
 
-@pytest.mark.parametrize("purpose", ["measuring", "writing"])
-def test_a_batch_gives_each_sequence_the_bits_that_it_gets_alone(model, purpose):
-    runner = model.load_runner(purpose)
+@pytest.mark.parametrize("precision", ["exact", "int8 products"])
+def test_a_batch_gives_each_sequence_the_bits_that_it_gets_alone(model, precision):
+    runner = model.in_precision(precision).runner
     texts = [TOKENS[:9], TOKENS[100:170], TOKENS[200:202]]
     caches = [runner.new_cache(len(text)) for text in texts]
-    runner.forward_batch([(text[:-1], cache) for text, cache in zip(texts, caches, strict=True)])
-    passes = runner.forward_batch([(text[-1:], cache) for text, cache in zip(texts, caches, strict=True)])
+    runner.forward_batch([Feed(text[:-1], cache) for text, cache in zip(texts, caches, strict=True)])
+    passes = runner.forward_batch([Feed(text[-1:], cache) for text, cache in zip(texts, caches, strict=True)])
     for text, batched in zip(texts, passes, strict=True):
         alone = runner.forward(text, runner.new_cache(len(text)), scored=1)
         assert np.array_equal(batched.logits, alone.logits)
@@ -78,7 +79,7 @@ def test_a_batch_gives_each_sequence_the_bits_that_it_gets_alone(model, purpose)
 def test_the_corpus_is_written_from_nearly_the_targets_distribution(model):
     exact, rounded = (
         torch.tensor(runner.forward(TOKENS, runner.new_cache(len(TOKENS)), len(TOKENS)).logits).log_softmax(1)
-        for runner in (model.runner, model.load_runner("writing"))
+        for runner in (model.runner, model.in_precision("int8 products").runner)
     )
     divergence = (exact.exp() * (exact - rounded)).sum(1).mean()
     agreement = (exact.argmax(1) == rounded.argmax(1)).float().mean()
@@ -155,5 +156,5 @@ def test_any_number_of_workers_gives_the_same_bits(model, monkeypatch, workers):
     runner, texts = model.runner, [TOKENS[index : index + 1 + 29 * index % 47] for index in range(7)]
     alone = [runner.forward(text, runner.new_cache(50), 1).logits for text in texts]
     monkeypatch.setattr("torch.get_num_threads", lambda: workers)
-    passes = runner.forward_batch([(text, runner.new_cache(50)) for text in texts])
+    passes = runner.forward_batch([Feed(text, runner.new_cache(50)) for text in texts])
     assert np.array_equal([one.logits for one in passes], alone)

@@ -15,7 +15,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from mtpsim import Draft, Sampler
 from mtpsim.engine import sampling, token_verifier
-from mtpsim.engine.decoder import Decoder
+from mtpsim.engine.answer import Prefill
 from mtpsim.engine.verifier import accept_ratio, residual, verifier_named
 from mtpsim.settings import Settings
 
@@ -45,7 +45,7 @@ def exact_probs(target, settings):
 def p_value(target, drafter, **options):
     settings = Settings(max_new_tokens=LENGTH, **options)
     probs = exact_probs(target, settings)
-    decoder = Decoder(target, PROMPT, LENGTH)
+    decoder = Prefill(target, PROMPT, LENGTH)
     seen = Counter(tuple(decoder.decode(drafter, settings, repeat=n).token_ids) for n in range(SAMPLES))
     if seen.keys() - probs.keys():
         return 0.0

@@ -58,24 +58,28 @@ def test_an_estimate_is_the_rounds_priced_at_the_timed_costs(model, monkeypatch)
 
 def test_timed_costs_are_what_each_pass_and_draft_took(model, monkeypatch):
     """On a clock that only a pass of the model moves: by 10, and 1 for each row."""
-    now, real = [0.0], TunedRunner.forward
+    now, real = [0.0], TunedRunner.forward_batch
 
-    def forward(self, tokens, cache, scored):
-        now[0] += 10 + len(tokens)
-        return real(self, tokens, cache, scored)
+    def forward_batch(self, feeds):
+        now[0] += 10 + sum(len(feed.tokens) for feed in feeds)
+        return real(self, feeds)
 
-    monkeypatch.setattr(TunedRunner, "forward", forward)
+    monkeypatch.setattr(TunedRunner, "forward_batch", forward_batch)
     monkeypatch.setattr(model, "clock", lambda: now[0])
     run = sweep(["draft"], PROMPTS, model=model, draft_model=model, depths="1-3", max_new_tokens=9)
     timed = json.loads((run.folder / "costs.json").read_text())["costs"]
-    assert (timed["passes"], timed["drafting"]) == ([11, 12, 13, 14], {"draft": {"greedy": [11, 33]}})
+    assert timed["passes"] == [11, 12, 13, 14]
+    first, deepest = timed["drafting"]["draft"]["greedy"]
+    assert deepest - first == pytest.approx(2 * 11, abs=0.3)
+    # Every draft is right, so a first step also runs the last draft of the round before, unless the text is new.
+    assert 11.5 < first <= 12
 
 
 def test_another_drafter_or_depth_generates_nothing_again(model, heads, monkeypatch):
     options = {"prompts": PROMPTS, "model": model, "temperatures": "0,1", "max_new_tokens": 16}
     first = sweep(["lookup"], depths=2, **options)
     with monkeypatch.context() as patch:
-        patch.setattr(TunedRunner, "forward_batch", lambda *_: pytest.fail("the target generated"))
+        patch.setattr("mtpsim.replay.store.record", lambda *_: pytest.fail("the target generated"))
         later = sweep([heads["mtp"], "lookup"], depths="2,4", **options)
     assert [
         one for one in counts(later) if (one[0].drafter, one[0].policy.depth) in (("plain", 0), ("lookup", 2))

@@ -35,17 +35,18 @@ class Machine:
 
 @pytest.fixture
 def machine(model, monkeypatch):
-    made, real = Machine(), TunedRunner.forward
+    made, real = Machine(), TunedRunner.forward_batch
 
-    def forward(self, tokens, cache, scored):
-        made.now, made.passes = made.now + made.cost(len(tokens)), made.passes + 1
-        return real(self, tokens, cache, scored)
+    def forward_batch(self, feeds):
+        made.now += made.cost(sum(len(feed.tokens) for feed in feeds))
+        made.passes += 1
+        return real(self, feeds)
 
     def clock():
         made.now += 1e-9
         return made.now
 
-    monkeypatch.setattr(TunedRunner, "forward", forward)
+    monkeypatch.setattr(TunedRunner, "forward_batch", forward_batch)
     monkeypatch.setattr(model, "clock", clock)
     monkeypatch.setattr(LoadMeter, "contention", lambda _: made.contention())
     monkeypatch.setattr("mtpsim.running.live.LEAST_SECONDS_TO_JUDGE", 0.1)

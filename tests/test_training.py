@@ -12,7 +12,7 @@ from tiny import Killed, build_drafters, kill_at, make_model, snapshot
 
 from mtpsim import Model, MtpsimError, generate, train
 from mtpsim.api import train as job
-from mtpsim.engine.decoder import Decoder
+from mtpsim.engine.answer import Prefill
 from mtpsim.heads import products
 from mtpsim.heads.options import Options
 from mtpsim.heads.store import StoredHead
@@ -62,7 +62,7 @@ def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_
 
     (drafter,), tokens, rounds = build_drafters(["head"], learnable), Counter(), Counter()
     for prompt in Corpus(learnable).held_out(record["data"]["held_out_prompts"]):
-        answer = Decoder(learnable, prompt.tokens, 128).decode(drafter, Settings(max_new_tokens=128))
+        answer = Prefill(learnable, prompt.tokens, 128).decode(drafter, Settings(max_new_tokens=128))
         tokens[prompt.kind] += len(answer.token_ids) - 1
         rounds[prompt.kind] += len(answer.rounds)
     assert record["held_out_acceptance_length"] == pytest.approx(tokens.total() / rounds.total())

@@ -12,11 +12,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from mtpsim import Draft
 from mtpsim.drafters.choice import choose_drafters
+from mtpsim.engine.drafter import DraftRequest
 from mtpsim.heads.base import Design
 from mtpsim.heads.medusa.model import MedusaHead
 from mtpsim.heads.store import save_head
 from mtpsim.heads.transformer.design import TransformerDesign
 from mtpsim.heads.transformer.model import TransformerHead
+from mtpsim.policy import DraftPolicy
 from mtpsim.prompts.encoding import encode_text
 
 START, END, UNKNOWN = 0, 1, 2
@@ -180,3 +182,9 @@ def with_weights(folder, change):
     change(tensors)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
     return str(folder)
+
+
+def propose(drafter, state, context, depth, sampler, tree=0):
+    """One round's drafts for a batch of one."""
+    (proposal,) = drafter.propose([DraftRequest(state, context, depth, sampler)], DraftPolicy(depth, tree))
+    return proposal

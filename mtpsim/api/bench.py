@@ -17,7 +17,7 @@ from mtpsim.results.records import Combination, Output, ratio
 from mtpsim.results.run import Row, combination_of
 from mtpsim.running.fastest import Tuner
 from mtpsim.running.live import decode_prompts
-from mtpsim.running.plan import Plan, encode_for, methods_for
+from mtpsim.running.plan import Method, Plan, encode_for, methods_for
 from mtpsim.settings import (
     BENCH_CONTEXT,
     BENCH_LAPS,
@@ -72,7 +72,7 @@ def bench(
     tuner, methods = Tuner(target), methods_for(built, settings, [settings.policy], [0.0])
     for drafter in built:  # first, since the costs are keyed on its identity, which drafting may change
         tuner.costs(drafter, anew=True)
-        if (best := tuner.fastest(drafter, settings)).policy != settings.policy:
+        if (best := tuner.fastest(Method(drafter, settings))).policy != settings.policy:
             methods.append(best)
     times = time_parts(target, built, text, context, long_context, laps)
     parts = {

@@ -4,7 +4,7 @@ from typing import Any
 
 from mtpsim.drafters.choice import Choice, choose_drafters
 from mtpsim.drafters.user import DrafterOptions
-from mtpsim.engine.decoder import Listener
+from mtpsim.engine.answer import Listener
 from mtpsim.prompts.encoding import fit_to_template
 from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.sources import PromptRow, gather_prompts

@@ -5,6 +5,7 @@ from typing import Any
 
 from mtpsim.drafters.choice import Choice, choose_drafters
 from mtpsim.drafters.user import DrafterOptions
+from mtpsim.engine.verifier import verifier_named
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import AUTO
 from mtpsim.prompts.encoding import fit_to_template
@@ -14,7 +15,7 @@ from mtpsim.results.folder import earlier_request, require_room
 from mtpsim.results.run import Run
 from mtpsim.running.extending import extend_run, require_extendable
 from mtpsim.running.fastest import Tuner
-from mtpsim.running.plan import Plan, encode_for, methods_for
+from mtpsim.running.plan import Plan, batch_flags, encode_for, methods_for
 from mtpsim.running.turns import with_turns
 from mtpsim.running.writing import Folder, write_run
 from mtpsim.settings import (
@@ -23,6 +24,7 @@ from mtpsim.settings import (
     DEFAULT_MODEL,
     TURNS,
     Settings,
+    batch_list,
     one_of,
     policy_list,
     temperature_list,
@@ -37,6 +39,7 @@ def sweep(
     depths: str | int | Iterable[int | str] = DEFAULT_DEPTHS,
     tree: str | int | Iterable[int] = 0,
     temperatures: str | float | Iterable[float] = 0.0,
+    batch: str | int | Iterable[int] = 1,
     live: bool = False,
     model: str | Model = DEFAULT_MODEL,
     draft_model: str | Model | None = None,
@@ -55,20 +58,23 @@ def sweep(
         raise MtpsimError(f"a sweep has no single {name}; give {name}s")
     checked = Settings(**{"max_new_tokens": COMPARE_TOKENS, **settings})
     policies, swept = policy_list(depths, tree), temperature_list(temperatures)
-    if any(swept) and not live:
+    batches = batch_list(batch)
+    if not live and (any(swept) or not verifier_named(checked.verify).is_lossless):
         replayable_verifier(checked.verify)
     chosen, turns = gather_prompts(prompts, limit, every, prompt_field), one_of("--turns", turns, TURNS)
     require_room(out)
     if extend:
         require_extendable(out)
     target, built = choose_drafters(drafters, model, draft_model, drafter_options)
+    if not live and (remembering := [drafter.name for drafter in built if drafter.remembers_requests]):
+        raise MtpsimError(f"drafter {remembering[0]} remembers other requests, so it cannot be replayed; use --live")
     checked = fit_to_template(checked, target)
     encode_for(target, built, chosen, checked, quiet=True)  # a prompt that is too long is named before any timing
-    methods = Tuner(target, earlier_request(out)).fit(methods_for(built, checked, policies, swept))
+    methods = Tuner(target, earlier_request(out)).fit(methods_for(built, checked, policies, swept, batches))
     plan = Plan(target, with_turns(target, chosen, methods, progress) if turns == "all" else chosen, methods)
 
     named_depths = list(dict.fromkeys(AUTO if policy.adaptive else policy.depth for policy in policies))
-    flags = {"depths": named_depths, "temperatures": swept}
+    flags = {"depths": named_depths, "temperatures": swept, **batch_flags(methods)}
     flags |= {name: value for name, value in checked.flags.items() if name not in ("depth", "temperature")}
     if any(sizes := sorted({policy.tree for policy in policies})):
         flags["tree"] = sizes

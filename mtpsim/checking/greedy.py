@@ -8,12 +8,12 @@ import numpy as np
 
 from mtpsim.checking.oracle import OracleDrafter, RecordingDrafter
 from mtpsim.checking.outcome import FAILED, PASSED, ROUNDING, SKIPPED, Outcome, within_rounding
-from mtpsim.engine.decoder import Decoder
+from mtpsim.engine.answer import Prefill, Request
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.policy import NO_DRAFTS
 from mtpsim.replay.stepwise import replay_rounds
-from mtpsim.replay.trace import Request, Trace
+from mtpsim.replay.trace import Trace
 from mtpsim.results.records import Decoded
 from mtpsim.settings import Settings
 from mtpsim.targets.logits import on_host
@@ -46,8 +46,8 @@ class Case:
         self.request = Request(prompt, 0, settings, stop)
 
     @cached_property
-    def _decoder(self) -> Decoder:
-        return Decoder(self.target, self.request.prompt, self.settings.max_new_tokens, self.request.stop)
+    def _decoder(self) -> Prefill:
+        return Prefill(self.target, self.request.prompt, self.settings.max_new_tokens, self.request.stop)
 
     @cached_property
     def plain(self) -> list[int]:

@@ -1,17 +1,17 @@
 """A drafter whose rounds are known beforehand, and one that records another's drafts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from mtpsim.engine.drafter import BaseDrafter, Chain, Context, DraftState
+from mtpsim.engine.drafter import BaseDrafter, Chain, Context, DraftRequest
 from mtpsim.engine.sampling import Draft, Sampler
-from mtpsim.engine.trees import Tree
-from mtpsim.policy import DraftBudget, DraftPolicy
+from mtpsim.policy import DraftBudget
 from mtpsim.targets.logits import Logits, on_host
 
 
-class OracleDrafter(BaseDrafter, DraftState):
+class OracleDrafter(BaseDrafter):
     """It knows the text. Its first `right` drafts follow it, the next does not, and any after that follow it again."""
 
     name = "oracle"
@@ -20,15 +20,16 @@ class OracleDrafter(BaseDrafter, DraftState):
         """With `right` None, it proposes nothing."""
         self._text, self._right = text, right
 
-    def new_state(self, context: Context) -> DraftState:
-        return self
+    def chains(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Chain]:
+        return [self._chain(len(request.context.tokens), request.depth) for request in requests]
 
-    def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
-        coming = [] if self._right is None else self._text[len(context.tokens) :][:depth]
-        return [Draft(int(not token) if step == self._right else token) for step, token in enumerate(coming)]
+    def _chain(self, length: int, depth: int) -> Chain:
+        coming = [] if self._right is None else self._text[length:][:depth]
+        drafts = [Draft(int(not token) if step == self._right else token) for step, token in enumerate(coming)]
+        return Chain(drafts, len(drafts))
 
 
-class RecordingDrafter(BaseDrafter, DraftState):
+class RecordingDrafter(BaseDrafter):
     """For one answer.
 
     It keeps, for each position, the draft that was tested there and the two best logits behind it.
@@ -39,22 +40,18 @@ class RecordingDrafter(BaseDrafter, DraftState):
         self.drafts: dict[int, Draft] = {}
         self.best_logits: dict[int, list[float]] = {}
 
-    def new_state(self, context: Context) -> DraftState:
-        self._state = self._drafter.new_state(context)
-        return self
+    def new_state(self, context: Context) -> Any:
+        return self._drafter.new_state(context)
 
-    def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
-        return self._state.chain(context, depth, sampler, budget)
-
-    def propose(self, context: Context, depth: int, sampler: Sampler, policy: DraftPolicy) -> Chain | Tree:
-        recording = _RecordingSampler(sampler)
-        first = len(context.tokens)
-        chain = self._state.propose(context, depth, recording, policy)
-        assert isinstance(chain, Chain)
+    def chains(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Chain]:
+        (request,) = requests
+        recording = _RecordingSampler(request.sampler)
+        first = len(request.context.tokens)
+        (chain,) = self._drafter.chains([request._replace(sampler=recording)], budget)
         earlier = {at: draft for at, draft in self.drafts.items() if at < first}
         self.drafts = earlier | dict(enumerate(chain.drafts, first))
         self.best_logits |= dict(enumerate(recording.best_logits, first))
-        return chain
+        return [chain]
 
 
 class _RecordingSampler(Sampler):

@@ -15,7 +15,7 @@ import numpy as np
 from mtpsim.checking.greedy import Case, fresh_logits, require_sound
 from mtpsim.checking.oracle import RecordingDrafter
 from mtpsim.checking.outcome import FAILED, PASSED, SKIPPED, Outcome
-from mtpsim.engine.decoder import Decoder
+from mtpsim.engine.answer import Prefill
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.engine.sampling import Draft, Sampler, distribution
 from mtpsim.engine.verifier import verifier_named
@@ -70,7 +70,7 @@ def check_sampled(drafter: BaseDrafter, cases: Sequence[Case], settings: Setting
         prompt = case.request.prompt
         watched = RecordingDrafter(drafter)
         limit = min(64, tokens - seen + 1, drafter.window - len(prompt))
-        decoded = Decoder(target, prompt, limit).decode(watched, replace(settings, max_new_tokens=limit), repeat=repeat)
+        decoded = Prefill(target, prompt, limit).decode(watched, replace(settings, max_new_tokens=limit), repeat=repeat)
         require_sound(watched, decoded, case.origin)
         logits = fresh_logits(target, prompt, decoded.token_ids)
         for at, token in list(enumerate(decoded.token_ids))[1:]:

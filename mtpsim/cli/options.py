@@ -57,6 +57,7 @@ Tree = Annotated[
         "--tree", help=f"Draft a tree of up to {MAX_TREE} tokens.", show_default="0, a chain", rich_help_panel=DECODING
     ),
 ]
+Batch = Annotated[str, Option("--batch", help="Requests that are decoded together, such as 1,4,16.")]
 Fastest = Annotated[
     bool, Option("--fastest", help="Choose the depth and the tree for this machine.", rich_help_panel=DECODING)
 ]

@@ -12,14 +12,14 @@ from mtpsim.drafters.lookup import as_string
 from mtpsim.drafters.trial import Trial
 from mtpsim.engine.drafter import Context, Needs, Setup
 from mtpsim.errors import MtpsimError
-from mtpsim.heads.steppers import MOST_DRAFT_ROWS, Guesses, Stepper, parent_of
+from mtpsim.heads.steppers import MOST_DRAFT_ROWS, Branches, Guesses, Stepper, joined, parent_of
 from mtpsim.heads.vocabulary import DraftVocabulary, FixedVocabulary, PackedVocabulary
 from mtpsim.policy import MAX_DEPTH
 from mtpsim.replay.head_chains import Weigh
 from mtpsim.replay.trace import FIRST_CARRY, Trace
 from mtpsim.replay.walk import Propose, from_chains
 from mtpsim.settings import DEFAULT_DRAFT_MODEL
-from mtpsim.targets.base import Cache, Pass
+from mtpsim.targets.base import Cache, Feed, Pass
 from mtpsim.targets.model import Model
 from mtpsim.targets.support import require_memory
 
@@ -54,17 +54,20 @@ class StoredModel:
     def vocabulary(self) -> DraftVocabulary:
         return FixedVocabulary(self._narrower, None, lambda logits: logits)
 
-    def guesses(self, tokens: Sequence[int], cache: Cache, count: int, parents: Sequence[int] = ()) -> Guesses:
-        """Run `tokens`, and guess what follows each of the last `count`."""
-        return self._run(tokens, cache, count, parents).logits
+    def guesses(self, feeds: Sequence[Feed]) -> Guesses:
+        """Run the feeds, and guess what follows each token that they score."""
+        return joined([result.logits for result in self._run(feeds)])
 
-    def _run(self, tokens: Sequence[int], cache: Cache, scored: int, parents: Sequence[int]) -> Pass:
+    def _run(self, feeds: Sequence[Feed]) -> list[Pass]:
         """A token that only the target has is read as token 0."""
-        known, runner = [token if token < self._shared else 0 for token in tokens], self.model.runner
-        return runner.forward_tree(known, parents, cache, scored) if parents else runner.forward(known, cache, scored)
+        known = [[token if token < self._shared else 0 for token in feed.tokens] for feed in feeds]
+        return self.model.runner.forward_batch(
+            [feed._replace(tokens=tokens) for feed, tokens in zip(feeds, known, strict=True)]
+        )
 
-    def stepper(self, context: Context) -> Stepper:
-        return _Stepper(self, context)
+    @cached_property
+    def stepper(self) -> Stepper:
+        return _Stepper(self)
 
     def readings(self) -> list[tuple[dict[str, Any], Trial]]:
         return []
@@ -77,14 +80,15 @@ class StoredModel:
         text, prompt, vocabulary = trace.text, trace.prompt, self.vocabulary.copy()
         if self._replayed is None or self._replayed[0] != prompt:
             self._replayed = prompt, self.model.runner.new_cache(trace.capacity)
-            self.guesses(prompt, self._replayed[1], 0)
+            self.guesses([Feed(prompt, self._replayed[1], scored=0)])
         cache, string, sizes = self._replayed[1], as_string(text), vocabulary.sizes_along(text)
         cache.truncate(len(prompt))
         chains: dict[int, list[int]] = {}
         following: dict[int, float] = {}  # the rounds whose drafts have all been right so far, with their carries
         for first in range(len(prompt), len(text) - 1, SCORED_AT_ONCE):
             fed = text[first : min(first + SCORED_AT_ONCE, len(text) - 1)]
-            for position, logits in enumerate(vocabulary.logits(self.guesses(fed, cache, len(fed))), start=first + 1):
+            guesses = self.guesses([Feed(fed, cache, scored=len(fed))])
+            for position, logits in enumerate(vocabulary.logits(guesses), start=first + 1):
                 chains[position], following[position] = [], FIRST_CARRY
                 tokens = vocabulary.tokens[: sizes[position]]
                 weighed = weigh(logits[: len(tokens)], tokens, string[:position])
@@ -98,39 +102,59 @@ class StoredModel:
 
 
 class Int8Model(StoredModel):
-    """The model with the care that a head gets: int8 weights, and a trimmed vocabulary. Its guesses are its states."""
+    """The model with int8 weights and a reduced vocabulary, as a head has. Its guesses are its states."""
 
     name = long_name = "draft-int8"
 
     def __init__(self, target: Model, model: Model) -> None:
         if reason := model.tuned_obstacle:
             raise MtpsimError(f"draft-int8 needs the tuned runner, which cannot run {model.name}: {reason}; use draft")
-        super().__init__(target, model.in_int8())
+        super().__init__(target, model.in_precision("int8 weights"))
+        self._stored = model
         self._common = round(COMMON_SHARE * self._shared)
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {**super().identity, "weights": "int8", "vocabulary_size": self._common}
+        return {"model": self._stored.identity, "weights": "int8", "vocabulary_size": self._common}
 
     @cached_property
     def vocabulary(self) -> DraftVocabulary:
         return PackedVocabulary(self.model, range(self._common), self._shared)
 
-    def guesses(self, tokens: Sequence[int], cache: Cache, count: int, parents: Sequence[int] = ()) -> Guesses:
-        return self._run(tokens, cache, 0, parents).states.numpy()[len(tokens) - count :]
+    def guesses(self, feeds: Sequence[Feed]) -> Guesses:
+        passes = self._run([feed._replace(scored=0) for feed in feeds])
+        states = [result.states.numpy() for result in passes]
+        return joined([rows[len(rows) - feed.scored :] for rows, feed in zip(states, feeds, strict=True)])
 
 
 class _Stepper:
+    def __init__(self, drafter: StoredModel) -> None:
+        self._drafter = drafter
+
+    def new_memory(self, context: Context) -> "_Memory":
+        cache = self._drafter.model.runner.new_cache(context.capacity + MOST_DRAFT_ROWS)
+        self._drafter.guesses([Feed(context.tokens[:-1], cache, scored=0)])
+        return _Memory(cache)
+
+    def begin(self, memories: Sequence["_Memory"], contexts: Sequence[Context]) -> Guesses:
+        pairs = zip(memories, contexts, strict=True)
+        return self._drafter.guesses([memory.catch_up(context.tokens) for memory, context in pairs])
+
+    def extend(self, branches: Sequence[Branches]) -> Guesses:
+        return self._drafter.guesses([memory.branch(tokens, ancestors) for memory, tokens, ancestors in branches])
+
+
+class _Memory:
     """The cache ends in a tree whose root is the last verified token. A round keeps the path that was accepted."""
 
-    def __init__(self, drafter: StoredModel, context: Context) -> None:
-        self._guesses, self._cache = drafter.guesses, drafter.model.runner.new_cache(context.capacity + MOST_DRAFT_ROWS)
-        self._guesses(context.tokens[:-1], self._cache, 0)
-        self._root, self._parents = len(context.tokens) - 1, list[int]()
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._root = cache.length
+        self._parents: list[int] = []
         self._rows: dict[tuple[int | None, int], int] = {}  # by a row's parent and token
 
-    def begin(self, context: Context) -> Guesses:
-        tokens, path = context.tokens, list[int]()
+    def catch_up(self, tokens: Sequence[int]) -> Feed:
+        path: list[int] = []
         for token in tokens[self._root : -1]:
             if (row := self._rows.get((path[-1] if path else None, token))) is None:
                 break
@@ -139,14 +163,16 @@ class _Stepper:
             self._cache.truncate(self._root + len(path))
         else:
             self._cache.keep_path(self._root, path)
-        self._root, self._parents, self._rows = len(tokens) - 1, [], {(None, tokens[-1]): 0}
-        return self._guesses(tokens[self._cache.length :], self._cache, 1)
+        self._root = len(tokens) - 1
+        self._parents = []
+        self._rows = {(None, tokens[-1]): 0}
+        return Feed(tokens[self._cache.length :], self._cache)
 
-    def extend(self, tokens: Sequence[int], ancestors: Sequence[int]) -> Guesses:
+    def branch(self, tokens: Sequence[int], ancestors: Sequence[int]) -> Feed:
         for token, mask in zip(tokens, ancestors, strict=True):
             self._parents.append(parent_of(mask).bit_length())
             self._rows[self._parents[-1], token] = len(self._parents)
-        return self._guesses(tokens, self._cache, len(tokens), () if _is_chain(self._parents) else self._parents)
+        return Feed(tokens, self._cache, len(tokens), () if _is_chain(self._parents) else self._parents)
 
 
 def _is_chain(rows: list[int]) -> bool:

@@ -4,20 +4,17 @@ It reads copies of the target's tensors, and the only probabilities that count a
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mtpsim.engine.drafter import Chain, Context, Drafter, DraftState
+from mtpsim.engine.drafter import Chain, Context, Drafter
 from mtpsim.engine.sampling import NO_DRAFT, Draft, Sampler
-from mtpsim.engine.trees import Tree
 from mtpsim.engine.verifier import Withheld
 from mtpsim.errors import MtpsimError
-from mtpsim.policy import DraftBudget, DraftPolicy
 from mtpsim.targets.base import EVERY_HEAD, Cache
 from mtpsim.targets.logits import Logits
 
@@ -27,30 +24,32 @@ DROPS_DRAWS = "it drops or reorders drafts that sampler.draft drew, so those are
 OWN_PROBS = "it gives a draft probs that sampler.draft did not draw it from"
 
 
-class Guarded(Protocol):
+@dataclass
+class Instance:
+    """One of the user's objects, and the sequence that it was last started for."""
+
     name: str
     inner: Drafter
-    started_for: object
+    started_for: object = None
 
 
-class GuardedState(DraftState):
+class GuardedState:
     """The user's object holds one sequence at a time, so it is started again if another has had it since."""
 
-    def __init__(self, drafter: Guarded, context: Context) -> None:
+    def __init__(self, drafter: Instance, context: Context) -> None:
         self._drafter = drafter
         self._copies = _Copies(context)
-        self._withheld: Withheld | None = None
         self._start(self._copies.of(context))
 
     @torch.no_grad()
     def _start(self, context: Context) -> None:
         self._drafter.inner.start(context)
-        self._drafter.started_for = self
+        self._drafter.started_for = self._copies  # not itself, which would keep it alive
 
     @torch.no_grad()
-    def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
+    def chain(self, context: Context, depth: int, sampler: Sampler) -> Chain:
         context = self._copies.of(context)
-        if self._drafter.started_for is not self:
+        if self._drafter.started_for is not self._copies:
             self._start(context)
         watched = _WatchedSampler(sampler, self._refusal)
         proposed: object = self._drafter.inner.propose(context, depth, watched)
@@ -61,13 +60,8 @@ class GuardedState(DraftState):
             raise self._refusal(flaw)
         sampler.faults += self._copies.take_faults()
         usable = takewhile(lambda draft: draft is not NO_DRAFT, returned)
-        drafts, self._withheld = watched.to_verify(usable, depth)
-        budget.steps = depth
-        return drafts
-
-    def propose(self, context: Context, depth: int, sampler: Sampler, policy: DraftPolicy) -> Chain | Tree:
-        drafts = self.chain(context, depth, sampler, DraftBudget())
-        return Chain(drafts, depth, self._withheld)
+        drafts, withheld = watched.to_verify(usable, depth)
+        return Chain(drafts, depth, withheld)
 
     def _refusal(self, flaw: str) -> MtpsimError:
         return MtpsimError(
@@ -198,6 +192,9 @@ class _Copies:
     def chosen(self, layer: int) -> Tensor | None:
         chosen = self._cache.chosen(layer)
         return None if chosen is None else chosen.clone()
+
+    def copy(self) -> "_Copies":
+        return self
 
     def truncate(self, length: int) -> None:
         self._faults.append(CUTS_CACHE)

@@ -1,15 +1,16 @@
 """A head as a drafter: our own, a published one, or a draft model in the place of one."""
 
 from collections.abc import Collection, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from mtpsim.drafters.lookup import as_string
-from mtpsim.engine.drafter import BaseDrafter, Context, DraftState, Needs
-from mtpsim.engine.sampling import NO_DRAFT, Draft, Sampler
+from mtpsim.engine.drafter import BaseDrafter, Chain, Context, DraftRequest, Needs
+from mtpsim.engine.sampling import NO_DRAFT, Draft
 from mtpsim.engine.trees import Node, Tree, grow
-from mtpsim.heads.steppers import Stepper
+from mtpsim.heads.steppers import Branches, Guesses, Stepper
 from mtpsim.heads.vocabulary import DraftVocabulary
 from mtpsim.policy import DraftBudget, DraftPolicy
 from mtpsim.replay.head_chains import Weigh
@@ -43,11 +44,26 @@ class DraftingHead(Protocol):
     @property
     def vocabulary(self) -> DraftVocabulary: ...
 
-    def stepper(self, context: Context) -> Stepper: ...
+    @property
+    def stepper(self) -> Stepper: ...
 
     def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose | None: ...
 
     def readings(self) -> list[tuple[dict[str, Any], "Trial"]]: ...
+
+
+class _State:
+    """What a head remembers of one sequence."""
+
+    def __init__(self, head: DraftingHead, context: Context) -> None:
+        self.memory = head.stepper.new_memory(context)
+        self.vocabulary = head.vocabulary.copy()
+        self._seen = 0
+        self.take_in(context)
+
+    def take_in(self, context: Context) -> None:
+        self.vocabulary.add(context.tokens[self._seen :])
+        self._seen = len(context.tokens)
 
 
 class HeadDrafter(BaseDrafter):
@@ -84,67 +100,95 @@ class HeadDrafter(BaseDrafter):
     def lacking(self, answer: Sequence[int], prompt: Sequence[int]) -> list[bool]:
         return self.head.vocabulary.lacking(answer, prompt)
 
-    def new_state(self, context: Context) -> DraftState:
-        head = self.head
-        return _State(head.stepper(context), head.vocabulary.copy(), self.weigh, head.deepest, context)
+    def new_state(self, context: Context) -> _State:
+        return _State(self.head, context)
+
+    def chains(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Chain]:
+        drafts: list[list[Draft]] = [[] for _ in requests]
+        steps = [0] * len(requests)
+        texts = [as_string(request.context.tokens) for request in requests]
+        drafting = list(range(len(requests)))
+        for step in range(self.head.deepest):
+            drafting = budget.worth_a_step([index for index in drafting if step < requests[index].depth])
+            if not drafting:
+                break
+            asked = [requests[index] for index in drafting]
+            if step == 0:
+                guesses = self._begin(asked)
+            else:
+                branches = [
+                    Branches(requests[index].state.memory, [drafts[index][-1].token], [2**step - 1])
+                    for index in drafting
+                ]
+                guesses = self.head.stepper.extend(branches)
+            rows = self._logits(guesses, asked, [texts[index] for index in drafting])
+            logits = dict(zip(drafting, rows, strict=True))
+            for index in drafting:
+                steps[index] += 1
+
+            if budget.is_adaptive:
+                confidences = {index: requests[index].sampler.draft_confidence(logits[index]) for index in drafting}
+                drafting = budget.worth_a_row(confidences)
+            for index in list(drafting):
+                draft = requests[index].sampler.draft(logits[index], requests[index].state.vocabulary.tokens)
+                if draft is NO_DRAFT:
+                    drafting.remove(index)
+                else:
+                    drafts[index].append(draft)
+                    texts[index] += chr(draft.token)
+        return list(map(Chain, drafts, steps))
+
+    def trees(self, requests: Sequence[DraftRequest], policy: DraftPolicy) -> list[Tree]:
+        from mtpsim.drafters.topk import likeliest  # numba is slow to import
+
+        masks: dict[Node, int] = {}
+        texts: dict[Node, str] = {}
+        rows_so_far = [0] * len(requests)
+
+        def branches_of(sequence: int, nodes: list[Node]) -> Branches:
+            for node in nodes:
+                assert node.parent is not None
+                masks[node] = masks[node.parent] | 1 << rows_so_far[sequence]
+                texts[node] = texts[node.parent] + chr(node.token)
+                rows_so_far[sequence] += 1
+            memory = requests[sequence].state.memory
+            return Branches(memory, [node.token for node in nodes], [masks[node] for node in nodes])
+
+        def children(request: DraftRequest, logits: np.ndarray) -> list[tuple[int, float]]:
+            if request.sampler.best_draft(logits) is None:
+                return []
+            tokens = request.state.vocabulary.tokens
+            return list(likeliest(logits, tokens, request.sampler.draft_temperature, policy.tree))
+
+        def extend(level: Sequence[Node]) -> list[list[tuple[int, float]]]:
+            asked = [requests[node.sequence] for node in level]
+            if level[0].parent is None:
+                masks.update(dict.fromkeys(level, 0))
+                texts.update({root: as_string(requests[root.sequence].context.tokens) for root in level})
+                guesses = self._begin(asked)
+            else:
+                by_sequence = groupby(level, lambda node: node.sequence)
+                guesses = self.head.stepper.extend([branches_of(index, list(nodes)) for index, nodes in by_sequence])
+            rows = self._logits(guesses, asked, [texts[node] for node in level])
+            return list(map(children, asked, map(on_host, rows)))
+
+        depths = [min(request.depth, self.head.deepest) for request in requests]
+        return grow(extend, policy.tree, depths, policy.cost_model)
+
+    def _begin(self, requests: Sequence[DraftRequest]) -> Guesses:
+        for request in requests:
+            request.state.take_in(request.context)
+        memories = [request.state.memory for request in requests]
+        return self.head.stepper.begin(memories, [request.context for request in requests])
+
+    def _logits(self, guesses: Guesses, requests: Sequence[DraftRequest], texts: Sequence[str]) -> list[Logits]:
+        """Those to draft from, for rows that each have a request and the text before them."""
+        vocabularies = [request.state.vocabulary for request in requests]
+        rows = self.head.vocabulary.logits_by_row(guesses, vocabularies)
+        return list(map(self.weigh, rows, [vocabulary.tokens for vocabulary in vocabularies], texts))
 
     def replay(self, trace: Trace, deepest: int) -> Propose | None:
         return self.head.replay(trace, deepest, self.weigh)
 
     def readings(self) -> list[tuple[dict[str, Any], "Trial"]]:
         return [] if self.suffix else self.head.readings()
-
-
-class _State(DraftState):
-    def __init__(
-        self,
-        stepper: Stepper,
-        vocabulary: DraftVocabulary,
-        weigh: Weigh,
-        deepest: int,
-        context: Context,
-    ) -> None:
-        self._stepper, self._vocabulary, self._weigh, self._deepest, self._seen = stepper, vocabulary, weigh, deepest, 0
-        self._take_in(context)
-
-    def _take_in(self, context: Context) -> None:
-        self._vocabulary.add(context.tokens[self._seen :])
-        self._seen = len(context.tokens)
-
-    def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
-        self._take_in(context)
-        drafts, text, tokens = list[Draft](), as_string(context.tokens), self._vocabulary.tokens
-        while (step := len(drafts)) < min(depth, self._deepest) and budget.pays_for_step():
-            guess = self._stepper.extend([drafts[-1].token], [2**step - 1]) if step else self._stepper.begin(context)
-            logits = self._weigh(self._vocabulary.logits(guess)[0], tokens, text)
-            if budget.is_adaptive and not budget.pays_for_row(sampler.draft_confidence(logits)):
-                break
-            if (draft := sampler.draft(logits, tokens)) is NO_DRAFT:
-                break
-            drafts.append(draft)
-            text += chr(draft.token)
-        return drafts
-
-    def tree(self, context: Context, depth: int, sampler: Sampler, policy: DraftPolicy) -> Tree:
-        from mtpsim.drafters.topk import likeliest  # numba is slow to import
-
-        self._take_in(context)
-        tokens, temperature = self._vocabulary.tokens, sampler.draft_temperature
-        masks: dict[Node | None, int] = {None: 0}
-        texts: dict[Node | None, str] = {None: as_string(context.tokens)}
-
-        def extend(level: Sequence[Node | None]) -> list[list[tuple[int, float]]]:
-            for node in (nodes := [node for node in level if node is not None]):
-                masks[node] = masks[node.parent] | 1 << len(masks) - 1
-                texts[node] = texts[node.parent] + chr(node.token)
-            drafts, ancestors = [node.token for node in nodes], [masks[node] for node in nodes]
-            rows = self._vocabulary.logits(
-                self._stepper.extend(drafts, ancestors) if nodes else self._stepper.begin(context)
-            )
-            weighed = (self._weigh(logits, tokens, texts[node]) for logits, node in zip(rows, level, strict=True))
-            return [
-                [] if sampler.best_draft(logits) is None else likeliest(logits, tokens, temperature, policy.tree)
-                for logits in map(on_host, weighed)
-            ]
-
-        return grow(extend, policy.tree, min(depth, self._deepest), policy.cost_model)

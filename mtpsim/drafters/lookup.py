@@ -4,8 +4,8 @@ import sys
 from array import array
 from collections.abc import Sequence
 
-from mtpsim.engine.drafter import BaseDrafter, Context, DraftState
-from mtpsim.engine.sampling import Draft, Sampler
+from mtpsim.engine.drafter import BaseDrafter, Chain, DraftRequest
+from mtpsim.engine.sampling import Draft
 from mtpsim.policy import DraftBudget
 
 # How often the lookup is right, by the length of its match from 1. experiments/hybrid_gate.py counts these.
@@ -31,20 +31,22 @@ def longest_match(text: str) -> tuple[int, int]:
     return 0, 0
 
 
-class LookupDrafter(BaseDrafter, DraftState):
-    """It remembers nothing, so it is its own state."""
-
+class LookupDrafter(BaseDrafter):
     name = "lookup"
 
-    def new_state(self, context: Context) -> DraftState:
-        return self
-
-    def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
-        (size, position), drafts = longest_match(as_string(context.tokens)), []
-        source = context.tokens[position:]  # a copy that catches up with the present goes on to copy itself
-        for step in range(depth if size else 0):
-            confidence = ACCEPTANCE_BY_MATCH[min(size + step, LONGEST_MATCH) - 1]
-            if not (budget.pays_for_step() and budget.pays_for_row(confidence)):
-                break
-            drafts.append(Draft(source[step % len(source)]))
-        return drafts
+    def chains(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Chain]:
+        matches = [longest_match(as_string(request.context.tokens)) for request in requests]
+        drafts: list[list[Draft]] = [[] for _ in requests]
+        steps = [0] * len(requests)
+        drafting = [index for index, (size, _) in enumerate(matches) if size]
+        for step in range(max(request.depth for request in requests)):
+            confidences = {}
+            for index in budget.worth_a_step([index for index in drafting if step < requests[index].depth]):
+                confidences[index] = ACCEPTANCE_BY_MATCH[min(matches[index][0] + step, LONGEST_MATCH) - 1]
+                steps[index] += 1
+            drafting = budget.worth_a_row(confidences)
+            for index in drafting:
+                # A copy that catches up with the present goes on to copy itself.
+                source = requests[index].context.tokens[matches[index][1] :]
+                drafts[index].append(Draft(source[step % len(source)]))
+        return list(map(Chain, drafts, steps))

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from mtpsim.drafters.trial import Trial
-from mtpsim.engine.drafter import Context, Needs
-from mtpsim.heads.steppers import MakeStepper, Stepper
+from mtpsim.engine.drafter import Needs
+from mtpsim.heads.steppers import OneByOne, Stepper
 from mtpsim.heads.store import OTHER_WEIGHTS, StoredHead, is_trained_for
 from mtpsim.heads.vocabulary import DraftVocabulary, PackedVocabulary
 from mtpsim.replay.head_chains import HeadChains, Weigh
@@ -38,18 +38,15 @@ class OwnHead:
         usual = PackedVocabulary if self._target.has_kernels else DraftVocabulary
         return self.stored.architecture.head_class.draft_vocabulary(self.stored.tensors, self._target, usual)
 
-    def stepper(self, context: Context) -> Stepper:
-        return self._make_stepper(context)
+    @cached_property
+    def stepper(self) -> Stepper:
+        return OneByOne(self.stored.architecture.head_class.stepper_maker(self.stored, self._target))
 
     def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose:
         return self._chains.along(trace, deepest, weigh)
 
     def readings(self) -> list[tuple[dict[str, Any], Trial]]:
         return []
-
-    @cached_property
-    def _make_stepper(self) -> MakeStepper:
-        return self.stored.architecture.head_class.stepper_maker(self.stored, self._target)
 
     @cached_property
     def _chains(self) -> HeadChains:

@@ -13,20 +13,21 @@ from typing import Any
 
 from mtpsim.cache import cache_folder, recall, remember
 from mtpsim.drafters.trial import NEAR_CHANCE, Trial, trial_of
-from mtpsim.engine.drafter import Context, Needs
+from mtpsim.engine.answer import Request
+from mtpsim.engine.drafter import Needs
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
 from mtpsim.heads.published.base import Reading, Speculator
 from mtpsim.heads.published.drafting import SpeculatorStepper, replayed, vocabulary_of
 from mtpsim.heads.published.files import HeadFiles
 from mtpsim.heads.published.formats import open_speculator
-from mtpsim.heads.steppers import Stepper
+from mtpsim.heads.steppers import OneByOne, Stepper
 from mtpsim.heads.vocabulary import DraftVocabulary
 from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.trial import MANY_TRIAL_PROMPTS, TRIAL_PROMPTS
 from mtpsim.replay.head_chains import Weigh
 from mtpsim.replay.store import TraceStore
-from mtpsim.replay.trace import Request, Trace
+from mtpsim.replay.trace import Trace
 from mtpsim.replay.walk import Propose
 from mtpsim.settings import HYBRID, Settings
 from mtpsim.targets.model import Model
@@ -122,8 +123,9 @@ class PublishedHead:
     def vocabulary(self) -> DraftVocabulary:
         return vocabulary_of(self._loaded)
 
-    def stepper(self, context: Context) -> Stepper:
-        return SpeculatorStepper(self.speculator, context)
+    @property
+    def stepper(self) -> Stepper:
+        return OneByOne(lambda context: SpeculatorStepper(self.speculator, context))
 
     def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose | None:
         return replayed(self.speculator, trace, deepest, weigh) if self._speculator.runs_many_rounds else None

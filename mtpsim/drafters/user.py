@@ -2,15 +2,18 @@
 
 import inspect
 import json
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
-from mtpsim.drafters.guard import GuardedState
+from mtpsim.drafters.guard import GuardedState, Instance
 from mtpsim.drafters.user_identity import describe_drafter
-from mtpsim.engine.drafter import BaseDrafter, Context, Drafter, DraftState, Needs
+from mtpsim.engine.drafter import BaseDrafter, Chain, Context, Drafter, DraftRequest, Needs
 from mtpsim.errors import MtpsimError, first_line
+from mtpsim.policy import DraftBudget
 from mtpsim.settings import PLAIN
 from mtpsim.user_code import load_class
 
@@ -60,7 +63,8 @@ class UserDrafter(BaseDrafter):
         if not isinstance(drafter.name, str) or drafter.name in ("", PLAIN):
             raise MtpsimError(f"{called} has the name {drafter.name!r}; give it some text other than plain")
         self.name, self.inner, self._choice, self._options = drafter.name, drafter, choice, options or {}
-        self._needs, self.started_for = getattr(drafter, "needs", Needs()), object()
+        self._instance = Instance(drafter.name, drafter)
+        self._needs = getattr(drafter, "needs", Needs())
         if not isinstance(self._needs, Needs):
             raise MtpsimError(f"the needs of drafter {self.name} are {self._needs!r}; give an mtpsim.Needs")
 
@@ -81,5 +85,38 @@ class UserDrafter(BaseDrafter):
     def long_name(self) -> str:
         return f"{self.inner.name}:{self._choice}" if self._choice else self.name
 
-    def new_state(self, context: Context) -> DraftState:
-        return GuardedState(self, context)
+    def for_batches(self) -> BaseDrafter:
+        return _InBatches(self)
+
+    def new_state(self, context: Context) -> GuardedState:
+        return GuardedState(self._instance, context)
+
+    def chains(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Chain]:
+        return [state.chain(context, depth, sampler) for state, context, depth, sampler in requests]
+
+
+class _InBatches(BaseDrafter):
+    """Each sequence under way has a copy of the user's object, which passes to another when it ends."""
+
+    def __init__(self, drafter: UserDrafter) -> None:
+        self.name = drafter.name
+        self._drafter = drafter
+        self._idle = [self._copy()]
+
+    def new_state(self, context: Context) -> GuardedState:
+        instance = self._idle.pop() if self._idle else self._copy()
+        state = GuardedState(instance, context)
+        weakref.finalize(state, self._idle.append, instance)
+        return state
+
+    def chains(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Chain]:
+        return self._drafter.chains(requests, budget)
+
+    def _copy(self) -> Instance:
+        try:
+            return Instance(self.name, deepcopy(self._drafter.inner))
+        except Exception as error:  # an object's own __deepcopy__ may raise anything
+            raise MtpsimError(
+                f"each sequence of a batch needs a copy of drafter {self.name}, which cannot be copied: "
+                f"{first_line(error)}; give it a __deepcopy__, or leave out --batch"
+            ) from error

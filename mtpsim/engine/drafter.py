@@ -98,25 +98,27 @@ class Chain(NamedTuple):
     steps: int  # that the drafter took
     withheld: Withheld | None = None
 
+    @property
+    def tokens(self) -> list[int]:
+        return [draft.token for draft in self.drafts]
 
-class DraftState(ABC):
-    """All that a drafter remembers of one sequence."""
+    @property
+    def parents(self) -> list[int]:
+        """Only a tree names them."""
+        return []
 
-    @abstractmethod
-    def chain(self, context: Context, depth: int, sampler: Sampler, budget: DraftBudget) -> list[Draft]:
-        """Up to `depth` drafts, for as long as the budget pays."""
 
-    def tree(self, context: Context, depth: int, sampler: Sampler, policy: DraftPolicy) -> Tree:
-        """Only called if the drafter says that it `drafts_trees`."""
-        raise NotImplementedError
+Proposal = Chain | Tree
+NOTHING = Chain([], 0)
 
-    def propose(self, context: Context, depth: int, sampler: Sampler, policy: DraftPolicy) -> Chain | Tree:
-        """One round's drafts. Live decoding, replay and timing all draft through here."""
-        if policy.tree:
-            return self.tree(context, depth, sampler, policy)
-        budget = DraftBudget(policy.cost_model)
-        drafts = self.chain(context, depth, sampler, budget)
-        return Chain(drafts, budget.steps)
+
+class DraftRequest(NamedTuple):
+    """One sequence of a batch, as a drafter is asked about it."""
+
+    state: Any  # from `new_state`
+    context: Context
+    depth: int  # the most that there is room for
+    sampler: Sampler
 
 
 class Setup(NamedTuple):
@@ -128,11 +130,12 @@ class Setup(NamedTuple):
 
 
 class BaseDrafter(ABC):
-    """What the engine knows of any drafter. It holds weights; whatever changes with the text is in a DraftState."""
+    """What the engine knows of any drafter. It holds weights, and each sequence holds its own state."""
 
     name: str
     options: Collection[str] = ()  # the keys of --drafter-option that it takes
     is_adaptive = True  # whether it knows its confidence, as --depth auto needs
+    remembers_requests = False  # if it does, its drafts depend on their order, and cannot be replayed
 
     @classmethod
     def build(cls, setup: Setup) -> Self:
@@ -162,9 +165,37 @@ class BaseDrafter(ABC):
         """The longest text that it can draft for."""
         return sys.maxsize
 
+    def for_batches(self) -> "BaseDrafter":
+        """Itself, in the form that can draft for several sequences at once."""
+        return self
+
+    def new_state(self, context: Context) -> Any:
+        """Take in a prompt, and return all that it remembers of that sequence. It counts as time to the first token."""
+        return None
+
     @abstractmethod
-    def new_state(self, context: Context) -> DraftState:
-        """Take in a prompt. This counts as time to the first token."""
+    def chains(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Chain]:
+        """For each sequence up to its depth, for as long as the budget pays."""
+
+    def trees(self, requests: Sequence[DraftRequest], policy: DraftPolicy) -> list[Tree]:
+        """Only called if it `drafts_trees`."""
+        raise NotImplementedError
+
+    def propose(self, requests: Sequence[DraftRequest], policy: DraftPolicy) -> list[Proposal]:
+        """One round's drafts for a batch. Live decoding, replay and timing all draft through here."""
+        with_room = [request for request in requests if request.depth]
+        if not with_room:
+            return [NOTHING] * len(requests)
+        made: Sequence[Proposal]
+        if policy.tree:
+            made = self.trees(with_room, policy)
+        else:
+            made = self.chains(with_room, DraftBudget(policy.cost_model, len(with_room)))
+        proposals = list(made)
+        for index, request in enumerate(requests):
+            if not request.depth:
+                proposals.insert(index, NOTHING)
+        return proposals
 
     def lacking(self, answer: Sequence[int], prompt: Sequence[int]) -> list[bool] | None:
         """If it drafts from a vocabulary of its own: for each token of an answer, whether that lacked it."""

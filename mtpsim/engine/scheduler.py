@@ -1,21 +1,65 @@
-"""The batch scheduler: many sequences share each pass of the target, and a new one starts whenever one ends."""
+"""Continuous batching: sequences share each step, and a waiting one takes the place of each that ends."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+import math
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
 
 import torch
 
-from mtpsim.targets.base import Cache, Pass, Runner
+from mtpsim.engine.drafter import BaseDrafter
+from mtpsim.engine.sequence import Sequence
+from mtpsim.engine.step import step
+from mtpsim.policy import NO_DRAFTS, DraftPolicy
 from mtpsim.targets.model import Model
 
-T = TypeVar("T")
-Feed = tuple[Sequence[int], Cache]
-STARTED_AT_ONCE = 8  # a new sequence brings its whole prompt, and no pass should be long
+S = TypeVar("S", bound=Sequence)
+MOST_PENDING = 512  # tokens. A step takes in no further prompt once it has this many to run.
 
 
-class Job(NamedTuple, Generic[T]):
-    steps: Generator[Feed, Pass, T]  # it yields the tokens to run, is sent their pass, and returns its result
-    cache_bytes: int
+class Scheduler(Generic[S]):
+    """It takes a sequence from `waiting` only when there is room, so an iterator may make each as it is asked for."""
+
+    def __init__(
+        self,
+        target: Model,
+        waiting: Iterable[S],
+        batch: int,
+        drafter: BaseDrafter | None = None,
+        policy: DraftPolicy = NO_DRAFTS,
+        most_bytes: float = math.inf,
+    ) -> None:
+        """At most `batch` run at once, and none joins once their caches take `most_bytes`."""
+        self._target = target
+        self._waiting = iter(waiting)
+        self._batch = batch
+        self._drafter = drafter
+        self._policy = policy
+        self._most_bytes = most_bytes
+        self.running: list[S] = []
+
+    def step(self) -> list[S]:
+        """Fill the batch and take a step. Returns the sequences that have ended."""
+        while self._has_room() and (sequence := next(self._waiting, None)) is not None:
+            if sequence.is_finished:  # its first token ended it
+                return [sequence]
+            self.running.append(sequence)
+        if self.running:
+            step(self._target, self.running, self._drafter, self._policy)
+        finished = [sequence for sequence in self.running if sequence.is_finished]
+        self.running = [sequence for sequence in self.running if not sequence.is_finished]
+        return finished
+
+    def __iter__(self) -> Iterator[S]:
+        """Each sequence as it ends, until none is left."""
+        while (finished := self.step()) or self.running:
+            yield from finished
+
+    def _has_room(self) -> bool:
+        if len(self.running) == self._batch:
+            return False
+        prompt_tokens = sum(len(sequence.pending) - 1 for sequence in self.running)
+        cache_bytes = sum(self._target.cache_bytes(sequence.capacity) for sequence in self.running)
+        return not self.running or (prompt_tokens < MOST_PENDING and cache_bytes < self._most_bytes)
 
 
 def memory_budget(target: Model, on_cpu: int, gpu_share: float = 1 / 3) -> int:
@@ -29,31 +73,3 @@ def memory_budget(target: Model, on_cpu: int, gpu_share: float = 1 / 3) -> int:
     free, _ = torch.cuda.mem_get_info(device)
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(gpu_share * (free + reusable))
-
-
-def run_jobs(runner: Runner, jobs: Iterable[Job[T]], widest: int, most_bytes: float) -> Iterator[T]:
-    """Each job's result, as it ends.
-
-    At most `widest` run at once, and their caches fit `most_bytes` if one alone does.
-    """
-    waiting, running = iter(jobs), list[tuple[Job[T], Feed]]()
-    upcoming = next(waiting, None)
-    while upcoming or running:
-        resumed: list[tuple[Job[T], Pass | None]] = []
-        if running:
-            passes = runner.forward_batch([feed for _, feed in running])
-            resumed += [(job, result) for (job, _), result in zip(running, passes, strict=True)]
-        for _ in range(min(widest - len(resumed), STARTED_AT_ONCE)):
-            if upcoming is None or (
-                resumed and upcoming.cache_bytes + sum(job.cache_bytes for job, _ in resumed) > most_bytes
-            ):
-                break
-            resumed.append((upcoming, None))
-            upcoming = next(waiting, None)
-        running, ended = [], []
-        for job, result in resumed:
-            try:
-                running.append((job, next(job.steps) if result is None else job.steps.send(result)))
-            except StopIteration as ending:
-                ended.append(ending.value)
-        yield from ended  # only now, since the caller may use the runner, whose next pass can overwrite this one

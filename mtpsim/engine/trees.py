@@ -1,8 +1,8 @@
-"""A tree of drafts, grown a level at a time from the likeliest paths."""
+"""Trees of drafts, grown a level at a time from the likeliest paths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from mtpsim.policy import USUAL_ACCEPTANCE, CostModel
@@ -13,9 +13,10 @@ FURTHER_ROW = 0.3  # what each of them after the first costs, in steps
 
 @dataclass(eq=False, slots=True)
 class Node:
-    token: int
-    parent: "Node | None"  # None is the last verified token
-    prob: float  # of its whole path, by the drafter's confidence
+    sequence: int  # in the batch
+    parent: "Node | None" = None  # the root has none, and stands for the last verified token
+    token: int = -1
+    prob: float = 1.0  # of its whole path, by the drafter's confidence
 
 
 class Tree(NamedTuple):
@@ -40,41 +41,65 @@ class Tree(NamedTuple):
             rows.append(children[emitted[-1]])
 
 
-# For each of some nodes of one level, or for the root: the likeliest next tokens, each with its probability.
-Extend = Callable[[Sequence[Node | None]], Sequence[Sequence[tuple[int, float]]]]
+# For each of some nodes of one level, in the order of their sequences: the likeliest next tokens, with probabilities.
+Extend = Callable[[Sequence[Node]], Sequence[Sequence[tuple[int, float]]]]
 
 
-def grow(extend: Extend, size: int, depth: int, cost_model: CostModel | None) -> Tree:
-    """The `size` likeliest nodes that it finds, or with a cost model as many of them as pay."""
-    best, level, steps = list[Node](), list[Node | None]([None]), 0
-    costs = [cost_model.verifying(count) for count in range(size + 1)] if cost_model else []
-    while level and steps < depth:
-        fresh, steps = [], steps + 1
+def grow(extend: Extend, size: int, depths: Sequence[int], cost_model: CostModel | None) -> list[Tree]:
+    """For each sequence, the `size` likeliest nodes that it finds within its depth.
+
+    With a cost model, the trees share one budget, and keep as many of those nodes as pay.
+    """
+    best: list[list[Node]] = [[] for _ in depths]
+    steps = [0] * len(depths)
+    costs = [cost_model.verifying(count) for count in range(size * len(depths) + 1)] if cost_model else []
+    level = [Node(sequence) for sequence, depth in enumerate(depths) if depth]
+    while level := _worth_extending(level, best, costs, cost_model) if cost_model else level:
+        fresh: dict[int, list[Node]] = {}
         for parent, children in zip(level, extend(level), strict=True):
-            so_far = 1.0 if parent is None else parent.prob
-            fresh += [Node(token, parent, so_far * prob) for token, prob in children]
-        best = sorted(best + fresh, key=lambda node: -node.prob)[:size]  # stable, so a parent precedes its child
-        bar = best[-1].prob if len(best) == size else 0.0
-        parents = [node for node in best if node in fresh and node.prob > bar][:WIDEST_STEP]
-        if cost_model:
-            del parents[_worth_extending(parents, best, costs, cost_model.step) :]
-        level = list(parents)
+            nodes = [Node(parent.sequence, parent, token, parent.prob * prob) for token, prob in children]
+            fresh.setdefault(parent.sequence, []).extend(nodes)
+        level = []
+        for sequence, nodes in fresh.items():
+            steps[sequence] += 1
+            kept = best[sequence] = _likeliest_first(best[sequence] + nodes)[:size]
+            bar = kept[-1].prob if len(kept) == size else 0.0
+            if steps[sequence] < depths[sequence]:
+                level += [node for node in kept if node in nodes and node.prob > bar][:WIDEST_STEP]
     if cost_model:
-        profits = _profits([node.prob for node in best], costs)
-        del best[profits.index(max(profits)) :]
-    rows: dict[Node | None, int] = {node: row for row, node in enumerate([None, *best])}
-    return Tree([node.token for node in best], [rows[node.parent] for node in best], steps)
+        every = _likeliest_first(chain(*best))
+        profits = _profits([node.prob for node in every], costs)
+        paying = set(every[: profits.index(max(profits))])
+        best = [[node for node in nodes if node in paying] for nodes in best]
+    return list(map(_as_tree, best, steps))
 
 
-def _worth_extending(parents: list[Node], best: list[Node], costs: list[float], step: float) -> int:
-    """How many of `parents`: each is taken for as long as its hoped-for child pays for the drafter's time."""
-    probs = [node.prob for node in best]
+def _likeliest_first(nodes: Iterable[Node]) -> list[Node]:
+    """The sort is stable, so a parent precedes its child."""
+    return sorted(nodes, key=lambda node: -node.prob)
+
+
+def _as_tree(nodes: list[Node], steps: int) -> Tree:
+    rows: dict[Node | None, int] = {node: row for row, node in enumerate(nodes, start=1)}
+    return Tree([node.token for node in nodes], [rows.get(node.parent, 0) for node in nodes], steps)
+
+
+def _worth_extending(level: list[Node], best: list[list[Node]], costs: list[float], model: CostModel) -> list[Node]:
+    """The likeliest nodes of a level, for as long as each one's hoped-for child pays for its row of the step."""
+    probs = sorted((node.prob for node in chain(*best)), reverse=True)
     profit = max(_profits(probs, costs))
-    for count, parent in enumerate(parents):
-        probs, before = sorted([*probs, USUAL_ACCEPTANCE * parent.prob], reverse=True), profit
-        if (profit := max(_profits(probs, costs))) - before <= step * (FURTHER_ROW if count else 1):
-            return count
-    return len(parents)
+    further_row = model.further_sequence or FURTHER_ROW * model.step
+    chosen: list[Node] = []
+    surplus = further_row - model.step
+    for node in _likeliest_first(level):
+        probs = sorted([*probs, USUAL_ACCEPTANCE * node.prob], reverse=True)
+        gain = max(_profits(probs, costs)) - profit
+        if gain <= further_row:
+            break
+        chosen.append(node)
+        profit += gain
+        surplus += gain - further_row
+    return sorted(chosen, key=lambda node: node.sequence) if surplus > 0 else []
 
 
 def _profits(probs: Sequence[float], costs: Sequence[float]) -> list[float]:

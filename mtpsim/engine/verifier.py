@@ -27,7 +27,9 @@ class Withheld(NamedTuple):
 
 
 class Verifier(ABC):
-    """The output must follow the target's distribution, whatever the drafts are."""
+    """A lossless rule's output follows the target's distribution, whatever the drafts are."""
+
+    is_lossless = True  # a rule that is not changes the text, so it cannot be replayed against the target's own
 
     def verify(self, logits: Logits, drafts: Sequence[Draft], sampler: Sampler) -> list[int]:
         """The accepted drafts, then one token of the target's own. `logits` has a row for each draft and one more."""

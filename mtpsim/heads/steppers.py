@@ -1,7 +1,7 @@
-"""A head's draft steps for one sequence in live decoding, and the version in torch that serves any head."""
+"""A head's draft steps in live decoding, and the version in torch that serves any head."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,18 +17,59 @@ MOST_DRAFT_ROWS = 63  # in one round, each with a bit of an int64. A tree takes 
 Guesses = np.ndarray | Tensor  # [rows, width]
 
 
+class Branches(NamedTuple):
+    """One sequence's rows of a later step: one in a chain, or several of one depth in a tree.
+
+    The rows of a round's later steps are numbered from 0. A row's mask has bits for it and its ancestors.
+    """
+
+    memory: Any
+    tokens: Sequence[int]
+    ancestors: Sequence[int]
+
+
 class Stepper(Protocol):
-    def begin(self, context: Context) -> Guesses:
-        """Step 0 of a round: one row."""
+    """A head's steps for a batch. It holds weights; whatever changes with a text is in that sequence's memory."""
 
-    def extend(self, tokens: Sequence[int], ancestors: Sequence[int]) -> Guesses:
-        """A later step: one row in a chain, or several of one depth in a tree.
+    def new_memory(self, context: Context) -> Any:
+        """Take in a prompt."""
 
-        The rows of a round's later steps are numbered from 0. A row's mask has bits for it and its ancestors.
-        """
+    def begin(self, memories: Sequence[Any], contexts: Sequence[Context]) -> Guesses:
+        """Step 0 of a round: a row for each sequence. The text may have grown by any number of tokens."""
+
+    def extend(self, branches: Sequence[Branches]) -> Guesses:
+        """A later step, of one depth for all: the rows of each sequence in turn."""
 
 
-MakeStepper = Callable[[Context], Stepper]  # from a new sequence's prompt
+class SequenceStepper(Protocol):
+    def begin(self, context: Context) -> Guesses: ...
+
+    def extend(self, tokens: Sequence[int], ancestors: Sequence[int]) -> Guesses: ...
+
+
+MakeStepper = Callable[[Context], SequenceStepper]  # from a new sequence's prompt
+
+
+class OneByOne:
+    """Steps that take the sequences of a batch in turn."""
+
+    def __init__(self, make: MakeStepper) -> None:
+        self._make = make
+
+    def new_memory(self, context: Context) -> SequenceStepper:
+        return self._make(context)
+
+    def begin(self, memories: Sequence[SequenceStepper], contexts: Sequence[Context]) -> Guesses:
+        return joined([memory.begin(context) for memory, context in zip(memories, contexts, strict=True)])
+
+    def extend(self, branches: Sequence[Branches]) -> Guesses:
+        return joined([memory.extend(tokens, ancestors) for memory, tokens, ancestors in branches])
+
+
+def joined(parts: Sequence[Any]) -> Guesses:
+    """The rows of several arrays, or of several tensors."""
+    guesses: Guesses = torch.cat(list(parts)) if isinstance(parts[0], Tensor) else np.concatenate(parts)
+    return guesses
 
 
 def parent_of(ancestor_mask: int) -> int:

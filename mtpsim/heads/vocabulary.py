@@ -66,6 +66,10 @@ class DraftVocabulary:
         products = torch.cat([torch.as_tensor(guesses) @ rows.T for rows in self._rows], 1)
         return as_logits(self._output.finish(products, self.tokens))
 
+    def logits_by_row(self, guesses: Guesses, copies: Sequence[Self]) -> list[Logits]:
+        """For a batch: each row's logits over its own sequence's copy of this vocabulary."""
+        return [own.logits(guesses[row : row + 1])[0] for row, own in enumerate(copies)]
+
     def _add_rows(self, tokens: list[int]) -> None:
         rows, scales = self._quantised(tokens)
         self._rows[1:] = [torch.cat([*self._rows[1:], rows * scales[:, None]])]
@@ -133,6 +137,9 @@ class FixedVocabulary(DraftVocabulary):
 
     def lacking(self, answer: Sequence[int], prompt: Sequence[int]) -> list[bool]:
         return list(np.isin(answer, self.tokens, invert=True).tolist())
+
+    def logits_by_row(self, guesses: Guesses, copies: Sequence[Self]) -> list[Logits]:
+        return list(self.logits(guesses))
 
     @torch.no_grad()
     def logits(self, guesses: Guesses) -> Logits:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtpsim.engine.drafter import BaseDrafter, Context
+from mtpsim.engine.drafter import BaseDrafter, Context, DraftRequest, Proposal
 from mtpsim.engine.sampling import Draft, Sampler
 from mtpsim.engine.trees import Tree
 from mtpsim.errors import MtpsimError
@@ -51,26 +51,48 @@ class _Following(Sampler):
         return draft
 
 
-def stepwise(drafter: BaseDrafter, trace: Trace, policy: DraftPolicy) -> Propose:
-    def context(length: int) -> Context:
+class Follower:
+    """A drafter's state along one recorded answer, as a sequence holds it in live decoding."""
+
+    def __init__(self, drafter: BaseDrafter, trace: Trace) -> None:
+        self._name = drafter.name
+        self._trace = trace
+        self._sampler = _Following(trace)
+        self._state = drafter.new_state(self._context(len(trace.prompt) + 1))
+
+    def request(self, length: int, depth: int) -> DraftRequest:
+        """For the round after so many tokens of the text."""
+        self._length = length
+        self._sampler.begin(length)
+        return DraftRequest(self._state, self._context(length), depth, self._sampler)
+
+    def proposed(self, made: Proposal) -> Proposed:
+        """What the drafter made of the last request, as far as the record can test it."""
+        fault = self._sampler.take_fault()
+        if isinstance(made, Tree):
+            coming = iter(self._trace.text[self._length :])
+            _, _, path = made.follow(lambda *_: next(coming, -1))
+            return Proposed(path, len(made.tokens), made.steps, fault)
+        if self._trace.settings.temperature and not _drawn_in_order(made.drafts, self._sampler.made):
+            raise MtpsimError(
+                f"drafter {self._name} cannot be replayed above temperature 0: it must return what sampler.draft "
+                "gave it, in order and before any other drafts; use --live"
+            )
+        return Proposed(made.tokens, len(made.tokens), made.steps, fault)
+
+    def _context(self, length: int) -> Context:
+        trace = self._trace
         cache = TraceCache(trace, length - 1)
         return Context(tuple(trace.text[:length]), trace.states[: length - 1], cache, trace.capacity, trace.target)
 
-    def propose(length: int, depth: int) -> Proposed:
-        sampler.begin(length)
-        made = state.propose(context(length), depth, sampler, policy)
-        fault = sampler.take_fault()
-        if isinstance(made, Tree):
-            coming = iter(trace.text[length:])
-            return Proposed(made.follow(lambda *_: next(coming, -1))[2], len(made.tokens), made.steps, fault)
-        if trace.settings.temperature and not _drawn_in_order(made.drafts, sampler.made):
-            raise MtpsimError(
-                f"drafter {drafter.name} cannot be replayed above temperature 0: it must return what sampler.draft "
-                "gave it, in order and before any other drafts; use --live"
-            )
-        return Proposed([draft.token for draft in made.drafts], len(made.drafts), made.steps, fault)
 
-    sampler, state = _Following(trace), drafter.new_state(context(len(trace.prompt) + 1))
+def stepwise(drafter: BaseDrafter, trace: Trace, policy: DraftPolicy) -> Propose:
+    follower = Follower(drafter, trace)
+
+    def propose(length: int, depth: int) -> Proposed:
+        (made,) = drafter.propose([follower.request(length, depth)], policy)
+        return follower.proposed(made)
+
     return propose
 
 

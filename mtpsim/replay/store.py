@@ -10,13 +10,13 @@ import torch
 from safetensors.torch import load, save
 
 from mtpsim.cache import ELSEWHERE, cache_folder, evict, read_entry, write_entry
-from mtpsim.engine.decoder import capacity_for
+from mtpsim.engine.answer import Request, capacity_for
 from mtpsim.engine.drafter import Needs, hidden_index
 from mtpsim.engine.scheduler import memory_budget
 from mtpsim.files import digest, read_versioned, require_space, require_writable
 from mtpsim.heads import store as heads
 from mtpsim.replay.recorder import record
-from mtpsim.replay.trace import Request, Trace
+from mtpsim.replay.trace import Trace
 from mtpsim.settings import SHIPPED_HEADS, records_limit
 from mtpsim.targets.model import Model
 from mtpsim.targets.support import total_memory

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtpsim.engine.decoder import capacity_for
+from mtpsim.engine.answer import Request, capacity_for
 from mtpsim.engine.sampling import best_index, distribution, draw, rng_for
 from mtpsim.engine.verifier import ReplayableVerifier, verifier_named
 from mtpsim.errors import MtpsimError
-from mtpsim.settings import Settings
 from mtpsim.targets.base import EVERY_HEAD, Cache, KVHead
 from mtpsim.targets.logits import Logits
 from mtpsim.targets.model import Model
@@ -22,17 +21,9 @@ SCORED_AT_ONCE, SCORED_KEPT = 48, 4  # positions, and blocks of them
 
 
 def replayable_verifier(name: str) -> ReplayableVerifier:
-    if not isinstance(verifier := verifier_named(name), ReplayableVerifier):
+    if not isinstance(verifier := verifier_named(name), ReplayableVerifier) or not verifier.is_lossless:
         raise MtpsimError(f"--verify {name} cannot be replayed; use --live")
     return verifier
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    repeat: int  # how many copies of the prompt come before it
-    settings: Settings
-    stop: tuple[str, ...] = ()  # the prompt's own stop strings
 
 
 class NotFiniteError(Exception):
@@ -54,6 +45,8 @@ class Trace:
         self.request, self.prompt, self.settings = request, request.prompt, request.settings
         self.tokens, self.confidence, self.stop, self.tensors = tokens, confidence, stop, tensors
         self.text, self.capacity = self.prompt + tokens, capacity_for(target, self.prompt, self.settings.max_new_tokens)
+        # What the target itself chooses at each position of the text. Where that is what was saved, a round may go on.
+        self.choices = self.text
         self.grown = False  # whether `tensors` has gained a part
         self.target = target
         self._target_probs: dict[int, list[np.ndarray]] = {}
@@ -147,6 +140,9 @@ class TraceCache:
 
     trace: Trace
     length: int
+
+    def copy(self) -> "TraceCache":
+        return self
 
     def truncate(self, length: int) -> None:
         raise ValueError("a drafter may only read the target's cache")

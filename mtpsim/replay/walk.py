@@ -6,7 +6,7 @@ An average over all start positions would be too high: real rounds start after a
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mtpsim.engine.decoder import usable_depth
+from mtpsim.engine.sequence import usable_depth
 from mtpsim.replay.trace import Trace
 from mtpsim.results.records import Round
 
@@ -26,18 +26,43 @@ def from_chains(chains: dict[int, list[int]], deepest: int) -> Propose:
     return lambda length, depth: Proposed(chains[length][:depth], min(depth, deepest), min(depth, deepest))
 
 
-def walk(trace: Trace, depth: int, propose: Propose | None) -> list[Round]:
-    """The rounds take no time yet: timing/costs.py prices them."""
-    text, length, rounds = trace.text, len(trace.prompt) + 1, []
-    while length < len(text):
-        room = usable_depth(depth, length, trace.capacity)
-        drafts, verified, steps, fault = propose(length, room) if propose and room else Proposed([], 0, 0)
-        accepted, proposed = 0, verified
-        while accepted < len(drafts) and drafts[accepted] == text[length + accepted]:
-            if length + accepted == len(text) - 1:  # a token that ends the answer counts as the target's own
-                drafts, proposed = drafts[:accepted], accepted
+class Walk:
+    """The rounds along one answer so far. They take no time yet: timing/costs.py prices them."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.length = len(trace.prompt) + 1  # of the text before the next round
+        self.rounds: list[Round] = []
+
+    @property
+    def is_finished(self) -> bool:
+        return self.length >= len(self.trace.text)
+
+    def room(self, depth: int) -> int:
+        return usable_depth(depth, self.length, self.trace.capacity)
+
+    def verify(self, made: Proposed) -> None:
+        """A draft is accepted if the target chooses it, and the record goes on only after the token that was saved."""
+        text = self.trace.text
+        drafts = made.drafts
+        proposed = made.verified
+        end = self.length
+        for draft in made.drafts:
+            if not draft == self.trace.choices[end] == text[end]:
                 break
-            accepted += 1
-        rounds.append(Round(drafts, text[length : length + accepted + 1], proposed, 0.0, 0.0, steps, verified, fault))
-        length += accepted + 1
-    return rounds
+            if end == len(text) - 1:  # a token that ends the answer counts as the bonus token
+                proposed = end - self.length
+                drafts = drafts[:proposed]
+                break
+            end += 1
+        tokens = text[self.length : end + 1]
+        self.rounds.append(Round(drafts, tokens, proposed, 0.0, 0.0, made.steps, made.verified, made.fault))
+        self.length = end + 1
+
+
+def walk(trace: Trace, depth: int, propose: Propose | None) -> list[Round]:
+    under_way = Walk(trace)
+    while not under_way.is_finished:
+        room = under_way.room(depth)
+        under_way.verify(propose(under_way.length, room) if propose and room else Proposed([], 0, 0))
+    return under_way.rounds

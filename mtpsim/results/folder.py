@@ -24,7 +24,7 @@ FIRST_COLUMNS = ("drafter", "depth", "temperature", "mode")
 PROGRESS = "unfinished"
 # The files in PROGRESS: a prompt's outputs, or a server's replies at one concurrency.
 SAVED = re.compile(r"\d+(\.json|-\w*outputs\.jsonl?)(\.partial)?")
-EXTENDABLE = ("depth", "depths", "temperature", "temperatures", "tree", "chosen")
+EXTENDABLE = ("depth", "depths", "temperature", "temperatures", "tree", "chosen", "batches")
 
 
 def new_folder(prefix: str = "") -> Path:

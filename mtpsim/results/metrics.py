@@ -98,7 +98,7 @@ def _timing_for(method: Combination, timings: "Sequence[Timing]") -> "Timing | N
 
 
 def plain_for(method: Combination) -> Combination:
-    return Combination(PLAIN, NO_DRAFTS, method.temperature)
+    return Combination(PLAIN, NO_DRAFTS, method.temperature, method.batch)
 
 
 def _live_quality(tallies: Tallies, speedups: dict[Combination, Speedup]) -> TimingQuality:

@@ -1,5 +1,6 @@
 """Rounds and outputs. Every figure is computed from these."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, compress
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ class Combination(NamedTuple):
     drafter: str
     policy: DraftPolicy
     temperature: float
+    batch: int = 1
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -27,15 +29,24 @@ class Combination(NamedTuple):
             "depth": self.policy.depth,
             "temperature": self.temperature,
             **self.policy.fields,
+            "batch": self.batch,
         }
 
 
 class Work(NamedTuple):
-    """What a round's time depends on."""
+    """What a round's time depends on. In a batch, that is the work of all its sequences."""
 
-    steps: int
+    steps: int  # of the drafter
     verified: int
     emitted: int
+    further_sequences: int = 0  # summed over the drafter's steps: those in each beside the first
+
+    @classmethod
+    def together(cls, works: Sequence["Work"]) -> "Work":
+        steps = [work.steps for work in works]
+        verified = sum(work.verified for work in works)
+        emitted = sum(work.emitted for work in works)
+        return cls(max(steps), verified, emitted, sum(steps) - max(steps))
 
 
 @dataclass(frozen=True)
@@ -49,9 +60,14 @@ class Round:
     draft_steps: int | None = None
     verified: int | None = None  # the drafts in the target's pass, before an end token cut any off
     fault: str | None = None  # what was wrong with the drafter in this round, as in "its logits are not finite"
+    batch_work: Work | None = None  # in a batch: that of the whole step, whose seconds this round has
 
     @property
     def work(self) -> Work:
+        return self.batch_work or self.own_work
+
+    @property
+    def own_work(self) -> Work:
         return Work(self.draft_steps or 0, self.verified or 0, len(self.tokens))
 
     @property
@@ -133,6 +149,7 @@ class Output(Decoded):
     contention: float | None = None  # while it was decoded live
     misses_outside_vocabulary: int | None = None  # of a head: those where it could not have drafted the target's token
     stop_strings: tuple[str, ...] = ()  # the prompt's own
+    batch: int = 1  # the sequences that shared each of its steps
 
     @property
     def policy(self) -> DraftPolicy:
@@ -177,7 +194,7 @@ class Output(Decoded):
 
     @property
     def combination(self) -> Combination:
-        return Combination(self.drafter, self.policy, self.temperature)
+        return Combination(self.drafter, self.policy, self.temperature, self.batch)
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:

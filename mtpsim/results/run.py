@@ -206,7 +206,7 @@ def policy_of(row: Row) -> DraftPolicy:
 
 
 def combination_of(row: Row) -> Combination:
-    return Combination(row["drafter"], policy_of(row), row["temperature"])
+    return Combination(row["drafter"], policy_of(row), row["temperature"], row.get("batch") or 1)
 
 
 def output_from(line: dict[str, Any], rounds: list[dict[str, Any]]) -> Output:

@@ -42,6 +42,7 @@ class ResultRow(Lengths, kw_only=True):
     mode: str
     tree: int
     adaptive: bool
+    batch: int = 1
     verify: str = "token"
     hybrid: bool
     greedy_drafts: bool
@@ -86,6 +87,7 @@ class Difference(Struct, kw_only=True):
     mode: str
     tree: int
     adaptive: bool
+    batch: int = 1
     prompts: int
     difference: Number
     difference_ci95: Interval | None
@@ -99,6 +101,7 @@ class BestDepth(Struct, kw_only=True):
     mode: str
     tree: int
     adaptive: bool
+    batch: int = 1
     speedup: Number
     speedup_ci95: Interval | None = None
     speedup_estimated: bool

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,11 @@ from mtpsim.files import DIGEST, digest, owning, write_json
 from mtpsim.machine import describe_machine
 from mtpsim.prompts.prompt import copies_before
 from mtpsim.results.folder import PROGRESS, RunFolder, difference, folder_for, obstacle_to_extending
-from mtpsim.results.metrics import summarise
+from mtpsim.results.metrics import plain_for, summarise
 from mtpsim.results.records import Output
 from mtpsim.results.run import ABOUT, EXTENDED, Run, combination_of, load_run, settle
 from mtpsim.running.plan import Plan
-from mtpsim.running.replayed import COSTS, saved_timing
+from mtpsim.running.replayed import COSTS, priced, saved_timings
 from mtpsim.running.writing import Folder, answer_prompts, in_words
 from mtpsim.settings import PLAIN
 
@@ -97,12 +97,8 @@ class _Extension:
                 f"{len(self._had)} are not given; give the same --prompts, --limit and --every, or more"
             )
         # Plain decoding is timed again beside the new methods, since the machine's speed drifts.
-        yardsticks = {(PLAIN, method.temperature) for method in new_methods}
-        added = [
-            method
-            for method in plan.methods
-            if method.combination in new_methods or (method.name, method.settings.temperature) in yardsticks
-        ]
+        timed = {*new_methods, *map(plain_for, new_methods)}
+        added = [method for method in plan.methods if method.combination in timed]
         self.changes_anything = bool(new_methods) or self._categories != old_categories
         self.parts: list[tuple[RunFolder, Plan, list[int]]] = []
         if new_methods:
@@ -128,11 +124,11 @@ class _Extension:
         before, whole = RunFolder(self._scratch / "before"), RunFolder(self._scratch / "whole")
         for _, outputs in groupby(self._old.read_outputs(), _index):
             before.save_prompt(list(outputs))
-        timings = {folder: saved_timing(folder.path / COSTS) for folder, _, _ in self.parts if replayed}
+        timings = {folder: saved_timings(folder.path / COSTS) for folder, _, _ in self.parts if replayed}
         for index, key in enumerate(self._prompts):
             kept = before.saved(self._had[key]) if key in self._had else []
             fresh = [
-                timings[folder].priced(output) if replayed else output
+                priced(timings[folder], output) if replayed else output
                 for folder, _, _ in self.parts
                 if key in self._asked and folder.has_prompt(self._asked[key])
                 for output in folder.saved(self._asked[key])
@@ -145,7 +141,7 @@ class _Extension:
         for number, folder in enumerate(timings, len(earlier) + 1):
             shutil.copyfile(folder.path / COSTS, whole.path / f"costs-{number}.json")
         write_json(whole.path / ABOUT, about)
-        every = [*map(saved_timing, earlier), *timings.values()]
+        every = list(chain(*map(saved_timings, earlier), *timings.values()))
         run = whole.with_summary(summarise(whole.gather(len(self._prompts)), self._plan.settings, every))
         draw_quick_charts(run)
         whole.finish(run)
@@ -174,6 +170,8 @@ def _with_methods_of(before: dict[str, Any], asked: dict[str, Any]) -> dict[str,
             given = [each.get(several, each.get(one, 0)) for each in (old, new)]
             values = {value for each in given for value in (each if isinstance(each, list) else [each])}
             settings[several] = sorted(values, key=lambda value: (isinstance(value, str), value))
+    if "batches" in old or "batches" in new:
+        settings["batches"] = sorted({*old.get("batches", [1]), *new.get("batches", [1])})
     drafters = {drafter["name"]: drafter for drafter in (*before["drafters"], *asked["drafters"])}
     request = asked | {"settings": settings, "drafters": list(drafters.values())}
     return request | {
@@ -183,12 +181,12 @@ def _with_methods_of(before: dict[str, Any], asked: dict[str, Any]) -> dict[str,
 
 def _on_the_clock_of(kept: list[Output], fresh: list[Output]) -> list[Output]:
     """Times scaled so that plain decoding takes what it took before. Each speedup then stays as it was measured."""
-    plain_then = {output.temperature: output for output in kept if output.drafter == PLAIN}
-    plain_now = {output.temperature: output for output in fresh if output.drafter == PLAIN}
+    plain_then = {output.combination: output for output in kept if output.drafter == PLAIN}
+    plain_now = {output.combination: output for output in fresh if output.drafter == PLAIN}
 
     def scaled(output: Output) -> Output:
-        then = plain_then.get(output.temperature)
-        now = plain_now.get(output.temperature)
+        then = plain_then.get(plain_for(output.combination))
+        now = plain_now.get(plain_for(output.combination))
         if then is None or now is None:
             return output
         factor = then.seconds / now.seconds if now.seconds else 1.0

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from mtpsim.cache import cache_folder, recall, remember
+from mtpsim.engine.answer import Request
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
@@ -15,9 +16,8 @@ from mtpsim.machine import describe_machine
 from mtpsim.policy import AUTO_DEPTH, CostModel, DraftPolicy
 from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.trial import TRIAL_PROMPTS
-from mtpsim.replay.stepwise import replay_rounds
+from mtpsim.replay.batches import replay_at_batch
 from mtpsim.replay.store import TraceStore
-from mtpsim.replay.trace import Request
 from mtpsim.results.records import Combination
 from mtpsim.running.plan import Method
 from mtpsim.settings import Settings
@@ -26,15 +26,24 @@ from mtpsim.timing.cost_timer import CostTimer
 from mtpsim.timing.costs import Costs
 from mtpsim.timing.harness import shared_window
 
-FORMAT = 2
-TIMED_CONTEXT, TIMED_DRAFTS, TRIAL_TOKENS = 256, 12, 64
+FORMAT = 3
+TIMED_CONTEXT = 256
+TIMED_DRAFTS = 12  # for each sequence
+TIMED_ROWS = 96  # in all. Past these, a pass costs in proportion.
+TRIAL_TOKENS = 64
+
+
+def _is_timed(policy: DraftPolicy, costs: Costs) -> bool:
+    return (policy.tree or policy.depth) < len(costs.passes)
 
 
 class Tuner:
     """A run that goes on after a kill gives its `earlier` request, and so keeps its first costs and choices."""
 
     def __init__(self, target: Model, earlier: dict[str, Any] | None = None) -> None:
-        self._target, self._costs, self._noisy = target, dict[str, Costs](), set[str]()
+        self._target = target
+        self._costs: dict[Path, Costs] = {}
+        self._noisy: set[str] = set()
         try:
             self._cost_models = msgspec.convert((earlier or {}).get("cost_models", {}), dict[str, CostModel])
             self._chosen = msgspec.convert((earlier or {}).get("policies", {}), dict[str, DraftPolicy])
@@ -46,15 +55,20 @@ class Tuner:
 
         A drafter that cannot draft a tree drafts a chain, unless none can.
         """
+        self._require_batches(methods)
         if trees := [method for method in methods if method.policy.tree]:
             self._require_trees(trees)
         fitted: dict[Combination, Method] = {}
         for method in methods:
             if method.drafter is not None:
                 policy = method.policy if method.drafter.drafts_trees else replace(method.policy, tree=0)
-                method = method.under(self._with_costs(method.drafter, policy))
+                method = self._with_costs(method.under(policy))
             fitted.setdefault(method.combination, method)
         return list(fitted.values())
+
+    def _require_batches(self, methods: Sequence[Method]) -> None:
+        if any(method.batch > 1 for method in methods) and (reason := self._target.runner.batch_obstacle):
+            raise MtpsimError(f"{self._target.name} cannot share a pass between requests: {reason}; leave out --batch")
 
     def _require_trees(self, methods: list[Method]) -> None:
         chains = dict.fromkeys(method.name for method in methods if method.drafter and not method.drafter.drafts_trees)
@@ -69,54 +83,69 @@ class Tuner:
         if chains:
             notice(f"These cannot draft trees, and draft chains: {', '.join(chains)}.")
 
-    def _with_costs(self, drafter: BaseDrafter, policy: DraftPolicy) -> DraftPolicy:
-        if not policy.adaptive:
-            return policy
+    def _with_costs(self, method: Method) -> Method:
+        drafter = method.drafter
+        if drafter is None or not method.policy.adaptive:
+            return method
         if not drafter.is_adaptive:
             raise MtpsimError(f"drafter {drafter.name} gives no confidence for --depth auto; give a number")
-        return replace(
-            policy, cost_model=self._cost_models.get(drafter.name) or self.costs(drafter).cost_model(drafter.name)
-        )
+        cost_model = self._cost_models.get(method.tuning_key)
+        cost_model = cost_model or self.costs(drafter, method.batch).cost_model(drafter.name)
+        return method.under(replace(method.policy, cost_model=cost_model))
 
-    def costs(self, drafter: BaseDrafter, anew: bool = False) -> Costs:
+    def costs(self, drafter: BaseDrafter, batch: int = 1, anew: bool = False) -> Costs:
         """Timed once and kept, so that `auto` gives the same rounds from run to run. Noisy ones are not kept."""
-        path, name = self._entry(drafter), drafter.name
-        if not anew and name not in self._costs and (kept := recall(path)):
-            self._costs[name] = msgspec.convert(kept, Costs)
-        if anew or name not in self._costs:
-            notice(f"Timing {name} on this machine, once. `mtpsim bench` times it anew.")
-            text, widest = self._target.tokenizer.encode(" ".join(TRIAL_PROMPTS)), DraftPolicy(AUTO_DEPTH, TIMED_DRAFTS)
-            timing = CostTimer(
-                self._target, [drafter], [Settings(max_new_tokens=1)], text, TIMED_CONTEXT, widest
-            ).finish()
-            self._costs[name] = timing.costs
-            if timing.noisy:
-                self._noisy.add(name)
-                notice(f"The machine stayed too noisy to time {name} well, so these costs serve this run only.")
-            else:
-                remember(path, msgspec.to_builtins(timing.costs))
-        return self._costs[name]
+        path = self._entry(drafter, batch)
+        if not anew and path not in self._costs and (kept := recall(path)):
+            self._costs[path] = msgspec.convert(kept, Costs)
+        if anew or path not in self._costs:
+            self._costs[path] = self._time(drafter, batch)
+            if drafter.name not in self._noisy:
+                remember(path, msgspec.to_builtins(self._costs[path]))
+        return self._costs[path]
 
-    def fastest(self, drafter: BaseDrafter, settings: Settings) -> Method:
-        """The policy that a short replay finds fastest, at this machine's costs."""
-        best = self._chosen.get(drafter.name) or self._choose(drafter, settings)
-        return Method(drafter, replace(settings, policy=self._with_costs(drafter, best)))
+    def _time(self, drafter: BaseDrafter, batch: int) -> Costs:
+        if batch == 1:
+            notice(f"Timing {drafter.name} on this machine, once. `mtpsim bench` times it anew.")
+        else:
+            notice(f"Timing {drafter.name} at batch {batch} on this machine, once.")
+        text = self._target.tokenizer.encode(" ".join(TRIAL_PROMPTS))
+        drafts = min(TIMED_DRAFTS, max(2, TIMED_ROWS // batch))
+        widest = DraftPolicy(min(AUTO_DEPTH, drafts), drafts)
+        greedy = Settings(max_new_tokens=1)
+        timing = CostTimer(self._target, [drafter], [greedy], text, TIMED_CONTEXT, widest, batch=batch).finish()
+        if timing.noisy:
+            self._noisy.add(drafter.name)
+            notice(f"The machine stayed too noisy to time {drafter.name} well, so these costs serve this run only.")
+        return timing.costs
 
-    def _choose(self, drafter: BaseDrafter, settings: Settings) -> DraftPolicy:
+    def fastest(self, method: Method) -> Method:
+        """Under the policy that a short replay finds fastest, at this machine's costs."""
+        self._require_batches([method])
+        if method.drafter is None:
+            return method
+        best = self._chosen.get(method.tuning_key) or self._choose(method.drafter, method)
+        return self._with_costs(method.under(best))
+
+    def _choose(self, drafter: BaseDrafter, method: Method) -> DraftPolicy:
         sampling = {
-            name: getattr(settings, name) for name in ("temperature", "top_p", "top_k", "greedy_drafts", "verify")
+            name: getattr(method.settings, name)
+            for name in ("temperature", "top_p", "top_k", "greedy_drafts", "verify")
         }
         room = max(1, shared_window(self._target, [drafter]) // 2)
-        costs, trial = self.costs(drafter), Settings(max_new_tokens=min(TRIAL_TOKENS, room), **sampling)
-        policies = [self._with_costs(drafter, policy) for policy in self._candidates(drafter, trial)]
+        costs = self.costs(drafter, method.batch)
+        trial = Settings(max_new_tokens=min(TRIAL_TOKENS, room), **sampling)
+        candidates = [self._with_costs(method.under(policy)) for policy in self._candidates(drafter, trial)]
+        candidates = [each for each in candidates if each.policy.adaptive or _is_timed(each.policy, costs)]
+        policies = [each.policy for each in candidates]
         path = self._entry(drafter, msgspec.to_builtins(costs), sampling, list(map(asdict, policies)))
         if (best := recall(path)) is None:
-            seconds = [0.0] * len(policies)
             requests = [Request(encode_text(self._target, text, room), 0, trial) for text in TRIAL_PROMPTS]
-            for trace in TraceStore(self._target, [drafter.needs]).traces(requests):
-                for index, rounds in enumerate(replay_rounds(drafter, trace, policies)):
-                    price = costs.price(Combination(drafter.name, policies[index], 0.0))
-                    seconds[index] += sum(sum(price(latest.work)) for latest in rounds)
+            traces = list(TraceStore(self._target, [drafter.needs]).traces(requests))
+            seconds = []
+            for policy, answers in zip(policies, replay_at_batch(drafter, traces, policies, method.batch), strict=True):
+                price = costs.price(Combination(drafter.name, policy, 0.0, method.batch))
+                seconds.append(sum(sum(price(latest.work)) for rounds in answers for latest in rounds))
             best = seconds.index(min(seconds))
             if drafter.name not in self._noisy:
                 remember(path, best)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from mtpsim.engine.decoder import capacity_for
+from mtpsim.engine.answer import capacity_for
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
@@ -23,6 +23,7 @@ from mtpsim.targets.model import Model
 class Method(NamedTuple):
     drafter: BaseDrafter | None  # None is plain decoding
     settings: Settings
+    batch: int = 1
 
     @property
     def name(self) -> str:
@@ -34,25 +35,41 @@ class Method(NamedTuple):
 
     @property
     def combination(self) -> Combination:
-        return Combination(self.name, self.policy, self.settings.temperature)
+        return Combination(self.name, self.policy, self.settings.temperature, self.batch)
+
+    @property
+    def tuning_key(self) -> str:
+        """Under which a run records the costs that it decoded by, and the policy that --fastest chose."""
+        return self.name if self.batch == 1 else f"{self.name} at batch {self.batch}"
 
     def under(self, policy: DraftPolicy) -> "Method":
-        return Method(self.drafter, replace(self.settings, policy=policy))
+        return self._replace(settings=replace(self.settings, policy=policy))
 
 
 def methods_for(
-    drafters: Sequence[BaseDrafter], settings: Settings, policies: Sequence[DraftPolicy], temperatures: Sequence[float]
+    drafters: Sequence[BaseDrafter],
+    settings: Settings,
+    policies: Sequence[DraftPolicy],
+    temperatures: Sequence[float],
+    batches: Sequence[int] = (1,),
 ) -> list[Method]:
-    """At each temperature, plain decoding and then each drafter under each policy."""
+    """At each temperature and batch size, plain decoding and then each drafter under each policy."""
     ways = [
         (None, NO_DRAFTS),
         *((drafter, policy if policy.depth else NO_DRAFTS) for drafter in drafters for policy in policies),
     ]
     return [
-        Method(drafter, replace(settings, policy=policy, temperature=temperature))
+        Method(drafter, replace(settings, policy=policy, temperature=temperature), batch)
         for temperature in temperatures
+        for batch in batches
         for drafter, policy in ways
     ]
+
+
+def batch_flags(methods: Sequence[Method]) -> dict[str, list[int]]:
+    """As a run's settings record them. One request at a time goes without saying."""
+    batches = sorted({method.batch for method in methods})
+    return {} if batches == [1] else {"batches": batches}
 
 
 def encode_for(
@@ -73,7 +90,7 @@ def encode_for(
 
 
 class Plan:
-    """The methods' settings differ in policy and temperature alone."""
+    """The methods' settings differ in policy and temperature alone, and their batch sizes may differ."""
 
     def __init__(self, target: Model, prompts: list[Prompt], methods: list[Method]) -> None:
         self.target, self.prompts, self.methods, self.settings = target, prompts, methods, methods[0].settings
@@ -97,7 +114,9 @@ class Plan:
     def request(self) -> dict[str, Any]:
         """What a run folder records of the model, drafters and prompts."""
         drafters = {method.name: method.drafter for method in self.methods}
-        cost_models = {method.name: asdict(costs) for method in self.methods if (costs := method.policy.cost_model)}
+        cost_models = {
+            method.tuning_key: costs.fields for method in self.methods if (costs := method.policy.cost_model)
+        }
         return {
             "model": self.target.identity,
             "runner": self.target.runner_name,
@@ -136,6 +155,7 @@ class Plan:
                 tree=method.policy.tree,
                 adaptive=method.policy.adaptive,
                 temperature=method.settings.temperature,
+                batch=method.batch,
                 verify=method.settings.verify,
                 replayed=contention is None,
                 contention=None if contention is None else contention[turn],

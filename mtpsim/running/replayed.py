@@ -1,74 +1,126 @@
 """Record the target once, and replay every method against the record."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
 import msgspec
 
+from mtpsim.engine.answer import Request
 from mtpsim.errors import notice
 from mtpsim.files import read_versioned, write_json
 from mtpsim.policy import DraftPolicy
 from mtpsim.progress import progress_bar
+from mtpsim.replay.batches import replay_together, with_batch_work
 from mtpsim.replay.stepwise import replay_rounds
 from mtpsim.replay.store import TraceStore
-from mtpsim.replay.trace import Request, Trace
+from mtpsim.replay.trace import Trace
 from mtpsim.replay.walk import walk
-from mtpsim.results.records import Decoded, Output
+from mtpsim.results.records import Combination, Decoded, Output, Round
 from mtpsim.results.run import FORMAT, damaged
-from mtpsim.running.plan import Plan
+from mtpsim.running.plan import Method, Plan
 from mtpsim.timing.cost_timer import CostTimer
 from mtpsim.timing.costs import Timing
 
 COSTS = "costs.json"
 
+Rounds = dict[Combination, list[Round]]  # of one prompt
+
 
 def replay_prompts(plan: Plan, indices: Sequence[int], folder: Path, progress: bool) -> Iterator[list[Output]]:
-    """Laps of timing are spread between the prompts. The rounds get their seconds later, from `saved_timing`."""
+    """Laps of timing are spread between the prompts. The rounds get their seconds later, from `saved_timings`."""
     store = TraceStore(plan.target, [drafter.needs for drafter in plan.drafters])
-    plain = [method.settings for method in plan.methods if method.drafter is None]
+    plain = list(dict.fromkeys(method.settings for method in plan.methods if method.drafter is None))
     requests = [
         [Request(plan.tokens[index], plan.repeats[index], settings, plan.prompts[index].stop) for settings in plain]
         for index in indices
     ]
-    done, timer = 0, None
+    done = 0
+    timers: list[CostTimer] = []
     # Half of a prompt's share of the bar is for its record, and half for its replay.
     with progress_bar(
         "Recording and replaying", 2 * len(plan.prompts), "steps", progress, 2 * (len(plan.prompts) - len(indices))
     ) as bar:
         for chunk in store.chunks(requests, bar.update):
-            timer = timer or _timer(plan, [trace for traces in chunk for trace in traces])
-            for traces in chunk:
-                outputs = plan.outputs(indices[done], [answer for trace in traces for answer in _replay(plan, trace)])
+            timers = timers or _timers(plan, [trace for traces in chunk for trace in traces])
+            for answers in _replay(plan, chunk):
+                outputs = plan.outputs(indices[done], answers)
                 done += 1
-                timer.time_up_to(done / len(indices))
+                for timer in timers:
+                    timer.time_up_to(done / len(indices))
                 if done == len(indices):  # before the last prompt is saved, or a kill could leave a run without costs
-                    write_json(folder / COSTS, {"format": FORMAT, **msgspec.to_builtins(timer.finish())})
+                    _save_timings(folder / COSTS, [timer.finish() for timer in timers])
                 yield outputs
                 bar.update()
     if progress and not store.generated:
         notice("The target's answers were already on record, so nothing was generated.")
 
 
-def saved_timing(path: Path) -> Timing:
+def _save_timings(path: Path, timings: list[Timing]) -> None:
+    first, *others = msgspec.to_builtins(timings)
+    write_json(path, {"format": FORMAT, **first, **({"other_batches": others} if others else {})})
+
+
+def saved_timings(path: Path) -> list[Timing]:
+    """One for each batch size."""
+    record = read_versioned(path, FORMAT)
     try:
-        return msgspec.convert(read_versioned(path, FORMAT), Timing)
+        return [msgspec.convert(record, Timing), *msgspec.convert(record.get("other_batches", []), list[Timing])]
     except msgspec.ValidationError as error:
         raise damaged(path.parent, ValueError(f"{path.name}: {error}")) from error
 
 
-def _replay(plan: Plan, trace: Trace) -> Iterator[Decoded]:
-    """Every method at the answer's temperature, in the plan's order."""
-    methods = [method for method in plan.methods if method.settings.temperature == trace.settings.temperature]
-    rounds = [walk(trace, 0, None)]
-    for drafter in plan.drafters:
-        if policies := [method.policy for method in methods if method.drafter is drafter]:
-            rounds += replay_rounds(drafter, trace, policies)
-    return (Decoded(trace.tokens, trace.confidence, replayed, trace.stop, None) for replayed in rounds)
+def priced(timings: Sequence[Timing], output: Output) -> Output:
+    return next(timing for timing in timings if timing.costs.batch == output.batch).priced(output)
 
 
-def _timer(plan: Plan, traces: list[Trace]) -> CostTimer:
-    """At the context of the run's mean token.
+def _replay(plan: Plan, chunk: list[list[Trace]]) -> Iterator[list[Decoded]]:
+    """For each prompt, every method's answer in the plan's order. The prompts of a chunk share their batches."""
+    alone: Iterable[Rounds] = (_replay_alone(plan, traces) for traces in chunk)
+    if batched := [method for method in plan.methods if method.batch > 1]:
+        alone = list(alone)
+        for method in batched:
+            traces = [_at_temperature_of(method, traces) for traces in chunk]
+            if method.drafter and method.policy.adaptive:
+                together = replay_together(method.drafter, traces, method.policy, method.batch)
+            else:
+                together = with_batch_work(traces, [rounds[_at_batch_1(method)] for rounds in alone], method.batch)
+            for rounds, own in zip(alone, together, strict=True):
+                rounds[method.combination] = own
+    for traces, rounds in zip(chunk, alone, strict=True):
+        answers = [(_at_temperature_of(method, traces), rounds[method.combination]) for method in plan.methods]
+        yield [Decoded(trace.tokens, trace.confidence, own, trace.stop, None) for trace, own in answers]
+
+
+def _replay_alone(plan: Plan, traces: list[Trace]) -> Rounds:
+    """One prompt at batch 1, by every method whose rounds at its own batch size are the same."""
+    methods = [method for method in plan.methods if method.batch == 1 or not method.policy.adaptive]
+    rounds: Rounds = {}
+    for trace, drafter in product(traces, [None, *plan.drafters]):
+        asked = [
+            _at_batch_1(method)
+            for method in methods
+            if method.drafter is drafter and method.settings.temperature == trace.settings.temperature
+        ]
+        asked = list(dict.fromkeys(asked))
+        if drafter is None:
+            rounds[asked[0]] = walk(trace, 0, None)
+        elif asked:
+            rounds.update(zip(asked, replay_rounds(drafter, trace, [each.policy for each in asked]), strict=True))
+    return rounds
+
+
+def _at_batch_1(method: Method) -> Combination:
+    return method.combination._replace(batch=1)
+
+
+def _at_temperature_of(method: Method, traces: list[Trace]) -> Trace:
+    return next(trace for trace in traces if trace.settings.temperature == method.settings.temperature)
+
+
+def _timers(plan: Plan, traces: list[Trace]) -> list[CostTimer]:
+    """One for each batch size, at the context of the run's mean token.
 
     Answers that are not yet on record are taken to be like those that are.
     """
@@ -79,4 +131,8 @@ def _timer(plan: Plan, traces: list[Trace]) -> CostTimer:
     text, policies = [token for trace in traces for token in trace.text], [method.policy for method in plan.methods]
     widest = DraftPolicy(max(policy.depth for policy in policies), max(policy.tree for policy in policies))
     settings = [method.settings for method in plan.methods if method.drafter is None]
-    return CostTimer(plan.target, plan.drafters, settings, text, round(context), widest, list(map(len, plan.tokens)))
+    prompt_lengths = list(map(len, plan.tokens))
+    return [
+        CostTimer(plan.target, plan.drafters, settings, text, round(context), widest, prompt_lengths, batch)
+        for batch in sorted({method.batch for method in plan.methods})
+    ]

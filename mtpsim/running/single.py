@@ -8,7 +8,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.policy import FASTEST
 from mtpsim.results.folder import earlier_request
 from mtpsim.running.fastest import Tuner
-from mtpsim.running.plan import Method, methods_for
+from mtpsim.running.plan import Method, batch_flags, methods_for
 from mtpsim.running.writing import Folder
 from mtpsim.settings import Settings
 from mtpsim.targets.model import Model
@@ -21,18 +21,24 @@ def checked_settings(max_new_tokens: int, given: dict[str, Any], fastest: bool) 
 
 
 def tuned_methods(
-    target: Model, drafters: Sequence[BaseDrafter], settings: Settings, fastest: bool, out: Folder | None
+    target: Model,
+    drafters: Sequence[BaseDrafter],
+    settings: Settings,
+    fastest: bool,
+    out: Folder | None,
+    batches: Sequence[int] = (1,),
 ) -> list[Method]:
-    """Plain decoding, then each drafter."""
+    """Plain decoding, then each drafter, at each batch size."""
     tuner = Tuner(target, earlier_request(out))
-    methods = methods_for(drafters, settings, [settings.policy], [settings.temperature])
-    return [methods[0], *(tuner.fastest(drafter, settings) for drafter in drafters)] if fastest else tuner.fit(methods)
+    methods = methods_for(drafters, settings, [settings.policy], [settings.temperature], batches)
+    return list(map(tuner.fastest, methods)) if fastest else tuner.fit(methods)
 
 
 def as_asked(settings: Settings, methods: Sequence[Method], fastest: bool) -> dict[str, Any]:
     """With what `fastest` chose, so that a killed run goes on under the same policies."""
+    flags = settings.flags | batch_flags(methods)
     if not fastest:
-        return {"settings": settings.flags}
-    chosen = {method.name: [method.policy.depth, method.policy.mode] for method in methods}
-    policies = {method.name: method.policy.fields for method in methods}
-    return {"settings": settings.flags | {"depth": FASTEST, "chosen": chosen}, "policies": policies}
+        return {"settings": flags}
+    chosen = {method.tuning_key: [method.policy.depth, method.policy.mode] for method in methods}
+    policies = {method.tuning_key: method.policy.fields for method in methods}
+    return {"settings": flags | {"depth": FASTEST, "chosen": chosen}, "policies": policies}

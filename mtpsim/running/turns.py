@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from mtpsim.engine.answer import Request
 from mtpsim.errors import notice
 from mtpsim.progress import progress_bar
 from mtpsim.prompts.encoding import encode_prompts
 from mtpsim.prompts.prompt import ASSISTANT, USER, Message, Prompt
 from mtpsim.prompts.reasoning import without_reasoning
 from mtpsim.replay.store import TraceStore
-from mtpsim.replay.trace import Request
 from mtpsim.running.plan import Method
 from mtpsim.targets.generation import before_stop
 from mtpsim.targets.model import Model

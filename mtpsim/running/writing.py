@@ -4,10 +4,11 @@ import json
 import os
 import shlex
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mtpsim.engine.decoder import Listener
+from mtpsim.engine.answer import Listener
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import owning
 from mtpsim.machine import describe_machine
@@ -18,7 +19,7 @@ from mtpsim.results.records import Combination
 from mtpsim.results.run import Run, combination_of, load_run
 from mtpsim.running.live import decode_prompts
 from mtpsim.running.plan import Plan
-from mtpsim.running.replayed import COSTS, replay_prompts, saved_timing
+from mtpsim.running.replayed import COSTS, priced, replay_prompts, saved_timings
 
 Folder = str | os.PathLike[str]
 MOST_NAMED = 8  # missing rows, in one message
@@ -50,9 +51,10 @@ def write_run(
         answer_prompts(plan, range(len(plan.prompts)), folder, path, replayed, progress, listener)
         from mtpsim.report.quick import draw_quick_charts
 
-        timing = saved_timing(path / COSTS) if replayed else None
-        every = folder.gather(len(plan.prompts), timing.priced) if timing else folder.gather(len(plan.prompts))
-        run = folder.with_summary(summarise(every, plan.settings, [timing] if timing else []))
+        timings = saved_timings(path / COSTS) if replayed else []
+        count = len(plan.prompts)
+        every = folder.gather(count, partial(priced, timings)) if timings else folder.gather(count)
+        run = folder.with_summary(summarise(every, plan.settings, timings))
         draw_quick_charts(run)
         folder.finish(run)
     return run
@@ -68,7 +70,8 @@ def _require_every_method(run: Run, plan: Plan) -> None:
 
 def in_words(method: Combination) -> str:
     policy = policy_words(method.policy, with_depth=True) if method.policy.depth else describe_depths([0])
-    return f"{method.drafter} ({policy}, {describe_temperatures([method.temperature])})"
+    batch = f", batch {method.batch}" if method.batch > 1 else ""
+    return f"{method.drafter} ({policy}, {describe_temperatures([method.temperature])}{batch})"
 
 
 def answer_prompts(

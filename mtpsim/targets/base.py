@@ -1,7 +1,8 @@
 """What decoding, drafting and training need from a model."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch.nn.functional import pad, rms_norm
@@ -11,7 +12,8 @@ from mtpsim.targets.rotary import Rotation
 
 EVERY_HEAD = slice(None)
 KVHead = tuple[int, int]  # a layer, and one of its KV heads
-Purpose = Literal["measuring", "drafting", "writing"]  # the last two let a runner give up exactness for speed
+# Of the tuned runner: float32 sums of the stored weights, or for speed int8 weights, or products of int8 with int8.
+Precision = Literal["exact", "int8 weights", "int8 products"]
 
 
 class Cache(Protocol):
@@ -19,6 +21,9 @@ class Cache(Protocol):
 
     @property
     def length(self) -> int: ...
+
+    def copy(self) -> Self:
+        """For another sequence to go on from."""
 
     def truncate(self, length: int) -> None:
         """Forget every position from `length` on."""
@@ -82,46 +87,67 @@ def hidden_sizes(cache: Cache, layers: Sequence[int]) -> torch.Tensor | None:
     return torch.stack(sizes, 1) if sizes else None
 
 
+class Feed(NamedTuple):
+    """One sequence's part of a forward pass. The tokens run after what the cache holds, and are added to it.
+
+    With `parents`, they are the last rows of a tree in which row i + 1 follows row `parents[i]`, and the cache ends in
+    its other rows. Once the tree is whole, `cache.keep_path` must come next.
+    """
+
+    tokens: Sequence[int]
+    cache: Cache
+    scored: int = 1  # how many of the last tokens get logits
+    parents: Sequence[int] = ()
+
+
 class Pass(NamedTuple):
     states: torch.Tensor  # [tokens, width], after the final norm
     logits: Logits  # [the last `scored` tokens, vocabulary]
 
 
-class Runner(Protocol):
+class Runner(ABC):
     device: torch.device
     embedding_scale: float  # by which the model multiplies a token's row before its first layer
 
+    @abstractmethod
     def new_cache(self, capacity: int) -> Cache:
         """An empty cache with room for `capacity` positions."""
 
-    def forward(self, tokens: Sequence[int], cache: Cache, scored: int) -> Pass:
-        """Run `tokens` after what `cache` holds, and add them to it."""
+    @abstractmethod
+    def forward_batch(self, feeds: Sequence[Feed]) -> list[Pass]:
+        """The forward pass, of any number of sequences, each with its own prompt, chain or tree."""
+
+    def forward(self, tokens: Sequence[int], cache: Cache, scored: int, parents: Sequence[int] = ()) -> Pass:
+        """A batch of one."""
+        return self.forward_batch([Feed(tokens, cache, scored, parents)])[0]
 
     @property
     def tree_obstacle(self) -> str | None:
-        """Why it has no `forward_tree`, if it has none."""
+        """Why it cannot run a tree, if it cannot."""
+        return None
 
-    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache, scored: int) -> Pass:
-        """`forward`, where row i + 1 of a tree follows row `parents[i]`.
+    @property
+    def batch_obstacle(self) -> str | None:
+        """Why it runs the sequences of a batch one after another, if it does."""
+        return None
 
-        `tokens` are its last rows; the cache ends in any others. Once it is whole, `cache.keep_path` must come next.
-        """
-
-    def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
-        """`forward` for several sequences, scoring the last token of each."""
-
+    @abstractmethod
     def score(self, states: torch.Tensor) -> Logits:
         """The logits that go with some final states."""
 
+    @abstractmethod
     def rotations(self) -> list[Rotation]:
         """Of the keys of each layer that has a cache, padded to the largest head size."""
 
+    @abstractmethod
     def embed(self, tokens: Sequence[int]) -> torch.Tensor:
         """Rows of the embedding matrix, in float32."""
 
+    @abstractmethod
     def output_products(self, states: torch.Tensor) -> torch.Tensor:
         """Of some final states with the whole output matrix, in float32."""
 
+    @abstractmethod
     def output_rows(self, tokens: Sequence[int]) -> torch.Tensor:
         """Rows of the output matrix, in float32."""
 

@@ -1,6 +1,5 @@
 """A model, with the choice of its runner. Nothing is downloaded or loaded until it is needed."""
 
-from collections.abc import Collection
 from functools import cached_property
 from time import perf_counter
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from mtpsim.errors import MtpsimError, first_line, notice
 from mtpsim.files import digest
 from mtpsim.settings import DEFAULT_MODEL, DEVICE_MAPS, DTYPES, RUNNERS, one_of
-from mtpsim.targets.base import Purpose, Runner
+from mtpsim.targets.base import Precision, Runner
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.generation import Generation
@@ -78,12 +77,15 @@ class Model:
             device = "cuda" if runner != "tuned" and torch.cuda.is_available() else "cpu"
         self.name, self.device, self.runner_choice = str(name), _usable(device), runner
         self.hidden_layers: set[int] = set()  # the layers whose incoming hidden states every new cache keeps
-        self._purpose: Purpose = "measuring"
+        self.precision: Precision = "exact"
 
-    def in_int8(self) -> "Model":
-        """To draft with: the tuned runner, with each layer's matrices rounded to int8."""
+    def in_precision(self, precision: Precision) -> "Model":
+        """The same checkpoint on the tuned runner, as a model with an identity and a runner of its own."""
         rounded = Model(self.name, runner="tuned")
-        rounded.checkpoint, rounded.tokenizer, rounded._purpose = self.checkpoint, self.tokenizer, "drafting"
+        rounded.precision = precision
+        rounded.checkpoint = self.checkpoint
+        rounded.tokenizer = self.tokenizer
+        rounded.generation = self.generation
         return rounded
 
     @cached_property
@@ -120,7 +122,7 @@ class Model:
 
     @cached_property
     def runner(self) -> Runner:
-        return self.load_runner(self._purpose)
+        return self.load_runner()
 
     @cached_property
     def output_layer(self) -> OutputLayer:
@@ -144,6 +146,8 @@ class Model:
         }
         if self.dtype != torch.float32:
             parts["dtype"] = str(self.dtype).removeprefix("torch.")
+        if self.precision != "exact":
+            parts["precision"] = self.precision
         named = {"name": self.name, "revision": checkpoint.revision, **parts, "not_applied": generation.left_out}
         return {**named, "fingerprint": checkpoint.digests.sampled, "digest": digest(parts)}
 
@@ -158,6 +162,15 @@ class Model:
             checkpoint.parameters
             * ((checkpoint.config.dtype or torch.float32) if stays_narrow else self._dtype_for(checkpoint)).itemsize
         )
+
+    def cache_bytes(self, positions: int) -> int:
+        """Of one sequence's keys and values."""
+        value_bytes = self.dtype.itemsize if self.precision == "exact" else 2
+        return value_bytes * positions * self._values_a_position
+
+    @cached_property
+    def _values_a_position(self) -> int:
+        return self.checkpoint.values_kept()
 
     @property
     def _wants_tuned(self) -> bool:
@@ -197,17 +210,15 @@ class Model:
             torch.accelerator.synchronize(self.device)
         return perf_counter()
 
-    def load_runner(self, purpose: Purpose, hidden_layers: Collection[int] | None = None) -> Runner:
-        """A runner of its own."""
-        hidden_layers = self.hidden_layers if hidden_layers is None else hidden_layers
+    def load_runner(self) -> Runner:
         with blaming(self.name, "weights"):
             if self.is_tuned:
                 from mtpsim.targets.cpu.runner import TunedRunner
 
-                return TunedRunner(self.checkpoint, hidden_layers, purpose)
+                return TunedRunner(self.checkpoint, self.hidden_layers, self.precision)
             from mtpsim.targets.hf.runner import TransformersRunner
 
-            return TransformersRunner(self.checkpoint, self.device, hidden_layers, self.dtype, self._device_map)
+            return TransformersRunner(self.checkpoint, self.device, self.hidden_layers, self.dtype, self._device_map)
 
 
 def as_model(model: str | Model) -> Model:

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from mtpsim.policy import TOKENS_PER_STEP, CostModel
+from mtpsim.policy import AUTO_DEPTH, USUAL_ACCEPTANCE, CostModel
 from mtpsim.results.records import Combination, Output, Work
 
 OUTLIER = 2  # times the median. A lap that took longer counts as that long.
@@ -29,11 +30,13 @@ class Costs(msgspec.Struct, frozen=True):
     """In seconds. Costs grow in a line with the context, so the mean context gives the right total."""
 
     context: int
-    passes: list[float]  # of the target, by the number of drafts
+    passes: list[float]  # of the target, by the number of drafts for each sequence of the batch
     choosing: dict[str, float]  # one token from the target's logits, greedy or sampled
     drafting: dict[str, dict[str, list[float]]]  # by drafter, greedy or sampled: at depth 1, and at the deepest
     branching: dict[str, float] = {}  # by drafter: one step of a tree
     deepest: int | None = None  # if the passes go further
+    batch: int = 1
+    lone_steps: dict[str, float] = {}  # in a batch, by drafter: a later step for one of its sequences alone
 
     @property
     def is_possible(self) -> bool:
@@ -51,6 +54,8 @@ class Costs(msgspec.Struct, frozen=True):
     def cover(self, method: Combination) -> bool:
         """Whether all that this method does was timed."""
         sampling, policy = sampling_of(method.temperature), method.policy
+        if method.batch != self.batch:
+            return False
         if policy.tree:
             return sampling in self.choosing and method.drafter in self.branching and policy.tree < len(self.passes)
         is_timed = sampling in (self.drafting.get(method.drafter, {}) if policy.depth else self.choosing)
@@ -58,20 +63,47 @@ class Costs(msgspec.Struct, frozen=True):
 
     def price(self, method: Combination) -> Price:
         sampling = sampling_of(method.temperature)
-        choosing, (first, later) = self.choosing[sampling], self._steps(method.drafter, sampling)
+        first, later = self._steps(method.drafter, sampling)
         if method.policy.tree:
             first = later = self.branching.get(method.drafter, 0.0)
-        return lambda work: (
-            first + later * (work.steps - 1) if work.steps else 0.0,
-            self.passes[min(work.verified, len(self.passes) - 1)] + choosing * work.emitted,
-        )
+        further = self._further_sequence(method.drafter, later)
+
+        def price(work: Work) -> tuple[float, float]:
+            verifying = self._pass(work.verified) + self.choosing[sampling] * work.emitted
+            if not work.steps:
+                return 0.0, verifying
+            absent = (self.batch - 1) * work.steps - work.further_sequences  # steps were timed with the whole batch
+            return max(0.0, first + later * (work.steps - 1) - further * absent), verifying
+
+        return price
 
     def cost_model(self, drafter: str) -> CostModel:
-        passes = self.smoothed().passes
-        worth = TOKENS_PER_STEP / passes[0]
-        return CostModel(
-            tuple(round(worth * seconds, 3) for seconds in passes), round(worth * self._steps(drafter, "greedy")[1], 3)
+        """Seconds become tokens at the best rate that a drafter of usual acceptance would reach at these costs."""
+        smoothed = self.smoothed()
+        step = self._steps(drafter, "greedy")[1]
+        further = self._further_sequence(drafter, step)
+        depths = range(min(AUTO_DEPTH + 1, len(self.passes)))
+        lengths = accumulate(USUAL_ACCEPTANCE**depth for depth in depths)
+        rate = self.batch * max(
+            length / (smoothed.passes[depth] + depth * step) for depth, length in zip(depths, lengths, strict=True)
         )
+        drafts = range(self.batch * (len(self.passes) - 1) + 1)
+        return CostModel(
+            passes=tuple(round(rate * smoothed._pass(count), 3) for count in drafts),
+            step=round(rate * (step - further * (self.batch - 1)), 3),
+            further_sequence=round(rate * further, 4),
+        )
+
+    def _pass(self, drafts: int) -> float:
+        """With so many in the whole batch."""
+        each, rest = divmod(min(drafts, self.batch * (len(self.passes) - 1)), self.batch)
+        if not rest:
+            return self.passes[each]
+        return self.passes[each] + (self.passes[each + 1] - self.passes[each]) * rest / self.batch
+
+    def _further_sequence(self, drafter: str, step: float) -> float:
+        """What each sequence after the first adds to a drafter's step, which takes so long for the whole batch."""
+        return max(0.0, step - self.lone_steps[drafter]) / (self.batch - 1) if drafter in self.lone_steps else 0.0
 
     def _steps(self, drafter: str, sampling: str) -> tuple[float, float]:
         """The first, and each later one."""
@@ -87,11 +119,11 @@ def mean_costs(laps: Sequence[Costs]) -> Costs:
             return {key: mean([lap[key] for lap in values]) for key in values[0]}
         return np.minimum(values, OUTLIER * np.median(values, 0)).mean(0).tolist()
 
-    timed = ("passes", "choosing", "drafting", "branching")
+    timed = ("passes", "choosing", "drafting", "branching", "lone_steps")
     return msgspec.structs.replace(laps[0], **{name: mean([getattr(lap, name) for lap in laps]) for name in timed})
 
 
-class Prefill(msgspec.Struct, frozen=True):
+class PrefillTime(msgspec.Struct, frozen=True):
     """One timing of how long a prompt takes to read, in seconds."""
 
     tokens: int
@@ -106,13 +138,13 @@ class Prefill(msgspec.Struct, frozen=True):
 
 
 class Timing(msgspec.Struct, frozen=True, dict=True):
-    """costs.json"""
+    """The costs at one batch size, with the laps behind them."""
 
     costs: Costs
     laps: list[Costs]  # each a single timing of every part
     contention: float = 0.0
     noisy: bool = False
-    prefills: list[Prefill] = []  # all of one length. Releases 0.1 and 0.2 timed none.
+    prefills: list[PrefillTime] = []  # all of one length. Releases 0.1 and 0.2 timed none.
 
     def priced(self, output: Output) -> Output:
         price = self.costs.price(output.combination)
@@ -140,12 +172,12 @@ class Timing(msgspec.Struct, frozen=True, dict=True):
         if not self.prefills:
             return math.nan
         timed = self.prefills[0].tokens
-        one_token = self.costs.passes[0]
+        one_token = self.costs.passes[0] / self.costs.batch
         target = fmean(prefill.target for prefill in self.prefills)
         a_further_token = max(0.0, target - one_token) / max(1, timed - 1)
         drafter = fmean(prefill.own_seconds(method) for prefill in self.prefills) * tokens / timed
-        step = one_token + self.costs.choosing[sampling_of(method.temperature)]
-        return 1 + (a_further_token * (tokens - 1) + drafter) / step
+        step = self.costs.passes[0] + self.costs.batch * self.costs.choosing[sampling_of(method.temperature)]
+        return (step / self.costs.batch + a_further_token * (tokens - 1) + drafter) / step
 
     def prefill_spread(self, method: Combination) -> np.ndarray:
         """For each resample of the prefills: how long one takes, relative to the estimate."""

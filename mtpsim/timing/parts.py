@@ -30,7 +30,8 @@ def time_parts(
 ) -> dict[str, list[tuple[float, float]]]:
     """For each part and lap: its seconds, and those of the plain step just before it."""
     runner, harness = target.runner, Harness(target, drafters, text, range(context + 1, context + 2), max(ROWS) - 1)
-    greedy, sampled = (harness.sampler(Settings(max_new_tokens=1, temperature=temperature)) for temperature in (0, 1))
+    greedy = Settings(max_new_tokens=1)
+    sampled = Settings(max_new_tokens=1, temperature=1)
 
     def draft(name: str) -> float:
         return harness.time_drafts(name, DraftPolicy(), greedy)[0]

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import msgspec
 
+from mtpsim.engine.answer import Request
 from mtpsim.engine.drafter import Needs
 from mtpsim.heads.base import Head
 from mtpsim.heads.store import as_stored
 from mtpsim.policy import DEFAULT_DEPTH
 from mtpsim.replay.head_chains import HeadChains
 from mtpsim.replay.store import TraceStore
-from mtpsim.replay.trace import Request
 from mtpsim.replay.walk import walk
 from mtpsim.results.records import ratio
 from mtpsim.settings import Settings

@@ -1,98 +1,136 @@
 """The target writes many conversations at once, and its states and cache are kept as it goes."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mtpsim.engine.drafter import Needs
-from mtpsim.engine.scheduler import Feed, Job, memory_budget, run_jobs
-from mtpsim.targets.base import Cache, Pass, hidden_sizes, read_heads, read_hidden_states
+from mtpsim.engine.sampling import Sampler
+from mtpsim.engine.scheduler import Scheduler, memory_budget
+from mtpsim.engine.sequence import Sequence
+from mtpsim.results.records import Round
+from mtpsim.settings import Settings
+from mtpsim.targets.base import Cache, hidden_sizes, read_heads, read_hidden_states
 from mtpsim.targets.logits import Logits, on_host
 from mtpsim.targets.model import Model
 from mtpsim.training.conversation import Text
 from mtpsim.training.scripts import Script
 from mtpsim.training.turns import Gap
 
-CACHE_BYTES = 3 * 2**30  # reserved for the conversations under way, of which most use about half
+# Reserved for the conversations under way, of which most use about half. transformers also makes a padded copy.
+TUNED_CACHE_BYTES = 3 * 2**30
+TRANSFORMERS_CACHE_BYTES = TUNED_CACHE_BYTES // 2
 CANDIDATES = 64  # tokens are drawn from this many of the likeliest
 
 States = dict[str, Tensor]  # by the field of Conversation
+GoOn = Callable[[int], bool]
 
 
 class Writer:
     def __init__(self, model: Model, kept: Needs, seed: int) -> None:
-        self._model, self._kept, self._seed = model, kept, seed
-        if not model.is_tuned:
-            model.hidden_layers.update(kept.hidden_layers)
-        self._runner = model.load_runner("writing", kept.hidden_layers) if model.is_tuned else model.runner
+        self._model = model.in_precision("int8 products") if model.is_tuned else model
+        self._model.hidden_layers.update(kept.hidden_layers)
+        self._kept = kept
+        self._seed = seed
 
-    def write(
-        self, scripts: Iterable[Script], widest: int, go_on: Callable[[int], bool]
-    ) -> Iterator[tuple[Text, States | None]]:
+    def write(self, scripts: Iterable[Script], widest: int, go_on: GoOn) -> Iterator[tuple[Text, States | None]]:
         """Each conversation as it ends. A held-out prompt has no states.
 
         `go_on` is told the tokens of each pass. Once it is false, the conversations under way are cut short.
         """
-        jobs = (self._job(script, go_on) for script in takewhile(lambda _: go_on(0), scripts))
-        return filter(None, run_jobs(self._runner, jobs, widest, memory_budget(self._model, on_cpu=CACHE_BYTES)))
+        model = self._model
+        waiting = (_Conversation(model, script, self._seed, go_on) for script in takewhile(lambda _: go_on(0), scripts))
+        most_bytes = memory_budget(model, on_cpu=TUNED_CACHE_BYTES if model.is_tuned else TRANSFORMERS_CACHE_BYTES)
+        for written in Scheduler(model, waiting, widest, most_bytes=most_bytes):
+            if written.script.index < 0:
+                yield written.text(len(written.tokens)), None
+            elif written.cache.length:
+                yield written.text(written.cache.length), self._states(written.states, written.cache)
 
     def read(self, text: Text) -> States:
         """The states of a text that was written earlier."""
-        cache = self._runner.new_cache(len(text.tokens))
-        (latest,) = self._runner.forward_batch([(text.tokens, cache)])
-        return self._states([latest.states], cache)
+        cache = self._model.runner.new_cache(len(text.tokens))
+        return self._states(self._model.runner.forward(text.tokens, cache, scored=1).states, cache)
 
-    def _job(self, script: Script, go_on: Callable[[int], bool]) -> Job[tuple[Text, States | None] | None]:
-        checkpoint = self._model.checkpoint
-        longest = sum(part.most if isinstance(part, Gap) else len(part.tokens) for part in script.parts)
-        capacity = min(longest, checkpoint.window)
-        value_bytes = 2 if self._model.is_tuned else 8  # transformers keeps float32, and a padded copy for each step
-        return Job(self._converse(script, capacity, go_on), value_bytes * capacity * checkpoint.values_kept())
-
-    def _converse(
-        self, script: Script, capacity: int, go_on: Callable[[int], bool]
-    ) -> Generator[Feed, Pass, tuple[Text, States | None] | None]:
-        cache, rng = self._runner.new_cache(capacity), np.random.default_rng([self._seed, script.index % 2**63])
-        ends, tokenizer = self._model.generation.end_tokens, self._model.tokenizer
-        tokens, roles, states = list[int](), list[int](), list[Tensor]()
-        for part in script.parts:
-            if not isinstance(part, Gap):
-                tokens, roles = tokens + part.tokens, roles + [part.role] * len(part.tokens)
-                continue
-            for written in range(part.most):
-                if cache.length == capacity or not go_on(0):
-                    break
-                latest = yield tokens[cache.length : capacity], cache
-                states.append(latest.states.clone())
-                go_on(len(latest.states))
-                candidates, logits = _likeliest(latest.logits[0, : tokenizer.size])
-                if written < part.least:
-                    logits = np.where(np.isin(candidates, list(ends)), -np.inf, logits)
-                token = int(candidates[np.argmax(logits + part.temperature * rng.gumbel(size=len(logits)))])
-                if token in ends:  # the text that follows closes the turn
-                    break
-                tokens.append(token)
-                roles.append(part.role)
-                if part.stops and written >= part.least and tokenizer.decode([token]).endswith(part.stops):
-                    break
-        if script.index < 0:
-            return Text(script.index, script.kind, tokens, bytes(roles)), None
-        text = Text(script.index, script.kind, tokens[: cache.length], bytes(roles[: cache.length]))
-        return (text, self._states(states, cache)) if states else None
-
-    def _states(self, final: list[Tensor], cache: Cache) -> States:
+    def _states(self, final: Tensor, cache: Cache) -> States:
         keys, values, chosen = read_heads(cache, self._kept.kv_heads, self._model.checkpoint.kv_shape[1])
         hidden = read_hidden_states(cache, self._kept.hidden_layers)
         assert hidden is not None
-        parts = {"states": torch.cat(final), "hidden": hidden, "keys": keys, "values": values}
+        parts = {"states": final, "hidden": hidden, "keys": keys, "values": values}
         halves = {name: part.clamp(-65504, 65504).half().cpu().contiguous() for name, part in parts.items()}
         sizes = hidden_sizes(cache, self._kept.hidden_layers)
         assert sizes is not None
         halves["hidden_sizes"] = sizes.cpu()  # these can pass the range of float16
         return halves if chosen is None else halves | {"chosen": chosen.int().cpu().contiguous()}
+
+
+class _GapSampler(Sampler):
+    """It draws the tokens of one gap of a script after another."""
+
+    gap: Gap
+    written = 0  # in this gap
+
+    def __init__(self, model: Model, rng: np.random.Generator) -> None:
+        super().__init__(Settings(max_new_tokens=1), model.tokenizer.size, rng)
+        self._end_tokens = list(model.generation.end_tokens)
+
+    def choose(self, logits: Logits) -> int:
+        self._best_token(logits)
+        candidates, logits = _likeliest(logits[: self.vocabulary_size])
+        if self.written < self.gap.least:
+            logits = np.where(np.isin(candidates, self._end_tokens), -np.inf, logits)
+        return int(candidates[np.argmax(logits + self.gap.temperature * self._rng.gumbel(size=len(logits)))])
+
+
+class _Conversation(Sequence):
+    """A script's given parts are added as they come, and the target fills its gaps."""
+
+    sampler: _GapSampler
+
+    def __init__(self, model: Model, script: Script, seed: int, go_on: GoOn) -> None:
+        longest = sum(part.most if isinstance(part, Gap) else len(part.tokens) for part in script.parts)
+        capacity = min(longest, model.checkpoint.window)
+        sampler = _GapSampler(model, np.random.default_rng([seed, script.index % 2**63]))
+        super().__init__(model, [], capacity, model.runner.new_cache(capacity), sampler)
+        self.script = script
+        self._parts = iter(script.parts)
+        self._roles: list[int] = []
+        self._go_on = go_on
+        self._counted = 0  # the tokens that `go_on` has been told of
+        self._go_to_next_gap()
+
+    def text(self, length: int) -> Text:
+        return Text(self.script.index, self.script.kind, self.tokens[:length], bytes(self._roles[:length]))
+
+    def record(self, latest: Round, logits: Logits) -> None:
+        gap = self.sampler.gap
+        token = self.tokens[-1]
+        may_stop = gap.stops and self.sampler.written >= gap.least
+        self.sampler.written += 1
+        if token in self.target.generation.end_tokens:
+            self.tokens.pop()  # the text that follows closes the turn
+            self._go_to_next_gap()
+        else:
+            self._roles.append(gap.role)
+            has_stopped = may_stop and self.target.tokenizer.decode([token]).endswith(gap.stops)
+            if has_stopped or self.sampler.written == gap.most:
+                self._go_to_next_gap()
+        if not self._go_on(self.cache.length - self._counted) or self.cache.length == self.capacity:
+            self.is_finished = True
+        self._counted = self.cache.length
+
+    def _go_to_next_gap(self) -> None:
+        for part in self._parts:
+            if isinstance(part, Gap):
+                self.sampler.gap = part
+                self.sampler.written = 0
+                del self.tokens[self.capacity :]
+                return
+            self.tokens += part.tokens
+            self._roles += [part.role] * len(part.tokens)
+        self.is_finished = True
 
 
 def _likeliest(logits: Logits) -> tuple[np.ndarray, np.ndarray]:

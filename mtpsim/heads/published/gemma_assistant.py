@@ -10,8 +10,8 @@ from torch import Tensor
 from mtpsim.engine.drafter import Context, Needs
 from mtpsim.errors import MtpsimError
 from mtpsim.heads.published.base import Reading, Rows, Speculator
+from mtpsim.targets.hf.masks import additive_mask
 from mtpsim.targets.hf.modules import load_from_tensors
-from mtpsim.targets.hf.trees import additive_mask
 from mtpsim.targets.model import Model
 
 

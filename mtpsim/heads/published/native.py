@@ -12,8 +12,8 @@ from mtpsim.errors import MtpsimError, notice
 from mtpsim.heads.published.autoregressive import Autoregressive, HeadCache
 from mtpsim.heads.published.base import Reading
 from mtpsim.targets.checkpoint import Checkpoint
+from mtpsim.targets.hf.masks import additive_mask
 from mtpsim.targets.hf.modules import cache_argument, load_from_tensors, watch_indexer
-from mtpsim.targets.hf.trees import additive_mask
 from mtpsim.targets.model import Model
 from mtpsim.targets.support import INDEXED
 

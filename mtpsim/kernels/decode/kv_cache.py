@@ -36,6 +36,11 @@ class PanelCache:
         self.data = aligned_zeros(size).view(np.float16 if half else np.float32).reshape(slots, 2, -1)
         self._address = self.data.ctypes.data
 
+    def copy(self) -> "PanelCache":
+        twin = PanelCache(len(self.data), self.head_size, self.capacity, half=self.kind == FP16)
+        twin.data[:] = self.data
+        return twin
+
     def places(self, position: int, rows: int, visibility: Sequence[Visibility] = ()) -> np.ndarray:
         """For `rows` rows from `position` on, as a program's input. By default each reads as far as itself."""
         visibility = visibility or [(position + row + 1, 0) for row in range(rows)]

@@ -1,6 +1,6 @@
 """The tuned runner: a Llama-style model on the CPU kernels."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from mtpsim.kernels.decode.rowwise import norm
 from mtpsim.kernels.runtime.program import Program, Rows
 from mtpsim.kernels.train.int8_gemm import INT8_PAYS
 from mtpsim.kernels.train.int8_linear import Int8Matrix
-from mtpsim.targets.base import EVERY_HEAD, Cache, Pass, Purpose, ancestor_masks, check_truncation
+from mtpsim.targets.base import EVERY_HEAD, Feed, Pass, Precision, Runner, ancestor_masks, check_truncation
 from mtpsim.targets.checkpoint import FLOATS, Checkpoint
 from mtpsim.targets.cpu.packed import Packer
 from mtpsim.targets.rotary import Rotation, rotary_frequencies
@@ -61,7 +61,16 @@ def _rounded(*parts: torch.Tensor) -> Matrix:
 
 class TunedCache:
     def __init__(self, panels: PanelCache, kv_heads: int, hidden: dict[int, np.ndarray]) -> None:
-        self.panels, self.kv_heads, self.hidden, self.length = panels, kv_heads, hidden, 0
+        self.panels = panels
+        self.kv_heads = kv_heads
+        self.hidden = hidden
+        self.length = 0
+
+    def copy(self) -> "TunedCache":
+        hidden = {layer: stream.copy() for layer, stream in self.hidden.items()}
+        twin = TunedCache(self.panels.copy(), self.kv_heads, hidden)
+        twin.length = self.length
+        return twin
 
     def truncate(self, length: int) -> None:
         check_truncation(self, length)
@@ -87,26 +96,40 @@ class TunedCache:
         return torch.from_numpy(self.hidden[layer][: self.length])
 
 
-class TunedRunner:
-    """Weights stay as stored and sums are float32. A row's result does not depend on the other rows.
+def _visibility(feed: Feed) -> list[Visibility]:
+    """What each row of a tree sees. A chain needs none: each row reads as far as itself."""
+    if not feed.parents:
+        return []
+    masks = ancestor_masks(feed.parents)
+    root = feed.cache.length + len(feed.tokens) - len(masks)
+    return [(root, mask) for mask in masks[-len(feed.tokens) :]]
 
-    That is for measuring. The other purposes keep the cache in float16. For drafting, the layers' weights are held in
-    int8. For writing a corpus, in large batches, products are of integers on x86.
+
+class TunedRunner(Runner):
+    """A row's result does not depend on the other rows, in any precision.
+
+    In the exact one, weights stay as stored and sums are float32. The others keep the cache in float16. int8 weights
+    serve a draft model, and int8 products (on x86) the large batches in which a corpus is written.
     """
 
-    device, tree_obstacle = torch.device("cpu"), None
-
+    device = torch.device("cpu")
     embedding_scale = 1.0
 
-    def __init__(self, checkpoint: Checkpoint, hidden_layers: Collection[int], purpose: Purpose) -> None:
-        config, self._hidden_layers, self._has_half_cache = checkpoint.config, hidden_layers, purpose != "measuring"
+    def __init__(self, checkpoint: Checkpoint, hidden_layers: Collection[int], precision: Precision) -> None:
+        config = checkpoint.config
+        self._hidden_layers = hidden_layers
+        self._has_half_cache = precision != "exact"
         (self._kv_heads, self._head_size), self._eps = checkpoint.kv_shape, config.rms_norm_eps
         frequencies, heads = rotary_frequencies(config, self._head_size), config.num_attention_heads
         assert frequencies is not None
         self._rotary, self._rotation = Rotary(frequencies.numpy()), Rotation(torch.arange(self._head_size), frequencies)
         unused = set(checkpoint.dtypes)
-        exact = Packer(checkpoint) if purpose == "measuring" else Matrix.exact
-        pack = _rounded if purpose == "drafting" else Int8Matrix if purpose == "writing" and INT8_PAYS else exact
+        exact = Packer(checkpoint) if precision == "exact" else Matrix.exact
+        pack: Callable[..., Matrix] = exact
+        if precision == "int8 weights":
+            pack = _rounded
+        elif precision == "int8 products" and INT8_PAYS:
+            pack = Int8Matrix
         width, ffn = config.hidden_size, config.intermediate_size
         queries, keys = heads * self._head_size, self._kv_heads * self._head_size
 
@@ -160,12 +183,12 @@ class TunedRunner:
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.dtypes
         self._output = self.embedding if tied else exact(*stacked(table, "lm_head"))
         self._scorer = self._output
-        if purpose == "writing":
+        if precision == "int8 products":
             self._scorer = pack(*stacked(table, "model.embed_tokens" if tied else "lm_head"))
         checkpoint.require_all_used(unused)
         if isinstance(exact, Packer):
             exact.keep()
-        if purpose == "drafting":
+        if precision == "int8 weights":
             lay_together(self.matrices[:-1])
         self._programs: dict[tuple[int, ...], tuple[Program, dict[int, Rows], Rows]] = {}
 
@@ -187,22 +210,18 @@ class TunedRunner:
     def output_rows(self, tokens: Sequence[int]) -> torch.Tensor:
         return torch.from_numpy(self._output.rows(tokens))
 
-    def forward(self, tokens: Sequence[int], cache: Cache, scored: int) -> Pass:
-        starts = range(0, len(tokens), ROWS_AT_ONCE)
-        parts = [self._states([(tokens[at : at + ROWS_AT_ONCE], cache)]) for at in starts]
-        states = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return Pass(torch.from_numpy(states), self._logits(states[len(states) - scored :]))
-
-    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache, scored: int) -> Pass:
-        masks = ancestor_masks(parents)
-        root = cache.length + len(tokens) - len(masks)
-        states = self._states([(tokens, cache)], [(root, mask) for mask in masks[-len(tokens) :]])
-        return Pass(torch.from_numpy(states), self._logits(states[len(states) - scored :]))
-
-    def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
-        states, ends = self._states(batch), np.cumsum([len(tokens) for tokens, _ in batch])
-        pairs = zip(np.split(states, ends[:-1]), self._logits(states[ends - 1]), strict=True)
-        return [Pass(torch.from_numpy(rows), logits[None]) for rows, logits in pairs]
+    def forward_batch(self, feeds: Sequence[Feed]) -> list[Pass]:
+        if any(len(feed.tokens) > ROWS_AT_ONCE for feed in feeds):
+            states = [self._states_in_parts(feed) for feed in feeds]
+        else:
+            states = self._states(feeds)
+        scored = [rows[len(rows) - feed.scored :] for feed, rows in zip(feeds, states, strict=True)]
+        logits = self._logits(np.concatenate(scored))
+        passes = []
+        for feed, rows in zip(feeds, states, strict=True):
+            passes.append(Pass(torch.from_numpy(rows), logits[: feed.scored]))
+            logits = logits[feed.scored :]
+        return passes
 
     def score(self, states: torch.Tensor) -> np.ndarray:
         return self._logits(states.numpy())
@@ -229,28 +248,43 @@ class TunedRunner:
             self._programs[hidden_layers] = program, hidden, normed
         return self._programs[hidden_layers]
 
-    def _states(
-        self, batch: Sequence[tuple[Sequence[int], Cache]], visibility: Sequence[Visibility] = ()
-    ) -> np.ndarray:
-        rows: list[int] = []
+    def _states_in_parts(self, feed: Feed) -> np.ndarray:
+        starts = range(0, len(feed.tokens), ROWS_AT_ONCE)
+        parts = [feed._replace(tokens=feed.tokens[first : first + ROWS_AT_ONCE]) for first in starts]
+        return np.concatenate([self._states([part])[0] for part in parts])
+
+    def _states(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
+        """The final states of each sequence's rows."""
+        tokens: list[int] = []
         positions: list[int] = []
-        places, kept = [], []
-        for tokens, cache in batch:
-            assert isinstance(cache, TunedCache)
-            places.append(cache.panels.places(cache.length, len(tokens), visibility))
-            kept.append((cache.hidden, slice(cache.length, cache.length + len(tokens)), len(rows)))
-            positions += range(cache.length, cache.length + len(tokens))
-            rows += tokens
-            cache.length += len(tokens)
-        positions = [base + ancestor_mask.bit_count() - 1 for base, ancestor_mask in visibility] or positions
-        program, hidden, states = self._program(tuple(sorted(self._hidden_layers)))
+        places = []
+        for feed in feeds:
+            assert isinstance(feed.cache, TunedCache)
+            first = feed.cache.length
+            visibility = _visibility(feed)
+            places.append(feed.cache.panels.places(first, len(feed.tokens), visibility))
+            tokens += feed.tokens
+            if visibility:
+                positions += [root + ancestors.bit_count() - 1 for root, ancestors in visibility]
+            else:
+                positions += range(first, first + len(feed.tokens))
+
+        program, hidden, final = self._program(tuple(sorted(self._hidden_layers)))
         inputs = {
-            hidden[0]: self.embedding.rows(rows),
+            hidden[0]: self.embedding.rows(tokens),
             places_in(program): np.concatenate(places),
             cos_sin_in(program, self._head_size): self._rotary.at(positions),
         }
         workspace = program.run(inputs)
-        for by_layer, at, row in kept:
-            for layer, stream in by_layer.items():
-                stream[at] = workspace[hidden[layer]][row : row + at.stop - at.start]
-        return workspace[states].copy()
+
+        states = []
+        rows = slice(0, 0)
+        for feed in feeds:
+            assert isinstance(feed.cache, TunedCache)
+            rows = slice(rows.stop, rows.stop + len(feed.tokens))
+            first = feed.cache.length
+            feed.cache.length += len(feed.tokens)
+            for layer, stream in feed.cache.hidden.items():
+                stream[first : feed.cache.length] = workspace[hidden[layer]][rows]
+            states.append(workspace[final][rows].copy())
+        return states

@@ -1,7 +1,8 @@
-"""transformers' caches: one sequence's, which can roll back, and several joined for a step."""
+"""transformers' caches: one sequence's, which can roll back, and several joined for a batch."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from copy import copy, deepcopy
+from typing import Any, Self
 
 import torch
 from transformers import DynamicCache, DynamicLayer
@@ -24,6 +25,13 @@ class TransformersCache:
     @property
     def length(self) -> int:
         return int(self.inner.get_seq_length())
+
+    def copy(self) -> Self:
+        twin = copy(self)
+        twin.inner = deepcopy(self.inner)
+        twin.indices = dict(self.indices)
+        twin._hidden_states = {layer: list(parts) for layer, parts in self._hidden_states.items()}
+        return twin
 
     def truncate(self, length: int) -> None:
         check_truncation(self, length)
@@ -63,33 +71,44 @@ class TransformersCache:
         self._hidden_states[layer][:] = [torch.cat(self._hidden_states[layer])]
         return self._hidden_states[layer][0]
 
-    def add_hidden_states(self, hidden_states: Sequence[torch.Tensor], row: int) -> None:
+    def add_hidden_states(self, hidden_states: Sequence[torch.Tensor], sequence: int, rows: int) -> None:
         for layer, parts in self._hidden_states.items():
-            parts.append(hidden_states[layer][row].to(self._device, torch.float32, copy=True))
+            parts.append(hidden_states[layer][sequence, :rows].to(self._device, torch.float32, copy=True))
 
 
 class _JoinedLayer(DynamicLayer):
-    """Each sequence keeps its own keys and values. The model is shown them padded on the left."""
+    """Each sequence keeps its own keys and values. The model is shown them lined up where the new rows begin.
 
-    def __init__(self, layers: Sequence[Any]) -> None:
+    So a short cache is padded on the left, and a sequence with few new rows on the right.
+    """
+
+    def __init__(self, layers: Sequence[Any], rows: Sequence[int]) -> None:
         super().__init__()
         self._layers = layers
+        self._rows = rows
+        self._longest = int(max(layer.get_seq_length() for layer in layers))
 
     def get_seq_length(self) -> int:
-        return int(max(layer.get_seq_length() for layer in self._layers))
+        return self._longest
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> Any:
-        rows = zip(self._layers, key_states.split(1), value_states.split(1), strict=True)
-        grown, longest = [layer.update(keys, values) for layer, keys, values in rows], self.get_seq_length()
-        padded = [new.new_empty(*new.shape[:2], longest, new.shape[3]) for new in (key_states, value_states)]
-        for row, pair in enumerate(grown):
-            for whole, part in zip(padded, pair, strict=True):
-                whole[row, :, : longest - part.shape[2]] = 0
-                whole[row, :, longest - part.shape[2] :] = part[0]
+        length = self._longest + key_states.shape[2]
+        padded = [new.new_empty(*new.shape[:2], length, new.shape[3]) for new in (key_states, value_states)]
+        for sequence, (layer, rows) in enumerate(zip(self._layers, self._rows, strict=True)):
+            own = slice(sequence, sequence + 1)
+            grown = layer.update(key_states[own, :, :rows], value_states[own, :, :rows])
+            end = self._longest + rows
+            for whole, part in zip(padded, grown, strict=True):
+                first = end - part.shape[2]
+                whole[sequence, :, :first] = 0
+                whole[sequence, :, first:end] = part[0]
+                whole[sequence, :, end:] = 0
         return tuple(padded)
 
 
-def joined(caches: Sequence[TransformersCache]) -> Any:
+def joined(caches: Sequence[TransformersCache], rows: Sequence[int]) -> Any:
+    """For a pass that adds so many rows to each."""
     together: Any = DynamicCache()
-    together.layers = [_JoinedLayer(layers) for layers in zip(*(cache.inner.layers for cache in caches), strict=True)]
+    by_layer = zip(*(cache.inner.layers for cache in caches), strict=True)
+    together.layers = [_JoinedLayer(layers, rows) for layers in by_layer]
     return together

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import DynamicCache
@@ -36,6 +36,12 @@ class RecurrentCache(TransformersCache):
     @property
     def length(self) -> int:
         return len(self._tokens)
+
+    def copy(self) -> Self:
+        twin = super().copy()
+        twin._tokens = list(self._tokens)
+        twin._copies = dict(self._copies)
+        return twin
 
     def before_pass(self, tokens: Sequence[int]) -> None:
         self._settle(0)

@@ -10,23 +10,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from mtpsim.targets.base import Cache, Pass, padded_to
+from mtpsim.policy import MAX_TREE
+from mtpsim.targets.base import Feed, Pass, Runner, padded_to
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.hf.float32 import InFloat32
 from mtpsim.targets.hf.kv_cache import TransformersCache, joined
+from mtpsim.targets.hf.masks import padded_inputs
 from mtpsim.targets.hf.modules import DeviceMap, cache_argument, load_module, watch_indexer, weight_of
 from mtpsim.targets.hf.recurrent_cache import RecurrentCache
-from mtpsim.targets.hf.trees import tree_inputs
 from mtpsim.targets.logits import Logits, as_logits, on_host
 from mtpsim.targets.rotary import Rotation, rotation_between
 from mtpsim.targets.support import LINEAR, layer_types, rollback_refusal
 
 PADDABLE = {"full_attention", "sliding_attention"}
 PROBED_POSITIONS, PROBED_TOKENS = (0, 1, 61, 4001), 4
-ROWS_AT_ONCE = 32  # sequences of like length that step together
+MOST_PADDED_ROWS = MAX_TREE + 1  # of a sequence. Any more are a prompt, which would pad all the others.
 
 
-class TransformersRunner:
+class TransformersRunner(Runner):
     """Whatever the model's dtype and devices, what it returns is in float32 and on `device`."""
 
     def __init__(
@@ -81,30 +82,61 @@ class TransformersRunner:
         if not self._can_pad:
             return "its attention takes no mask of ours"
         with suppress(Exception):
-            logits = self.forward_tree([1, 0, 0, 2, 0], [0, 1, 0, 3], self.new_cache(5), 5).logits[[0, 3, 4]]
+            logits = self.forward([1, 0, 0, 2, 0], self.new_cache(5), 5, parents=[0, 1, 0, 3]).logits[[0, 3, 4]]
             wanted = self.forward([1, 2, 0], self.new_cache(3), scored=3).logits
             if self._agree(logits, wanted):
                 return None
         return "it does not follow a mask and positions of ours"
 
-    def forward_tree(self, tokens: Sequence[int], parents: Sequence[int], cache: Cache, scored: int) -> Pass:
-        inputs = tree_inputs(self._checkpoint, parents, len(tokens), cache.length, self.device, self._dtype)
-        return self.forward(tokens, cache, scored, **inputs)
+    @property
+    def batch_obstacle(self) -> str | None:
+        return None if self._can_pad else "its attention cannot be padded"
+
+    def forward_batch(self, feeds: Sequence[Feed]) -> list[Pass]:
+        together = [
+            index
+            for index, feed in enumerate(feeds)
+            if self._can_pad and feed.cache.length and len(feed.tokens) <= MOST_PADDED_ROWS
+        ]
+        passes: dict[int, Pass] = {}
+        if len(together) > 1:
+            passes.update(zip(together, self._padded([feeds[index] for index in together]), strict=True))
+        return [passes[index] if index in passes else self._alone(feed) for index, feed in enumerate(feeds)]
 
     @torch.no_grad()
-    def forward(self, tokens: Sequence[int], cache: Cache, scored: int, **inputs: Any) -> Pass:
+    def _alone(self, feed: Feed, **inputs: Any) -> Pass:
+        cache = feed.cache
         assert isinstance(cache, TransformersCache)
-        cache.before_pass(tokens)
+        if feed.parents:
+            inputs = padded_inputs(self._checkpoint, [feed], self.device, self._dtype)
+        cache.before_pass(feed.tokens)
         hidden_states, states, logits = self._run(
-            input_ids=self._tensor(tokens)[None],
+            input_ids=self._tensor(feed.tokens)[None],
             **{self._cache_argument: cache.inner},
-            logits_to_keep=max(scored, 1),
+            logits_to_keep=max(feed.scored, 1),
             **inputs,
         )
         for layer, chosen in self._latest_indices.items():
             cache.indices[layer] = torch.cat([cache.indices.get(layer, chosen[:0]), chosen])
-        cache.add_hidden_states(hidden_states, 0)
-        return Pass(states[0], logits[0, logits.shape[1] - scored :])
+        cache.add_hidden_states(hidden_states, 0, len(feed.tokens))
+        return Pass(states[0], logits[0, logits.shape[1] - feed.scored :])
+
+    @torch.no_grad()
+    def _padded(self, feeds: Sequence[Feed]) -> list[Pass]:
+        """Every sequence gets as many rows as the one with the most."""
+        caches: list[Any] = [feed.cache for feed in feeds]
+        rows = [len(feed.tokens) for feed in feeds]
+        tokens = [[*feed.tokens, *[feed.tokens[-1]] * (max(rows) - len(feed.tokens))] for feed in feeds]
+        hidden_states, states, logits = self._run(
+            input_ids=torch.tensor(tokens, device=self.device),
+            **padded_inputs(self._checkpoint, feeds, self.device, self._dtype),
+            **{self._cache_argument: joined(caches, rows)},
+        )
+        passes = []
+        for sequence, (feed, count) in enumerate(zip(feeds, rows, strict=True)):
+            caches[sequence].add_hidden_states(hidden_states, sequence, count)
+            passes.append(Pass(states[sequence, :count], logits[sequence, count - feed.scored : count]))
+        return passes
 
     def _run(self, **inputs: Any) -> tuple[list[torch.Tensor], torch.Tensor, Logits]:
         """What enters each layer and, if that is kept, the final norm; the final states; and the logits."""
@@ -124,31 +156,6 @@ class TransformersRunner:
             states.to(self.device, torch.float32),
             as_logits(result.logits.to(self.device, torch.float32)),
         )
-
-    def forward_batch(self, batch: Sequence[tuple[Sequence[int], Cache]]) -> list[Pass]:
-        stepping = [
-            at for at, (tokens, cache) in enumerate(batch) if self._can_pad and len(tokens) == 1 <= cache.length
-        ]
-        stepping.sort(key=lambda at: batch[at][1].length)
-        passes: dict[int, Pass] = {}
-        for first in range(0, len(stepping), ROWS_AT_ONCE):
-            group = stepping[first : first + ROWS_AT_ONCE]
-            passes.update(zip(group, self._step([batch[at] for at in group]), strict=True))
-        return [passes[at] if at in passes else self.forward(*item, scored=1) for at, item in enumerate(batch)]
-
-    @torch.no_grad()
-    def _step(self, batch: Sequence[tuple[Sequence[int], Any]]) -> list[Pass]:
-        """One token for each of several sequences."""
-        lengths = self._tensor([cache.length for _, cache in batch])[:, None]
-        hidden_states, states, logits = self._run(
-            input_ids=self._tensor([tokens[0] for tokens, _ in batch])[:, None],
-            attention_mask=(torch.arange(int(lengths.max()), -1, -1, device=self.device) <= lengths).long(),
-            position_ids=lengths,
-            **{self._cache_argument: joined([cache for _, cache in batch])},
-        )
-        for row, (_, cache) in enumerate(batch):
-            cache.add_hidden_states(hidden_states, row)
-        return list(map(Pass, states, logits))
 
     @torch.no_grad()
     def score(self, states: torch.Tensor) -> Logits:
@@ -171,7 +178,8 @@ class TransformersRunner:
         for position, token in product(positions, tokens):
             # Rounding to 16 bits moves a key by more than its slow pairs turn.
             with nullcontext() if self._dtype == torch.float32 else InFloat32():
-                self.forward([token], cache := self.new_cache(1), 0, position_ids=self._tensor([position])[None])
+                cache = self.new_cache(1)
+                self._alone(Feed([token], cache, 0), position_ids=self._tensor([position])[None])
             for layer in (layer for layer, (heads, _) in enumerate(shapes) if heads):
                 keys[layer].append(padded_to(size, cache.read(layer)[0][:, 0]))
         return [
