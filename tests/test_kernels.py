@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from mtpsim.heads import fused
 from mtpsim.heads.attention import attend as torch_attention
 from mtpsim.kernels.decode.attention import attend
+from mtpsim.kernels.decode.extended import ExtendedMatrix, Extension
 from mtpsim.kernels.decode.kv_cache import PanelCache, append, places_in
 from mtpsim.kernels.decode.linear import Matrix
 from mtpsim.kernels.decode.rowwise import norm, swiglu
@@ -232,3 +233,15 @@ def test_training_attention_and_its_gradients_match_torch(rows, length, group, s
             [attended, *torch.autograd.grad(attended, [queries, keys, values][: 1 + 2 * own_cache], incoming)]
         )
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_each_row_is_multiplied_by_the_shared_matrix_and_by_its_own_rows():
+    generator = torch.Generator().manual_seed(0)
+    shared, *own = (quantise(torch.randn(n, 40, generator=generator)) for n in (70, 0, 5, 600))
+    extensions = [Extension(Matrix.exact(rows, scales=scales)) for rows, scales in own]
+    owners = [1, 0, *[2] * 8, 1]
+    x = torch.randn(len(owners), 40, generator=generator).numpy()
+    products = ExtendedMatrix(Matrix.exact(shared[0], scales=shared[1]))(x, [extensions[owner] for owner in owners])
+    for row, owner in enumerate(owners):
+        whole = Matrix.exact(shared[0], own[owner][0], scales=torch.cat([shared[1], own[owner][1]]))
+        np.testing.assert_array_equal(products[row, : whole.n], whole(x[row : row + 1])[0])

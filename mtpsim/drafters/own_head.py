@@ -7,7 +7,7 @@ from typing import Any
 
 from mtpsim.drafters.trial import Trial
 from mtpsim.engine.drafter import Needs
-from mtpsim.heads.steppers import OneByOne, Stepper
+from mtpsim.heads.steppers import Stepper
 from mtpsim.heads.store import OTHER_WEIGHTS, StoredHead, is_trained_for
 from mtpsim.heads.vocabulary import DraftVocabulary, PackedVocabulary
 from mtpsim.replay.head_chains import HeadChains, Weigh
@@ -40,7 +40,7 @@ class OwnHead:
 
     @cached_property
     def stepper(self) -> Stepper:
-        return OneByOne(self.stored.architecture.head_class.stepper_maker(self.stored, self._target))
+        return self.stored.architecture.head_class.stepper(self.stored, self._target)
 
     def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose:
         return self._chains.along(trace, deepest, weigh)

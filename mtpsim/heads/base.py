@@ -22,7 +22,7 @@ from mtpsim.targets.model import Model
 from mtpsim.targets.rotary import rotated
 
 if TYPE_CHECKING:
-    from mtpsim.heads.steppers import MakeStepper
+    from mtpsim.heads.steppers import Stepper
     from mtpsim.heads.store import StoredHead
     from mtpsim.heads.unrolling import Sequences, Unrolling
     from mtpsim.heads.vocabulary import DraftVocabulary
@@ -134,12 +134,12 @@ class Head(nn.Module):
         return MAX_DEPTH
 
     @classmethod
-    def stepper_maker(cls, stored: "StoredHead", target: Model) -> "MakeStepper":
+    def stepper(cls, stored: "StoredHead", target: Model) -> "Stepper":
         """An architecture may offer faster draft steps than torch's."""
-        from mtpsim.heads.steppers import TorchStepper
+        from mtpsim.heads.steppers import OneByOne, TorchStepper
 
         head = stored.module().to(target.device)
-        return lambda context: TorchStepper(head)
+        return OneByOne(lambda context: TorchStepper(head))
 
     @classmethod
     def draft_vocabulary(

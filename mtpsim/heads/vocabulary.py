@@ -68,7 +68,12 @@ class DraftVocabulary:
 
     def logits_by_row(self, guesses: Guesses, copies: Sequence[Self]) -> list[Logits]:
         """For a batch: each row's logits over its own sequence's copy of this vocabulary."""
-        return [own.logits(guesses[row : row + 1])[0] for row, own in enumerate(copies)]
+        states = torch.as_tensor(guesses)
+        rows = []
+        for state, common, own in zip(states, states @ self._rows[0].T, copies, strict=True):
+            products = torch.cat([common, *(added @ state for added in own._rows[1:])])
+            rows.append(as_logits(self._output.finish(products, own.tokens)))
+        return rows
 
     def _add_rows(self, tokens: list[int]) -> None:
         rows, scales = self._quantised(tokens)
@@ -83,26 +88,36 @@ class DraftVocabulary:
 class PackedVocabulary(DraftVocabulary):
     """For a few rows at a time, on the CPU kernels. The rows stay in int8."""
 
-    _matrix: Any = None
+    _common: Any = None  # an ExtendedMatrix, which its copies share
+    _added: Any = None  # an Extension
 
     def copy(self) -> Self:
         twin = super().copy()
-        twin._matrix = self._matrix.copy()
+        twin._added = self._added.copy()
         return twin
 
     def logits(self, guesses: Guesses) -> Logits:
-        products: np.ndarray = self._matrix(np.asarray(guesses))
-        return (
-            products
-            if self._output.is_linear
-            else as_logits(self._output.finish(torch.from_numpy(products), self.tokens))
-        )
+        return self._finished(self._common(np.asarray(guesses), [self._added] * len(guesses)))
+
+    def logits_by_row(self, guesses: Guesses, copies: Sequence[Self]) -> list[Logits]:
+        products = self._common(np.asarray(guesses), [own._added for own in copies])
+        return [own._finished(products[row, : len(own.tokens)]) for row, own in enumerate(copies)]
+
+    def _finished(self, products: np.ndarray) -> Logits:
+        if self._output.is_linear:
+            return products
+        return as_logits(self._output.finish(torch.from_numpy(products), self.tokens))
 
     def _add_rows(self, tokens: list[int]) -> None:
+        from mtpsim.kernels.decode.extended import ExtendedMatrix, Extension
         from mtpsim.kernels.decode.linear import Matrix
 
         rows, scales = self._quantised(tokens)
-        self._matrix = (self._matrix or Matrix.exact(rows[:1])).with_rows(len(self.tokens), rows, scales)
+        if self._common is None:
+            self._common = ExtendedMatrix(Matrix.exact(rows, scales=scales))
+            self._added = Extension(Matrix.exact(rows[:0]))
+        else:
+            self._added = Extension(self._added.matrix.with_rows(self._added.matrix.n, rows, scales))
 
 
 class TrainingVocabulary(DraftVocabulary):

@@ -12,7 +12,7 @@ from mtpsim.heads.base import Design, Head, Offer
 from mtpsim.heads.options import Options
 from mtpsim.heads.published.drafting import SpeculatorStepper
 from mtpsim.heads.published.eagle3 import LAYER_IDS, Eagle3, Eagle3Layers, usual_layers
-from mtpsim.heads.steppers import MakeStepper
+from mtpsim.heads.steppers import OneByOne, Stepper
 from mtpsim.heads.unrolling import Sequences, Unrolling
 from mtpsim.heads.vocabulary import DraftVocabulary, FixedVocabulary
 from mtpsim.targets.model import Model
@@ -115,10 +115,10 @@ class Eagle3Head(Head, Eagle3Layers):
         )
 
     @classmethod
-    def stepper_maker(cls, stored: "StoredHead", target: Model) -> MakeStepper:
+    def stepper(cls, stored: "StoredHead", target: Model) -> Stepper:
         speculator = Eagle3(str(stored.folder), target, *published_form(stored, target))
         speculator.load()
-        return lambda context: SpeculatorStepper(speculator, context)
+        return OneByOne(lambda context: SpeculatorStepper(speculator, context))
 
 
 def _output_matrix(tensors: Mapping[str, Tensor], target: Model) -> Tensor:

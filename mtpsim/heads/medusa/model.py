@@ -11,7 +11,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.heads.base import Design, Head, Step
 from mtpsim.heads.layers import Linear
 from mtpsim.heads.options import Options
-from mtpsim.heads.steppers import MakeStepper
+from mtpsim.heads.steppers import Stepper
 from mtpsim.targets.model import Model
 
 if TYPE_CHECKING:
@@ -52,9 +52,9 @@ class MedusaHead(Head):
         return len(self.layers)
 
     @classmethod
-    def stepper_maker(cls, stored: "StoredHead", target: Model) -> MakeStepper:
+    def stepper(cls, stored: "StoredHead", target: Model) -> Stepper:
         if not target.has_kernels:
-            return super().stepper_maker(stored, target)
-        from mtpsim.heads.medusa.cpu_steps import stepper_maker
+            return super().stepper(stored, target)
+        from mtpsim.heads.medusa.cpu_steps import CpuStepper
 
-        return stepper_maker(stored)
+        return CpuStepper(stored)

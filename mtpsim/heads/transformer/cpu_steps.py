@@ -1,21 +1,18 @@
 """A head's draft steps on the CPU kernels, with its weights left in int8."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from mtpsim.engine.drafter import Context
-from mtpsim.heads.steppers import MOST_DRAFT_ROWS, MakeStepper, parent_of
+from mtpsim.heads.steppers import MOST_DRAFT_ROWS, Branches, parent_of
 from mtpsim.heads.store import StoredHead
-from mtpsim.heads.transformer.design import TransformerDesign
 from mtpsim.kernels.decode.block import Block
 from mtpsim.kernels.decode.kv_cache import PanelCache, places_in
 from mtpsim.kernels.decode.linear import Matrix
 from mtpsim.kernels.decode.rotary import Rotary, cos_sin_in
 from mtpsim.kernels.decode.rowwise import add_and_norm, norm
-from mtpsim.kernels.runtime.program import EVERY_STAGE, Program, Rows
+from mtpsim.kernels.runtime.program import Program
 from mtpsim.targets.base import read_heads, read_hidden_states
 from mtpsim.targets.cpu.runner import TunedCache, TunedRunner
 from mtpsim.targets.model import Model
@@ -76,82 +73,128 @@ def can_run(stored: StoredHead, target: Model) -> bool:
     return bool(((frequencies - frequencies[0]).abs() < 1e-6).all()) and not is_sparse
 
 
-def stepper_maker(stored: StoredHead, target: Model) -> MakeStepper:
-    design, runner, per_layer = stored.design, target.runner, target.checkpoint.kv_shape[0]
-    slots = np.arange(design.kv_heads)
-    if design.reads and isinstance(runner, TunedRunner):  # its cache is read in place
-        slots = np.array([layer * per_layer + head for layer, head in design.reads])
-    blocks = [_Weights(stored, index, slots) for index in range(design.blocks)]
-    fuse = stored.matrix("fuse.weight") if design.inputs else None
-    steps = [_Step(blocks[0], fuse), *(_Step(block, None) for block in blocks[1:] or blocks)]
-    rotary = Rotary(stored.tensors["frequencies"][0].numpy())
-    embed = runner.embedding.rows if isinstance(runner, TunedRunner) else lambda tokens: runner.embed(tokens).numpy()
-    return partial(CpuStepper, design, steps, slots, stored.tensors["key_order"], rotary, embed)
+class _Memory:
+    """Of one sequence."""
+
+    panels: PanelCache  # the head's own, the target's, or a copy of what it reads of the target's
+
+    def __init__(self) -> None:
+        self.length = 0  # the verified positions that the last round saw
+        self.drafted = 0  # the rows of this round's later steps
+        self.guesses: dict[int, np.ndarray] = {}  # by a row's ancestor mask
 
 
 class CpuStepper:
-    def __init__(
-        self,
-        design: TransformerDesign,
-        steps: list[_Step],
-        slots: np.ndarray,
-        key_order: torch.Tensor,
-        rotary: Rotary,
-        embed: Callable[[Sequence[int]], np.ndarray],
-        context: Context,
-    ) -> None:
-        self._design, self._steps, self._slots, self._rotary, self._embed = design, steps, slots, rotary, embed
-        self._key_order = key_order
-        self._length = self._copied = 0  # the verified positions that the last round saw, and that are copied
-        if design.own_cache:
-            self._panels = PanelCache(design.kv_heads, design.head_size, context.capacity + MOST_DRAFT_ROWS)
-            self.begin(context)
+    def __init__(self, stored: StoredHead, target: Model) -> None:
+        design = stored.design
+        runner = target.runner
+        self._design = design
+        self._slots = np.arange(design.kv_heads)
+        if design.reads and isinstance(runner, TunedRunner):  # its cache is read in place
+            per_layer = target.checkpoint.kv_shape[0]
+            self._slots = np.array([layer * per_layer + head for layer, head in design.reads])
+        blocks = [_Weights(stored, index, self._slots) for index in range(design.blocks)]
+        fuse = stored.matrix("fuse.weight") if design.inputs else None
+        self._steps = [_Step(blocks[0], fuse), *(_Step(block, None) for block in blocks[1:] or blocks)]
+        self._key_order = stored.tensors["key_order"]
+        self._rotary = Rotary(stored.tensors["frequencies"][0].numpy())
+        is_tuned = isinstance(runner, TunedRunner)
+        self._embed = runner.embedding.rows if is_tuned else lambda tokens: runner.embed(tokens).numpy()
 
-    def begin(self, context: Context) -> np.ndarray:
+    def new_memory(self, context: Context) -> _Memory:
+        memory = _Memory()
+        if self._design.own_cache:
+            capacity = context.capacity + MOST_DRAFT_ROWS
+            memory.panels = PanelCache(self._design.kv_heads, self._design.head_size, capacity)
+            self.begin([memory], [context])
+        return memory
+
+    def begin(self, memories: Sequence[_Memory], contexts: Sequence[Context]) -> np.ndarray:
         """A head with its own cache drops the keys of its drafts, and makes them anew from the target's states."""
-        step, end, cache = self._steps[0], len(context.tokens) - 1, context.cache
-        first = min(self._length, end - 1) if self._design.own_cache else end - 1
-        if not self._design.own_cache:
-            self._panels = cache.panels if isinstance(cache, TunedCache) else self._copy_of(context)
-        self._length, self._end, tokens = end, first, context.tokens[first + 1 :]
-        inputs = self._inputs(step, tokens, range(first + 1, end + 1), [0] * len(tokens))
-        inputs[step.states], stages = context.states.numpy()[first:], EVERY_STAGE
+        step = self._steps[0]
+        own_cache = self._design.own_cache
+        tokens: list[int] = []
+        positions: list[int] = []
+        states, hidden, places, last_rows = [], [], [], []
+        for memory, context in zip(memories, contexts, strict=True):
+            end = len(context.tokens) - 1
+            first = min(memory.length, end - 1) if own_cache else end - 1
+            if not own_cache:
+                self._follow_target(memory, context)
+            memory.length = end
+            memory.drafted = 0
+            tokens += context.tokens[first + 1 :]
+            positions += range(first + 1, end + 1)
+            states.append(context.states.numpy()[first:])
+            places.append(memory.panels.places(first, end - first))
+            last_rows.append(len(tokens) - 1)
+            if (layers := read_hidden_states(context.cache, self._design.inputs, first)) is not None:
+                hidden.append(layers.flatten(1).numpy())
+
+        inputs = {
+            step.states: _stacked(states),
+            step.embeddings: self._embed(tokens),
+            step.places: _stacked(places),
+            step.cos_sin: self._rotary.at(positions),
+        }
         if step.hidden is not None:
-            hidden = read_hidden_states(cache, self._design.inputs, first)
-            assert hidden is not None
-            inputs[step.hidden] = hidden.flatten(1).numpy()
-        if len(tokens) > 1:
-            front, stages = step.program.run(inputs, step.front), step.back
-            inputs = {step.stream: front[step.stream][-1:], step.queries: front[step.queries][-1:]}
-            inputs[step.places] = self._panels.places(end - 1, 1)
-        guesses = step.program.run(inputs, stages)[step.output]
-        self._guesses = {0: guesses[0]}
+            inputs[step.hidden] = _stacked(hidden)
+        if len(tokens) == len(memories):
+            guesses = step.program.run(inputs)[step.output]
+        else:
+            front = step.program.run(inputs, step.front)
+            inputs = {
+                step.stream: front[step.stream].take(last_rows, 0),
+                step.queries: front[step.queries].take(last_rows, 0),
+                step.places: _stacked([memory.panels.places(memory.length - 1, 1) for memory in memories]),
+            }
+            guesses = step.program.run(inputs, step.back)[step.output]
+        for row, memory in enumerate(memories):
+            memory.guesses = {0: guesses[row]}
         return guesses
 
-    def extend(self, tokens: Sequence[int], ancestors: Sequence[int]) -> np.ndarray:
-        index, rows = ancestors[0].bit_count(), len(ancestors)
+    def extend(self, branches: Sequence[Branches]) -> np.ndarray:
+        index = branches[0].ancestors[0].bit_count()
         step = self._steps[min(index, len(self._steps) - 1)]
-        seen = ancestors if self._design.cache == "growing" else [0] * rows
-        inputs = self._inputs(step, tokens, [self._length + index] * rows, seen)
-        inputs[step.states] = np.array([self._guesses[parent_of(mask)] for mask in ancestors])
+        grows = self._design.cache == "growing"
+        tokens: list[int] = []
+        positions: list[int] = []
+        states, places = [], []
+        for memory, drafts, ancestors in branches:
+            tokens += drafts
+            positions += [memory.length + index] * len(drafts)
+            states += [memory.guesses[parent_of(mask)] for mask in ancestors]
+            visibility = [(memory.length, mask if grows else 0) for mask in ancestors]
+            written = memory.length + memory.drafted if self._design.own_cache else 0  # the target's is only read
+            places.append(memory.panels.places(written, len(drafts), visibility))
+            memory.drafted += len(drafts)
+
+        inputs = {
+            step.states: np.array(states),
+            step.embeddings: self._embed(tokens),
+            step.places: _stacked(places),
+            step.cos_sin: self._rotary.at(positions),
+        }
         guesses = step.program.run(inputs)[step.output]
-        self._guesses.update(zip(ancestors, guesses, strict=True))
+        row = 0
+        for memory, _, ancestors in branches:
+            for mask in ancestors:
+                memory.guesses[mask] = guesses[row]
+                row += 1
         return guesses
 
-    def _copy_of(self, context: Context) -> PanelCache:
-        """A record, or transformers' cache. Verified positions never change, so only the new ones are copied."""
-        size, first = self._design.head_size, self._copied
-        panels = self._panels if first else PanelCache(int(self._slots.max()) + 1, size, context.capacity)
-        keys, values, _ = read_heads(context.cache, self._design.reads, size, first)
-        panels.write(self._slots, first, keys.gather(2, self._key_order.expand_as(keys)).numpy(), values.numpy())
-        self._copied += len(keys)
-        return panels
+    def _follow_target(self, memory: _Memory, context: Context) -> None:
+        """A record, or transformers' cache, is copied. Verified positions never change, so only the new ones are."""
+        if isinstance(context.cache, TunedCache):
+            memory.panels = context.cache.panels
+            return
+        size = self._design.head_size
+        if not memory.length:
+            memory.panels = PanelCache(int(self._slots.max()) + 1, size, context.capacity)
+        keys, values, _ = read_heads(context.cache, self._design.reads, size, memory.length)
+        ordered = keys.gather(2, self._key_order.expand_as(keys))
+        memory.panels.write(self._slots, memory.length, ordered.numpy(), values.numpy())
 
-    def _inputs(
-        self, step: _Step, tokens: Sequence[int], positions: Sequence[int], ancestors: Sequence[int]
-    ) -> dict[Rows, np.ndarray]:
-        """A head with its own cache writes these rows to the end of it. With the target's, nothing is written."""
-        visibility = [(self._length, mask) for mask in ancestors]
-        places = self._panels.places(self._end if self._design.own_cache else 0, len(ancestors), visibility)
-        self._end += len(ancestors)
-        return {step.embeddings: self._embed(tokens), step.places: places, step.cos_sin: self._rotary.at(positions)}
+
+def _stacked(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from mtpsim.heads.base import Head, Offer
 from mtpsim.heads.layers import Linear, RMSNorm, SwiGLU
 from mtpsim.heads.options import Options
-from mtpsim.heads.steppers import MakeStepper
+from mtpsim.heads.steppers import OneByOne, Stepper
 from mtpsim.heads.transformer import design as designs
 from mtpsim.heads.transformer.design import TransformerDesign
 from mtpsim.heads.unrolling import Sequences, Unrolling
@@ -109,14 +109,14 @@ class TransformerHead(Head):
                 block.load_state_dict(self.blocks[0].state_dict())
 
     @classmethod
-    def stepper_maker(cls, stored: "StoredHead", target: Model) -> MakeStepper:
+    def stepper(cls, stored: "StoredHead", target: Model) -> Stepper:
         if target.has_kernels:
             from mtpsim.heads.transformer import cpu_steps
 
             if cpu_steps.can_run(stored, target):
-                return cpu_steps.stepper_maker(stored, target)
+                return cpu_steps.CpuStepper(stored, target)
         from mtpsim.heads.transformer.torch_steps import TransformerStepper
 
         head = stored.module().to(target.device)
         assert isinstance(head, TransformerHead)
-        return lambda context: TransformerStepper(head, context)
+        return OneByOne(lambda context: TransformerStepper(head, context))

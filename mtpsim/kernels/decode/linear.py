@@ -134,7 +134,7 @@ class Matrix:
         dtype, k = reduce(torch.promote_types, (part.dtype for part in parts)), parts[0].shape[1]
         n, kind, bits = sum(map(len, parts)), KINDS[dtype], INTEGERS[dtype.itemsize]
         panels, row_scales = aligned_zeros(padded(n) * k * dtype.itemsize), np.zeros(padded(n), np.float32)
-        packed, first = torch.from_numpy(panels).view(bits).view(-1, k, PANEL).numpy(), 0
+        packed, first = torch.from_numpy(panels).view(bits).view(padded(n) // PANEL, k, PANEL).numpy(), 0
         for part in parts:
             if part.shape[1:] != (k,):  # the kernels check no bounds
                 raise ValueError(f"expected rows of {k} values, got shape {tuple(part.shape)}")
@@ -157,12 +157,13 @@ class Matrix:
         """x @ W.T, in a buffer of that name and padded n columns; those past n are 0."""
         if x.width != self.k:  # the kernels check no bounds
             raise ValueError(f"expected rows of {self.k} values, got {x.width}")
-        self._add_stages(program, x, y := program.rows(name, padded(self.n)))
+        self.times_into(program, x, y := program.rows(name, padded(self.n)))
         return y
 
-    def _add_stages(self, program: Program, x: Rows, y: Rows) -> None:
-        blocks = y.width // BLOCK
-        panels = self.panels[: y.width * self.k * STEP_BYTES[self.kind]]
+    def times_into(self, program: Program, x: Rows, y: Rows) -> None:
+        """Write x @ W.T into the first padded n columns of `y`."""
+        blocks = padded(self.n) // BLOCK
+        panels = self.panels[: padded(self.n) * self.k * STEP_BYTES[self.kind]]
         arguments = self.kind, panels, self.scales, self.k, blocks, x, y
         program.add(_block_times_rows, *arguments, tasks=blocks, for_rows=ROWS_IN_CACHE, weights=panels)
 

@@ -56,7 +56,7 @@ class Int8Matrix(Matrix):
         rounded = int8_weights(weight.float().numpy())
         super().__init__(QUADS, rounded.words, rounded.scales, *weight.shape)
 
-    def _add_stages(self, program: Program, x: Rows, y: Rows) -> None:
+    def times_into(self, program: Program, x: Rows, y: Rows) -> None:
         steps, blocks = self.panels.shape[1], padded(self.n) // BLOCK
         rounded = program.rows("rounded", steps + 2 + steps // RUN_STEPS)
         program.add(_round, x, self.k, rounded, steps, for_rows=TILE_ROWS)
