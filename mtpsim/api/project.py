@@ -19,6 +19,7 @@ from mtpsim.projection.hardware import load_gpu
 from mtpsim.projection.passes import Placed, fitted_constants
 from mtpsim.projection.results import LARGEST_BATCH, Projection
 from mtpsim.projection.rollouts import time_rollouts
+from mtpsim.projection.schedules import schedule
 from mtpsim.projection.server import MOST_GPUS, Server
 from mtpsim.projection.text import notes_on, why_no_room
 from mtpsim.results.run import Run, load_run
@@ -215,5 +216,6 @@ def _answer(projection: Projection) -> dict[str, Any]:
         "results": projection.rows,
         "best_depths": projection.best_depths(),
         "break_even": [projection.break_even(context) for context in projection.contexts],
+        "schedules": [schedule(projection, context) for context in projection.contexts],
         "notes": notes_on(projection),
     }

@@ -30,6 +30,7 @@ def write_report(
     labels: str | Sequence[str] | None = None,
     depth: int | None = None,
     temperature: float | None = None,
+    batch: int | None = None,
     drafters: str | Sequence[str] | None = None,
     names: Mapping[str, str] | None = None,
     figures: str | Sequence[str] | None = None,
@@ -50,6 +51,7 @@ def write_report(
         labels=labels,
         depth=depth,
         temperature=temperature,
+        batch=batch,
         drafters=drafters,
         names=names,
         length=length,
@@ -104,3 +106,7 @@ def _notice_left_out(overlay: Overlay) -> None:
     if left_out := [series.name for series in by_series(overlay.drafting) if series not in shown]:
         focus = f"{describe_depths([overlay.depth])}, {describe_temperatures([overlay.temperature])}"
         notice(f"Figures of one depth ({focus}) lack {listed(left_out)}. --depth and --temperature choose another.")
+    at_batch = {result.series._replace(mode="").name for result in overlay.at_batch}
+    every = dict.fromkeys(result.series._replace(mode="").name for result in overlay.results)
+    if left_out := [name for name in every if name not in at_batch]:
+        notice(f"Figures of one batch size lack {listed(left_out)}. --batch chooses another.")

@@ -57,14 +57,14 @@ def project(
     if as_json:
         print(json.dumps(answer))
         return
-    from mtpsim.projection.text import conclusions, cost_notes, describe_setup, tables_of
+    from mtpsim.projection.text import conclusions, cost_notes, describe_schedules, describe_setup, tables_of
     from mtpsim.report.markup import print_table
 
     print(describe_setup(answer))
     throughput, *others = tables_of(answer)
     print()
     print_table(throughput)
-    print("", *conclusions(answer), sep="\n")
+    print("", *conclusions(answer), *describe_schedules(answer), sep="\n")
     for table in others:
         print(f"\n{table.title}\n")
         print_table(table)

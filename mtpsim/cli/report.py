@@ -22,6 +22,9 @@ def report(
     temperature: Annotated[
         float | None, Option(help="For figures that show one temperature.", show_default="the lowest")
     ] = None,
+    batch: Annotated[
+        int | None, Option(help="For figures that show one batch size.", show_default="the smallest")
+    ] = None,
     drafters: Annotated[str | None, Option(help="Show only these, in this order, separated by commas.")] = None,
     rename: Annotated[list[str] | None, Option(help='Such as mtp="MTP head". Repeat it for more.')] = None,
     figures: Annotated[
@@ -60,6 +63,7 @@ def report(
         labels=labels,
         depth=depth,
         temperature=temperature,
+        batch=batch,
         drafters=drafters,
         names={old.strip(): new for old, _, new in (pair.partition("=") for pair in rename or [])},
         figures=figures,

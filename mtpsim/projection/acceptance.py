@@ -75,7 +75,10 @@ def from_curve(name: str) -> Acceptance:
 
 
 def rows_for(run: Run, drafter: str | None, temperature: float | None) -> list[Row]:
-    """One drafter's rows at one temperature: by default mtp or the first, at the lowest."""
+    """One drafter's rows at one temperature: by default mtp or the first, at the lowest.
+
+    Fixed chains have the same rounds at any batch size, so each depth is taken once, from its smallest.
+    """
     rows = [row for row in run.results if row["depth"] != 0 and row["acceptance_length"] is not None]
     if rows and not (rows := [row for row in rows if policy_of(row).is_fixed_chain]):
         raise MtpsimError(f"the run in {run.folder} has no chains of a fixed depth, which servers draft; give another")
@@ -88,7 +91,11 @@ def rows_for(run: Run, drafter: str | None, temperature: float | None) -> list[R
     present = sorted({row["temperature"] for row in rows}, key=lambda value: value or 0)
     if temperature is not None and temperature not in present:
         raise MtpsimError(f"the run in {run.folder} has no --temperature {temperature}; choose from {present}")
-    return [row for row in rows if row["temperature"] == (present[0] if temperature is None else temperature)]
+    rows = [row for row in rows if row["temperature"] == (present[0] if temperature is None else temperature)]
+    by_depth: dict[int | None, Row] = {}
+    for row in sorted(rows, key=lambda row: row["batch"] or 1):
+        by_depth.setdefault(row["depth"], row)
+    return list(by_depth.values())
 
 
 def from_rows(run: Run, rows: list[Row], assumed_depth: int | None) -> Acceptance:

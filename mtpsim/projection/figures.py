@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from mtpsim.projection.architecture import Attention, Indexer
 from mtpsim.projection.results import Projection
+from mtpsim.projection.schedules import schedule_files
 from mtpsim.projection.text import Answer, cost_notes, describe_setup, tables_of
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.destination import write_files
@@ -39,6 +40,7 @@ def write_figures(projection: Projection, answer: Answer, folder: Path, size: st
     with canvas.in_style():
         for draw in (_speedup, _context_cost, _round_time, *([_drafters] if "drafters" in answer else [])):
             files |= draw(canvas, projection, answer).files(FIGURE_FORMATS)
+    files |= {name: f"{text}\n".encode() for name, text in schedule_files(answer["schedules"][0]).items()}
     write_files(folder, files | {"projection.json": (json.dumps(answer, indent=2) + "\n").encode()})
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from mtpsim.projection.passes import error_factors
 from mtpsim.projection.results import Projection
+from mtpsim.projection.schedules import schedule_files
 from mtpsim.projection.server import EAGLE_VOCABULARY, USABLE_MEMORY, Server
 from mtpsim.report.tables import Table
 from mtpsim.report.words import describe_depths, figure, one_line
@@ -96,6 +97,13 @@ def conclusions(answer: Answer) -> list[str]:
                 f"{where}, drafting still pays at batch {limit['largest_batch']:,}, the largest that fits."
             )
     return sentences
+
+
+def describe_schedules(answer: Answer) -> list[str]:
+    """Those of the first context, as each engine's speculative config takes them."""
+    first = answer["schedules"][0]
+    settings = zip(("vLLM", "TensorRT-LLM"), schedule_files(first).values(), strict=False)
+    return [f"The schedule for {engine} at context {first['context']:,}: {text}" for engine, text in settings]
 
 
 def cost_notes(answer: Answer) -> list[str]:

@@ -42,7 +42,7 @@ def acceptance_length(
     canvas: Canvas, overlay: Overlay, length: Length = ALL_TEXT, published: bool = False, theory: bool = False
 ) -> Chart:
     as_curves = _has_curves(overlay.by_depth) or published or (theory and overlay.by_depth)
-    shown = overlay.by_depth if as_curves else overlay.by_depth or overlay.plain or overlay.results
+    shown = overlay.by_depth if as_curves else overlay.by_depth or overlay.plain or overlay.at_batch
     length = length.among(shown)
     results = length.drawn(shown)
     rows = [length_row(result.key, result.row) for result in results]

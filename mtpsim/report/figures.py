@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.report import breakdown_figures, depth_figures
+from mtpsim.report.batches import speedup_against_batch
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.diagnosis import Diagnosis
 from mtpsim.report.lengths import ALL_TEXT, LENGTHS, NEW_TEXT, Length
@@ -36,6 +37,7 @@ class Material:
         labels: str | Sequence[str] | None,
         depth: int | None,
         temperature: float | None,
+        batch: int | None,
         drafters: str | Sequence[str] | None,
         names: Mapping[str, str] | None,
         length: str | None,
@@ -50,7 +52,7 @@ class Material:
         present = {row["drafter"] for run in loaded for row in run.results}
         drafters = None if drafters is None else names_in(drafters, is_whole=lambda name: name in present)
         labels = None if labels is None else names_in(labels)
-        self.overlay = Overlay(loaded, labels, depth, temperature, drafters, names)
+        self.overlay = Overlay(loaded, labels, depth, temperature, drafters, names, batch)
         self.drafters = [result["drafter"] for result in self.overlay.results]
         prompts = max(result["prompts"] or 1 for result in self.overlay.results)
         self._prompt = whole_number("--prompt", prompt, 1, prompts)
@@ -75,7 +77,7 @@ class Material:
             if not run.has_outputs:
                 notice(f"{run.folder} has no {OUTPUTS} or {ROUNDS}, so the report leaves out what needs them.")
                 continue
-            results = {combination_of(result.row): result for result in overlay.results if result.run is run}
+            results = {combination_of(result.row): result for result in overlay.at_batch if result.run is run}
             for output in (output for output in run.read_outputs() if output.combination in results):
                 try:
                     found.viewer.add(result := results[output.combination], output)
@@ -113,6 +115,7 @@ FIGURES = {
         "",
     ),
     "speedup": _of_overlay(depth_figures.speedup, TIMED),
+    "batch": _of_overlay(speedup_against_batch, "a drafter at several batch sizes"),
     "throughput": _of_overlay(throughput, "a server measured at several concurrencies"),
     "position_acceptance": _of_overlay(breakdown_figures.position_acceptance, "rates by position"),
     "round_lengths": _of_overlay(breakdown_figures.round_lengths, "counts of rounds by length"),

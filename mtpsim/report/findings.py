@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
+from mtpsim.report.batches import batch_curves, describe_curve
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
 from mtpsim.report.overlay import Overlay, Result, by_group, fastest_by_series, within_noise_of
 from mtpsim.report.predictions import departures
@@ -41,7 +42,11 @@ def findings(overlay: Overlay, brief: bool = False) -> list[str]:
         )
         if ranked and not brief:
             said += [_ranking(ranked), *_categories(ranked)]
-        said += [*_differences(ranked), *_best_depths(results, brief), *caveats(ranked, results)]
+        said += _differences(ranked)
+        said += _best_depths([result for result in results if result in overlay.at_batch], brief)
+        several = len({result["temperature"] for result in results}) > 1
+        said += [describe_curve(curve, with_temperature=several) for curve in batch_curves(results)]
+        said += caveats(ranked, results)
         said += [] if brief else departures(result for result in overlay.by_depth if result in results)
         sentences += [one_line(f"{series.label}: {sentence}" if series.label else sentence) for sentence in said]
     return sentences + [one_line(sentence) for sentence in paired_with_other_runs(overlay)]
@@ -87,19 +92,24 @@ def differences_of(results: list[Result]) -> list[tuple[Result, Row]]:
         (result, row)
         for result in results
         for row in result.run.summary["differences"]
-        if all(row[name] == result[name] for name in ("drafter", "depth", "temperature", "mode"))
+        if all(row[name] == result[name] for name in ("drafter", "depth", "temperature", "mode", "batch"))
         and row["against"] in shown
     ]
 
 
 def _where(result: Result) -> str:
-    return f"{describe_depths([result.named_depth])}, {describe_temperatures([result['temperature']])}"
+    return f"{describe_depths([result.named_depth])}, {_temperature_and_batch(result)}"
+
+
+def _temperature_and_batch(result: Result) -> str:
+    temperature = describe_temperatures([result["temperature"]])
+    return f"{temperature}, batch {result.named_batch}" if result.named_batch else temperature
 
 
 def where_all(ranked: list[Result]) -> str:
     """A series with a depth of its own has that in its name."""
     fixed = next((result for result in ranked if not result.own_depth or result["depth"] is None), None)
-    return _where(fixed) if fixed else f"each one's own depth, {describe_temperatures([ranked[0]['temperature']])}"
+    return _where(fixed) if fixed else f"each one's own depth, {_temperature_and_batch(ranked[0])}"
 
 
 def _ranking(ranked: list[Result]) -> str:
@@ -147,6 +157,7 @@ def _best_depths(results: list[Result], brief: bool) -> Iterator[str]:
         if best["speedup"] < 1:
             speed += ", so slower than plain decoding"
         name = f"{best.drafter} ({describe_temperatures([best['temperature']])})" if several else best.drafter
+        name += best.at_batch
         if len(group) > 1:
             edge = " It is the deepest tried, so a deeper one may be faster." if best is group[-1] else ""
             ties = [other["depth"] for other in within_noise_of(best, group)]
@@ -200,8 +211,8 @@ def _sameness(results: list[Result]) -> Iterator[str]:
     checked = [result for result in results if result["depth"] != 0 and result["same_as_plain"] is not None]
     for result in (differing := [result for result in checked if result["same_as_plain"] < result["prompts"]]):
         yield (
-            f"With {result.drafter} at {describe_depths([result['depth']])}, only {result['same_as_plain']} of "
-            f"{counted(result['prompts'], 'greedy output')} equal plain decoding's."
+            f"With {result.drafter} at {describe_depths([result['depth']])}{result.at_batch}, only "
+            f"{result['same_as_plain']} of {counted(result['prompts'], 'greedy output')} equal plain decoding's."
         )
     if checked and not differing:
         yield "Every greedy output equals plain decoding's, token for token."

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from mtpsim.report.batches import batch_curves, describe_break_even
 from mtpsim.report.findings import caveats, differences_of, where_all
 from mtpsim.report.overlay import Overlay, Result, by_group, by_series, fastest_by_series, within_noise_of
 from mtpsim.report.words import (
@@ -24,8 +25,9 @@ def key_findings(overlay: Overlay) -> list[str]:
         for group in by_group(overlay.results)
         for sentence in caveats([result for result in ranked if result in group], group)
     ]
-    said = [_winner(ranked), *_fastest(overlay), *_sampling(overlay, ranked), *_ties(ranked), *_range(ranked[0])]
-    return [one_line(sentence) for sentence in ([*said[:4], " ".join(warnings)] if warnings else said)]
+    said = [_winner(ranked), *_fastest(overlay), *_break_evens(overlay)]
+    said += [*_sampling(overlay, ranked), *_ties(ranked), *_range(ranked[0])]
+    return [one_line(sentence) for sentence in ([*said[:4], " ".join(warnings)] if warnings else said[:5])]
 
 
 def _with_interval(result: Result, field: str, unit: str = "") -> str:
@@ -63,17 +65,25 @@ def _fastest(overlay: Overlay) -> Iterator[str]:
         return
     (best, group), others = ranked[0], [result for result, _ in ranked[1:]]
     speed = f"{'an estimated' if best['speedup_estimated'] else 'a measured'} {_with_interval(best, 'speedup', 'x')}"
-    opening = "Nothing beats plain decoding here. " if best["speedup"] < 1 else ""
+    opening = f"Nothing beats plain decoding{best.at_batch or ' here'}. " if best["speedup"] < 1 else ""
     where = "" if best.own_depth else f" at depth {best['depth']}"
-    sentence = f"{opening}The fastest is {best.series.name}{where}, with {speed} the speed of plain decoding."
+    sentence = (
+        f"{opening}The fastest{best.at_batch} is {best.series.name}{where}, with {speed} the speed of plain decoding."
+    )
     if prefill_matters(best.row):
         sentence += f" With the prompt pass counted, a request gets {_with_interval(best, 'request_speedup', 'x')}."
     if ties := [other["depth"] for other in within_noise_of(best, group)]:
         sentence += f" Its speed at {describe_depths(ties)} is within noise of that."
     if others:
         close = ", and their intervals overlap" if _overlap(best["speedup_ci95"], others[0]["speedup_ci95"]) else ""
-        sentence += f" Next is {others[0].series.name}, at {others[0]['speedup']:.2f}x{close}."
+        sentence += f" Next is {others[0].series.name}{others[0].at_batch}, at {others[0]['speedup']:.2f}x{close}."
     yield sentence
+
+
+def _break_evens(overlay: Overlay) -> Iterator[str]:
+    curves = batch_curves(result for result in overlay.results if result["temperature"] == overlay.temperature)
+    if curves:
+        yield " ".join(describe_break_even(curve, curve.series.name) for curve in curves)
 
 
 def _sampling(overlay: Overlay, ranked: list[Result]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from mtpsim.report import words
 from mtpsim.results.run import Row, Run, combination_of, policy_of
 from mtpsim.settings import DEFAULT_VERIFIER, PLAIN
 
-SWEPT = ("depth", "depths", "temperature", "temperatures", "tree")
+SWEPT = ("depth", "depths", "temperature", "temperatures", "tree", "batches")
 
 
 class Series(NamedTuple):
@@ -39,6 +39,7 @@ class Result:
     series: Series
     run: Run
     row: Row
+    named_batch: int | None = None  # its batch size, unless all that is shown beside it is of batch 1
 
     def __getitem__(self, name: str) -> Any:
         return self.row[name]
@@ -73,13 +74,20 @@ class Result:
         return {
             "run": self.series.label or self.run.name,
             **{name: self[name] for name in ("drafter", "depth", "temperature", "mode")},
+            **({"batch": self.named_batch} if self.named_batch else {}),
         }
+
+    @property
+    def at_batch(self) -> str:
+        """For the end of a phrase."""
+        return f" at batch {self.named_batch}" if self.named_batch else ""
 
 
 class Overlay:
-    """Runs that differ only in their drafters, depths or temperatures form one group, as if they were one sweep.
+    """Runs that differ only in their drafters, depths, temperatures or batches form one group, like one sweep.
 
-    `depth` and `temperature` are the focus: what a figure shows when it has room for only one.
+    `depth`, `temperature` and `batch` are the focus: what a figure shows when it has room for only one.
+    `results` has every batch size, and the other lists have one for each group, so that no answer counts twice.
     """
 
     def __init__(
@@ -90,12 +98,14 @@ class Overlay:
         temperature: float | None = None,
         drafters: Sequence[str] | None = None,
         names: Mapping[str, str] | None = None,
+        batch: int | None = None,
     ) -> None:
         present = list(dict.fromkeys(row["drafter"] for run in runs for row in run.results))
         shown, renamed = _shown(present, drafters), _renamed(present, names or {})
         if labels is not None and (len(set(labels)) != len(runs) or len(labels) != len(runs) or not all(labels)):
             raise MtpsimError(f"--labels does not fit {words.counted(len(runs), 'run')}; give each its own label")
         groups = _grouped(runs) if labels is None else [[run] for run in runs]
+        has_batches = any((row["batch"] or 1) > 1 for run in runs for row in run.results)
         results: dict[tuple[Any, ...], Result] = {}
         looks: dict[str, dict[tuple[int, str], int]] = {}
         for index, (group, label) in enumerate(zip(groups, labels or _labels(groups), strict=True)):
@@ -107,19 +117,26 @@ class Overlay:
                         mode = f"of {run.name if len({other.name for other in group}) == len(group) else run.folder}"
                     taken = looks.setdefault(row["drafter"], {})
                     look = taken.setdefault((index, mode), max([index - 1, *taken.values()]) + 1)
-                    result = Result(Series(row["drafter"], index, label, mode, look, renamed), run, row)
+                    series = Series(row["drafter"], index, label, mode, look, renamed)
+                    result = Result(series, run, row, row["batch"] if has_batches else None)
                     results.setdefault((result.series, *combination_of(row)), result)
         order = list(dict.fromkeys(result.series for result in results.values()))
         self.results = sorted(
             results.values(),
-            key=lambda result: (result["temperature"] or 0, order.index(result.series), result["depth"] or 0),
+            key=lambda result: (
+                result["temperature"] or 0,
+                result["batch"] or 1,
+                order.index(result.series),
+                result["depth"] or 0,
+            ),
         )
         self.runs = list(runs)
-        self.drafting = [result for result in self.results if result["depth"] != 0 and result["acceptance_length"]]
+        self.at_batch = _at_one_batch(self.results, batch)
+        self.drafting = [result for result in self.at_batch if result["depth"] != 0 and result["acceptance_length"]]
         # An imported row that does not know its temperature or depth is shown at any.
-        self.temperature = _focus("temperature", temperature, self.drafting or self.results, lambda value: -value)
+        self.temperature = _focus("temperature", temperature, self.drafting or self.at_batch, lambda value: -value)
         self.by_depth = [result for result in self.drafting if result["temperature"] in (self.temperature, None)]
-        fixed = [result for result in self.by_depth if not result.own_depth] or self.by_depth or self.results
+        fixed = [result for result in self.by_depth if not result.own_depth] or self.by_depth or self.at_batch
         self.depth = _focus("depth", depth, fixed, lambda at: (at == DEFAULT_DEPTH, at))
         self.by_temperature = [
             result
@@ -128,11 +145,23 @@ class Overlay:
         ]
         self.focused = [result for result in self.by_depth if self._at_depth(result)]
         self.plain = [
-            result for result in self.results if (result["drafter"], result["temperature"]) == (PLAIN, self.temperature)
+            result
+            for result in self.at_batch
+            if (result["drafter"], result["temperature"]) == (PLAIN, self.temperature)
         ]
 
     def _at_depth(self, result: Result) -> bool:
         return bool(result.own_depth or result["depth"] == self.depth)
+
+
+def _at_one_batch(results: list[Result], asked: int | None) -> list[Result]:
+    """By default each group's smallest among those with the most rows. Another engine's rows are shown at any."""
+    if asked is not None:
+        _focus("batch", asked, results, lambda size: -size)
+    sizes = {
+        group[0].series.group: asked or _focus("batch", None, group, lambda size: -size) for group in by_group(results)
+    }
+    return [result for result in results if result["batch"] in (sizes[result.series.group], None)]
 
 
 def _require_present(flag: str, named: Iterable[str], present: list[str]) -> None:
@@ -162,11 +191,11 @@ def _own_depth(run: Run, row: Row) -> bool:
 
 
 def fastest_by_series(results: Iterable[Result]) -> list[tuple[Result, list[Result]]]:
-    """For each series at each temperature: its fastest depth, and all of its depths."""
-    groups: dict[tuple[float, Series], list[Result]] = {}
+    """For each series at each temperature and batch size: its fastest depth, and all of its depths."""
+    groups: dict[tuple[float, int, Series], list[Result]] = {}
     for result in results:
         if result["depth"] and result["speedup"] is not None:
-            groups.setdefault((result["temperature"], result.series), []).append(result)
+            groups.setdefault((result["temperature"], result["batch"], result.series), []).append(result)
     return [(max(group, key=lambda result: result["speedup"]), group) for group in groups.values()]
 
 
@@ -206,7 +235,9 @@ def describe(results: Iterable[Result], timed: bool = False, every_load: bool = 
     for group in by_group(results):
         run, label = group[0].run, words.one_line(group[0].series.label)
         depths = [result.named_depth for result in group]
-        settings = words.describe_settings(run, depths, [result["temperature"] for result in group], every_load)
+        temperatures = [result["temperature"] for result in group]
+        batches = [result.named_batch for result in group if result.named_batch]
+        settings = words.describe_settings(run, depths, temperatures, batches, every_load)
         copying = words.describe_copying(result.row for result in group)
         faults = dict.fromkeys(
             f"{result.drafter} is broken: {words.one_line(result['fault'])}" for result in group if result["fault"]
@@ -226,6 +257,7 @@ def _describe_requests(results: Sequence[Result]) -> str:
     for result, _ in fastest_by_series(result for result in results if words.prefill_matters(result.row)):
         where = [] if result.own_depth else [f"depth {result['depth']}"]
         where += [words.describe_temperatures([result["temperature"]])] if several else []
+        where += [f"batch {result.named_batch}"] if result.named_batch else []
         name = f"{result.drafter} ({', '.join(where)})" if where else result.drafter
         speedups.append(f"{result['request_speedup']:.2f}x for {name}")
     if not speedups:

@@ -1,6 +1,7 @@
 """The charts that every run folder gets."""
 
 from mtpsim.files import write_bytes
+from mtpsim.report.batches import speedup_against_batch
 from mtpsim.report.breakdown_figures import position_acceptance
 from mtpsim.report.canvas import Canvas
 from mtpsim.report.depth_figures import acceptance_length, speedup
@@ -12,6 +13,6 @@ from mtpsim.results.run import Run
 def draw_quick_charts(run: Run) -> None:
     overlay, canvas = Overlay([run]), Canvas("screen", (row["drafter"] for row in run.results))
     with canvas.in_style():
-        for draw in (acceptance_length, position_acceptance, speedup, throughput):
+        for draw in (acceptance_length, position_acceptance, speedup, speedup_against_batch, throughput):
             if chart := draw(canvas, overlay):
                 write_bytes(run.folder / f"{chart.name}.png", chart.render("png"))

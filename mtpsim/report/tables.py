@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mtpsim.report.batches import batch_curves
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
 from mtpsim.report.findings import differences_of
 from mtpsim.report.lengths import LENGTHS, NEW_TEXT, Length
@@ -53,7 +54,9 @@ def _table(name: str, title: str, note: str, results: Sequence[Result], columns:
         heading: column for heading, column in columns.items() if any(column(result) != "-" for result in results)
     }
     rows = [[column(result) for column in columns.values()] for result in results]
-    return Table(name, title, note, list(columns), rows, keys=len(columns.keys() & {"drafter", "temp", "depth"}))
+    return Table(
+        name, title, note, list(columns), rows, keys=len(columns.keys() & {"drafter", "temp", "batch", "depth"})
+    )
 
 
 def _depth(result: Result) -> str:
@@ -64,6 +67,8 @@ def _naming(results: Sequence[Result], always_depth: bool = True) -> dict[str, C
     columns: dict[str, Column] = {"drafter": lambda result: result.series.name}
     if len({result["temperature"] for result in results}) > 1:
         columns["temp"] = _shown("temperature", "{:g}")
+    if any(result.named_batch for result in results):
+        columns["batch"] = _shown("batch", "{}")
     if always_depth or len({result["depth"] for result in results} - {0}) > 1:
         columns["depth"] = _depth
     return columns
@@ -79,11 +84,14 @@ def _speeds(results: Sequence[Result]) -> dict[str, Column]:
 
     prefix = "est. " if word == "estimated" else ""
     noisy = " (noisy)" if any(result["speedup_noisy"] for result in results) else ""
-    columns = {
-        f"{prefix}tokens/s": marked("tokens_per_second", "{:.1f}"),
-        f"{prefix}speedup{noisy}": marked("speedup", "{:.2f}x"),
-        "speedup 95%": _interval("speedup"),
-    }
+    columns = {}
+    if any(result.named_batch for result in results):
+        columns[f"{prefix}total tokens/s"] = marked("total_tokens_per_second", "{:.1f}")
+        columns[f"{prefix}request tokens/s"] = marked("tokens_per_second", "{:.1f}")
+    else:
+        columns[f"{prefix}tokens/s"] = marked("tokens_per_second", "{:.1f}")
+    columns[f"{prefix}speedup{noisy}"] = marked("speedup", "{:.2f}x")
+    columns["speedup 95%"] = _interval("speedup")
     if any(prefill_matters(result.row) for result in results):
         columns[f"{prefix}request speedup"] = marked("request_speedup", "{:.2f}x")
         columns["request 95%"] = _interval("request_speedup")
@@ -115,24 +123,45 @@ def results_table(overlay: Overlay) -> Table:
     if any(result["acceptance_length_new_text"] for result in results):
         note += " The length on new text leaves out the rounds that start in the midst of copying."
     note = sentences(note, describe_speedups(result.run for result in results if result["speedup"]))
+    if any(result.named_batch for result in results):
+        note += " Each speedup is over plain decoding at the same batch size."
     return _table("results", "Results", caption(note, results, timed=True), results, columns)
 
 
 def _best_depths(overlay: Overlay) -> Table:
-    ties = {
-        result: within_noise_of(result, group)
-        for result, group in fastest_by_series(overlay.drafting)
-        if len(group) > 1
-    }
+    drafting = [result for result in overlay.results if result["depth"] != 0 and result["acceptance_length"]]
+    ties = {result: within_noise_of(result, group) for result, group in fastest_by_series(drafting) if len(group) > 1}
     best = list(ties)
     columns = _naming(best) | {"accept. length": _shown("acceptance_length"), **_speeds(best)}
     columns["within noise"] = lambda result: ", ".join(_depth(other) for other in ties[result]) or "none"
     note = caption(
         "For each drafter, the depth with the greatest speedup, and those within noise of it.",
-        overlay.drafting,
+        drafting,
         timed=True,
     )
     return _table("best_depths", "Best depths", note, best, columns)
+
+
+def _break_evens(overlay: Overlay) -> Table:
+    curves = batch_curves(overlay.results)
+    rows = [
+        [
+            curve.series.name,
+            curve.break_even.verdict,
+            f"{curve.break_even.temperature:g}",
+            ", ".join(map(str, curve.break_even.pays_at)) or "none",
+            ", ".join(map(str, curve.break_even.does_not_pay_at)) or "none",
+        ]
+        for curve in curves
+    ]
+    note = caption(
+        "The batch size at which drafting stops paying. It pays where the 95% interval of some depth's speedup lies "
+        "above 1, and does not where those of all depths lie below.",
+        [result for curve in curves for result in curve.tried],
+        timed=True,
+    )
+    headings = ["drafter", "break-even", "temp", "pays at", "does not pay at"]
+    return Table("break_even", "Break-even", note, headings, rows, names=2, keys=3)
 
 
 def _differences(overlay: Overlay) -> Table:
@@ -216,7 +245,7 @@ def load_table(overlay: Overlay) -> Table:
 
 def summary_tables(overlay: Overlay) -> list[Table]:
     tables = [
-        *(make(overlay) for make in (results_table, load_table, _best_depths, _differences)),
+        *(make(overlay) for make in (results_table, load_table, _best_depths, _break_evens, _differences)),
         *(_categories(overlay, length) for length in LENGTHS.values()),
         _positions(overlay),
     ]

@@ -81,6 +81,11 @@ def describe_temperatures(temperatures: Iterable[float | None]) -> str:
     return f"{plural('temperature', len(ascending))} {listed(f'{value:g}' for value in ascending)}"
 
 
+def describe_batches(batches: Iterable[int]) -> str:
+    ascending = sorted(set(batches))
+    return f"{'batch' if len(ascending) == 1 else 'batches'} {listed(map(str, ascending))}"
+
+
 def model_name(run: Run) -> str:
     name = run.about["request"]["model"]["name"] or "model not given"
     return one_line(name.replace("\\", "/").rstrip("/").split("/")[-1])
@@ -126,9 +131,13 @@ def describe_speedups(runs: Iterable[Run]) -> str:
 
 
 def describe_settings(
-    run: Run, depths: Iterable[int | str | None], temperatures: Sequence[float | None], every_load: bool = False
+    run: Run,
+    depths: Iterable[int | str | None],
+    temperatures: Sequence[float | None],
+    batches: Sequence[int] = (),
+    every_load: bool = False,
 ) -> str:
-    """A figure may show only some of a run's depths and temperatures, so those are given.
+    """A figure may show only some of a run's depths, temperatures and batch sizes, so those are given.
 
     A served run's figures are those of its lowest concurrency, unless `every_load` is shown.
     """
@@ -158,6 +167,8 @@ def describe_settings(
         parts[f"{rule} verification"] = is_sampled or rule != DEFAULT_VERIFIER
     parts[f"seed {settings['seed']}"] = is_sampled
     parts[describe_depths({depth for depth in depths if depth != 0} or {0})] = True
+    if batches:
+        parts[describe_batches(batches)] = True
     if run.served:
         parts[f"concurrency {run.concurrency}"] = not every_load
         parts[f"served by {request['source']} {request['version'] or ''}"] = True

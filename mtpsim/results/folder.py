@@ -20,7 +20,7 @@ from mtpsim.results.run import ABOUT, FORMAT, OUTPUTS, ROUNDS, SUMMARY, Run, out
 from mtpsim.results.spreadsheet import as_csv
 
 RUNS = Path("runs")
-FIRST_COLUMNS = ("drafter", "depth", "temperature", "mode")
+FIRST_COLUMNS = ("drafter", "depth", "temperature", "mode", "batch")
 PROGRESS = "unfinished"
 # The files in PROGRESS: a prompt's outputs, or a server's replies at one concurrency.
 SAVED = re.compile(r"\d+(\.json|-\w*outputs\.jsonl?)(\.partial)?")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 BY_POSITION = ("position_acceptance", "conditional_acceptance", "round_length_histogram")
 DERIVED = ("acceptance_length", "acceptance_length_new_text", "copied_share", "seconds", "tokens_per_second")
-NAMING = ("drafter", "depth", "temperature", "mode")
+NAMING = ("drafter", "depth", "temperature", "mode", "batch")
 
 
 def frame_of(run: "Run", what: str) -> pd.DataFrame:
@@ -27,7 +27,9 @@ def frame_of(run: "Run", what: str) -> pd.DataFrame:
 
 
 def _flat(row: Mapping[str, Any]) -> "Row":
-    flat = {name: value for name, value in with_interval_ends(row).items() if not isinstance(value, list | dict)}
+    flat = {
+        name: value for name, value in with_interval_ends(row).items() if not isinstance(value, list | tuple | dict)
+    }
     flat = {name: value for name, value in flat.items() if not name.endswith(("_ci95", "_noise", *BY_POSITION))}
     return flat | {f"{name}_{at}": value for name in BY_POSITION for at, value in enumerate(row.get(name) or [], 1)}
 
@@ -61,5 +63,7 @@ def _rounds(run: "Run") -> Iterator["Row"]:
         context = output.prompt_tokens + 1
         for number, (latest, is_new) in enumerate(zip(output.rounds, output.starts_in_new_text, strict=True)):
             counts = {"round": number, "context": context, "length": len(latest.tokens), "accepted": latest.accepted}
-            yield whose | counts | {"new_text": is_new} | vars(latest)
+            own = {name: value for name, value in vars(latest).items() if name != "batch_work"}
+            step = {f"batch_{name}": count for name, count in latest.work._asdict().items()}
+            yield whose | counts | {"new_text": is_new} | own | step
             context += len(latest.tokens)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from mtpsim.policy import NO_DRAFTS, DraftPolicy
+from mtpsim.results.break_even import break_evens
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, Sums, by_prompt, interval, paired_interval, pooled
 from mtpsim.results.records import IMPOSSIBLE_SPEEDUP, MOST_CONTENTION, Combination, Output, ratio
 from mtpsim.results.schema import BestDepth, CategoryRow, Difference, Lengths, ResultRow, Row, Summary, TimingQuality
@@ -89,7 +90,8 @@ def summarise(outputs: Iterable[Output], settings: Settings, timings: "Sequence[
         _row(method, tallies, speedups, requests.get(method), settings, bool(timings), quality.noisy)
         for method in tallies
     ]
-    summary = Summary(rows, list(_differences(tallies)), list(_best_depths(speedups, bool(timings))), quality)
+    best_depths = list(_best_depths(speedups, bool(timings)))
+    summary = Summary(rows, list(_differences(tallies)), best_depths, quality, list(break_evens(rows)))
     return dict(msgspec.to_builtins(summary))
 
 
@@ -130,13 +132,15 @@ def _row(
     if plain and method.temperature == 0 and not replayed:  # a replay equals plain decoding by construction
         same = sum(tally.answer == other.answer for tally, other in zip(ours, plain, strict=True))
     ties = [policy.depth for policy in _within_noise(method, speedups) if policy.mode == method.policy.mode]
+    speed = ratio(figures["tokens"], sum(tally.seconds for tally in ours))
     return ResultRow(
         **method.fields,
         **figures,
         verify=settings.verify,
         hybrid=method.drafter.endswith(HYBRID),
         greedy_drafts=settings.greedy_drafts,
-        tokens_per_second=ratio(figures["tokens"], sum(tally.seconds for tally in ours)),
+        tokens_per_second=speed,
+        total_tokens_per_second=speed and speed * method.batch,  # every timed step has a full batch
         speedup=speedup.value if speedup else None,
         speedup_ci95=speedup.interval if speedup else None,
         **request_figures(request),
@@ -185,11 +189,11 @@ def _by_category(tallies: Sequence[Tally]) -> list[CategoryRow]:
 
 
 def _differences(tallies: Tallies) -> Iterator[Difference]:
-    """Each pair of drafters under each policy and temperature, the one with the greater acceptance length first."""
-    rivals: dict[tuple[DraftPolicy, float], list[tuple[float, Combination, Sums]]] = defaultdict(list)
+    """Each pair of drafters at each policy, temperature and batch size, the one with the greater length first."""
+    rivals: dict[tuple[DraftPolicy, float, int], list[tuple[float, Combination, Sums]]] = defaultdict(list)
     for method, ours in tallies.items():
         if method.policy.depth and (length := pooled(sums := _sums(ours))):
-            rivals[method.policy, method.temperature].append((length, method, sums))
+            rivals[method.policy, method.temperature, method.batch].append((length, method, sums))
     for drafters in rivals.values():
         ranked = sorted(drafters, key=lambda drafter: -drafter[0])
         for (high, winner, first), (low, loser, second) in combinations(ranked, 2):
@@ -205,7 +209,7 @@ def _differences(tallies: Tallies) -> Iterator[Difference]:
 
 
 def _siblings(method: Combination, speedups: dict[Combination, Speedup]) -> list[Combination]:
-    """The same drafter at the same temperature, under every policy that drafts."""
+    """The same drafter at the same temperature and batch size, under every policy that drafts."""
     return [other for other in speedups if other._replace(policy=method.policy) == method and other.policy.depth]
 
 
@@ -215,7 +219,7 @@ def _within_noise(method: Combination, speedups: dict[Combination, Speedup]) -> 
 
 
 def _best_depths(speedups: dict[Combination, Speedup], replayed: bool) -> Iterator[BestDepth]:
-    """For each drafter and temperature, the policy with the greatest speedup."""
+    """For each drafter, temperature and batch size, the policy with the greatest speedup."""
     for method, speedup in speedups.items():
         if method == max(_siblings(method, speedups), key=lambda other: speedups[other].value, default=None):
             yield BestDepth(

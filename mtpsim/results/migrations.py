@@ -45,6 +45,16 @@ def migrate_summary(summary: dict[str, Any]) -> bool:
     return is_earlier
 
 
+def add_batches(summary: dict[str, Any], is_foreign: bool) -> None:
+    """Before format 2, mtpsim decoded one request at a time. Another engine's batch size is not known."""
+    for row in (*summary["results"], *summary["differences"], *summary.get("best_depths", [])):
+        row.setdefault("batch", None if is_foreign else 1)
+    for row in summary["results"]:
+        row.setdefault("total_tokens_per_second", None if is_foreign else row["tokens_per_second"])
+    if not is_foreign:
+        summary.setdefault("break_even", [])
+
+
 def _restore_speedups(summary: dict[str, Any]) -> None:
     """Release 0.2 cut a speedup and its interval down to the acceptance length, but kept the tokens a second."""
     plain = {row["temperature"]: row["tokens_per_second"] for row in summary["results"] if row["depth"] == 0}

@@ -18,14 +18,14 @@ from mtpsim.files import read_versioned
 from mtpsim.policy import DraftPolicy
 from mtpsim.results import schema
 from mtpsim.results.intervals import Sums, by_prompt
-from mtpsim.results.migrations import add_figures, add_policy, add_served_copying, migrate_summary
+from mtpsim.results.migrations import add_batches, add_figures, add_policy, add_served_copying, migrate_summary
 from mtpsim.results.records import Combination, Output
 from mtpsim.results.schema import Row as Row
 
 if TYPE_CHECKING:
     import pandas
 
-FORMAT = 1
+FORMAT = 2  # format 1 had no batches, and its readers would take every row for one of batch 1
 ABOUT, SUMMARY, OUTPUTS, ROUNDS = "run.json", "summary.json", "outputs.jsonl", "rounds.jsonl"
 EXTENDED = ".mtpsim-extended"  # inside a run: the files that replace its own
 
@@ -166,6 +166,7 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
     is_earlier = False
     with suppress(KeyError, TypeError, AttributeError):  # a damaged summary is named by the check below
         is_earlier = migrate_summary(summary)
+        add_batches(summary, is_foreign=mode in FOREIGN)
     types = FOREIGN.get(str(mode), (schema.About, schema.Summary))
     for name, record, record_type in zip((ABOUT, SUMMARY), (about, summary), types, strict=True):
         try:

@@ -53,7 +53,8 @@ class ResultRow(Lengths, kw_only=True):
     position_acceptance: list[Number] | None
     conditional_acceptance: list[Number | None] | None
     round_length_histogram: list[int]
-    tokens_per_second: Number | None
+    tokens_per_second: Number | None  # of one request
+    total_tokens_per_second: Number | None = None
     speedup: Number | None
     speedup_ci95: Interval | None = None
     request_speedup: Number | None = None
@@ -108,6 +109,18 @@ class BestDepth(Struct, kw_only=True):
     within_noise: list[dict[str, Any]] = []  # the policies that cannot be told from the best
 
 
+class BreakEven(Struct, kw_only=True):
+    drafter: str
+    temperature: Number
+    batches: list[int]
+    pays_at: list[int]
+    does_not_pay_at: list[int]
+    above: int | None  # the largest batch size at which drafting pays
+    at_most: int | None  # the next at which it does not
+    verdict: str
+    speedup_estimated: bool
+
+
 class TimingQuality(Struct):
     contention: Number | None = None
     noisy: bool = False
@@ -118,6 +131,7 @@ class Summary(Struct):
     differences: list[Difference]
     best_depths: list[BestDepth] = []
     timing: TimingQuality | None = None
+    break_even: list[BreakEven] = []
 
 
 class Named(Struct):

@@ -89,10 +89,14 @@ def speedups_of(
 
 
 def _prefill_seconds(method: Combination, tally: Tally, timing: "Timing | None", step: float) -> float:
-    """The target's and the drafter's together, or NaN if they are not known. `step` is the time of a plain step."""
-    if timing is None:
-        return np.nan if tally.first_token_seconds is None else tally.first_token_seconds
-    return step * timing.prefill_in_steps(method, tally.prompt_tokens)
+    """What a request loses to prefills, or NaN if that is not known. `step` is the time of a plain step.
+
+    A prefill, the target's and the drafter's together, holds up the whole batch. So on average a request waits for
+    as many as the batch has places.
+    """
+    if timing is not None:
+        return method.batch * step * timing.prefill_in_steps(method, tally.prompt_tokens)
+    return np.nan if tally.first_token_seconds is None else method.batch * tally.first_token_seconds
 
 
 def _with_scatter_of(

@@ -45,7 +45,7 @@ class Viewer:
                     [
                         result.series.name,
                         *([] if result.own_depth else [f"depth {result['depth']}"]),
-                        describe_temperatures([result["temperature"]]),
+                        describe_temperatures([result["temperature"]]) + result.at_batch,
                     ]
                 ),
                 "outputs": self._outputs[result],
