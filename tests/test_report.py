@@ -220,7 +220,7 @@ def cut(name, keep):
         (["run", "--size", "poster"], None, "choose from column"),
         (["run", "--out", "run/run.json"], None, "not a folder"),
         (["run"], lambda: Path("run/summary.json").unlink(), "unfinished"),
-        (["run"], lambda: edit("summary.json", lambda own: own.update(format=2)), "upgrade"),
+        (["run"], lambda: edit("summary.json", lambda own: own.update(format=99)), "upgrade"),
         (
             ["run"],
             lambda: edit("summary.json", lambda own: own["results"][1].pop("depth")),

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.report import breakdown_figures, depth_figures
-from mtpsim.report.batches import speedup_against_batch
+from mtpsim.report.batch_figures import speedup_against_batch, throughput
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.diagnosis import Diagnosis
 from mtpsim.report.lengths import ALL_TEXT, LENGTHS, NEW_TEXT, Length
 from mtpsim.report.overlay import Overlay, Result
 from mtpsim.report.page import Viewer
 from mtpsim.report.rounds_figure import rounds_picture
-from mtpsim.report.throughput_figure import throughput
 from mtpsim.results.records import Output
 from mtpsim.results.run import OUTPUTS, ROUNDS, Run, combination_of, damaged, load_run
 from mtpsim.settings import names_in, one_of, whole_number

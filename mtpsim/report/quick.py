@@ -1,12 +1,11 @@
 """The charts that every run folder gets."""
 
 from mtpsim.files import write_bytes
-from mtpsim.report.batches import speedup_against_batch
+from mtpsim.report.batch_figures import speedup_against_batch, throughput
 from mtpsim.report.breakdown_figures import position_acceptance
 from mtpsim.report.canvas import Canvas
 from mtpsim.report.depth_figures import acceptance_length, speedup
 from mtpsim.report.overlay import Overlay
-from mtpsim.report.throughput_figure import throughput
 from mtpsim.results.run import Run
 
 
