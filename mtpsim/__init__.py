@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 _HOMES = {
-    "compare": "api.compare",
-    "generate": "api.generate",
-    "sweep": "api.sweep",
+    "compare": "api.decoding",
+    "generate": "api.decoding",
+    "sweep": "api.decoding",
     "train": "api.train",
     "measure": "api.measure",
     "export": "api.export",
@@ -75,15 +75,13 @@ if TYPE_CHECKING:
     from mtpsim.api.bench import bench
     from mtpsim.api.cache import manage_cache
     from mtpsim.api.check import check
-    from mtpsim.api.compare import compare
+    from mtpsim.api.decoding import compare, generate, sweep
     from mtpsim.api.export import export
-    from mtpsim.api.generate import generate
     from mtpsim.api.import_log import import_log
     from mtpsim.api.measure import measure
     from mtpsim.api.plot import plot
     from mtpsim.api.project import project
     from mtpsim.api.report import write_report
-    from mtpsim.api.sweep import sweep
     from mtpsim.api.theory import theory
     from mtpsim.api.train import train
     from mtpsim.engine.drafter import Context, Drafter, Needs

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mtpsim.drafters.choice import Choice, choose_drafters
-from mtpsim.drafters.user import DrafterOptions
+from mtpsim.api.requests import BenchRequest, takes
+from mtpsim.drafters.choice import choose_drafters
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.machine import describe_machine
-from mtpsim.prompts.sources import Prompts, describe_source, gather_prompts
+from mtpsim.prompts.sources import describe_source, gather_prompts
 from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Combination, Output, ratio
 from mtpsim.results.run import Row, combination_of
@@ -19,12 +19,7 @@ from mtpsim.running.fastest import Tuner
 from mtpsim.running.live import decode_prompts
 from mtpsim.running.plan import Method, Plan, encode_for, methods_for
 from mtpsim.settings import (
-    BENCH_CONTEXT,
-    BENCH_LAPS,
-    BENCH_LONG_CONTEXT,
     BENCH_PROMPTS,
-    COMPARE_TOKENS,
-    DEFAULT_MODEL,
     Settings,
     whole_number,
 )
@@ -40,34 +35,23 @@ KEPT = (
 )
 
 
-def bench(
-    drafters: Sequence[Choice] | None = None,
-    prompts: Prompts | None = None,
-    *,
-    model: str | Model = DEFAULT_MODEL,
-    draft_model: str | Model | None = None,
-    drafter_options: DrafterOptions | None = None,
-    limit: int | None = None,
-    every: int = 1,
-    prompt_field: str | None = None,
-    max_new_tokens: int = COMPARE_TOKENS,
-    context: int = BENCH_CONTEXT,
-    long_context: int = BENCH_LONG_CONTEXT,
-    laps: int = BENCH_LAPS,
-    progress: bool = False,
-) -> dict[str, Any]:
+@takes(BenchRequest)
+def bench(request: BenchRequest) -> dict[str, Any]:
     """What `mtpsim bench --json` prints. It also times anew the costs that `auto` and `fastest` go by."""
-    settings, laps = Settings(max_new_tokens=max_new_tokens), whole_number("--laps", laps, 1)
-    context, long_context = whole_number("--context", context, 1), whole_number("--long-context", long_context, 0)
-    chosen = gather_prompts(prompts, BENCH_PROMPTS if prompts is None and limit is None else limit, every, prompt_field)
-    target, built = choose_drafters(drafters, model, draft_model, drafter_options)
+    settings = Settings(max_new_tokens=request.max_new_tokens)
+    laps = whole_number("--laps", request.laps, 1)
+    context = whole_number("--context", request.context, 1)
+    long_context = whole_number("--long-context", request.long_context, 0)
+    limit = BENCH_PROMPTS if request.prompts is None and request.limit is None else request.limit
+    chosen = gather_prompts(request.prompts, limit, request.every, request.prompt_field)
+    target, built = choose_drafters(request.drafters, request.model, request.draft_model, request.drafter_options)
     if context > (room := shared_window(target, built) - max(ROWS)):
         raise MtpsimError(f"--context is {context:,}, and {target.name} leaves room for {room:,}; lower it")
     text = [token for _, tokens in encode_for(target, built, chosen, settings, quiet=True) for token in tokens]
     long_context = min(long_context, target.checkpoint.window - max(ROWS))
     long_context = long_context if long_context > context else 0
 
-    if progress:
+    if request.progress:
         notice(f"Timing each part of a round, {laps} times over. Keep the machine idle.")
     tuner, methods = Tuner(target), methods_for(built, settings, [settings.policy], [0.0])
     for drafter in built:  # first, since the costs are keyed on its identity, which drafting may change
@@ -83,14 +67,14 @@ def bench(
         for name, pairs in times.items()
     }
     plan = Plan(target, chosen, methods)
-    outputs = [output for answers in decode_prompts(plan, range(len(chosen)), progress) for output in answers]
+    outputs = [output for answers in decode_prompts(plan, range(len(chosen)), request.progress) for output in answers]
 
     steps = {name: part["plain_steps"]["median"] for name, part in parts.items()}
     return {
         **{"format": FORMAT, "model": target.identity, "runner": target.runner_name},
         **{
             "machine": describe_machine(target.device),
-            "prompt_source": describe_source(prompts),
+            "prompt_source": describe_source(request.prompts),
             "prompts": len(chosen),
         },
         **{"max_new_tokens": settings.max_new_tokens, "context": context, "long_context": long_context, "laps": laps},

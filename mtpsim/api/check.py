@@ -1,48 +1,36 @@
 """`check`: run every check on one model and its drafters."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from mtpsim.api.requests import CheckRequest, takes
 from mtpsim.checking.greedy import Case, check_greedy, check_tree, check_verifier
 from mtpsim.checking.loading import check_loading
 from mtpsim.checking.outcome import FAILED, Outcome
 from mtpsim.checking.readings import check_readings
 from mtpsim.checking.sampled import check_rule, check_sampled
-from mtpsim.drafters.choice import Choice, choose_drafters
-from mtpsim.drafters.user import DrafterOptions
+from mtpsim.drafters.choice import choose_drafters
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.prompts.encoding import fit_to_template
-from mtpsim.prompts.sources import Prompts, gather_prompts
+from mtpsim.prompts.sources import gather_prompts
 from mtpsim.replay.store import TraceStore
 from mtpsim.running.plan import encode_for
-from mtpsim.settings import CHECK_PROMPTS, CHECK_SAMPLES, CHECK_TOKENS, DEFAULT_MODEL, Settings, whole_number
-from mtpsim.targets.model import Model
+from mtpsim.settings import Settings, whole_number
 
 
-def check(
-    drafters: Sequence[Choice] | None = None,
-    prompts: Prompts | None = None,
-    *,
-    model: str | Model = DEFAULT_MODEL,
-    draft_model: str | Model | None = None,
-    drafter_options: DrafterOptions | None = None,
-    prompt_field: str | None = None,
-    limit: int = CHECK_PROMPTS,
-    samples: int = CHECK_SAMPLES,
-    on_outcome: Callable[[dict[str, Any]], None] | None = None,
-    **settings: Any,
-) -> dict[str, Any]:
-    """What `mtpsim check --json` prints. `settings` are as for `generate`; the temperature is the sampled test's."""
-    sampling = Settings.of(**{"max_new_tokens": CHECK_TOKENS, "temperature": 1.0, **settings})
+@takes(CheckRequest)
+def check(request: CheckRequest) -> dict[str, Any]:
+    """What `mtpsim check --json` prints. The temperature is the sampled test's."""
+    sampling = request.settings
     if not sampling.temperature or not sampling.policy.depth or not sampling.policy.is_fixed_chain:
         raise MtpsimError(
             "a check needs a --depth and a --temperature above 0; greedy decoding and trees are always checked too"
         )
-    whole_number("--samples", samples, 1)
-    chosen = gather_prompts(prompts, limit, field=prompt_field)
-    target, built = choose_drafters(drafters, model, draft_model, drafter_options)
+    samples = whole_number("--samples", request.samples, 1)
+    chosen = gather_prompts(request.prompts, request.limit, field=request.prompt_field)
+    target, built = choose_drafters(request.drafters, request.model, request.draft_model, request.drafter_options)
     sampling = fit_to_template(sampling, target)
     cases = [
         Case(target, str(prompt.origin), tokens, replace(sampling, temperature=0.0), prompt.stop)
@@ -51,11 +39,15 @@ def check(
     outcomes = []
     for outcome in _outcomes(cases, built, sampling, samples):
         outcomes.append(outcome._asdict())
-        if on_outcome:
-            on_outcome(outcomes[-1])
+        if request.on_outcome:
+            request.on_outcome(outcomes[-1])
     return {
-        **{"format": 1, "passed": all(outcome["status"] != FAILED for outcome in outcomes), "checks": outcomes},
-        **{"model": target.identity, "runner": target.runner_name, "settings": sampling.flags},
+        "format": 1,
+        "passed": all(outcome["status"] != FAILED for outcome in outcomes),
+        "checks": outcomes,
+        "model": target.identity,
+        "runner": target.runner_name,
+        "settings": sampling.flags,
     }
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich.console import Console
 from rich.segment import Segment, Segments
@@ -13,8 +13,9 @@ from rich.text import Text
 from typer import Argument, Option
 
 import mtpsim
+from mtpsim.api.requests import GenerateRequest
 from mtpsim.cli import options
-from mtpsim.settings import DEFAULT_MODEL, DEFAULT_VERIFIER, GENERATE_TOKENS
+from mtpsim.settings import DEFAULT_VERIFIER
 
 ACCEPTED = "green"
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
@@ -41,57 +42,17 @@ class Stream:
         self._shown = max(self._shown, len(text))
 
 
-def generate(
-    prompt: Annotated[str, Argument(help="What to ask the model.")],
-    drafter: Annotated[str, Option(help="mtp, eagle, draft, lookup, mtp+lookup, plain, or a head's folder.")] = "mtp",
-    model: options.ModelName = DEFAULT_MODEL,
-    draft_model: options.DraftModel = None,
-    device: options.Device = "auto",
-    runner: options.Runner = "auto",
-    dtype: options.Dtype = "auto",
-    device_map: options.DeviceMap = None,
-    depth: options.DepthOrAuto = None,
-    tree: options.Tree = None,
-    fastest: options.Fastest = False,
-    max_new_tokens: options.MaxNewTokens = GENERATE_TOKENS,
-    temperature: options.Temperature = 0.0,
-    top_p: options.TopP = 1.0,
-    top_k: options.TopK = 0,
-    greedy_drafts: options.GreedyDrafts = False,
-    verify: options.Verify = DEFAULT_VERIFIER,
-    seed: options.Seed = 0,
-    raw: options.Raw = False,
-    system: options.System = None,
-    template_kwargs: options.TemplateKwargs = None,
-    drafter_options: options.DrafterOption = None,
-    out: Annotated[Path | None, Option(help="Also write a run folder here.", rich_help_panel=options.OUTPUT)] = None,
-    as_json: options.Json = False,
-) -> None:
+@options.flags_of(
+    GenerateRequest,
+    prompt=Annotated[str, Argument(help="What to ask the model.")],
+    drafter=Annotated[str, Option(help="mtp, eagle, draft, lookup, mtp+lookup, plain, or a head's folder.")],
+    out=Annotated[Path | None, Option(help="Also write a run folder here.", rich_help_panel=options.OUTPUT)],
+)
+def generate(keywords: dict[str, Any], as_json: bool) -> None:
     """Answer one prompt, showing which tokens were drafted and accepted."""
-    target = mtpsim.Model(model, device=device, runner=runner, dtype=dtype, device_map=device_map)
     console = Console(soft_wrap=True, highlight=False)
-    stream = Stream(console, lambda tokens: target.tokenizer.decode(tokens))
-    output = mtpsim.generate(
-        prompt,
-        drafter,
-        model=target,
-        draft_model=draft_model,
-        out=out,
-        on_tokens=None if as_json else stream,
-        fastest=fastest,
-        **options.given(depth=depth, tree=tree),
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        greedy_drafts=greedy_drafts,
-        seed=seed,
-        verify=verify,
-        raw=raw,
-        system=system,
-        template_kwargs=template_kwargs,
-        drafter_options=drafter_options,
-    )
+    stream = Stream(console, lambda tokens: keywords["model"].tokenizer.decode(tokens))
+    output = mtpsim.generate(**keywords, on_tokens=None if as_json else stream)
     if as_json:
         names = (
             "text",
@@ -117,7 +78,7 @@ def generate(
 
     rule = f"{output.verify} verification" if output.verify != DEFAULT_VERIFIER else ""
     method = ", ".join(
-        filter(None, [drafter_name(output.drafter), policy_words(output.policy, with_depth=fastest), rule])
+        filter(None, [drafter_name(output.drafter), policy_words(output.policy, with_depth=keywords["fastest"]), rule])
     )
     stream.show(output.text)
     console.print("\n")

@@ -14,14 +14,13 @@ from mtpsim import __version__
 from mtpsim.cli.bench import bench
 from mtpsim.cli.cache import cache
 from mtpsim.cli.check import check
-from mtpsim.cli.compare import compare
 from mtpsim.cli.export import export
 from mtpsim.cli.generate import generate
 from mtpsim.cli.importing import import_log
 from mtpsim.cli.measure import measure
 from mtpsim.cli.project import project
 from mtpsim.cli.report import report
-from mtpsim.cli.sweep import sweep
+from mtpsim.cli.runs import compare, sweep
 from mtpsim.cli.theory import theory
 from mtpsim.cli.train import train
 from mtpsim.errors import MtpsimError, is_out_of_memory, printable

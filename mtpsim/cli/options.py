@@ -1,10 +1,13 @@
-"""Flags that several commands share."""
+"""The flags that several commands share, and how a request's fields become a command's flags."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+import mtpsim
 from mtpsim.policy import DEFAULT_DEPTH, MAX_DEPTH, MAX_TREE
 from mtpsim.registry import VERIFIERS
 from mtpsim.settings import COMPARE_PROMPTS, DEFAULT_DRAFT_MODEL, DEFAULT_DRAFTERS, FIGURE_SIZES
@@ -57,7 +60,9 @@ Tree = Annotated[
         "--tree", help=f"Draft a tree of up to {MAX_TREE} tokens.", show_default="0, a chain", rich_help_panel=DECODING
     ),
 ]
-Batch = Annotated[str, Option("--batch", help="Requests that are decoded together, such as 1,4,16.")]
+Batch = Annotated[
+    str, Option("--batch", help="Requests that are decoded together, such as 1,4,16.", rich_help_panel=DECODING)
+]
 Fastest = Annotated[
     bool, Option("--fastest", help="Choose the depth and the tree for this machine.", rich_help_panel=DECODING)
 ]
@@ -121,7 +126,9 @@ RunFolder = Annotated[
 Extend = Annotated[
     bool,
     Option(
-        "--extend", help="Add drafters, depths, temperatures or prompts to the run in --out.", rich_help_panel=OUTPUT
+        "--extend",
+        help="Add drafters, depths, temperatures, batch sizes or prompts to the run in --out.",
+        rich_help_panel=OUTPUT,
     ),
 ]
 PromptField = Annotated[
@@ -131,5 +138,75 @@ PromptField = Annotated[
 Turns = Annotated[str, Option("--turns", help="first, or all: later turns follow the model's own answers.")]
 
 
-def given(**flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
+# By the field of a request.
+SHARED: dict[str, Any] = {
+    "drafters": Drafters,
+    "prompts": PromptSource,
+    "limit": Limit,
+    "every": Every,
+    "prompt_field": PromptField,
+    "turns": Turns,
+    "model": ModelName,
+    "draft_model": DraftModel,
+    "drafter_options": DrafterOption,
+    "depth": DepthOrAuto,
+    "tree": Tree,
+    "fastest": Fastest,
+    "batch": Batch,
+    "max_new_tokens": MaxNewTokens,
+    "temperature": Temperature,
+    "top_p": TopP,
+    "top_k": TopK,
+    "greedy_drafts": GreedyDrafts,
+    "verify": Verify,
+    "seed": Seed,
+    "raw": Raw,
+    "system": System,
+    "template_kwargs": TemplateKwargs,
+    "out": RunFolder,
+    "extend": Extend,
+}
+# With --model, these make a Model. Each has its default.
+OF_A_MODEL: dict[str, tuple[Any, str | None]] = {
+    "device": (Device, "auto"),
+    "runner": (Runner, "auto"),
+    "dtype": (Dtype, "auto"),
+    "device_map": (DeviceMap, None),
+}
+PYTHON_ONLY = ("progress", "on_tokens", "on_outcome")
+
+Command = Callable[[dict[str, Any], bool], None]
+
+
+def flags_of(request_type: type, **own: Any) -> Callable[[Command], Callable[..., None]]:
+    """Give a command a flag for each field of its request, and --json. `own` describes flags that are not SHARED.
+
+    The command is called with the keywords for the Python function, and with whether to print JSON.
+    """
+    described = SHARED | own
+    flags = {
+        name: (described[name], field.default)
+        for name, field in inspect.signature(request_type).parameters.items()
+        if name not in PYTHON_ONLY
+    }
+    opens_a_model = described["model"] is ModelName
+    flags |= OF_A_MODEL if opens_a_model else {}
+    flags["as_json"] = Json, False
+
+    def decorate(command: Command) -> Callable[..., None]:
+        def run(as_json: bool, **keywords: Any) -> None:
+            if opens_a_model:
+                keywords["model"] = mtpsim.Model(keywords["model"], **{name: keywords.pop(name) for name in OF_A_MODEL})
+            command(keywords, as_json)
+
+        run.__name__ = command.__name__
+        run.__doc__ = command.__doc__
+        run.__annotations__ = {name: annotation for name, (annotation, _) in flags.items()}
+        parameters = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+            for name, (annotation, default) in flags.items()
+        ]
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        return run
+
+    return decorate

@@ -66,12 +66,6 @@ def methods_for(
     ]
 
 
-def batch_flags(methods: Sequence[Method]) -> dict[str, list[int]]:
-    """As a run's settings record them. One request at a time goes without saying."""
-    batches = sorted({method.batch for method in methods})
-    return {} if batches == [1] else {"batches": batches}
-
-
 def encode_for(
     target: Model, drafters: Sequence[BaseDrafter], prompts: Sequence[Prompt], settings: Settings, quiet: bool = False
 ) -> list[Encoded]:

@@ -1,0 +1,199 @@
+"""What each command is asked. A field is a keyword in Python and the flag of that name, with one default for both.
+
+Nothing here imports torch, so that `--help` and a mistyped keyword are answered at once.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from difflib import get_close_matches
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from mtpsim.errors import MtpsimError
+from mtpsim.policy import DEFAULT_DEPTH
+from mtpsim.settings import (
+    BENCH_CONTEXT,
+    BENCH_LAPS,
+    BENCH_LONG_CONTEXT,
+    CHECK_PROMPTS,
+    CHECK_SAMPLES,
+    CHECK_TOKENS,
+    COMPARE_TOKENS,
+    DEFAULT_DEPTHS,
+    DEFAULT_MODEL,
+    DEFAULT_VERIFIER,
+    GENERATE_TOKENS,
+    Settings,
+)
+
+if TYPE_CHECKING:
+    from mtpsim.drafters.choice import Choice
+    from mtpsim.drafters.user import DrafterOptions
+    from mtpsim.engine.answer import Listener
+    from mtpsim.prompts.sources import PromptRow, Prompts
+    from mtpsim.targets.model import Model
+
+Folder = str | os.PathLike[str]
+Keywords = ParamSpec("Keywords")
+Request = TypeVar("Request")
+Result = TypeVar("Result")
+
+
+def takes(
+    request_type: Callable[Keywords, Request],
+) -> Callable[[Callable[[Request], Result]], Callable[Keywords, Result]]:
+    """From a function of one request to the public one, whose arguments are that request's fields."""
+    signature = inspect.signature(request_type)
+
+    def decorate(function: Callable[[Request], Result]) -> Callable[Keywords, Result]:
+        @wraps(function)
+        def public(*arguments: Keywords.args, **keywords: Keywords.kwargs) -> Result:
+            if unknown := sorted(keywords.keys() - signature.parameters.keys()):
+                close = get_close_matches(unknown[0], signature.parameters, n=1)
+                remedy = f"give {close[0]}" if close else f"choose from {', '.join(signature.parameters)}"
+                raise MtpsimError(f"{function.__name__} takes no {unknown[0]}; {remedy}")
+            return function(request_type(*arguments, **keywords))
+
+        returned = inspect.signature(function).return_annotation
+        vars(public)["__signature__"] = signature.replace(return_annotation=returned)
+        return public
+
+    return decorate
+
+
+# The parts that several requests share
+
+
+@dataclass(frozen=True, kw_only=True)
+class Models:
+    model: "str | Model" = DEFAULT_MODEL
+    draft_model: "str | Model | None" = None
+    drafter_options: "DrafterOptions | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptChoice:
+    limit: int | None = None
+    every: int = 1
+    prompt_field: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Template:
+    system: str | None = None
+    template_kwargs: str | Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Template):
+    max_new_tokens: int = COMPARE_TOKENS
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    raw: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        """Those of its fields that say how to decode, checked."""
+        names = {field.name for field in fields(Settings)} & vars(self).keys()
+        return Settings.of(**self._policy, **{name: getattr(self, name) for name in names})
+
+    @property
+    def _policy(self) -> dict[str, Any]:
+        """The depth and the tree, if it has one of each."""
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verifying(Sampling):
+    greedy_drafts: bool = False
+    verify: str = DEFAULT_VERIFIER
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnePolicy(Verifying):
+    depth: int | str | None = None
+    tree: int | None = None
+    fastest: bool = False
+    temperature: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.fastest and (self.depth is not None or self.tree is not None):
+            flag = "--tree" if self.depth is None else "--depth"
+            raise MtpsimError(f"--fastest chooses the depth and the tree itself; leave out it or {flag}")
+
+    @property
+    def _policy(self) -> dict[str, Any]:
+        return {"depth": DEFAULT_DEPTH if self.depth is None else self.depth, "tree": self.tree or 0}
+
+
+@dataclass(frozen=True)
+class RunRequest(Models, PromptChoice):
+    """What `compare` and `sweep` share."""
+
+    drafters: "Sequence[Choice] | None" = None
+    prompts: "Prompts | None" = None
+    _: KW_ONLY
+    turns: str = "first"
+    batch: str | int | Iterable[int] = 1
+    out: Folder | None = None
+    extend: bool = False
+    progress: bool = False
+
+
+# The requests
+
+
+@dataclass(frozen=True)
+class CompareRequest(OnePolicy, RunRequest):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepRequest(Verifying, RunRequest):
+    depths: str | int | Iterable[int | str] = DEFAULT_DEPTHS
+    tree: str | int | Iterable[int] = 0
+    temperatures: str | float | Iterable[float] = 0.0
+    live: bool = False
+
+
+@dataclass(frozen=True)
+class GenerateRequest(OnePolicy, Models):
+    prompt: "PromptRow"
+    drafter: "Choice" = "mtp"
+    _: KW_ONLY
+    max_new_tokens: int = GENERATE_TOKENS
+    out: Folder | None = None
+    on_tokens: "Listener | None" = None
+
+
+@dataclass(frozen=True)
+class CheckRequest(Verifying, Models):
+    drafters: "Sequence[Choice] | None" = None
+    prompts: "Prompts | None" = None
+    _: KW_ONLY
+    prompt_field: str | None = None
+    limit: int = CHECK_PROMPTS
+    samples: int = CHECK_SAMPLES
+    depth: int = DEFAULT_DEPTH
+    max_new_tokens: int = CHECK_TOKENS
+    temperature: float = 1.0
+    on_outcome: Callable[[dict[str, Any]], None] | None = None
+
+    @property
+    def _policy(self) -> dict[str, Any]:
+        return {"depth": self.depth}
+
+
+@dataclass(frozen=True)
+class BenchRequest(Models, PromptChoice):
+    drafters: "Sequence[Choice] | None" = None
+    prompts: "Prompts | None" = None
+    _: KW_ONLY
+    max_new_tokens: int = COMPARE_TOKENS
+    context: int = BENCH_CONTEXT
+    long_context: int = BENCH_LONG_CONTEXT
+    laps: int = BENCH_LAPS
+    progress: bool = False

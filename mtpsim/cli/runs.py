@@ -1,0 +1,36 @@
+"""`mtpsim compare` and `mtpsim sweep`"""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+import mtpsim
+from mtpsim.api.requests import CompareRequest, SweepRequest
+from mtpsim.cli.options import DECODING, flags_of
+from mtpsim.cli.summary import print_summary
+from mtpsim.policy import MAX_DEPTH
+
+
+@flags_of(CompareRequest)
+def compare(keywords: dict[str, Any], as_json: bool) -> None:
+    """Decode prompts plainly and with each drafter; tabulate and chart acceptance and speed."""
+    print_summary(mtpsim.compare(**keywords, progress=True), as_json)
+
+
+@flags_of(
+    SweepRequest,
+    depths=Annotated[
+        str,
+        Option(
+            "--depths", "--depth", help=f"Such as 1-5, 1,3,8 or 1-3,auto; up to {MAX_DEPTH}.", rich_help_panel=DECODING
+        ),
+    ],
+    tree=Annotated[str, Option(help="Sizes of trees, such as 0,5,11; 0 is a chain.", rich_help_panel=DECODING)],
+    temperatures=Annotated[
+        str, Option("--temperatures", "--temperature", help="Such as 0,0.7,1; 0 is greedy.", rich_help_panel=DECODING)
+    ],
+    live=Annotated[bool, Option("--live", help="Decode every combination for real, and measure its speed.")],
+)
+def sweep(keywords: dict[str, Any], as_json: bool) -> None:
+    """Run the target once, then replay every drafter and depth against its answers."""
+    print_summary(mtpsim.sweep(**keywords, progress=True), as_json)
