@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from mtpsim.checking.outcome import FAILED, PASSED, Outcome
+from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.published_head import as_flags
 from mtpsim.drafters.trial import NEAR_CHANCE
 from mtpsim.engine.drafter import BaseDrafter
@@ -11,7 +12,7 @@ NAME = "no other reading of its files does clearly better"
 
 
 def check_readings(drafter: BaseDrafter) -> Iterator[Outcome]:
-    if not (readings := drafter.readings()):
+    if not isinstance(drafter, HeadDrafter) or not (readings := drafter.readings()):
         return
     (used, trial), others = readings[0], sorted(readings[1:], key=lambda pair: -pair[1].length)
     if trial.fault:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from torch import Tensor
@@ -18,12 +18,6 @@ from mtpsim.policy import DraftBudget, DraftPolicy
 from mtpsim.targets.base import Cache, KVHead
 from mtpsim.targets.logits import on_host
 from mtpsim.targets.model import Model
-
-if TYPE_CHECKING:
-    from mtpsim.drafters.trial import Trial
-    from mtpsim.replay.trace import Trace
-    from mtpsim.replay.walk import Propose
-
 
 BEFORE_FINAL_NORM = sys.maxsize  # as a hidden layer: the last layer's output, which transformers does not list
 
@@ -199,12 +193,4 @@ class BaseDrafter(ABC):
 
     def lacking(self, answer: Sequence[int], prompt: Sequence[int]) -> list[bool] | None:
         """If it drafts from a vocabulary of its own: for each token of an answer, whether that lacked it."""
-        return None
-
-    def readings(self) -> "list[tuple[dict[str, Any], Trial]]":
-        """If its files can be read in several ways: each with its trial, the one in use first."""
-        return []
-
-    def replay(self, trace: "Trace", deepest: int) -> "Propose | None":
-        """Its fixed chains along a recorded answer, if it can make them faster than round by round."""
         return None

@@ -1,6 +1,7 @@
 """Replay for any drafter and policy: it is called round by round, as in live decoding, with the record for a target."""
 
 from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -15,11 +16,17 @@ from mtpsim.results.records import Round
 from mtpsim.targets.logits import Logits
 
 
+@runtime_checkable
+class HasFastReplay(Protocol):
+    def replay(self, trace: Trace, deepest: int) -> Propose | None:
+        """A drafter's fixed chains along a recorded answer, if it can make them faster than round by round."""
+
+
 def replay_rounds(drafter: BaseDrafter, trace: Trace, policies: Sequence[DraftPolicy]) -> list[list[Round]]:
     """The rounds under each policy. The fixed chains share one fast replay, if the drafter has one."""
     deepest = max((policy.depth for policy in policies if policy.is_fixed_chain), default=0)
     try:
-        fast = drafter.replay(trace, deepest) if deepest else None
+        fast = drafter.replay(trace, deepest) if deepest and isinstance(drafter, HasFastReplay) else None
     except NotFiniteError:
         fast = None
     return [
