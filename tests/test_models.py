@@ -173,6 +173,25 @@ def test_the_window_ends_where_a_pass_would_change_its_rotation(tmp_path):
     assert (output.token_ids, output.stop) == (naive_greedy(target, PROMPT, 8), "window")
 
 
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "dynamic"},
+        {
+            "rope_type": "longrope",
+            "short_factor": [1.0] * 6,
+            "long_factor": [4.0] * 6,
+            "original_max_position_embeddings": 16,
+        },
+    ],
+)
+def test_a_prompt_past_the_unscaled_window_is_refused_with_that_cause(tmp_path, scaling):
+    rope = {"rope_theta": 500.0, "factor": 4.0, **scaling}
+    target = Model(make_model(tmp_path / "model", max_position_embeddings=24, rope_parameters=rope))
+    with pytest.raises(MtpsimError, match=f"too long.*its {scaling['rope_type']} rotary scaling"):
+        generate(PROMPT, "lookup", model=target)
+
+
 def test_cuda_is_picked_where_there_is_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr("mtpsim.targets.model._usable", torch.device)

@@ -19,6 +19,8 @@ from mtpsim.prompts.reasoning import without_reasoning
         ("<think>\n", "hm, and", ""),
         ("<think>\n\n</think>\n\n", "so", "so"),
         ("", "[THINK]hm[/THINK]so", "so"),
+        ("<thought>\n", "hm</thought>so", "so"),
+        ("<thought>\n", "hm, and", ""),
         ("", "<seed:think>hm</seed:think>so", "so"),
         ("", "<|channel>thought\nhm<channel|>so", "so"),
         ("<|channel>thought\n", "hm<channel|>so", "so"),

@@ -10,6 +10,7 @@ from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.templating import Rendered, in_template
 from mtpsim.settings import Settings
 from mtpsim.targets.model import Model
+from mtpsim.targets.rotary import window_cause
 from mtpsim.targets.tokenizer import Tokenizer
 
 # They let a huge prompt be refused without tokenizing it.
@@ -78,5 +79,5 @@ def _notices(prompt: Prompt, settings: Settings, tokenizer: Tokenizer, raw: bool
 def _too_long(prompt: Prompt, size: str, model: Model) -> MtpsimError:
     return MtpsimError(
         f"{prompt.origin} is too long: it has {size}, and {model.name} takes {model.checkpoint.window:,} tokens "
-        "with the answer; shorten it"
+        f"with the answer{window_cause(model.checkpoint.config)}; shorten it"
     )

@@ -1,6 +1,7 @@
 """A row of any file, its named fields, and the limits on both."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ MOST_ROWS = 2_000_000
 MOST_VALUES = 20_000_000  # each costs far more memory than the few bytes that it takes in a file
 DEEPEST = 100
 LONGEST_JSON_TEXT = 2**24
+# How pandas and Python's csv module write a list into a cell. For an array they leave out the commas.
+PYTHON_LIST = re.compile(r"""\s*\[\{?['"].*['"}]\]\s*""", re.DOTALL)
 
 Fields = dict[str, Any]
 
@@ -65,6 +68,10 @@ def parsed(value: Any) -> Any:
     except (ValueError, RecursionError):
         return value
     return inner if is_shallow(inner) else value
+
+
+def is_python_list(value: Any) -> bool:
+    return isinstance(parsed(value), str) and PYTHON_LIST.fullmatch(value) is not None
 
 
 def flat_text(value: Any) -> str:

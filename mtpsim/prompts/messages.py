@@ -1,6 +1,6 @@
 """A conversation in any of the common dialects, as the messages of OpenAI's chat API.
 
-The dialects are OpenAI's chat and Responses, Anthropic's, Gemini's, ShareGPT and LLaMA-Factory's.
+The dialects are OpenAI's chat and Responses, Anthropic's, Gemini's, Bedrock's, Ollama's, ShareGPT and LLaMA-Factory's.
 """
 
 import json
@@ -10,12 +10,15 @@ from itertools import count
 from typing import Any
 
 from mtpsim.errors import MtpsimError
-from mtpsim.prompts.fields import Fields, first_of, flat_text, normal, parsed
+from mtpsim.prompts.fields import Fields, first_of, flat_text, is_python_list, normal, parsed
 from mtpsim.prompts.prompt import ASSISTANT, DEVELOPER, SYSTEM, TOOL, USER, Message, ToolCall
 
 # Each of these is a message's speaker, or the type of an item or of a part of a message.
-CALLS = ("function_call", "tool_call", "tool_calls", "tool_use", "custom_tool_call", "functioncall")
-RESULTS = ("tool_result", "function_call_output", "custom_tool_call_output", "functionresponse", "function_response")
+CALLS = ("function_call", "tool_call", "tool_calls", "tool_use", "tooluse", "custom_tool_call", "functioncall")
+RESULTS = (
+    *("tool_result", "toolresult", "function_call_output", "custom_tool_call_output"),
+    *("functionresponse", "function_response"),
+)
 THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 
 ROLES = {
@@ -29,6 +32,7 @@ ROLES = {
 SPEAKER_FIELDS = ("role", "from", "speaker")
 CONTENT_FIELDS = ("content", "value", "text", "parts", "message", "refusal")
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+SIGNATURES = {"thoughtsignature", "thought_signature"}  # Gemini may send one as a part by itself
 BILLING_HEADER = "x-anthropic-billing-header"  # a client's line in a system message, which vLLM removes
 
 
@@ -36,14 +40,15 @@ def is_message(value: Any) -> bool:
     """A row of a data set may have a "role" or a "type" too, so neither is enough."""
     names = set(map(normal, value)) if isinstance(value, dict) else set()
     has_content = not names.isdisjoint((*CONTENT_FIELDS, *CALLS))
-    return (has_content and not names.isdisjoint(SPEAKER_FIELDS)) or {"type", "call_id"} <= names
+    has_speaker = not names.isdisjoint(SPEAKER_FIELDS) or names == {"parts"}  # Gemini's role is optional
+    return (has_content and has_speaker) or {"type", "call_id"} <= names
 
 
 def is_conversation(value: Any) -> bool:
     """Beside its messages it may hold empty ones, and the typed items of the Responses API."""
 
     def may_stand_in_one(item: Any) -> bool:
-        return isinstance(item, dict) and any(normal(key) in (*SPEAKER_FIELDS, "type") for key in item)
+        return isinstance(item, dict) and any(normal(key) in (*SPEAKER_FIELDS, "type", "parts") for key in item)
 
     return isinstance(value, list) and all(map(may_stand_in_one, value)) and any(map(is_message, value))
 
@@ -58,6 +63,9 @@ def messages_in(where: str, conversation: list[Fields]) -> list[Message]:
     messages: list[Message] = []
     is_after_piece = False
     for fields in map(_filled, conversation):
+        refuse_images(where, fields)
+        if "parts" in fields and not first_of(fields, SPEAKER_FIELDS):
+            fields["role"] = USER
         speaker = normal(first_of(fields, SPEAKER_FIELDS) or fields.get("type"))
         is_piece = speaker in (*CALLS, *THOUGHTS)  # of an assistant's message, which some dialects spread over several
         for message in _read(where, speaker, fields):
@@ -66,6 +74,23 @@ def messages_in(where: str, conversation: list[Fields]) -> list[Message]:
             messages.append(message)
         is_after_piece = is_piece
     return list(_with_call_ids(messages))
+
+
+def history_in(where: str, value: Any) -> list[Message]:
+    """The turns before a prompt, as messages or as pairs of question and answer. Anything else gives none."""
+    turns = _listed(value)
+    if is_conversation(turns):
+        return messages_in(where, turns)
+    if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in turns):
+        return []
+    return [message for asked, answer in turns for message in (Message(USER, asked), Message(ASSISTANT, answer))]
+
+
+def refuse_images(where: str, fields: Fields) -> None:
+    """Ollama and LLaMA-Factory keep them beside the text."""
+    images = parsed(fields.get("images"))
+    if (isinstance(images, list) and images) or is_python_list(images):
+        raise MtpsimError(f"{where} has images, and the model is given only text; remove them")
 
 
 def instructions_in(value: Any) -> str:
@@ -125,7 +150,7 @@ def _from_parts(where: str, role: str, parts: list[Any], fields: Fields) -> Iter
             yield _result(where, inner)
         elif kind in THOUGHTS:
             thoughts.append(flat_text(first_of(inner, ("thinking", *CONTENT_FIELDS, "summary"))))
-        else:
+        elif not _is_bare_signature(part):
             texts.append(_text_of(where, part))
     if role == SYSTEM:
         texts = list(filter(None, map(_without_billing_header, texts)))
@@ -140,6 +165,11 @@ def _from_parts(where: str, role: str, parts: list[Any], fields: Fields) -> Iter
         )
 
 
+def _is_bare_signature(part: Any) -> bool:
+    names = set(_filled(part)) if isinstance(part, dict) else set()
+    return bool(names) and names <= SIGNATURES
+
+
 def _without_billing_header(text: str) -> str:
     return text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text
 
@@ -150,7 +180,9 @@ def _text_of(where: str, part: Any) -> str:
         given = {normal(key): value for key, value in part.items() if value is not None}
         text = first_of(given, CONTENT_FIELDS)
     if not isinstance(text, str):
-        raise MtpsimError(f"{where} has a message that is not all text; remove images and the like")
+        fields = _filled(part) if isinstance(part, dict) else {}
+        kind = str(fields.get("type") or ", ".join(fields) or type(part).__name__)
+        raise MtpsimError(f"{where} has a message that is not all text; remove its {kind[:60]!r} part, or make it text")
     return text
 
 
@@ -175,19 +207,29 @@ def _call(where: str, call: Any) -> ToolCall:
     arguments = first_of(function, ("arguments", "input", "args", "parameters")) or {}
     if fields.get("type") == "custom_tool_call":  # its input is free text
         arguments = {"input": arguments}
-    return ToolCall(flat_text(first_of(fields, ("call_id", "id"))), function["name"], _as_text(arguments))
+    return ToolCall(flat_text(first_of(fields, ("call_id", "tooluseid", "id"))), function["name"], _as_text(arguments))
 
 
 def _result(where: str, fields: Fields) -> Message:
     content = first_of(fields, (*CONTENT_FIELDS, "output", "response"))
-    if isinstance(content, list) and all(map(_is_content_part, content)):
-        content = "\n".join(_text_of(where, part) for part in content)
+    if isinstance(content, list) and ("tooluseid" in fields or all(map(_is_content_part, content))):
+        content = "\n".join(_result_text(where, part) for part in content)
+    call_id = first_of(fields, ("tool_call_id", "tool_use_id", "tooluseid", "call_id"))
+    if call_id is None and "response" in fields:  # Gemini's. Elsewhere, "id" is the message's own.
+        call_id = fields.get("id")
     return Message(
         TOOL,
         "" if content is None else _as_text(content),
-        tool_call_id=flat_text(first_of(fields, ("tool_call_id", "tool_use_id", "call_id"))) or None,
-        name=flat_text(fields.get("name")) or None,
+        tool_call_id=flat_text(call_id) or None,
+        name=flat_text(first_of(fields, ("name", "tool_name"))) or None,
     )
+
+
+def _result_text(where: str, part: Any) -> str:
+    """Bedrock's parts have no type, and may hold JSON."""
+    if isinstance(part, dict) and part.get("json") is not None:
+        return _as_text(part["json"])
+    return _text_of(where, part)
 
 
 def _is_content_part(value: Any) -> bool:

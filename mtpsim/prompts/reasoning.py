@@ -8,6 +8,7 @@ SPANS = (
     ("<think>", "</think>"),  # Qwen, DeepSeek, GLM, Kimi K2, Nemotron, OLMo, Hunyuan, ERNIE and others
     ("[THINK]", "[/THINK]"),  # Mistral
     ("<|channel>", "<channel|>"),  # Gemma 4
+    ("<thought>", "</thought>"),  # EXAONE Deep, whose own template removes it
     ("<seed:think>", "</seed:think>"),
     ("<mm:think>", "</mm:think>"),  # MiniMax-M3
     ("<|START_THINKING|>", "<|END_THINKING|>"),  # Command

@@ -5,27 +5,39 @@ from dataclasses import replace
 from typing import Any
 
 from mtpsim.errors import MtpsimError
-from mtpsim.prompts.fields import Fields, first_of, flat_text, normal, parsed
+from mtpsim.prompts.fields import Fields, first_of, flat_text, is_python_list, normal, parsed
 from mtpsim.prompts.messages import instructions_in
 from mtpsim.prompts.prompt import ASSISTANT, INSTRUCTING, SYSTEM, TOOL, USER, Message, Prompt
 from mtpsim.settings import template_options
 
-SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "preamble")
 TOOLS = ("tools", "functions", "function")
 OPTIONS = ("chat_template_kwargs", "template_kwargs")
 STOPS = ("stop", "stop_sequences", "stopsequences")
 # Objects in which clients and engines put a request's options.
-HOLDERS = ("extra_body", "sampling_params", "generation_config", "generationconfig", "parameters", "options")
+HOLDERS = (
+    *("extra_body", "sampling_params", "generation_config", "config", "inference_config", "tool_config"),
+    *("parameters", "options"),
+)
 # One run has one set of these, so that its methods can be compared.
 SAMPLING = (
-    *("max_tokens", "max_completion_tokens", "max_output_tokens", "maxoutputtokens", "max_new_tokens", "num_predict"),
-    *("min_tokens", "ignore_eos", "stop_token_ids", "temperature", "top_p", "topp", "top_k", "topk", "min_p", "seed"),
-    *("n", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words", "tool_choice"),
-    *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    "previous_response_id",
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "num_predict", "num_ctx"),
+    *("min_tokens", "ignore_eos", "stop_token_ids", "temperature", "top_p", "top_k", "min_p", "typical_p", "tfs_z"),
+    *("mirostat", "seed", "n", "candidate_count", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("repeat_penalty", "logit_bias", "bad_words", "tool_choice", "function_calling_config", "thinking"),
+    *("thinking_config", "response_format", "response_mime_type", "response_schema", "response_json_schema"),
+    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("previous_response_id", "cached_content"),
 )
-FLAGS = ("enable_thinking", "reasoning_effort", "reasoning", "continue_final_message")
+# Ollama's. Data sets use these words too, so they count only in a row that names a model.
+OLLAMA_FIELDS = ("format", "raw", "suffix", "template")
+FLAGS = ("enable_thinking", "think", "reasoning_effort", "reasoning", "continue_final_message")
 REQUEST_FIELDS = (*SYSTEMS, *TOOLS, *OPTIONS, *STOPS, *FLAGS, "instructions", "prefill", "category")
+# Each name by its spellings. Gemini and Bedrock write them in camel case, which in lower case has only lost its "_".
+SPELLINGS = {
+    spelling: name for name in (*REQUEST_FIELDS, *HOLDERS, *SAMPLING) for spelling in (name, name.replace("_", ""))
+}
+SCHEMAS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema", "parametersJsonSchema")
 
 
 def request_in(messages: Sequence[Message], is_begun: bool, names_a_model: bool) -> Prompt | None:
@@ -65,11 +77,16 @@ def _as_it_stands(messages: Sequence[Message]) -> Prompt:
 
 
 def with_held_options(fields: Fields) -> Fields:
-    for holder in (parsed(fields[name]) for name in HOLDERS if name in fields):
+    fields = _known_options(fields) | fields
+    for holder in [parsed(fields[name]) for name in HOLDERS if name in fields]:
         if isinstance(holder, dict):
-            options = {normal(key): value for key, value in holder.items() if value is not None}
-            fields = {name: options[name] for name in (*REQUEST_FIELDS, *SAMPLING) if name in options} | fields
+            fields = _known_options(holder) | fields
     return fields
+
+
+def _known_options(fields: Fields) -> Fields:
+    given = {normal(key): value for key, value in fields.items() if value is not None}
+    return {SPELLINGS[name]: value for name, value in given.items() if name in SPELLINGS}
 
 
 def is_set(flag: Any) -> bool:
@@ -89,15 +106,23 @@ def with_options(where: str, prompt: Prompt, fields: Fields) -> Prompt:
     )
 
 
-def unapplied(fields: Fields) -> list[str]:
+def unapplied(fields: Fields, prompt: Prompt) -> list[str]:
     """The row's fields that would change a server's answer, and do not change the target's."""
     names = [name for name in SAMPLING if fields.get(name, []) not in ([], {}, "auto")]
-    return names if _stop_strings(fields) is not None else [*names, "stop"]
+    if "model" in fields:
+        names += [name for name in OLLAMA_FIELDS if fields.get(name)]
+    if _stop_strings(fields) is None:
+        names.append("stop")
+    if not any(instructions_in(first_of(fields, SYSTEMS)) in text for text in prompt.texts):
+        names.append("system")  # a system message in the conversation took its place
+    return names
 
 
 def _stop_strings(fields: Fields) -> tuple[str, ...] | None:
     """None if the field holds something other than text."""
     given = first_of(fields, STOPS) or []
+    if is_python_list(given):
+        return None
     strings: list[Any] = parsed(given) if isinstance(parsed(given), list) else [given]
     return tuple(filter(None, strings)) if all(isinstance(string, str) for string in strings) else None
 
@@ -107,8 +132,14 @@ def _template_options(where: str, fields: Fields) -> dict[str, Any]:
     options = template_options(given, f"chat_template_kwargs in {where}") if given else {}
     if "enable_thinking" in fields:
         options.setdefault("enable_thinking", is_set(fields["enable_thinking"]))
+    think = normal(fields.get("think"))  # Ollama's is a switch or an effort; a data set's is the reasoning itself
+    if think in ("true", "false"):
+        options.setdefault("enable_thinking", is_set(think))
     reasoning = parsed(fields.get("reasoning"))  # the Responses API has the effort in this
-    if effort := (reasoning.get("effort") if isinstance(reasoning, dict) else fields.get("reasoning_effort")):
+    effort = reasoning.get("effort") if isinstance(reasoning, dict) else fields.get("reasoning_effort")
+    if think in ("low", "medium", "high"):
+        effort = effort or think
+    if effort:
         options.setdefault("reasoning_effort", str(effort))
         options.setdefault("enable_thinking", effort != "none")  # as vLLM sets it
     return options
@@ -127,7 +158,10 @@ def _tools(where: str, fields: Fields) -> tuple[Fields, ...]:
 
 
 def _declared(tool: Fields) -> list[Fields]:
-    """Gemini's API groups them."""
+    """Gemini's API groups them, and Bedrock's wraps each one and its schema."""
+    if isinstance(spec := tool.get("toolSpec"), dict):
+        schema = spec.get("inputSchema")
+        return [spec | {"inputSchema": schema.get("json")} if isinstance(schema, dict) else spec]
     group = first_of(tool, ("functionDeclarations", "function_declarations"))
     return group if isinstance(group, list) and all(isinstance(inner, dict) for inner in group) else [tool]
 
@@ -136,6 +170,6 @@ def _as_function(tool: Fields) -> Fields:
     """A tool as OpenAI's chat API takes it. The other dialects leave out the wrapper."""
     if tool.get("function") or "name" not in tool:
         return tool
-    renamed = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+    renamed = {"parameters" if key in SCHEMAS else key: value for key, value in tool.items() if value is not None}
     function = {key: value for key, value in renamed.items() if key not in ("type", "cache_control")}
     return {"type": "function", "function": function}

@@ -6,13 +6,24 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from mtpsim.errors import MtpsimError
-from mtpsim.prompts.fields import DEEPEST, Fields, OtherContentError, Row, Sought, flat_text, normal, parsed
-from mtpsim.prompts.messages import is_conversation, is_unfinished, messages_in
-from mtpsim.prompts.prompt import ASSISTANT, SYSTEM, Message, Prompt
+from mtpsim.prompts.fields import (
+    DEEPEST,
+    Fields,
+    OtherContentError,
+    Row,
+    Sought,
+    first_of,
+    flat_text,
+    is_python_list,
+    normal,
+    parsed,
+)
+from mtpsim.prompts.messages import history_in, is_conversation, is_message, is_unfinished, messages_in, refuse_images
+from mtpsim.prompts.prompt import ASSISTANT, SYSTEM, USER, Message, Prompt
 from mtpsim.prompts.requests import (
-    HOLDERS,
+    OLLAMA_FIELDS,
     REQUEST_FIELDS,
-    SAMPLING,
+    SPELLINGS,
     STOPS,
     is_set,
     request_in,
@@ -26,6 +37,8 @@ FIELDS = (*LISTS, "prompt", "instruction", "question", "problem", "query")
 LAST_RESORTS = ("text", "input")  # beside one of the others, these mean something else
 COMPANIONS = ("input", "context")  # they follow an instruction or a question
 PASSAGES = ("context", "contexts", "passage", "passages", "document", "documents", "article", "paragraph", "story")
+HISTORIES = ("history", "chat_history")
+AFTER_A_HISTORY = ("input", "message")
 CHOICES = ("choices", "options")
 ANSWERS = ("response", "responses", "output", "outputs", "completion", "answer", "reply")
 KNOWN = frozenset((*FIELDS, *LAST_RESORTS, *PASSAGES, *CHOICES, *REQUEST_FIELDS))
@@ -52,7 +65,7 @@ def prompts_under(field: str | None) -> Sought:
     names = {normal(field), normal(field).partition(".")[0]} if field else {*FIELDS, *LAST_RESORTS}
     return Sought(
         names=frozenset(names),
-        beside=KNOWN | {*HOLDERS, *SAMPLING, "model"},
+        beside=KNOWN | {*SPELLINGS, *OLLAMA_FIELDS, *HISTORIES, "images", "model"},
         column=f'column "{field}"' if field else "prompt column",
         remedy="add one, or name it with --prompt-field",
         noted=frozenset(ANSWERS),
@@ -71,15 +84,32 @@ def read_row(row: Row, field: str | None) -> Reading:
     if reading.prompt is None:
         return reading
     fields = with_held_options(place.beside)
+    refuse_images(row.where, fields)
     prompt = with_options(row.where, reading.prompt, fields)
+    left_out = [*reading.unapplied, *unapplied(fields, prompt)]
+    if _is_token_ids(fields.get("context")):  # Ollama's earlier turns, in its own model's tokens
+        del fields["context"]
+        left_out.append("context")
     text = _with_passages(prompt.text, place.name, fields)
     return Reading(
         replace(
             prompt, text=text, parts=prompt.parts if text == prompt.text else (), origin=f"the prompt in {row.where}"
         ),
-        reading.has_unused_answer or any(fields.get(name) for name in ANSWERS if name != place.name),
-        tuple(unapplied(fields)),
+        reading.has_unused_answer or _has_answer(fields, place.name),
+        tuple(left_out),
     )
+
+
+def _is_token_ids(value: Any) -> bool:
+    items = parsed(value)
+    return isinstance(items, list) and bool(items) and all(isinstance(item, int) for item in items)
+
+
+def _has_answer(fields: Fields, prompt_name: str) -> bool:
+    """A log may keep the server's reply beside the request, as its "choices"."""
+    choices = parsed(fields.get("choices"))
+    is_reply = isinstance(choices, list) and any(isinstance(choice, dict) and "index" in choice for choice in choices)
+    return is_reply or any(fields.get(name) for name in ANSWERS if name != prompt_name)
 
 
 def _ends(prompt: Prompt | None) -> set[str | None]:
@@ -142,10 +172,13 @@ def _search(where: str, fields: Fields, path: tuple[str, ...] = (), above: Field
         raise MtpsimError(f"{where} is nested over {DEEPEST} deep; flatten it")
     beside = (above or {}) | fields
     usable = [name for name, value in fields.items() if not isinstance(value, dict)]
+    has_history = any(name in fields for name in HISTORIES)
     names = (
         [name for name in FIELDS if name in usable]
+        or [name for name in AFTER_A_HISTORY if has_history and isinstance(fields.get(name), str)]
         or [name for name in usable if name not in ANSWERS and is_conversation(parsed(fields[name]))]
         or [name for name in LAST_RESORTS if name in usable]
+        or (["contents"] if "contents" in usable or is_message(fields.get("contents")) else [])
     )
     if names:
         return [_Place(".".join((*path, name)), fields[name], beside) for name in names]
@@ -158,10 +191,17 @@ def _search(where: str, fields: Fields, path: tuple[str, ...] = (), above: Field
 
 def _read(where: str, place: _Place) -> Reading:
     value = _listed_or_text(place)
+    if is_python_list(value) and (place.name in LISTS or "'role': " in value):
+        raise MtpsimError(
+            f'{where} has a list under "{place.path}" that is written as Python, not as JSON; '
+            "save the table as JSON Lines or Parquet"
+        )
+    if place.name == "contents" and not isinstance(value, str) and not is_conversation(value):
+        value = [value if is_message(value) else {"parts": value}]  # Gemini takes one message, or only its parts
     # The Responses API's system message.
     instructions = flat_text(place.beside.get("instructions")) if place.name == "input" else ""
     if isinstance(value, str):
-        return Reading(Prompt(value, system=instructions or None))
+        return _after_history(where, Prompt(value, system=instructions or None), place)
     if isinstance(value, list) and all(isinstance(turn, str) for turn in value):
         return Reading(Prompt(value[0], later=tuple(value[1:])) if value else None)
     if not is_conversation(value):
@@ -174,6 +214,20 @@ def _read(where: str, place: _Place) -> Reading:
     if prompt is None or not prompt.text.strip():
         return Reading(None)
     return Reading(prompt, has_unused_answer=messages[-1].role == ASSISTANT and not is_begun)
+
+
+def _after_history(where: str, prompt: Prompt, place: _Place) -> Reading:
+    """Alpaca's layout and Cohere's API keep the earlier turns in a field beside the prompt."""
+    given = first_of(place.beside, HISTORIES)
+    if not parsed(given) or place.name in HISTORIES:
+        return Reading(prompt)
+    history = history_in(where, given)
+    if not history:
+        return Reading(prompt, unapplied=("history",))
+    asked = Message(USER, prompt.text)
+    if history[-1] == asked:  # some logs add the prompt to the history first
+        history.pop()
+    return Reading(request_in([*prompt.conversation[:-1], *history, asked], is_begun=False, names_a_model=True))
 
 
 def _listed_or_text(place: _Place) -> Any:

@@ -75,10 +75,21 @@ def rotary_frequencies(config: Any, head_size: int) -> Tensor | None:
 
 def scaled_window(config: Any, stated: int) -> int:
     """The positions that a model takes under its rotary scaling. `stated` is its max_position_embeddings."""
+    return min((_window_under(scaling, config, stated) for scaling in _scalings(config)), default=stated)
+
+
+def window_cause(config: Any) -> str:
+    """A clause for a message about the window, if that is shorter than the model's makers say."""
+    kinds = [scaling["rope_type"] for scaling in _scalings(config) if scaling["rope_type"] in ("longrope", "dynamic")]
+    if not kinds:
+        return ""
+    return f" (past that, its {kinds[0]} rotary scaling depends on a pass's length, so drafting would change the text)"
+
+
+def _scalings(config: Any) -> list[dict[str, Any]]:
     rope = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [parameters for parameters in rope.values() if isinstance(parameters, dict)]
-    scalings = [scaling for scaling in by_layer_type or [rope] if scaling.get("rope_type", "default") != "default"]
-    return min((_window_under(scaling, config, stated) for scaling in scalings), default=stated)
+    return [scaling for scaling in by_layer_type or [rope] if scaling.get("rope_type", "default") != "default"]
 
 
 def _window_under(scaling: dict[str, Any], config: Any, stated: int) -> int:
