@@ -18,7 +18,7 @@ def test_its_figures_follow_a_clock_that_counts_rows(model, heads, monkeypatch):
     spent, ticks, real = [0], count(), TunedRunner._states
 
     def states(self, batch, *more):
-        spent[0] += 10 + sum(len(tokens) for tokens, _ in batch)
+        spent[0] += 10 + sum(len(feed.tokens) for feed in batch)
         return real(self, batch, *more)
 
     monkeypatch.setattr(TunedRunner, "_states", states)

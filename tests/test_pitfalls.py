@@ -100,8 +100,12 @@ class KeepsARejectedDraft(TunedCache):
 
 
 class CannotRollBackPastItsWindow(TransformersCache):
+    """Once its window is full, the rejected drafts have overwritten entries that it needs."""
+
     def truncate(self, length):
-        super().truncate(length if self.length < 12 else self.length)
+        if self.length >= 12:
+            self.keep_path(0, range(self.length - length, self.length))
+        super().truncate(length)
 
 
 class EmitsPadding(Sampler):

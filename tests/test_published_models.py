@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from mtpsim import Model, MtpsimError, check, compare, generate, sweep, train
 from mtpsim.heads.store import StoredHead
 from mtpsim.prompts.encoding import encode_text
-from mtpsim.targets.base import padded_to
+from mtpsim.targets.base import Feed, padded_to
 from mtpsim.targets.rotary import rotated
 from mtpsim.training import spec
 from mtpsim.training.layers import copying_heads
@@ -259,7 +259,8 @@ def test_a_heads_queries_are_rotated_as_each_layers_keys_are(tmp_path, name):
     target = Model(make_model(tmp_path / "m", layout=name.split()[0], **ROTATIONS[name]), runner="transformers")
     runner, text, shift, keys = target.runner, [5, 9, 3, 30, 7], 137, []
     for first in (0, shift):
-        runner.forward(text, cache := runner.new_cache(5), 0, position_ids=torch.arange(first, first + 5)[None])
+        cache = runner.new_cache(5)
+        runner._alone(Feed(text, cache, 0), position_ids=torch.arange(first, first + 5)[None])
         keys.append([padded_to(12, cache.read(layer)[0]).transpose(0, 1) for layer in range(3)])
     for (order, frequencies), before, after in zip(target.rotations, *keys, strict=True):
         moved = rotated(before[..., order], torch.full([5], shift), frequencies[None])

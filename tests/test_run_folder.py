@@ -36,7 +36,7 @@ def test_the_summary_follows_from_the_rounds_on_disk(model, heads, tmp_path):
         assert row["acceptance_length"] == float(cells["acceptance_length"]) == row["tokens"] / row["rounds"]
         assert sum(row["position_acceptance"]) == pytest.approx(row["acceptance_length"] - 1)
         assert row["tokens_per_second"] == pytest.approx(row["tokens"] / seconds)
-        assert row["speedup"] == row["tokens_per_second"] / summary["results"][0]["tokens_per_second"]
+        assert row["speedup"] == pytest.approx(row["tokens_per_second"] / summary["results"][0]["tokens_per_second"])
         assert row["same_as_plain"] == 3
     for name in ("acceptance_length", "position_acceptance", "speedup"):
         assert imread(run.folder / f"{name}.png").std() > 0.05
@@ -79,15 +79,15 @@ def test_a_folder_of_other_files_is_left_alone(model, tmp_path):
 
 def test_a_killed_run_goes_on_with_the_prompts_that_are_left(model, monkeypatch):
     options = {"drafters": ["lookup"], "prompts": PROMPTS, "model": model, "temperature": 1.0}
-    whole, decoded, real = compare(**options), [], live._decode
+    whole, decoded, real = compare(**options), [], live._take_turns
 
-    def dying(plan, index, *rest):
+    def dying(lanes, index):
         decoded.append(index)
         if decoded == [0, 1, 2]:
             raise KeyboardInterrupt
-        return real(plan, index, *rest)
+        return real(lanes, index)
 
-    monkeypatch.setattr(live, "_decode", dying)
+    monkeypatch.setattr(live, "_take_turns", dying)
     with pytest.raises(KeyboardInterrupt):
         compare(**options, out="run")
     with monkeypatch.context() as elsewhere:

@@ -23,6 +23,7 @@ from mtpsim.timing.load import LoadMeter
 LEAST_LAPS, MOST_LAPS, ENOUGH_SECONDS = 5, 40, 14
 ATTEMPTS = 2
 PREFILL_SHARE = 0.25  # prefills take about this much time beside the laps, though one is always timed
+LEAST_PASS_SHARE = 0.1  # of verifying. The choice of a token is timed apart, and a stall can inflate it.
 TIMED_TREE = DraftPolicy(depth=3, tree=6)
 STRETCH = 192  # tokens over which the context moves while it is timed
 FINELY_TIMED_ROWS = 40  # past these, a pass costs in proportion, and only a few widths are timed
@@ -150,7 +151,9 @@ class CostTimer:
         }
 
         def pass_seconds(rounds: list[Round], sampling: str) -> float:
-            return fmean(max(0.0, each.verify_seconds - choosing[sampling] * each.work.emitted) for each in rounds)
+            seconds = fmean(each.verify_seconds for each in rounds)
+            emitted = fmean(each.work.emitted for each in rounds)
+            return max(LEAST_PASS_SHARE * seconds, seconds - choosing[sampling] * emitted)
 
         def plain_pass(sampling: str) -> float:
             return pass_seconds(self._harness.burst(self._settings[sampling]), sampling)
