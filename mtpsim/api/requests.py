@@ -24,7 +24,9 @@ from mtpsim.settings import (
     DEFAULT_DEPTHS,
     DEFAULT_MODEL,
     DEFAULT_VERIFIER,
+    FIGURE_SIZES,
     GENERATE_TOKENS,
+    THEORY_DEPTHS,
     Settings,
 )
 
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
     from mtpsim.engine.answer import Listener
     from mtpsim.prompts.sources import PromptRow, Prompts
     from mtpsim.targets.model import Model
+    from mtpsim.training.documents import Documents
+    from mtpsim.training.spec import Drafters
 
 Folder = str | os.PathLike[str]
 Keywords = ParamSpec("Keywords")
@@ -197,3 +201,43 @@ class BenchRequest(Models, PromptChoice):
     long_context: int = BENCH_LONG_CONTEXT
     laps: int = BENCH_LAPS
     progress: bool = False
+
+
+@dataclass(frozen=True)
+class TrainRequest(Template):
+    drafter: "Drafters | None"
+    out: Folder
+    _: KW_ONLY
+    model: "str | Model" = DEFAULT_MODEL
+    from_head: Folder | None = None
+    prompts: "Prompts | None" = None
+    prompt_field: str | None = None
+    text: "Documents | None" = None
+    mix: str | None = None
+    tokens: int | None = None
+    epochs: int | None = None
+    minutes: float | None = None
+    seed: int = 0
+    corpus_seed: int | None = None
+    cache: str | None = None
+    inputs: str | None = None
+    blocks: int | None = None
+    attention_top_k: int | None = None
+    reuse_indices: bool | None = None
+    loss: str | None = None
+    steps: int | None = None
+    learning_rate: float | None = None
+    progress: bool = False
+
+
+@dataclass(frozen=True)
+class TheoryRequest:
+    alpha: float | None = None
+    _: KW_ONLY
+    acceptance_length: float | None = None
+    at_depth: int | None = None
+    draft_cost: float = 0.0
+    verify_cost: float = 0.0
+    depths: str | int | Iterable[int] = THEORY_DEPTHS
+    out: Folder | None = None
+    size: str = FIGURE_SIZES[0]

@@ -1,7 +1,7 @@
 """`mtpsim bench`"""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -20,9 +20,9 @@ from mtpsim.settings import BENCH_PROMPTS
     long_context=Annotated[int, Option(help="Time a step at this context too; 0 skips it.")],
     laps=Annotated[int, Option(help="How often each part is timed.")],
 )
-def bench(keywords: dict[str, Any], as_json: bool) -> None:
+def bench(request: BenchRequest, as_json: bool) -> None:
     """Time each part of a round on this machine, then decoding from end to end."""
-    answer = mtpsim.bench(**keywords, progress=True)
+    answer = mtpsim.bench(**vars(request))
     if as_json:
         print(json.dumps(answer))
         return

@@ -1,6 +1,7 @@
 """`mtpsim check`"""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -22,10 +23,10 @@ def _show(outcome: dict[str, Any]) -> None:
     depth=options.Depth,
     temperature=Annotated[float, Option(help="Of the sampled test.", rich_help_panel=options.DECODING)],
 )
-def check(keywords: dict[str, Any], as_json: bool) -> None:
+def check(request: CheckRequest, as_json: bool) -> None:
     """Test that decoding is lossless, and that replay agrees with it, for a model and its drafters."""
-    answer = mtpsim.check(**keywords, on_outcome=None if as_json else _show)
-    model = keywords["model"].name
+    answer = mtpsim.check(**vars(replace(request, on_outcome=None if as_json else _show)))
+    model = answer["model"]["name"]
     failed = sum(outcome["status"] == "failed" for outcome in answer["checks"])
     verdict = (
         f"{failed or 'None'} of {len(answer['checks'])} checks failed, on {model} with the {answer['runner']} runner."

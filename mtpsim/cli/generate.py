@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from rich.console import Console
 from rich.segment import Segment, Segments
@@ -19,6 +20,10 @@ from mtpsim.settings import DEFAULT_VERIFIER
 
 ACCEPTED = "green"
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
+JSON_FIELDS = (
+    *("text", "token_ids", "acceptance_length", "acceptance_length_new_text", "copied_share", "tokens_per_second"),
+    *("first_token_seconds", "drafter", "stop", "fault", "depth", "mode", "verify", "rendered_prompt"),
+)
 
 
 class Stream:
@@ -48,37 +53,21 @@ class Stream:
     drafter=Annotated[str, Option(help="mtp, eagle, draft, lookup, mtp+lookup, plain, or a head's folder.")],
     out=Annotated[Path | None, Option(help="Also write a run folder here.", rich_help_panel=options.OUTPUT)],
 )
-def generate(keywords: dict[str, Any], as_json: bool) -> None:
+def generate(request: GenerateRequest, as_json: bool) -> None:
     """Answer one prompt, showing which tokens were drafted and accepted."""
-    console = Console(soft_wrap=True, highlight=False)
-    stream = Stream(console, lambda tokens: keywords["model"].tokenizer.decode(tokens))
-    output = mtpsim.generate(**keywords, on_tokens=None if as_json else stream)
-    if as_json:
-        names = (
-            "text",
-            "token_ids",
-            "acceptance_length",
-            "acceptance_length_new_text",
-            "copied_share",
-            "tokens_per_second",
-            "first_token_seconds",
-            "drafter",
-            "stop",
-            "fault",
-            "depth",
-            "mode",
-            "verify",
-            "rendered_prompt",
-        )
-        print(
-            json.dumps({"format": 1, **{name: getattr(output, name) for name in names}, "rounds": len(output.rounds)})
-        )
-        return
     from mtpsim.report.words import TENTH, drafter_name, figure, policy_words
+    from mtpsim.targets.model import as_model
 
+    console = Console(soft_wrap=True, highlight=False)
+    stream = Stream(console, lambda tokens: as_model(request.model).tokenizer.decode(tokens))
+    output = mtpsim.generate(**vars(replace(request, on_tokens=None if as_json else stream)))
+    if as_json:
+        fields = {name: getattr(output, name) for name in JSON_FIELDS}
+        print(json.dumps({"format": 1, **fields, "rounds": len(output.rounds)}))
+        return
     rule = f"{output.verify} verification" if output.verify != DEFAULT_VERIFIER else ""
     method = ", ".join(
-        filter(None, [drafter_name(output.drafter), policy_words(output.policy, with_depth=keywords["fastest"]), rule])
+        filter(None, [drafter_name(output.drafter), policy_words(output.policy, with_depth=request.fastest), rule])
     )
     stream.show(output.text)
     console.print("\n")

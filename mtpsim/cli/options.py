@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
@@ -165,6 +165,7 @@ SHARED: dict[str, Any] = {
     "template_kwargs": TemplateKwargs,
     "out": RunFolder,
     "extend": Extend,
+    "size": ChartSize,
 }
 # With --model, these make a Model. Each has its default.
 OF_A_MODEL: dict[str, tuple[Any, str | None]] = {
@@ -175,29 +176,32 @@ OF_A_MODEL: dict[str, tuple[Any, str | None]] = {
 }
 PYTHON_ONLY = ("progress", "on_tokens", "on_outcome")
 
-Command = Callable[[dict[str, Any], bool], None]
+Request = TypeVar("Request")
 
 
-def flags_of(request_type: type, **own: Any) -> Callable[[Command], Callable[..., None]]:
+def flags_of(
+    request_type: type[Request], **own: Any
+) -> Callable[[Callable[[Request, bool], None]], Callable[..., None]]:
     """Give a command a flag for each field of its request, and --json. `own` describes flags that are not SHARED.
 
-    The command is called with the keywords for the Python function, and with whether to print JSON.
+    The command is called with the request, and with whether to print JSON. A field with no default is required,
+    unless it may be None.
     """
     described = SHARED | own
-    flags = {
-        name: (described[name], field.default)
-        for name, field in inspect.signature(request_type).parameters.items()
-        if name not in PYTHON_ONLY
-    }
-    opens_a_model = described["model"] is ModelName
-    flags |= OF_A_MODEL if opens_a_model else {}
+    fields = inspect.signature(request_type).parameters
+    flags = {name: (described[name], _default(field)) for name, field in fields.items() if name not in PYTHON_ONLY}
+    opens_a_model = "model" in fields and described["model"] is ModelName
+    if opens_a_model:
+        flags |= OF_A_MODEL
     flags["as_json"] = Json, False
 
-    def decorate(command: Command) -> Callable[..., None]:
+    def decorate(command: Callable[[Request, bool], None]) -> Callable[..., None]:
         def run(as_json: bool, **keywords: Any) -> None:
             if opens_a_model:
                 keywords["model"] = mtpsim.Model(keywords["model"], **{name: keywords.pop(name) for name in OF_A_MODEL})
-            command(keywords, as_json)
+            if "progress" in fields:
+                keywords["progress"] = True
+            command(request_type(**keywords), as_json)
 
         run.__name__ = command.__name__
         run.__doc__ = command.__doc__
@@ -210,3 +214,8 @@ def flags_of(request_type: type, **own: Any) -> Callable[[Command], Callable[...
         return run
 
     return decorate
+
+
+def _default(field: inspect.Parameter) -> Any:
+    is_optional = field.default is field.empty and str(field.annotation).endswith("| None")
+    return None if is_optional else field.default

@@ -1,6 +1,6 @@
 """`mtpsim compare` and `mtpsim sweep`"""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -12,9 +12,9 @@ from mtpsim.policy import MAX_DEPTH
 
 
 @flags_of(CompareRequest)
-def compare(keywords: dict[str, Any], as_json: bool) -> None:
+def compare(request: CompareRequest, as_json: bool) -> None:
     """Decode prompts plainly and with each drafter; tabulate and chart acceptance and speed."""
-    print_summary(mtpsim.compare(**keywords, progress=True), as_json)
+    print_summary(mtpsim.compare(**vars(request)), as_json)
 
 
 @flags_of(
@@ -31,6 +31,6 @@ def compare(keywords: dict[str, Any], as_json: bool) -> None:
     ],
     live=Annotated[bool, Option("--live", help="Decode every combination for real, and measure its speed.")],
 )
-def sweep(keywords: dict[str, Any], as_json: bool) -> None:
+def sweep(request: SweepRequest, as_json: bool) -> None:
     """Run the target once, then replay every drafter and depth against its answers."""
-    print_summary(mtpsim.sweep(**keywords, progress=True), as_json)
+    print_summary(mtpsim.sweep(**vars(request)), as_json)

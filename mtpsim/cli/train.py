@@ -9,9 +9,10 @@ from typing import Annotated, Any
 from typer import Option
 
 import mtpsim
-from mtpsim.cli import options
+from mtpsim.api.requests import TrainRequest
+from mtpsim.cli.options import flags_of
 from mtpsim.registry import HEADS
-from mtpsim.settings import CORPUS_MIX, DEFAULT_MODEL
+from mtpsim.settings import CORPUS_MIX
 from mtpsim.training.budget import DEFAULT_EPOCHS, DEFAULT_TOKENS
 
 
@@ -19,105 +20,74 @@ def _design(text: str, usual: str) -> Any:
     return Option(help=text, show_default=usual, rich_help_panel="Design")
 
 
-def train(
-    out: Annotated[Path, Option(help="The head's folder. The same command goes on in it after a kill.")],
-    drafter: Annotated[
+@flags_of(
+    TrainRequest,
+    out=Annotated[Path, Option(help="The head's folder. The same command goes on in it after a kill.")],
+    drafter=Annotated[
         str | None,
         Option(
             help=f"{', '.join(HEADS)}, or your own file.py:Class. Several, between commas, share one text.",
             show_default="mtp, or the kind of --from",
         ),
-    ] = None,
-    from_head: Annotated[
+    ],
+    from_head=Annotated[
         str | None, Option("--from", help="Continue these heads: folders, mtp or eagle. They are left as they are.")
-    ] = None,
-    prompts: Annotated[str | None, Option(help="A file or folder of your own prompts, to add to the corpus.")] = None,
-    prompt_field: options.PromptField = None,
-    text: Annotated[
+    ],
+    prompts=Annotated[str | None, Option(help="A file or folder of your own prompts, to add to the corpus.")],
+    text=Annotated[
         list[str] | None, Option(help="Files or folders of your own documents, to be read and asked about.")
-    ] = None,
-    mix: Annotated[
+    ],
+    mix=Annotated[
         str | None,
         Option(
             help="Other weights for the corpus's kinds of conversation, as in math=80,code=0. "
             "`prompts` weighs your --prompts, and `prompts:code` one of their categories.",
             show_default=",".join(f"{kind}={weight}" for kind, weight in CORPUS_MIX.items()),
         ),
-    ] = None,
-    tokens: Annotated[
+    ],
+    tokens=Annotated[
         int | None,
         Option(
             help="The corpus's size. It can be changed while the training is unfinished.",
             show_default=str(DEFAULT_TOKENS),
         ),
-    ] = None,
-    epochs: Annotated[int | None, Option(help="Passes over the corpus.", show_default=str(DEFAULT_EPOCHS))] = None,
-    minutes: Annotated[float | None, Option(help="Time for the corpus and training together.")] = None,
-    seed: Annotated[int, Option(help="Seeds the corpus and the head.")] = 0,
-    corpus_seed: Annotated[int | None, Option(help="Seeds the corpus alone.", show_default="--seed")] = None,
-    cache: Annotated[
+    ],
+    epochs=Annotated[int | None, Option(help="Passes over the corpus.", show_default=str(DEFAULT_EPOCHS))],
+    minutes=Annotated[float | None, Option(help="Time for the corpus and training together.")],
+    seed=Annotated[int, Option(help="Seeds the corpus and the head.")],
+    corpus_seed=Annotated[int | None, Option(help="Seeds the corpus alone.", show_default="--seed")],
+    cache=Annotated[
         str | None,
         _design(
             "What it attends to: the target's chosen KV heads or last layer, or its own frozen or growing cache.",
             "chosen; growing for eagle",
         ),
-    ] = None,
-    inputs: Annotated[
+    ],
+    inputs=Annotated[
         str | None, _design("The target's last state alone, or two chosen layers too.", "last; chosen for eagle")
-    ] = None,
-    blocks: Annotated[int | None, _design("A block for each of this many steps.", "1; 5 for medusa")] = None,
-    attention_top_k: Annotated[int | None, _design("Attend to only this many positions.", "0, for all")] = None,
-    reuse_indices: Annotated[
+    ],
+    blocks=Annotated[int | None, _design("A block for each of this many steps.", "1; 5 for medusa")],
+    attention_top_k=Annotated[int | None, _design("Attend to only this many positions.", "0, for all")],
+    reuse_indices=Annotated[
         bool | None, _design("Choose those positions once a round, not at each step.", "at each step")
-    ] = None,
-    loss: Annotated[str | None, _design("regression, kl or acceptance.", "regression; kl for medusa")] = None,
-    steps: Annotated[int | None, _design("Draft steps to unroll in training.", "3")] = None,
-    learning_rate: Annotated[float | None, _design("The optimiser's top rate.", "0.0005 to 0.002")] = None,
-    system: options.System = None,
-    template_kwargs: options.TemplateKwargs = None,
-    model: options.ModelName = DEFAULT_MODEL,
-    device: options.Device = "auto",
-    runner: options.Runner = "auto",
-    dtype: options.Dtype = "auto",
-    device_map: options.DeviceMap = None,
-    as_json: options.Json = False,
-) -> None:
+    ],
+    loss=Annotated[str | None, _design("regression, kl or acceptance.", "regression; kl for medusa")],
+    steps=Annotated[int | None, _design("Draft steps to unroll in training.", "3")],
+    learning_rate=Annotated[float | None, _design("The optimiser's top rate.", "0.0005 to 0.002")],
+)
+def train(request: TrainRequest, as_json: bool) -> None:
     """Train a draft head on text that the model writes itself."""
     from mtpsim.machine import keep_freed_memory
 
     keep_freed_memory()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a job scheduler's stop saves the work, as Ctrl-C does
-    record = mtpsim.train(
-        drafter,
-        out,
-        model=mtpsim.Model(model, device=device, runner=runner, dtype=dtype, device_map=device_map),
-        from_head=from_head,
-        prompts=prompts,
-        prompt_field=prompt_field,
-        text=text or None,
-        tokens=tokens,
-        epochs=epochs,
-        minutes=minutes,
-        seed=seed,
-        corpus_seed=corpus_seed,
-        mix=mix,
-        cache=cache,
-        inputs=inputs,
-        blocks=blocks,
-        attention_top_k=attention_top_k,
-        reuse_indices=reuse_indices,
-        loss=loss,
-        steps=steps,
-        learning_rate=learning_rate,
-        system=system,
-        template_kwargs=template_kwargs,
-        progress=True,
-    )
+    record = mtpsim.train(**vars(request))
     if as_json:
         print(json.dumps(record))
         return
     from mtpsim.report.words import figure
 
+    out = Path(request.out)
     heads = {out / kind: own for kind, own in record["heads"].items()} if "heads" in record else {out: record}
     for folder, own in heads.items():
         parent = own.get("continued_from")
@@ -127,4 +97,5 @@ def train(
             f"held-out acceptance length {figure(own['held_out_acceptance_length'])}{before} (greedy, depth 5)"
         )
     drafters = ",".join(shlex.quote(str(folder.absolute())) for folder in heads)
+    model = request.model if isinstance(request.model, str) else request.model.name
     print(f"Measure it: mtpsim compare --model {shlex.quote(model)} --drafters {drafters},lookup")

@@ -95,7 +95,7 @@ class Answer(Sequence):
         self._confidence: list[float] = []
 
         started = target.clock()
-        self.keep_states(0, prefill.states, slice(None))
+        self.add_states(prefill.states)
         self.tokens.append(sampler.choose(prefill.logits[0]))
         if drafter is not None:
             self.draft_state = drafter.new_state(self.context)

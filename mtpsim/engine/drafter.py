@@ -185,7 +185,7 @@ class BaseDrafter(ABC):
             made = self.trees(with_room, policy)
         else:
             made = self.chains(with_room, DraftBudget(policy.cost_model, len(with_room)))
-        proposals = list(made)
+        proposals: list[Proposal] = list(made)
         for index, request in enumerate(requests):
             if not request.depth:
                 proposals.insert(index, NOTHING)

@@ -22,7 +22,7 @@ def usable_depth(depth: int, length: int, capacity: int) -> int:
 
 
 class Sequence(ABC):
-    """The target has run the tokens that `cache` holds. The next step runs the rest, which is usually the last one."""
+    """The target has run the first `computed` tokens. The next step runs the rest, which is usually the last one."""
 
     verifier: Verifier = TokenVerifier()
     draft_state: Any = None  # all that its drafter remembers of it
@@ -34,32 +34,36 @@ class Sequence(ABC):
         self.capacity = capacity  # the most tokens that it can reach
         self.cache = cache
         self.sampler = sampler
+        self.computed = 0  # counted apart from the cache, so that `check` can show a cache that does not roll back
         self._states: Tensor | None = None
 
     @property
     def pending(self) -> list[int]:
-        return self.tokens[self.cache.length :]
+        return self.tokens[self.computed :]
 
     @property
     def states(self) -> Tensor:
         """The target's final states, of the tokens that it has run."""
         assert self._states is not None
-        return self._states[: self.cache.length]
+        return self._states[: self.computed]
 
     @property
     def context(self) -> Context:
         return Context(tuple(self.tokens), self.states, self.cache, self.capacity, self.target)
 
-    def keep_states(self, first: int, states: Tensor, rows: list[int] | slice) -> None:
-        """Those rows of a pass are the states from position `first` on."""
+    def add_states(self, states: Tensor, rows: list[int] | slice = slice(None)) -> None:
+        """Those rows of a pass are the states of its next tokens."""
         if self._states is None:
             self._states = states.new_empty(self.capacity, states.shape[1])
         # A pass pushes the interpreter out of the CPU's caches, and numpy has less code to load again than torch.
+        source: Any = states
+        destination: Any = self._states
         if states.is_cpu and states.dtype == torch.float32:
-            kept = states.numpy()[rows]
-            self._states.numpy()[first : first + len(kept)] = kept
-        else:
-            self._states[first : first + len(states[rows])] = states[rows]
+            source = states.numpy()
+            destination = self._states.numpy()
+        kept = source[rows]
+        destination[self.computed : self.computed + len(kept)] = kept
+        self.computed += len(kept)
 
     def adjusted(self, logits: Logits, drafts: list[int]) -> Logits:
         """The logits to choose from. Their last row follows the text and all of `drafts`."""

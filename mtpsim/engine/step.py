@@ -116,4 +116,4 @@ def _roll_back(sequence: Sequence, proposal: Proposal, scored: Pass, rows: list[
     else:
         sequence.cache.truncate(root + len(rows))
     prefilled = len(scored.states) - len(proposal.tokens) - 1
-    sequence.keep_states(root - prefilled, scored.states, [*range(prefilled), *(prefilled + row for row in rows)])
+    sequence.add_states(scored.states, [*range(prefilled), *(prefilled + row for row in rows)])

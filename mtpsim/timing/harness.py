@@ -38,12 +38,13 @@ class _Timed(Sequence):
         self._text = text
         self._drafters = drafters
         states, self.logits = target.runner.forward(text[:-1], self.cache, scored=1)
-        self.keep_states(0, states, slice(None))
+        self.add_states(states)
         self.restart()
 
     def restart(self) -> None:
         self.tokens = list(self._text)
-        self.cache.truncate(len(self.tokens) - 1)
+        self.computed = len(self.tokens) - 1
+        self.cache.truncate(self.computed)
         self.draft_states = {drafter.name: drafter.new_state(self.context) for drafter in self._drafters}
 
     def adjusted(self, logits: Logits, drafts: list[int]) -> Logits:
