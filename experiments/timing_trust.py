@@ -9,7 +9,7 @@ import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -22,9 +22,8 @@ from resumable import once
 import mtpsim
 from mtpsim.machine import describe_machine
 
-COMPARE = ["compare", "--drafters", "mtp,draft,lookup", "--limit", "6", "--max-new-tokens", "64"]
-SWEEP = ["sweep", "--drafters", "mtp", "--depths", "1-8", "--limit", "6", "--max-new-tokens", "64"]
 SWEEPS = 5
+SIZE: dict[str, Any] = {"limit": 6, "max_new_tokens": 64}
 
 
 @contextmanager
@@ -36,37 +35,45 @@ def busy_core() -> Iterator[None]:
             process.kill()
 
 
-def speedups(out: Path, arguments: list[str], busy: bool) -> dict[str, Any]:
+def speedups(out: Path, command: Callable[..., mtpsim.Run], busy: bool) -> dict[str, float]:
     shutil.rmtree(out, ignore_errors=True)
     with busy_core() if busy else nullcontext():
-        command = [sys.executable, "-m", "mtpsim", *arguments, "--device", "cpu", "--out", str(out)]
-        subprocess.run(command, stdout=sys.stderr, check=True)
-    return {f"{row['drafter']} {row['depth']}": row["speedup"] for row in mtpsim.load_run(out).results if row["depth"]}
+        rows = command(out=out).results
+    return {
+        f"{row['drafter']}, depth {row['depth']}, batch {row['batch']}": row["speedup"] for row in rows if row["depth"]
+    }
 
 
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    model = mtpsim.Model(device="cpu")
+    compare = partial(mtpsim.compare, ["mtp", "draft", "lookup"], model=model, **SIZE)
+    sweep = partial(mtpsim.sweep, ["mtp"], model=model, depths="1-8", batch=[1, 4], **SIZE)
 
-    def run(name: str, arguments: list[str], busy: bool = False) -> Any:
-        return once(folder / f"{name}.json", partial(speedups, folder / name, arguments, busy))
+    def run(name: str, command: Callable[..., mtpsim.Run], busy: bool = False) -> Any:
+        return once(folder / f"{name}.json", partial(speedups, folder / name, command, busy))
 
-    idle, busy = run("idle", COMPARE), run("busy", COMPARE, busy=True)
     sweeps = [
-        {"estimated": run(f"replay-{turn}", SWEEP), "live": run(f"live-{turn}", [*SWEEP, "--live"])}
+        {"estimated": run(f"replay-{turn}", sweep), "live": run(f"live-{turn}", partial(sweep, live=True))}
         for turn in range(SWEEPS)
     ]
-    estimated, live = (np.array([list(pair[way].values()) for pair in sweeps]) for way in ("estimated", "live"))
+    idle = run("idle", compare)
+    busy = run("busy", compare, busy=True)
+
+    methods = list(sweeps[0]["live"])
+    estimated = np.array([[pair["estimated"][method] for method in methods] for pair in sweeps])
+    live = np.array([[pair["live"][method] for method in methods] for pair in sweeps])
+    errors = estimated.mean(0) / live.mean(0) - 1
     results = {
-        "format": 1,
-        "machine": describe_machine(mtpsim.Model(device="cpu").device),
+        "format": 2,
+        "machine": describe_machine(model.device),
         "idle": idle,
         "busy": busy,
         "busy_over_idle": {key: busy[key] / idle[key] for key in idle},
         "same_ranking": sorted(idle, key=idle.get) == sorted(busy, key=busy.get),
-        "sweep_when_busy": run("replay-busy", SWEEP, busy=True),
         "sweeps": sweeps,
+        "errors_of_the_means": dict(zip(methods, errors.tolist(), strict=True)),
         "largest_error_of_each_sweep": np.abs(estimated / live - 1).max(1).tolist(),
-        "largest_error_of_the_means": np.abs(estimated.mean(0) / live.mean(0) - 1).max(),
         "largest_spread_between_live_sweeps": (live.max(0) / live.min(0) - 1).max(),
     }
     print(json.dumps(results, indent=2))
