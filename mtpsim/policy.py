@@ -20,11 +20,12 @@ class CostModel:
     passes: tuple[float, ...]  # of the target, by the number of drafts in the whole batch, never falling
     step: float  # of the drafter, for one sequence
     further_sequence: float = 0.0  # what each other sequence adds to that step
+    start: float = 0.0  # what a batch's first step must gain beyond that
 
     @property
     def fields(self) -> dict[str, Any]:
         """As a run records it."""
-        batched = {"further_sequence": self.further_sequence} if self.further_sequence else {}
+        batched = {name: value for name in ("further_sequence", "start") if (value := getattr(self, name))}
         return {"passes": self.passes, "step": self.step, **batched}
 
     def verifying(self, drafts: int) -> float:
@@ -77,6 +78,7 @@ class DraftBudget:
         self._costs = cost_model
         self._survival = [1.0] * sequences
         self._rows = 0
+        self._start = cost_model.start if cost_model else 0.0
 
     @property
     def is_adaptive(self) -> bool:
@@ -88,7 +90,8 @@ class DraftBudget:
         if (costs := self._costs) is None:
             return list(sequences)
         chosen: list[int] = []
-        profit = costs.further_sequence - costs.step
+        profit = costs.further_sequence - costs.step - self._start
+        self._start = 0.0
         rows = float(self._rows)
         for sequence in sorted(sequences, key=lambda sequence: -self._survival[sequence]):
             # The row is paid for only if the draft turns out to be worth it.

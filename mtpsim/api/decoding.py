@@ -1,6 +1,7 @@
 """`generate`, `compare` and `sweep`: from a request to its plan, and from that to a run."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from mtpsim.api.requests import CompareRequest, Folder, GenerateRequest, Models, RunRequest, SweepRequest, takes
@@ -40,7 +41,7 @@ def generate(request: GenerateRequest) -> Output:
         require_room(request.out)
     target, drafters, settings = _set_up(request, [request.drafter] if settings.policy.depth else [], prompts, settings)
     methods = methods_for(drafters, settings, [settings.policy], [settings.temperature])
-    plan = Plan(target, prompts, _tuned(target, methods, request.fastest, request.out)[-1:])
+    plan = Plan(target, prompts, _tuned(target, prompts, methods, request.fastest, request.out)[-1:])
     if request.out is None:
         return next(decode_prompts(plan, [0], False, request.on_tokens))[0]
     asked = _as_asked(settings.flags, plan.methods, request.fastest)
@@ -59,7 +60,7 @@ def compare(request: CompareRequest) -> Run:
     prompts = _checked_prompts(request)
     target, drafters, settings = _set_up(request, request.drafters, prompts, settings)
     methods = methods_for(drafters, settings, [settings.policy], [settings.temperature], batches)
-    methods = _tuned(target, methods, request.fastest, request.out)
+    methods = _tuned(target, prompts, methods, request.fastest, request.out)
     asked = _as_asked(settings.flags, methods, request.fastest)
     return _run(request, target, prompts, methods, asked, replayed=False)
 
@@ -78,7 +79,7 @@ def sweep(request: SweepRequest) -> Run:
     if not request.live and (remembering := [drafter.name for drafter in drafters if drafter.remembers_requests]):
         raise MtpsimError(f"drafter {remembering[0]} remembers other requests, so it cannot be replayed; use --live")
     methods = methods_for(drafters, settings, policies, temperatures, batches)
-    methods = _tuned(target, methods, fastest=False, out=request.out)
+    methods = _tuned(target, prompts, methods, fastest=False, out=request.out)
 
     depths = list(dict.fromkeys(AUTO if policy.adaptive else policy.depth for policy in policies))
     flags: dict[str, Any] = {"depths": depths, "temperatures": temperatures}
@@ -107,8 +108,12 @@ def _set_up(
     return target, drafters, settings
 
 
-def _tuned(target: Model, methods: list[Method], fastest: bool, out: Folder | None) -> list[Method]:
-    tuner = Tuner(target, earlier_request(out))
+def _tuned(
+    target: Model, prompts: list[Prompt], methods: list[Method], fastest: bool, out: Folder | None
+) -> list[Method]:
+    settings = methods[0].settings
+    lengths = [len(tokens) for _, tokens in encode_for(target, [], prompts, settings, quiet=True)]
+    tuner = Tuner(target, earlier_request(out), context=fmean(lengths) + settings.max_new_tokens / 2)
     return list(map(tuner.fastest, methods)) if fastest else tuner.fit(methods)
 
 

@@ -1,5 +1,6 @@
 """Fitting a policy to each drafter: what it can do, what `auto` pays for, and which policy is fastest here."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -26,8 +27,9 @@ from mtpsim.timing.cost_timer import CostTimer
 from mtpsim.timing.costs import Costs
 from mtpsim.timing.harness import shared_window
 
-FORMAT = 3
+FORMAT = 4
 TIMED_CONTEXT = 256
+BATCH_CONTEXTS = (64, 128, 256, 512, 1024, 2048)
 TIMED_DRAFTS = 12  # for each sequence
 TIMED_ROWS = 96  # in all. Past these, a pass costs in proportion.
 TRIAL_TOKENS = 64
@@ -40,8 +42,10 @@ def _is_timed(policy: DraftPolicy, costs: Costs) -> bool:
 class Tuner:
     """A run that goes on after a kill gives its `earlier` request, and so keeps its first costs and choices."""
 
-    def __init__(self, target: Model, earlier: dict[str, Any] | None = None) -> None:
+    def __init__(self, target: Model, earlier: dict[str, Any] | None = None, context: float = TIMED_CONTEXT) -> None:
+        """Much of a batch's pass is attention, so a batch is timed near the `context` of the run's mean token."""
         self._target = target
+        self._batch_context = min(BATCH_CONTEXTS, key=lambda length: abs(math.log(length / context)))
         self._costs: dict[Path, Costs] = {}
         self._noisy: set[str] = set()
         try:
@@ -76,8 +80,8 @@ class Tuner:
             raise MtpsimError(
                 "none of these drafters drafts a --tree; give one that does, such as mtp, draft or a head's folder"
             )
-        for method in (method for method in methods if not method.settings.allows_trees):
-            raise MtpsimError(f"--verify {method.settings.verify} is a rule for chains; leave out it or --tree")
+        if not all(method.settings.allows_trees for method in methods):
+            raise MtpsimError(f"--verify {methods[0].settings.verify} is a rule for chains; leave out it or --tree")
         if reason := self._target.runner.tree_obstacle:
             raise MtpsimError(f"{self._target.name} cannot verify a tree: {reason}; leave out --tree")
         if chains:
@@ -95,16 +99,17 @@ class Tuner:
 
     def costs(self, drafter: BaseDrafter, batch: int = 1, anew: bool = False) -> Costs:
         """Timed once and kept, so that `auto` gives the same rounds from run to run. Noisy ones are not kept."""
-        path = self._entry(drafter, batch)
+        context = TIMED_CONTEXT if batch == 1 else self._batch_context
+        path = self._entry(drafter, batch, context)
         if not anew and path not in self._costs and (kept := recall(path)):
             self._costs[path] = msgspec.convert(kept, Costs)
         if anew or path not in self._costs:
-            self._costs[path] = self._time(drafter, batch)
+            self._costs[path] = self._time(drafter, batch, context)
             if drafter.name not in self._noisy:
                 remember(path, msgspec.to_builtins(self._costs[path]))
         return self._costs[path]
 
-    def _time(self, drafter: BaseDrafter, batch: int) -> Costs:
+    def _time(self, drafter: BaseDrafter, batch: int, context: int) -> Costs:
         if batch == 1:
             notice(f"Timing {drafter.name} on this machine, once. `mtpsim bench` times it anew.")
         else:
@@ -113,7 +118,7 @@ class Tuner:
         drafts = min(TIMED_DRAFTS, max(2, TIMED_ROWS // batch))
         widest = DraftPolicy(min(AUTO_DEPTH, drafts), drafts)
         greedy = Settings(max_new_tokens=1)
-        timing = CostTimer(self._target, [drafter], [greedy], text, TIMED_CONTEXT, widest, batch=batch).finish()
+        timing = CostTimer(self._target, [drafter], [greedy], text, context, widest, batch=batch).finish()
         if timing.noisy:
             self._noisy.add(drafter.name)
             notice(f"The machine stayed too noisy to time {drafter.name} well, so these costs serve this run only.")

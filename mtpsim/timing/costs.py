@@ -18,6 +18,7 @@ from mtpsim.results.records import Combination, Output, Work
 OUTLIER = 2  # times the median. A lap that took longer counts as that long.
 WORST_INVERSION = 0.9  # a wider pass that takes less than this share of a narrower one's time was timed wrongly
 RESAMPLES = 200
+LEAST_GAIN = 0.02  # tokens a sequence. A smaller gain is within the timing's error, so a batch then drafts nothing.
 
 Price = Callable[[Work], tuple[float, float]]  # the seconds to draft, and to verify
 
@@ -80,7 +81,7 @@ class Costs(msgspec.Struct, frozen=True):
     def cost_model(self, drafter: str) -> CostModel:
         """Seconds become tokens at the best rate that a drafter of usual acceptance would reach at these costs."""
         smoothed = self.smoothed()
-        step = self._steps(drafter, "greedy")[1]
+        first, step = self._steps(drafter, "greedy")
         further = self._further_sequence(drafter, step)
         depths = range(min(AUTO_DEPTH + 1, len(self.passes)))
         lengths = accumulate(USUAL_ACCEPTANCE**depth for depth in depths)
@@ -88,10 +89,13 @@ class Costs(msgspec.Struct, frozen=True):
             length / (smoothed.passes[depth] + depth * step) for depth, length in zip(depths, lengths, strict=True)
         )
         drafts = range(self.batch * (len(self.passes) - 1) + 1)
+        # The first step also catches up with the text.
+        start = rate * max(0.0, first - step) + LEAST_GAIN * self.batch if self.batch > 1 else 0.0
         return CostModel(
             passes=tuple(round(rate * smoothed._pass(count), 3) for count in drafts),
             step=round(rate * (step - further * (self.batch - 1)), 3),
             further_sequence=round(rate * further, 4),
+            start=round(start, 3),
         )
 
     def _pass(self, drafts: int) -> float:
