@@ -28,6 +28,7 @@ class Kind(NamedTuple):
 ELSEWHERE = "free some space with `mtpsim cache`, or set MTPSIM_CACHE to another folder"
 KINDS = {
     "records": Kind("the target's answers, which sweeps replay", f"{DIGEST}/{DIGEST}"),
+    "layers": Kind("texts that are part of the way through a model larger than memory", f"{DIGEST}/{DIGEST}"),
     "corpora": Kind("text and states that heads train on", rf"{DIGEST}/(text/-?\d+|states-{DIGEST}/-?\d+-{DIGEST})"),
     "weights": Kind("weights packed for the tuned runner", rf"{DIGEST}-{DIGEST}\.bin"),
     "kernels": Kind("compiled kernels", f"{DIGEST}/[^/]+-{DIGEST}"),

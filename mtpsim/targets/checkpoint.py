@@ -93,13 +93,18 @@ class Checkpoint:
         for path in weight_files(self.whole_folder):
             with blaming(self.name, f"file {path.name}"), safe_open(path, "pt") as weights:
                 stored |= {key: _Stored(path, weights.get_slice(key).get_dtype()) for key in weights.offset_keys()}
-        if not getattr(self.whole_config, "quantization_config", None):
+        if not self.quantisation:
             for key, (_, dtype) in stored.items():
-                if key.endswith("weight") and dtype not in (*FLOATS, "F64") and not self._is_known_extra(key):
+                if key.endswith("weight") and dtype not in (*FLOATS, "F64") and not self.is_known_extra(key):
                     raise MtpsimError(
                         f"{self.name} is quantised ({key} is {dtype}), and its config does not say how; {UNQUANTISED}"
                     )
         return stored
+
+    @property
+    def quantisation(self) -> dict[str, Any]:
+        """The config's account of it, which is empty for plain weights."""
+        return dict(getattr(self.whole_config, "quantization_config", None) or {})
 
     @cached_property
     def dtypes(self) -> dict[str, str]:
@@ -178,7 +183,7 @@ class Checkpoint:
 
     def require_all_used(self, unused: Iterable[str]) -> None:
         """A tensor that no layer takes, such as a quantisation scale, means that the model would not be itself."""
-        if stray := sorted(key for key in unused if not self._is_known_extra(key)):
+        if stray := sorted(key for key in unused if not self.is_known_extra(key)):
             if re.search(r"scale|zero_point|qweight|qzeros", stray[0]):
                 raise MtpsimError(
                     f"{self.name} is quantised, by scales such as {stray[0]} that nothing applies; {UNQUANTISED}"
@@ -190,7 +195,7 @@ class Checkpoint:
             )
             raise MtpsimError(f"{self.name} stores {stray[0]}, for which its config has no place; {remedy}")
 
-    def _is_known_extra(self, key: str) -> bool:
+    def is_known_extra(self, key: str) -> bool:
         """A built-in MTP head may stand as further layers after the last."""
         layer = re.search(r"\blayers\.(\d+)\.", key)
         beyond = int(layer[1]) - self.config.num_hidden_layers if layer else -1

@@ -12,6 +12,7 @@ from mtpsim.settings import DEFAULT_MODEL, DEVICE_MAPS, DTYPES, RUNNERS, one_of
 from mtpsim.targets.base import Precision, Runner
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.checkpoint import Checkpoint
+from mtpsim.targets.digests import Digests
 from mtpsim.targets.generation import Generation
 from mtpsim.targets.output_layer import OutputLayer
 from mtpsim.targets.rotary import Rotation
@@ -133,11 +134,15 @@ class Model:
         return self.runner.rotations()
 
     @cached_property
+    def digests(self) -> Digests:
+        return self.checkpoint.digests
+
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """All that decides what the model writes. `digest` sums it up, and everything that is kept is keyed on that."""
         checkpoint, generation = self.checkpoint, self.generation
         parts = {
-            "weights": checkpoint.digests.whole,
+            "weights": self.digests.whole,
             "template": self.tokenizer.template_identity,
             "end_tokens": sorted(generation.end_tokens),
             "tokenizer": self.tokenizer.digest,
@@ -149,7 +154,7 @@ class Model:
         if self.precision != "exact":
             parts["precision"] = self.precision
         named = {"name": self.name, "revision": checkpoint.revision, **parts, "not_applied": generation.left_out}
-        return {**named, "fingerprint": checkpoint.digests.sampled, "digest": digest(parts)}
+        return {**named, "fingerprint": self.digests.sampled, "digest": digest(parts)}
 
     @property
     def weight_bytes(self) -> int:

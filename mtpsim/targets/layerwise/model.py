@@ -1,0 +1,104 @@
+"""The model that runs a layer at a time, and whether another needs to."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+from torch import Tensor
+
+from mtpsim.cache import ELSEWHERE, cache_folder
+from mtpsim.files import digest, require_space, require_writable
+from mtpsim.targets.base import KVHead
+from mtpsim.targets.blame import blaming
+from mtpsim.targets.checkpoint import Checkpoint
+from mtpsim.targets.digests import Digests
+from mtpsim.targets.layerwise.tensors import files_digest, require_layerwise_format
+from mtpsim.targets.model import Model
+from mtpsim.targets.support import total_memory
+
+if TYPE_CHECKING:
+    from mtpsim.targets.layerwise.runner import LayerwiseRunner
+
+FORMAT = 1  # of the texts' states between layers
+BESIDE_WEIGHTS = 1e9  # what a whole model's passes, records and drafters take
+WHILE_LOADING = 2  # the pages of a whole model's files are resident beside its weights, until the system needs them
+
+
+def resident_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def fits_in_memory(model: Model, max_bytes: int | None) -> bool:
+    """Whether the whole model does, by its config alone: in this machine, and within `max_bytes` if that is given."""
+    unchecked = copy(model)
+    unchecked.checkpoint = Checkpoint(model.name)
+    beside = BESIDE_WEIGHTS + resident_memory()
+    is_within_cap = max_bytes is None or beside + WHILE_LOADING * unchecked.weight_bytes <= max_bytes
+    return is_within_cap and beside + unchecked.weight_bytes <= total_memory(model.home)
+
+
+class LayerwiseModel(Model):
+    """The same checkpoint, device and dtype. Its runner embeds tokens and scores states, and `passes` does the rest."""
+
+    runner: "LayerwiseRunner"
+
+    def __init__(self, model: Model, max_bytes: int | None = None) -> None:
+        super().__init__(model.name, device=str(model.device), runner="transformers", dtype=model._dtype)
+        self.max_bytes = max_bytes
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        checkpoint = Checkpoint(self.name)
+        require_layerwise_format(checkpoint)
+        return checkpoint
+
+    @cached_property
+    def digests(self) -> Digests:
+        with blaming(self.name, "weights"):
+            of_files = files_digest(self.checkpoint)
+        return Digests(whole=of_files, sampled=of_files)
+
+    @property
+    def runner_name(self) -> str:
+        return "layerwise"
+
+    def load_runner(self) -> "LayerwiseRunner":
+        from mtpsim.targets.layerwise.runner import LayerwiseRunner
+
+        with blaming(self.name, "weights"):
+            return LayerwiseRunner(self.checkpoint, self.device, self.dtype)
+
+    def passes(
+        self,
+        texts: Sequence[Sequence[int]],
+        kv_heads: Sequence[KVHead] = (),
+        hidden_layers: Sequence[int] = (),
+        progress: bool = False,
+    ) -> Iterator[dict[str, Tensor]]:
+        """Each text's final states and these parts of its cache, on the host and named as in a record.
+
+        A call reads the checkpoint once, however many texts it has. After a kill, each text goes on from the last layer
+        that it passed. Load the drafters first, so that they count towards the memory that is needed.
+        """
+        from mtpsim.targets.layerwise.memory import needed_bytes, require_room, waiting_bytes
+        from mtpsim.targets.layerwise.passes import Passes
+        from mtpsim.targets.layerwise.spill import TextStates
+        from mtpsim.targets.layerwise.stack import CHUNK, Parts
+
+        parts = Parts(sorted(set(kv_heads)), sorted(set(hidden_layers)))
+        lengths = [len(texts[index]) for index in range(len(texts))]
+        needed = needed_bytes(self.runner, max(lengths, default=1), parts) + resident_memory()
+        machine = min(total_memory(self.device), total_memory(torch.device("cpu")))
+        require_room(self.name, needed, machine, is_cap=False)
+        if self.max_bytes is not None:
+            require_room(self.name, needed, self.max_bytes, is_cap=True)
+
+        folder = cache_folder() / "layers" / digest([FORMAT, CHUNK, self.identity["digest"], vars(parts)])
+        require_writable(folder, ELSEWHERE)
+        folder.mkdir(parents=True, exist_ok=True)
+        already = sum(path.stat().st_size for path in folder.iterdir())
+        require_space(folder, sum(lengths) * waiting_bytes(self.runner, parts) - already, ELSEWHERE)
+        return iter(Passes(self.runner, texts, parts, TextStates(folder), progress))

@@ -1,0 +1,299 @@
+"""A model that runs a layer at a time, against the whole model in memory."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from test_models import LATENT, SLIDING, SPARSE
+from test_native import EXPERTS, HYBRID, MROPE
+from test_published_models import GEMMA4, TEXT
+from tiny import Killed, edited, kill_at, make_model, with_weights
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.llama import modeling_llama
+
+from mtpsim import Model, MtpsimError
+from mtpsim.cache import cache_folder, files_of
+from mtpsim.replay.trace import kept_tensors
+from mtpsim.targets.layerwise.model import LayerwiseModel, fits_in_memory
+from mtpsim.targets.layerwise.spill import TextStates
+from mtpsim.targets.layerwise.stack import Stack
+from mtpsim.targets.layerwise.tensors import StoredTensors
+
+TEXTS = [np.random.default_rng(length).integers(3, 45, length).tolist() for length in (37, 1, 17, 16)]
+QWEN = HYBRID | {"num_hidden_layers": 4, "rope_parameters": MROPE}
+QWEN_EXPERTS = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}
+GEMMA = TEXT | GEMMA4 | {"num_kv_shared_layers": 2, "rope_parameters": None, "final_logit_softcapping": 3.0}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+GLM = {"layout": "glm_moe_dsa", **LATENT, **SPARSE}
+FAMILIES = {
+    "Llama, tied": {"tie_word_embeddings": True},
+    "GPT-2": {"layout": "gpt2"},
+    "Mistral": {"layout": "mistral", "sliding_window": 7},
+    "Mixtral": {"layout": "mixtral", "num_local_experts": 4},
+    "gpt-oss": {"layout": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, **SLIDING},
+    "GLM-5": GLM,
+    "Qwen3.5": {"layout": "qwen3_5_text", **QWEN},
+    "Qwen3.5 with experts": {"layout": "qwen3_5_moe_text", **QWEN, **QWEN_EXPERTS},
+    "Gemma 3": {"layout": "gemma3_text", **SLIDING, "rope_parameters": None},
+    "Gemma 4": {"layout": "gemma4_text", **GEMMA},
+    "Gemma 4 with experts": {"layout": "gemma4_text", **GEMMA, **GEMMA_EXPERTS},
+}
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """So that tiny texts and models cross every boundary, and take the products that large ones do."""
+    for name, size in {
+        "stack.CHUNK": 16,
+        "experts.ROWS_AT_ONCE": 5,
+        "experts.ROUTES_AT_ONCE": 32,
+        "tables.VALUES_AT_ONCE": 1000,
+        "products.LEAST_WEIGHTS": 2000,
+    }.items():
+        monkeypatch.setattr(f"mtpsim.targets.layerwise.{name}", size)
+
+
+@pytest.fixture(scope="module")
+def glm(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("glm"), **GLM)
+
+
+def assert_same_as_whole(folder, whole_folder=None, tolerance=2e-4, **options):
+    """In the final states, every hidden state, KV head and choice of an indexer, and at both ends of the model."""
+    whole = Model(whole_folder or folder, runner="transformers", **options)
+    target = LayerwiseModel(Model(folder, **options))
+    config = whole.checkpoint.config
+    hidden = range(config.num_hidden_layers + (config.model_type != "gpt2"))  # the whole GPT-2 does not keep its last
+    heads = [(layer, head) for layer, (count, _) in enumerate(whole.checkpoint.kv_shapes) for head in range(count)]
+    whole.hidden_layers.update(hidden)
+    close = {"atol": tolerance, "rtol": tolerance, "check_device": False}
+    for text, tensors in zip(TEXTS, target.passes(TEXTS, heads, hidden), strict=True):
+        cache = whole.runner.new_cache(len(text))
+        states, logits = whole.runner.forward(text, cache, scored=len(text))
+        torch.testing.assert_close(tensors, {"states": states, **kept_tensors(cache, heads, hidden)}, **close)
+        torch.testing.assert_close(target.runner.score(states), logits, **close)
+    for method, given in {"embed": TEXTS[0], "output_rows": TEXTS[0], "output_products": states}.items():
+        torch.testing.assert_close(getattr(target.runner, method)(given), getattr(whole.runner, method)(given), **close)
+    assert target.runner.embedding_scale == whole.runner.embedding_scale
+    assert not files_of("layers")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_the_states_of_the_whole_model(tmp_path, family):
+    assert_same_as_whole(make_model(tmp_path / "m", **FAMILIES[family]))
+
+
+@pytest.mark.parametrize(
+    ("layout", "text"),
+    [("qwen3_5_moe", QWEN | QWEN_EXPERTS), ("qwen3_vl_moe", EXPERTS | {"num_experts": 4, "rope_parameters": MROPE})],
+)
+def test_so_does_the_text_model_of_a_multimodal_one(tmp_path, layout, text):
+    folder = make_model(tmp_path / "m")
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model(layout, text_config=TEXT | text, vision_config=vision)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    assert_same_as_whole(folder)
+
+
+def test_shards_may_part_a_layer(tmp_path, glm):
+    folder = make_model(tmp_path / "m")
+    Path(folder, "model.safetensors").unlink()
+    AutoModelForCausalLM.from_pretrained(glm).save_pretrained(folder, max_shard_size="20KB")
+    assert len(list(Path(folder).glob("*.safetensors"))) > 6
+    assert_same_as_whole(folder, glm)
+
+
+def test_it_computes_in_bfloat16_if_asked(model_folder):
+    # States of up to about 30 are rounded to 8 bits, and chunks change the order of the sums.
+    assert_same_as_whole(model_folder, dtype="bfloat16", tolerance=0.25)
+
+
+def as_fp8(folder, block=(16, 32)):
+    """Quantises a model in place. Returns the values that its codes and scales stand for."""
+    path = Path(folder, "model.safetensors")
+    stored, meant = {}, {}
+    for key, tensor in load_file(path).items():
+        stored[key] = meant[key] = tensor.clone()
+        if tensor.dim() > 1 and re.search(r"layers\.\d+\.(self_attn|mlp)\..*(proj|wq_b|wk)", key):
+            codes = torch.empty_like(tensor, dtype=torch.float8_e4m3fn)
+            scales = torch.empty(*tensor.shape[:-2], *(-(np.array(tensor.shape[-2:]) // -np.array(block))))
+            meant[key] = tensor.float()
+            for *expert, row, column in np.ndindex(scales.shape):
+                part = (
+                    *expert,
+                    *(slice(at * size, (at + 1) * size) for at, size in zip((row, column), block, strict=True)),
+                )
+                scale = scales[*expert, row, column] = tensor[part].float().abs().max() / 448
+                codes[part] = (tensor[part].float() / scale).to(codes.dtype)
+                meant[key][part] = codes[part].float() * scale
+            stored |= {key: codes, f"{key}_scale_inv": scales}
+    save_file(stored, path, {"format": "pt"})
+    quantisation = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+    edited(folder, "config.json", quantization_config=quantisation)
+    return meant
+
+
+@pytest.mark.parametrize("family", ["GLM-5", "Gemma 4 with experts"])
+def test_fp8_is_read_with_its_scales_even_where_a_block_is_cut_short(tmp_path, family):
+    folder, plain = (make_model(tmp_path / name, **FAMILIES[family]) for name in ("fp8", "plain"))
+    save_file(as_fp8(folder), Path(plain, "model.safetensors"), {"format": "pt"})
+    assert_same_as_whole(folder, plain)
+
+
+def test_every_fp8_code_has_the_value_that_torch_gives_it(tmp_path):
+    folder = make_model(tmp_path / "m")
+    as_fp8(folder)
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(16, 16)
+    with_weights(folder, lambda tensors: tensors.update(codes=codes, codes_scale_inv=torch.full((1, 1), 3.0)))
+    values = StoredTensors(Model(folder).checkpoint).values("codes", torch.float32, torch.device("cpu"))
+    is_number = ~codes.float().isnan()
+    assert values[is_number].equal(3 * codes.float()[is_number])
+
+
+def test_each_weight_is_read_once_however_many_texts_there_are(glm, monkeypatch):
+    reads = Counter()
+    stored = StoredTensors.stored
+    monkeypatch.setattr(StoredTensors, "stored", lambda *given: reads.update([given[1]]) or stored(*given))
+    monkeypatch.setattr("mtpsim.targets.digests._read_digests", lambda _: pytest.fail("it read every weight"))
+    target = LayerwiseModel(Model(glm))
+    for tensors in target.passes(TEXTS):
+        target.runner.score(tensors["states"])
+    del reads["model.embed_tokens.weight"]  # the rows of a text's own tokens
+    assert set(reads.values()) == {1}
+    assert any(".experts." in key for key in reads)
+
+
+@pytest.mark.parametrize(("saves", "layers_left"), [(3, 9), (6, 6), (11, 1)])
+def test_it_goes_on_after_a_kill(glm, monkeypatch, saves, layers_left):
+    parts = [(0, 0), (2, 0)], [1]
+    wanted = list(LayerwiseModel(Model(glm)).passes(TEXTS, *parts))
+    with monkeypatch.context() as patch:
+        kill_at(patch, TextStates, "save", saves + 1)
+        with pytest.raises(Killed):
+            next(LayerwiseModel(Model(glm)).passes(TEXTS, *parts))
+    passed = set()
+    through = Stack.through_layer
+    monkeypatch.setattr(
+        Stack, "through_layer", lambda *given: passed.add((len(given[1]), given[2].layer)) or through(*given)
+    )
+    torch.testing.assert_close(list(LayerwiseModel(Model(glm)).passes(TEXTS, *parts)), wanted, atol=1e-4, rtol=1e-4)
+    assert len(passed) == layers_left
+
+
+def test_a_damaged_state_and_a_repeated_text_change_nothing(glm):
+    texts = [*TEXTS, TEXTS[0]]
+    target = LayerwiseModel(Model(glm))
+    wanted = list(target.passes(TEXTS))
+    passes = target.passes(texts)
+    first = next(passes)
+    for path in files_of("layers"):
+        path.write_bytes(path.read_bytes()[:-1])
+    torch.testing.assert_close([first, *passes], [*wanted, wanted[0]], atol=1e-4, rtol=1e-4)
+
+
+def test_the_bar_shows_the_time_left_and_ends_full(glm, capsys):
+    list(LayerwiseModel(Model(glm)).passes(TEXTS, progress=True))
+    tokens = 3 * sum(map(len, TEXTS))
+    assert re.search(rf"Layer 3 of 3: 100%.* {tokens}/{tokens} \[\S+<\S+,", capsys.readouterr().err)
+
+
+def test_other_weights_do_not_go_on_from_these_states(tmp_path):
+    folder = make_model(tmp_path / "m")
+    next(LayerwiseModel(Model(folder)).passes(TEXTS))
+    make_model(tmp_path / "m", seed=1)
+    whole = Model(folder, runner="transformers").runner
+    states = next(LayerwiseModel(Model(folder)).passes(TEXTS))["states"]
+    torch.testing.assert_close(states, whole.forward(TEXTS[0], whole.new_cache(40), 0).states, atol=2e-4, rtol=2e-4)
+
+
+def test_a_cap_that_is_too_small_gets_one_that_works(model_folder):
+    with pytest.raises(MtpsimError, match=r"--max-memory is 0.1 GB; give --max-memory \S+GB or more") as refusal:
+        LayerwiseModel(Model(model_folder), 10**8).passes(TEXTS)
+    assert not (cache_folder() / "layers").exists()
+    least = float(re.search(r"(\S+)GB", str(refusal.value))[1])
+    assert len(list(LayerwiseModel(Model(model_folder), int(least * 1e9)).passes(TEXTS))) == len(TEXTS)
+    with pytest.raises(MtpsimError, match="--max-memory is"):
+        LayerwiseModel(Model(model_folder), int((least - 0.2) * 1e9)).passes(TEXTS)
+
+
+def test_whether_a_model_fits_is_known_from_its_config(tmp_path, model_folder):
+    assert fits_in_memory(Model(model_folder), None)
+    assert fits_in_memory(Model(model_folder), 10**11)
+    assert not fits_in_memory(Model(model_folder), 10**9)
+    huge = edited(make_model(tmp_path / "m"), "config.json", intermediate_size=10**10)
+    assert not fits_in_memory(Model(huge), None)
+    assert not fits_in_memory(Model(huge), 10**15)
+
+
+def test_it_says_that_it_cannot_decode(model_folder):
+    with pytest.raises(MtpsimError, match="can score saved answers but cannot decode"):
+        LayerwiseModel(Model(model_folder)).runner.new_cache(8)
+
+
+LAST = "model.layers.2.mlp.experts.7.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop(f"{LAST}_scale_inv"), f"lacks {LAST}_scale_inv"),
+        (lambda tensors: [tensors.pop(LAST + end) for end in ("", "_scale_inv")], "does not have the shape"),
+        (lambda tensors: tensors.pop("model.layers.2.input_layernorm.weight"), "lacks the weight model.layers.2.input"),
+        (lambda tensors: tensors.update({"model.layers.2.extra": torch.ones(1)}), "for which its config has no place"),
+        (lambda tensors: tensors.update({LAST: tensors[LAST].view(torch.int8)}), "as I8, which is not read"),
+    ],
+)
+def test_a_fault_in_the_last_layer_is_named_before_the_first_runs(tmp_path, change, message):
+    folder = make_model(tmp_path / "m", **GLM)
+    as_fp8(folder)
+    with pytest.raises(MtpsimError, match=message):
+        LayerwiseModel(Model(with_weights(folder, change))).passes(TEXTS)
+
+
+def adds_an_earlier_output(self, hidden):
+    outputs = [hidden]
+    for layer in self.layers:
+        outputs.append(layer(sum(outputs[-2:])))
+    return outputs[-1]
+
+
+def runs_its_layers_twice(self, hidden):
+    for layer in [*self.layers, *self.layers]:
+        hidden = layer(hidden)
+    return hidden
+
+
+def keeps_notes(self, hidden):
+    notes = []
+    for layer in self.layers:
+        hidden = layer(hidden, notes=notes)
+    return hidden
+
+
+@pytest.mark.parametrize(
+    ("loop", "cause"),
+    [
+        (adds_an_earlier_output, "uses a layer's output again"),
+        (runs_its_layers_twice, "does not run each layer once"),
+        (keeps_notes, "leave something for later ones in notes"),
+    ],
+)
+def test_a_model_whose_layers_are_joined_in_another_way_is_refused(model_folder, monkeypatch, loop, cause):
+    def layer(self, hidden, notes=None):
+        if notes is not None:
+            notes.append(hidden)
+        return self.mlp(hidden)
+
+    def decoder(self, input_ids, **_):
+        return modeling_llama.BaseModelOutputWithPast(loop(self, self.embed_tokens(input_ids)))
+
+    monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", layer)
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", decoder)
+    with pytest.raises(MtpsimError, match=f"cannot run a layer at a time, since .*{cause}"):
+        list(LayerwiseModel(Model(model_folder)).passes(TEXTS))
