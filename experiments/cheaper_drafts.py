@@ -25,7 +25,7 @@ from mtpsim.engine.sampling import Draft, Sampler
 from mtpsim.heads.store import save_head
 from mtpsim.machine import describe_machine
 from mtpsim.policy import MAX_DEPTH, DraftBudget, DraftPolicy
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Row
 from mtpsim.settings import DEFAULT_DRAFT_MODEL
 from mtpsim.targets.base import Feed
 

@@ -15,7 +15,7 @@ from mtpsim.report.canvas import LOOKS, Canvas, Chart
 from mtpsim.report.words import describe_copying
 from mtpsim.results.intervals import Sums, by_prompt, interval, paired_interval, pooled
 from mtpsim.results.records import ratio
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Lengths, Row
 from mtpsim.results.spreadsheet import as_csv
 
 MEASURED = Path(__file__).parent / "results/claims/measured.json"
@@ -118,7 +118,11 @@ class Figures:
     def finish(self, axes: Axes, name: str, title: str, rows: list[Row], key: dict[str, Any], how: str) -> Chart:
         model, source = self._measured["model"].split("/")[-1], self._measured["prompt_source"]
         settings = f"{model}, {rows[0]['prompts']} prompts of {source}, {how}. Bars are 95% intervals over prompts"
-        notes = [note for note in (settings, describe_copying(rows)) if note]
+        notes = [
+            note
+            for note in (settings, describe_copying(Lengths(copied_share=row["copied_share"]) for row in rows))
+            if note
+        ]
         return self.canvas.finish(axes, name, title, "", notes, rows, key)
 
     def comparison(self, name: str, title: str, heads: dict[str, Head], how: str) -> Chart:

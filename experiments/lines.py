@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Row
 
 
 def line_with_intervals(axes: Axes, xs: Sequence[float], rows: Sequence[Row], colour: str, marker: str) -> Any:

@@ -10,7 +10,8 @@ import typer
 
 import mtpsim
 from mtpsim.results.intervals import Sums, by_prompt, paired_interval, pooled
-from mtpsim.results.run import Row, Run
+from mtpsim.results.run import Run
+from mtpsim.results.schema import Row
 
 DEPTH = 5
 FIELDS = (

@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 
 from mtpsim.files import write_bytes
 from mtpsim.report.canvas import FAINT, LOOKS, Canvas
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Row
 from mtpsim.settings import PLAIN
 
 WIDTH = 0.38

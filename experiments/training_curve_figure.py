@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from mtpsim.files import write_bytes
 from mtpsim.report.canvas import LOOKS, Canvas, Chart
 from mtpsim.results.intervals import ends_of, resampled
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Row
 from mtpsim.results.spreadsheet import as_csv
 
 MEASURED = Path(__file__).parent / "results/training_curve/measured.json"

@@ -105,9 +105,8 @@ def test_a_drafters_name_may_hold_a_comma():
 def test_a_broken_drafter_is_named_in_the_summary_and_in_captions():
     sound = output([0, 0])
     broken = replace(sound, rounds=[replace(sound.rounds[0], fault="its logits are not finite"), sound.rounds[1]])
-    (row,) = summarise([sound, broken], Settings(max_new_tokens=3))["results"]
     run = make_run("run", prompts=2)
-    run.results[1]["fault"] = row["fault"]
+    run = replace(run, figures=summarise([sound, broken], Settings(max_new_tokens=3)))
     table = (write_report(run, figures=[]) / "table_results.md").read_text()
     assert "mtp is broken: its logits are not finite." in table
 

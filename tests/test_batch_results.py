@@ -103,7 +103,7 @@ def test_a_policy_that_drafts_nothing_does_not_pay():
         idle = answer("mtp", 3, 4, index, 1.0)
         outputs += [answer("plain", 0, 1, index, 1), answer("mtp", 3, 1, index, 1.5), answer("plain", 0, 4, index, 1)]
         outputs.append(replace(idle, rounds=[replace(one, proposed=0) for one in idle.rounds]))
-    assert summarise(outputs, Settings(max_new_tokens=40))["break_even"][0]["verdict"] == "between 1 and 4"
+    assert summarise(outputs, Settings(max_new_tokens=40)).break_even[0].verdict == "between 1 and 4"
 
 
 @pytest.mark.parametrize("replayed", [False, True])
@@ -113,8 +113,8 @@ def test_each_prefill_holds_up_the_whole_batch(replayed):
     costs = with_fields(TIMING.costs, batch=4)
     timings = [Timing(costs, [costs], prefills=[PrefillTime(10, 5.0, {})])] if replayed else []
     outputs = [output([0] * 12, "plain", 0, **own), output([3] * 3, **own)]
-    row = summarise(outputs, Settings(max_new_tokens=40), timings)["results"][1]
-    assert row["request_speedup"] == pytest.approx((4 * 5 + 12) / (4 * 5 + 3.9))
+    row = summarise(outputs, Settings(max_new_tokens=40), timings).results[1]
+    assert row.request_speedup == pytest.approx((4 * 5 + 12) / (4 * 5 + 3.9))
 
 
 def test_acceptance_is_drawn_once_and_speed_at_a_named_batch():

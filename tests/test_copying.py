@@ -119,12 +119,12 @@ def test_a_drafter_with_a_constant_chance_has_the_same_length_on_new_and_on_copi
         prompt, pieces = patchwork(rng)
         accepted = np.minimum(rng.geometric(0.3, 200) - 1, 5).tolist()
         outputs.append(output(accepted, depth=5, index=index, pieces=pieces, prompt=prompt))
-    (row,) = summarise(outputs, Settings(max_new_tokens=9))["results"]
-    copying_rounds = row["rounds"] - row["rounds_new_text"]
-    in_copies = (row["tokens"] - row["acceptance_length_new_text"] * row["rounds_new_text"]) / copying_rounds
-    assert min(copying_rounds, row["rounds_new_text"]) > 8000
+    (row,) = summarise(outputs, Settings(max_new_tokens=9)).results
+    copying_rounds = row.rounds - row.rounds_new_text
+    in_copies = (row.tokens - row.acceptance_length_new_text * row.rounds_new_text) / copying_rounds
+    assert min(copying_rounds, row.rounds_new_text) > 8000
     expected = pytest.approx(sum(0.7**at for at in range(6)), abs=0.06)  # three standard errors of 8,000 rounds
-    assert row["acceptance_length_new_text"] == expected
+    assert row.acceptance_length_new_text == expected
     assert in_copies == expected
 
     # The bound is tight enough to catch a rule that looks at what a round emitted.
@@ -141,10 +141,10 @@ def test_a_row_counts_copied_tokens_and_the_rounds_that_start_in_new_text():
     pieces = ("Well", ",", " so", ":", *words(" " + PASSAGE))
     # Rounds start at tokens 1, 2, 4, 8 and 12. Tokens 4 to 7, "The lighthouse keeper climbed", show the copy.
     made = output([0, 1, 3, 3, 3], pieces=pieces, prompt=PASSAGE, category="edit")
-    (row,) = summarise([made], Settings(max_new_tokens=9))["results"]
-    for figures in (row, *row["by_category"]):
-        assert figures["copied_share"] == 12 / 15
-        assert (figures["rounds_new_text"], figures["acceptance_length_new_text"]) == (3, 7 / 3)
+    (row,) = summarise([made], Settings(max_new_tokens=9)).results
+    for figures in (row, *row.by_category):
+        assert figures.copied_share == 12 / 15
+        assert (figures.rounds_new_text, figures.acceptance_length_new_text) == (3, 7 / 3)
 
 
 def test_a_copy_is_found_in_a_prompt_of_a_million_characters():

@@ -11,7 +11,7 @@ from tiny import LETTERS, Scripted, make_model, naive_greedy, propose
 from mtpsim import Context, Draft, Model, MtpsimError, compare, generate, sweep
 from mtpsim.drafters.lookup import LookupDrafter
 from mtpsim.prompts.encoding import encode_text
-from mtpsim.results.metrics import acceptance
+from mtpsim.results.metrics import row_of
 from mtpsim.results.tally import Tally
 
 PROMPT = "the cat sat on the mat"
@@ -52,12 +52,12 @@ def test_the_limit_is_met_exactly(model, answer, limit):
 
 def test_figures_of_a_worked_example(model, answer):
     output = generate(PROMPT, Scripted(answer, [3, 0, 1, 2]), model=model, depth=3, max_new_tokens=30)
-    figures = acceptance([Tally.of(replace(output, rounds=output.rounds[:4]))])
-    assert (figures["rounds"], figures["tokens"]) == (4, 10)
-    assert (figures["acceptance_length"], figures["acceptance_rate"]) == (2.5, 0.5)
-    assert figures["position_acceptance"] == [0.75, 0.5, 0.25]
-    assert figures["conditional_acceptance"] == [0.75, 2 / 3, 0.5]
-    assert figures["round_length_histogram"] == [1, 1, 1, 1]
+    figures = row_of(output.combination, [Tally.of(replace(output, rounds=output.rounds[:4]))])
+    assert (figures.rounds, figures.tokens) == (4, 10)
+    assert (figures.acceptance_length, figures.acceptance_rate) == (2.5, 0.5)
+    assert figures.position_acceptance == [0.75, 0.5, 0.25]
+    assert figures.conditional_acceptance == [0.75, 2 / 3, 0.5]
+    assert figures.round_length_histogram == [1, 1, 1, 1]
 
 
 def test_a_round_without_drafts_still_counts(model, answer):
@@ -67,8 +67,8 @@ def test_a_round_without_drafts_still_counts(model, answer):
             return drafts if self.round % 2 else []
 
     output = generate(PROMPT, EverySecondRound(answer), model=model, depth=2, max_new_tokens=9)
-    figures = acceptance([Tally.of(output)])
-    assert (figures["rounds"], figures["acceptance_length"], figures["acceptance_rate"]) == (4, 2, 1)
+    figures = row_of(output.combination, [Tally.of(output)])
+    assert (figures.rounds, figures.acceptance_length, figures.acceptance_rate) == (4, 2, 1)
 
 
 def test_with_no_rounds_every_figure_is_null(model):
@@ -111,7 +111,7 @@ def test_a_draft_model_that_could_not_draft_to_the_end_is_refused(model, answer,
 def test_a_model_that_drafts_for_itself_is_always_right(model, sampling):
     output = generate(PROMPT, "draft", model=model, draft_model=model, max_new_tokens=60, seed=1, **sampling)
     assert len(output.rounds) > 2
-    assert acceptance([Tally.of(output)])["acceptance_rate"] == 1
+    assert row_of(output.combination, [Tally.of(output)]).acceptance_rate == 1
 
 
 def test_a_draft_model_forgets_its_rejected_drafts(model, small_folder):

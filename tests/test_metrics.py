@@ -39,16 +39,16 @@ def test_pairing_sees_a_small_steady_lead_that_the_two_intervals_hide():
 def test_a_difference_is_within_noise_if_its_interval_holds_zero_or_prompts_are_few(leads, noise):
     outputs = [output([1, 1], "eagle", index=index) for index in range(len(leads))]
     outputs += [output([1, 1 + lead], "mtp", index=index) for index, lead in enumerate(leads)]
-    (row,) = summarise(outputs, SETTINGS)["differences"]
-    assert (row["drafter"], row["against"], row["within_noise"]) == ("mtp", "eagle", noise)
-    assert row["difference"] == pytest.approx(sum(leads) / (2 * len(leads)))
+    (row,) = summarise(outputs, SETTINGS).differences
+    assert (row.drafter, row.against, row.within_noise) == ("mtp", "eagle", noise)
+    assert row.difference == pytest.approx(sum(leads) / (2 * len(leads)))
 
 
 def test_copies_of_a_prompt_do_not_narrow_the_interval():
     outputs = [output([index % 4, 0, 1], index=index) for index in range(8)]
-    once, many = (summarise(outputs * copies, SETTINGS)["results"][0] for copies in (1, 10))
-    assert once["acceptance_length_ci95"] == many["acceptance_length_ci95"]
-    assert summarise(outputs[:1] * 10, SETTINGS)["results"][0]["acceptance_length_ci95"] is None
+    once, many = (summarise(outputs * copies, SETTINGS).results[0] for copies in (1, 10))
+    assert once.acceptance_length_ci95 == many.acceptance_length_ci95
+    assert summarise(outputs[:1] * 10, SETTINGS).results[0].acceptance_length_ci95 is None
 
 
 def test_categories_and_loops_split_the_same_rounds():
@@ -57,10 +57,10 @@ def test_categories_and_loops_split_the_same_rounds():
         output([0, 1], index=1, category="a"),
         output([2], index=2),
     ]
-    (row,) = summarise(outputs, SETTINGS)["results"]
-    assert (row["acceptance_length"], row["looping_outputs"], row["acceptance_length_without_loops"]) == (3, 1, 2)
-    assert row["round_length_histogram"] == [1, 1, 1, 3]
-    assert [(own["category"], own["rounds"], own["acceptance_length"]) for own in row["by_category"]] == [
+    (row,) = summarise(outputs, SETTINGS).results
+    assert (row.acceptance_length, row.looping_outputs, row.acceptance_length_without_loops) == (3, 1, 2)
+    assert row.round_length_histogram == [1, 1, 1, 3]
+    assert [(own.category, own.rounds, own.acceptance_length) for own in row.by_category] == [
         ("a", 5, 3),
         (None, 1, 3),
     ]

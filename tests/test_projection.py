@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_up import make_run
 from matplotlib.image import imread
+from msgspec import structs
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mtpsim import MtpsimError, Run, project
+from mtpsim import MtpsimError, Run, load_run, project
 from mtpsim.projection import rollouts
 from mtpsim.projection.acceptance import from_length, from_positions
 from mtpsim.projection.architecture import Architecture, Attention, Experts
@@ -354,27 +355,29 @@ def test_calibration_finds_the_overheads_of_a_slower_engine():
         | {"baseline_request_tokens_per_second": truth.tokens_per_second(batch, 2048, 0, 1) / batch}
         for batch in (1, 8, 32)
     ]
-    run = Run(
-        Path("run"),
-        {"request": {"mode": "measure"}},
-        {"results": [{"drafter": "mtp", "depth": 4, "tree": 0}], "load": load},
-    )
+    run = served_with("GLM-5", load)
     answer = project(calibrate=run, gpus=4, acceptance_length=3, depths=4, batch=64)
     assert all(point["uncalibrated"] > 1.2 * point["measured"] for point in answer["calibration"])
     assert all(point["predicted"] == pytest.approx(point["measured"], rel=0.02) for point in answer["calibration"])
     assert answer["results"][0]["tokens_per_second"] == pytest.approx(truth.tokens_per_second(64, 2048, 4, 3), rel=0.02)
 
 
-def served(name, speeds):
+def served_with(name, load):
+    """The stored run of a server, as if of this model at depth 4, with these fields in its rows of speeds."""
+    run = load_run(Path(__file__).parent / "stored/served-1")
+    about = run.about | {"request": run.about["request"] | {"model": {"name": name}}}
+    rows = [structs.replace(run.rows[0], drafter="mtp", depth=4)]
+    load = [structs.replace(run.load[0], **fields) for fields in load]
+    return Run(run.folder, about, structs.replace(run.figures, results=rows, load=load))
+
+
+def served(name, speeds, **last):
     load = [
         {"concurrency": batch, "acceptance_length": 3.0}
         | {"request_tokens_per_second": 2 * speed, "baseline_request_tokens_per_second": speed}
         for batch, speed in speeds.items()
     ]
-    request = {"mode": "measure", "model": {"name": name}}
-    return Run(
-        Path("run"), {"request": request}, {"results": [{"drafter": "mtp", "depth": 4, "tree": 0}], "load": load}
-    )
+    return served_with(name, [*load[:-1], load[-1] | last])
 
 
 @pytest.mark.parametrize(
@@ -396,7 +399,6 @@ def test_a_server_of_the_default_model_needs_no_name():
 
 
 def test_a_calibration_goes_by_the_concurrency_that_the_server_reached():
-    run = served("GLM-5", {1: 40, 64: 36})
-    run.summary["load"][1] |= {"concurrency_reached": 6, "baseline_concurrency_reached": 8}
+    run = served("GLM-5", {1: 40, 64: 36}, concurrency_reached=6, baseline_concurrency_reached=8)
     points = project(calibrate=run, gpus=4, acceptance_length=3)["calibration"]
     assert [point["batch"] for point in points] == [1, 1, 6, 8]

@@ -99,7 +99,7 @@ def test_runs_that_continue_each_other_are_one_sweep_and_others_are_told_apart(t
     other, live = make_run("other", model="org/big"), make_run("live", replayed=False)
 
     def names(*runs, labels=None):
-        return [one.series.name for one in Overlay(runs, labels).by_depth if one["drafter"] == "mtp"]
+        return [one.series.name for one in Overlay(runs, labels).by_depth if one.row.drafter == "mtp"]
 
     assert names(deeper, first) == ["mtp"] * 3
     assert names(first, other) == ["mtp (tiny)"] * 2 + ["mtp (big)"] * 3

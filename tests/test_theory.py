@@ -1,12 +1,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from made_up import make_run, output
+from msgspec import structs
 
 from mtpsim import MtpsimError, load_run, theory
 from mtpsim.report.overlay import Overlay
@@ -59,10 +61,10 @@ def test_bad_input_gets_one_line(cli, flags, cause):
 
 
 def test_alpha_counts_only_the_drafts_that_were_tested():
-    (row,) = summarise([output([3, 0, 1, 2])], Settings(max_new_tokens=40))["results"]
-    assert (row["acceptance_rate"], row["alpha"]) == (0.5, 6 / 9)
-    assert alpha_from_positions(row) == pytest.approx(6 / 9)
-    assert alpha_from_positions(row | {"acceptance_rate": 0.6}) is None  # some rounds drafted less
+    (row,) = summarise([output([3, 0, 1, 2])], Settings(max_new_tokens=40)).results
+    assert (row.acceptance_rate, row.alpha) == (0.5, 6 / 9)
+    assert alpha_from_positions(row.position_acceptance, row.acceptance_rate) == pytest.approx(6 / 9)
+    assert alpha_from_positions(row.position_acceptance, 0.6) is None  # some rounds drafted less
 
 
 def test_the_report_says_where_a_measurement_leaves_the_theory():
@@ -73,9 +75,9 @@ def test_the_report_says_where_a_measurement_leaves_the_theory():
     real = load_run(Path(__file__).parent.parent / "experiments/results/spec-bench")
     (sentence,) = departures(Overlay([real], drafters=["lookup"]).by_depth)
     assert sentence.endswith("below the prediction from depth 1: many rounds draft less than the full depth.")
-    for row in real.results:
-        row["alpha"] = None  # as in a run of 0.1, which gets the alpha that its length implies
-    (sentence,) = departures(Overlay([real], drafters=["lookup"]).by_depth)
+    results = Overlay([real], drafters=["lookup"]).by_depth
+    # As in a run of 0.1, which gets the alpha that its length implies.
+    (sentence,) = departures(replace(result, row=structs.replace(result.row, alpha=None)) for result in results)
     assert "where it has 1.58. The measurement lies above the prediction from depth 2" in sentence
 
 

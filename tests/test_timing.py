@@ -99,7 +99,7 @@ def test_a_requests_speedup_is_shown_where_it_differs_by_a_tenth(capsys, prefill
 def test_a_shorter_sampled_answer_is_no_speedup():
     plain = output([0] * 50, "plain", 0, first_token_seconds=10.0, replayed=False)
     shorter = replace(output([0] * 5, "plain", 0, first_token_seconds=10.0, replayed=False), drafter="mtp", depth=1)
-    assert summarise([plain, shorter], SETTINGS)["results"][1]["request_speedup"] == pytest.approx(1)
+    assert summarise([plain, shorter], SETTINGS).results[1].request_speedup == pytest.approx(1)
 
 
 def test_a_speedup_above_the_acceptance_length_is_shown_as_it_was_timed():
@@ -108,9 +108,9 @@ def test_a_speedup_above_the_acceptance_length_is_shown_as_it_was_timed():
         plain = output([0] * 20, "plain", 0, index, replayed=False)
         slow = [replace(latest, verify_seconds=3.3) for latest in plain.rounds]
         outputs += [replace(plain, rounds=slow), output([1] * 10, "mtp", 1, index, replayed=False)]
-    row = summarise(outputs, SETTINGS)["results"][1]
-    assert (row["acceptance_length"], row["speedup_noisy"]) == (2, True)
-    assert [row["speedup"], *row["speedup_ci95"]] == pytest.approx([6, 6, 6])
+    row = summarise(outputs, SETTINGS).results[1]
+    assert (row.acceptance_length, row.speedup_noisy) == (2, True)
+    assert [row.speedup, *row.speedup_ci95] == pytest.approx([6, 6, 6])
 
 
 def test_a_replays_timing_is_spread_over_its_prompts(model, machine, monkeypatch):
@@ -194,7 +194,7 @@ def timed_outputs(rng, prompts, depths=(3,)):
 
 def test_the_speedups_interval_holds_the_truth_about_95_times_in_100():
     rng = np.random.default_rng(0)
-    ends = np.array([summarise(timed_outputs(rng, 12), SETTINGS)["results"][1]["speedup_ci95"] for _ in range(200)])
+    ends = np.array([summarise(timed_outputs(rng, 12), SETTINGS).results[1].speedup_ci95 for _ in range(200)])
     assert 0.9 <= np.mean((ends[:, 0] <= 1.875 / 1.3) & (ends[:, 1] >= 1.875 / 1.3)) <= 0.99
 
 
@@ -210,15 +210,15 @@ def test_an_estimates_interval_widens_with_the_scatter_of_its_timings():
             for index in range(8)
             for name, depth in (("plain", 0), ("mtp", 3))
         ]
-        return np.ptp(summarise(outputs, SETTINGS, [timing])["results"][1]["speedup_ci95"])
+        return np.ptp(summarise(outputs, SETTINGS, [timing]).results[1].speedup_ci95)
 
     assert width(0) == pytest.approx(0, abs=1e-9)
     assert 0.05 < width(0.03) < width(0.1)
 
 
 def test_the_best_depth_names_those_within_noise_of_it():
-    (best,) = summarise(timed_outputs(np.random.default_rng(0), 30, (2, 3, 12)), SETTINGS)["best_depths"]
-    assert {best["depth"], *(policy["depth"] for policy in best["within_noise"])} == {2, 3}
+    (best,) = summarise(timed_outputs(np.random.default_rng(0), 30, (2, 3, 12)), SETTINGS).best_depths
+    assert {best.depth, *(policy.depth for policy in best.within_noise)} == {2, 3}
 
 
 def test_overlaid_runs_each_keep_their_own_plain_baseline():

@@ -175,7 +175,9 @@ def test_a_users_architecture_is_not_taken_for_ours_by_its_name():
 def test_a_caption_names_a_narrow_dtype():
     run = make_run("narrow")
     assert "bfloat16" not in describe(Overlay([run]).results)[0]
-    run.about["request"]["model"]["dtype"] = "bfloat16"
+    run = replace(
+        run, about=run.about | {"request": run.about["request"] | {"model": {"name": "tiny", "dtype": "bfloat16"}}}
+    )
     assert describe(Overlay([run]).results)[0].startswith("tiny, bfloat16, 8 prompts")
 
 

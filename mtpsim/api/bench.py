@@ -14,7 +14,7 @@ from mtpsim.machine import describe_machine
 from mtpsim.prompts.sources import describe_source, gather_prompts
 from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Combination, Output, ratio
-from mtpsim.results.run import Row, combination_of
+from mtpsim.results.schema import Row
 from mtpsim.running.fastest import Tuner
 from mtpsim.running.live import decode_prompts
 from mtpsim.running.plan import Method, Plan, encode_for, methods_for
@@ -116,7 +116,7 @@ def _decoding(outputs: list[Output], settings: Settings) -> list[Row]:
         if speedup := ratio(output.tokens_per_second, plain[output.prompt_index]):
             speedups[output.combination].append(speedup)
     return [
-        {name: row[name] for name in KEPT}
-        | {"speedup_by_prompt": _quartiles(by_prompt) if (by_prompt := speedups[combination_of(row)]) else None}
-        for row in summarise(outputs, settings)["results"]
+        {name: getattr(row, name) for name in KEPT}
+        | {"speedup_by_prompt": _quartiles(by_prompt) if (by_prompt := speedups[row.combination]) else None}
+        for row in summarise(outputs, settings).results
     ]

@@ -5,15 +5,17 @@ from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
 
+import msgspec
+
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, owning
 from mtpsim.importing.figures import Figures
 from mtpsim.importing.sources import SOURCES, read_figures
 from mtpsim.results.alpha import alpha_from_positions
 from mtpsim.results.folder import RunFolder, folder_for, require_room
-from mtpsim.results.metrics import empty_row
 from mtpsim.results.records import ratio
-from mtpsim.results.run import Row, Run, load_run
+from mtpsim.results.run import Run, load_run
+from mtpsim.results.schema import ResultRow, Summary
 from mtpsim.settings import HYBRID, PLAIN, temperature_list, whole_number
 
 
@@ -40,7 +42,12 @@ def import_log(
     name = drafter or SOURCES[source].engine
     several = len({figures.model for figures in found}) > 1
     rows = [_row(figures, f"{name}:{figures.model}" if several else name, temperature) for figures in found]
-    request = {"mode": "import", "source": source, "model": {"name": model}, "digest": digest(rows)}
+    request = {
+        "mode": "import",
+        "source": source,
+        "model": {"name": model},
+        "digest": digest(msgspec.to_builtins(rows)),
+    }
 
     folder = RunFolder(folder_for(out))
     with owning(folder.path):
@@ -49,7 +56,7 @@ def import_log(
             return load_run(folder.path)
         from mtpsim.report.quick import draw_quick_charts
 
-        run = folder.with_summary({"results": rows, "differences": [], "best_depths": []})
+        run = folder.with_summary(Summary(results=rows, differences=[]))
         draw_quick_charts(run)
         folder.finish(run)
     return run
@@ -74,12 +81,15 @@ def _at_depth(path: Path, found: list[Figures], depth: int) -> list[Figures]:
     return [replace(figures, depth=depth) for figures in found]
 
 
-def _row(figures: Figures, drafter: str, temperature: float | None) -> Row:
-    shares, rounds, known = figures.position_acceptance, figures.rounds, asdict(figures)
-    return {
-        **empty_row(),
-        **{"drafter": drafter, "temperature": temperature, "hybrid": drafter.endswith(HYBRID), **known},
-        "alpha": alpha_from_positions(known),
-        "tokens": rounds + figures.accepted if rounds and figures.accepted is not None else None,
-        "conditional_acceptance": shares and [ratio(passed, reached) for reached, passed in pairwise([1.0, *shares])],
-    }
+def _row(figures: Figures, drafter: str, temperature: float | None) -> ResultRow:
+    shares = figures.position_acceptance
+    conditional = [ratio(passed, reached) for reached, passed in pairwise([1.0, *(shares or [])])]
+    return ResultRow(
+        **asdict(figures),
+        drafter=drafter,
+        temperature=temperature,
+        hybrid=drafter.endswith(HYBRID),
+        alpha=alpha_from_positions(shares, figures.acceptance_rate),
+        tokens=figures.rounds + figures.accepted if figures.rounds and figures.accepted is not None else None,
+        conditional_acceptance=None if shares is None else conditional,
+    )

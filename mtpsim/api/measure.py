@@ -16,7 +16,7 @@ from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.sources import Prompts, describe_source, gather_prompts
 from mtpsim.results.folder import PROGRESS, RunFolder, folder_for, require_room
 from mtpsim.results.run import OUTPUTS, Run, load_run
-from mtpsim.results.schema import Row
+from mtpsim.results.schema import ResentRequest, Row, ServedSummary
 from mtpsim.servers.baseline import SavedBaseline, identity_in
 from mtpsim.servers.client import ADDRESS, Client
 from mtpsim.servers.engines import connect
@@ -135,13 +135,13 @@ def measure(
         load = [load_row(measured[SERVER][level], baselines.get(level), not temperature) for level in levels]
         first = measured[SERVER][levels[0]]
         summary = summarise(first, load, label, ours.depth, ours.identity.tree or 0, settings.temperature)
-        summary["servers"] = msgspec.to_builtins(identities)
-        summary["resent"] = [
-            {"to": role, "concurrency": level, "passes": each.level.passes, **msgspec.to_builtins(resent)}
+        resent = [
+            ResentRequest(role, level, each.level.passes, attempt.prompt_index, attempt.cause)
             for role, by_level in measured.items()
             for level, each in by_level.items()
-            for resent in each.level.resent
+            for attempt in each.level.resent
         ]
+        summary = msgspec.structs.replace(summary, servers=msgspec.to_builtins(identities), resent=resent)
         from mtpsim.report.quick import draw_quick_charts
 
         run = folder.with_summary(summary)
@@ -162,7 +162,11 @@ def _parts(prompt: Prompt) -> list[object]:
 
 def _finished(folder: RunFolder, request: Row, servers: Mapping[str, Server]) -> Run:
     run = load_run(folder.path)
-    if "servers" in run.summary and digest(run.about["request"]) == digest(request):
+    if (
+        isinstance(run.figures, ServedSummary)
+        and run.figures.servers
+        and digest(run.about["request"]) == digest(request)
+    ):
         for role, server in servers.items():
             require_unchanged(identity_in(run, role), server.identity, server.address)
     folder.claim(request, None, None)

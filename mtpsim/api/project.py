@@ -89,20 +89,21 @@ def project(
             "acceptance has two sources; give one of RUN, --acceptance-length, --position-acceptance, --curve"
         )
     measured = None if calibrate is None else calibrate if isinstance(calibrate, Run) else load_run(calibrate)
+    points_measured = [] if measured is None else points_of(measured)
     if measured is not None and gpus is None:
-        raise MtpsimError(
-            "--calibrate needs the measured server's set-up; give its --model, --gpu, --gpus and --weights"
-        )
+        raise MtpsimError("--calibrate needs the number of the measured server's GPUs; give --gpus")
     if measured is not None and all(source is None for source in (run, acceptance_length, position_acceptance, curve)):
         run = measured
     loaded = run if run is None or isinstance(run, Run) else load_run(run)
-    held = set() if loaded is None else {row["drafter"] for row in loaded.results}
+    held = set() if loaded is None else {row.drafter for row in loaded.rows}
     names: list[str | None] = [None]
     if drafter is not None:
         names = [*dict.fromkeys(names_in(drafter, lambda name: name in held))]
     if loaded is not None:
         found = (sources.rows_for(loaded, name, temperature) for name in names)
-        acceptances = {rows[0]["drafter"]: sources.from_rows(loaded, rows, at_depth) for rows in found}
+        acceptances: dict[str | None, Acceptance] = {
+            rows[0].drafter: sources.from_rows(loaded, rows, at_depth) for rows in found
+        }
     else:
         if temperature is not None:
             raise MtpsimError("--temperature picks among a run's rows; give a RUN, or leave it out")
@@ -131,10 +132,9 @@ def project(
     )
     points = None
     if measured is not None:
-        points_measured = points_of(measured)
         if model is None:
             require_served(measured, DEFAULT_PRESET)
-        name = measured.results[0]["drafter"]
+        name = measured.rows[0].drafter
         kind = dict(zip(acceptances, kinds, strict=True)).get(name) or _kind(None, name, target, small)
         served = replace(servers[0], kind=kind, draft_model=small if kind == "draft" else None)
         constants, points = calibrated(served, points_measured, contexts[0])

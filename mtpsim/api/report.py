@@ -17,7 +17,7 @@ from mtpsim.report.style import blaming, read_style
 from mtpsim.report.tables import diagnosis_tables, summary_tables
 from mtpsim.report.words import describe_depths, describe_temperatures, listed
 from mtpsim.results.folder import RUNS, new_folder
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Row
 from mtpsim.settings import FIGURE_FORMATS, FIGURE_SIZES, SHOWN_ROUNDS, names_in, one_of
 
 PAGE, SYNTHETIC = "report.html", "vllm_synthetic_acceptance.json"
@@ -92,7 +92,7 @@ def _synthetic_rates(overlay: Overlay) -> list[Row]:
     return [
         {
             **result.key,
-            "num_speculative_tokens": result["depth"],
+            "num_speculative_tokens": result.depth,
             "rejection_sample_method": "synthetic",
             "synthetic_acceptance_rates": result.rounded_positions,
         }

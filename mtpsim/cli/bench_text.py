@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from mtpsim.policy import AUTO
 from mtpsim.report.markup import print_table
 from mtpsim.report.tables import Table
@@ -17,7 +19,7 @@ from mtpsim.report.words import (
     policy_words,
     prefill_matters,
 )
-from mtpsim.results.run import Row, policy_of
+from mtpsim.results.schema import ResultRow, Row, known
 
 
 def print_bench(answer: dict[str, Any]) -> None:
@@ -40,26 +42,28 @@ def print_bench(answer: dict[str, Any]) -> None:
         "Brackets hold 95% intervals.\n"
     )
     headings = ["drafter", "mode", "depth", "accept. length", "draft ms", "verify ms", "tokens/s", "speedup"]
-    print_table(Table("", "", "", headings, [_decoding_row(row) for row in answer["decoding"]], names=2))
-    for sentence in _beside_the_table(answer["decoding"]):
+    decoding = msgspec.convert(answer["decoding"], list[ResultRow])
+    print_table(Table("", "", "", headings, [_decoding_row(row) for row in decoding], names=2))
+    for sentence in _beside_the_table(decoding):
         print(sentence)
-    if any(row["speedup_noisy"] for row in answer["decoding"]):
+    if any(row.speedup_noisy for row in decoding):
         print(NOISY)
-    for row in (row for row in answer["decoding"] if row["same_as_plain"] < answer["prompts"]):
-        print(f"With {drafter_name(row['drafter'])}, only {row['same_as_plain']} outputs equal plain decoding's.")
+    for row in decoding:
+        if known(row.same_as_plain) < answer["prompts"]:
+            print(f"With {drafter_name(row.drafter)}, only {row.same_as_plain} outputs equal plain decoding's.")
 
 
-def _beside_the_table(rows: list[Row]) -> Iterator[str]:
-    yield from (f"{_method(row)} is broken: {one_line(row['fault'])}." for row in rows if row["fault"])
+def _beside_the_table(rows: list[ResultRow]) -> Iterator[str]:
+    yield from (f"{_method(row)} is broken: {one_line(row.fault)}." for row in rows if row.fault)
     if copying := describe_copying(rows):
-        lengths = (f"{figure(row['acceptance_length_new_text'])} for {_method(row)}" for row in rows if row["depth"])
+        lengths = (f"{figure(row.acceptance_length_new_text)} for {_method(row)}" for row in rows if row.depth)
         yield f"{copying}." + (f" On new text, the length is {listed(lengths)}." if len(rows) > 1 else "")
-    if speedups := [f"{row['request_speedup']:.2f}x for {_method(row)}" for row in rows if prefill_matters(row)]:
+    if speedups := [f"{row.request_speedup:.2f}x for {_method(row)}" for row in rows if prefill_matters(row)]:
         yield f"With the prompt pass counted, a request's speedup is {listed(speedups)}."
 
 
-def _method(row: Row) -> str:
-    return f"{drafter_name(row['drafter'])} ({policy_words(policy_of(row), with_depth=True)})"
+def _method(row: ResultRow) -> str:
+    return f"{drafter_name(row.drafter)} ({policy_words(row.policy, with_depth=True)})"
 
 
 def _spread(quartiles: Row, scale: float = 1) -> str:
@@ -80,15 +84,15 @@ def _sentences(answer: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def _decoding_row(row: Row) -> list[str]:
-    ends = row["speedup_ci95"]
+def _decoding_row(row: ResultRow) -> list[str]:
+    ends = row.speedup_ci95
     return [
-        *(drafter_name(row["drafter"]), row["mode"] if row["depth"] else "-"),
-        *(AUTO if row["adaptive"] else str(row["depth"]), figure(row["acceptance_length"])),
-        *(
-            figure((seconds := row[f"{part}_seconds_per_round"]) and 1e3 * seconds, "{:.1f}")
-            for part in ("draft", "verify")
-        ),
-        figure(row["tokens_per_second"], "{:.1f}"),
-        figure(row["speedup"], "{:.2f}x") + (f" ({ends[0]:.2f}-{ends[1]:.2f})" if ends and row["depth"] else ""),
+        drafter_name(row.drafter),
+        row.mode if row.depth else "-",
+        AUTO if row.adaptive else str(row.depth),
+        figure(row.acceptance_length),
+        figure(row.draft_seconds_per_round and 1e3 * row.draft_seconds_per_round, "{:.1f}"),
+        figure(row.verify_seconds_per_round and 1e3 * row.verify_seconds_per_round, "{:.1f}"),
+        figure(row.tokens_per_second, "{:.1f}"),
+        figure(row.speedup, "{:.2f}x") + (f" ({ends[0]:.2f}-{ends[1]:.2f})" if ends and row.depth else ""),
     ]

@@ -10,7 +10,8 @@ from mtpsim.policy import MAX_DEPTH
 from mtpsim.published import published_curves
 from mtpsim.report import words
 from mtpsim.results.alpha import alpha_for, expected_length
-from mtpsim.results.run import Row, Run, policy_of
+from mtpsim.results.run import Run
+from mtpsim.results.schema import ResultRow, known
 from mtpsim.settings import as_real, names_in
 
 
@@ -74,36 +75,49 @@ def from_curve(name: str) -> Acceptance:
     return Acceptance(f"the published curve of {full}, from {source}", dict(enumerate(curves[full], start=1)))
 
 
-def rows_for(run: Run, drafter: str | None, temperature: float | None) -> list[Row]:
+def rows_for(run: Run, drafter: str | None, temperature: float | None) -> list[ResultRow]:
     """One drafter's rows at one temperature: by default mtp or the first, at the lowest.
 
     Fixed chains have the same rounds at any batch size, so each depth is taken once, from its smallest.
     """
-    rows = [row for row in run.results if row["depth"] != 0 and row["acceptance_length"] is not None]
-    if rows and not (rows := [row for row in rows if policy_of(row).is_fixed_chain]):
-        raise MtpsimError(f"the run in {run.folder} has no chains of a fixed depth, which servers draft; give another")
-    if not (names := list(dict.fromkeys(row["drafter"] for row in rows))):
+    rows = [row for row in run.rows if row.depth != 0 and row.acceptance_length is not None]
+    if not rows:
         raise MtpsimError(f"the run in {run.folder} has no acceptance length; give another, or --acceptance-length")
+    rows = [row for row in rows if row.policy.is_fixed_chain]
+    if not rows:
+        raise MtpsimError(f"the run in {run.folder} has no chains of a fixed depth, which servers draft; give another")
+
+    names = list(dict.fromkeys(row.drafter for row in rows))
     drafter = drafter or ("mtp" if "mtp" in names else names[0])
     if drafter not in names:
         raise MtpsimError(f"the run in {run.folder} has no drafter {drafter}; choose from {', '.join(names)}")
-    rows = [row for row in rows if row["drafter"] == drafter]
-    present = sorted({row["temperature"] for row in rows}, key=lambda value: value or 0)
-    if temperature is not None and temperature not in present:
+    rows = [row for row in rows if row.drafter == drafter]
+
+    present = sorted({row.temperature for row in rows}, key=lambda value: value or 0)
+    if temperature is None:
+        temperature = present[0]
+    if temperature not in present:
         raise MtpsimError(f"the run in {run.folder} has no --temperature {temperature}; choose from {present}")
-    rows = [row for row in rows if row["temperature"] == (present[0] if temperature is None else temperature)]
-    by_depth: dict[int | None, Row] = {}
-    for row in sorted(rows, key=lambda row: row["batch"] or 1):
-        by_depth.setdefault(row["depth"], row)
+    rows = [row for row in rows if row.temperature == temperature]
+
+    if fault := next((row.fault for row in rows if row.fault), None):
+        raise MtpsimError(
+            words.one_line(f"{drafter} in {run.folder} is broken: {fault}; mend it and run it again, or give another")
+        )
+    by_depth: dict[int | None, ResultRow] = {}
+    for row in sorted(rows, key=lambda row: row.batch or 1):
+        by_depth.setdefault(row.depth, row)
     return list(by_depth.values())
 
 
-def from_rows(run: Run, rows: list[Row], assumed_depth: int | None) -> Acceptance:
+def from_rows(run: Run, rows: list[ResultRow], assumed_depth: int | None) -> Acceptance:
     """A depth that was not run takes its length from the positions of the next deeper one."""
     lengths: dict[int, float] = {}
-    for row in sorted(rows, key=lambda row: -(row["depth"] or 0)):
-        if not (depth := row["depth"] or assumed_depth) or row["acceptance_length"] > depth + 1:
+    for row in sorted(rows, key=lambda row: -(row.depth or 0)):
+        depth = row.depth or assumed_depth
+        length = known(row.acceptance_length)
+        if not depth or length > depth + 1:
             raise MtpsimError(f"the depth of the run in {run.folder} is unknown or too small; give it with --at-depth")
-        lengths |= _by_depth(row["position_acceptance"] or []) | {depth: row["acceptance_length"]}
-    settings = words.describe_settings(run, [row["depth"] or assumed_depth for row in rows], [rows[0]["temperature"]])
-    return Acceptance(f"{words.drafter_name(rows[0]['drafter'])} in {run.folder} ({settings})", lengths)
+        lengths |= _by_depth(row.position_acceptance or []) | {depth: length}
+    settings = words.describe_settings(run, [row.depth or assumed_depth for row in rows], [rows[0].temperature])
+    return Acceptance(f"{words.drafter_name(rows[0].drafter)} in {run.folder} ({settings})", lengths)

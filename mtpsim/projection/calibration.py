@@ -9,7 +9,8 @@ import numpy as np
 from mtpsim.errors import MtpsimError
 from mtpsim.projection.passes import Constants
 from mtpsim.projection.server import Server
-from mtpsim.results.run import Row, Run
+from mtpsim.results.run import Run
+from mtpsim.results.schema import Row
 
 OVERHEADS = ("layer_seconds", "logit_seconds", "draft_step_seconds")
 PULL, STEPS = 0.03, 60  # toward the published fit, which decides only what the run cannot
@@ -29,16 +30,17 @@ class Point(NamedTuple):
 def points_of(run: Run) -> list[Point]:
     if not run.served:
         raise MtpsimError(f"{run.folder} is no run of a server; give --calibrate a folder that `mtpsim measure` wrote")
-    if (depth := run.results[0]["depth"]) is None or run.results[0]["tree"]:
+    depth = run.rows[0].depth
+    if depth is None or run.rows[0].tree:
         raise MtpsimError(f"{run.folder} is not of chains of a known depth; measure such a server, with --depth")
     points = []
-    for row in run.summary["load"]:
-        if row["request_tokens_per_second"] and row["acceptance_length"]:
-            batch = row.get("concurrency_reached") or row["concurrency"]  # a server may run fewer than it is sent
-            points.append(Point(batch, depth, row["acceptance_length"], row["request_tokens_per_second"]))
-        if row["baseline_request_tokens_per_second"]:
-            batch = row.get("baseline_concurrency_reached") or row["concurrency"]
-            points.append(Point(batch, 0, 1.0, row["baseline_request_tokens_per_second"]))
+    for row in run.load:
+        if row.request_tokens_per_second and row.acceptance_length:
+            batch = row.concurrency_reached or row.concurrency  # a server may run fewer than it is sent
+            points.append(Point(batch, depth, row.acceptance_length, row.request_tokens_per_second))
+        if row.baseline_request_tokens_per_second:
+            batch = row.baseline_concurrency_reached or row.concurrency
+            points.append(Point(batch, 0, 1.0, row.baseline_request_tokens_per_second))
     if not points:
         raise MtpsimError(f"{run.folder} has no speeds of single requests; measure a server that streams its answers")
     return points
@@ -88,6 +90,6 @@ def _require_fit(points: list[Point], predicted: list[float], overhead: float) -
 
 def require_served(run: Run, preset: str) -> None:
     """For a model that nobody named. Overheads can make up for a wrong one, so a good fit would prove nothing."""
-    served = (run.about["request"].get("model") or {}).get("name")
+    served = run.setup.request.model.name
     if served and not re.search(rf"{re.escape(preset)}(?!\.?\d)", served, re.IGNORECASE):
         raise MtpsimError(f"{run.folder} measured {served}, and the default model is {preset}; {SET_UP}")

@@ -9,7 +9,7 @@ from mtpsim.policy import MAX_DEPTH
 from mtpsim.projection.acceptance import Acceptance
 from mtpsim.projection.passes import error_factors
 from mtpsim.projection.server import Server
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Row
 
 LARGEST_BATCH = 2**16  # that the search for a break-even point tries
 

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
+from msgspec.structs import asdict
 
 from mtpsim.report.batches import BatchCurve, batch_curves, describe_break_even
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.overlay import Overlay, describe, speed_word
 from mtpsim.report.words import policy_words, sentences
+from mtpsim.results.schema import columns, known
 
 FIGURE_COLUMNS = (
     "tokens_per_second",
@@ -23,20 +26,20 @@ FIGURE_COLUMNS = (
 
 
 def speedup_against_batch(canvas: Canvas, overlay: Overlay) -> Chart | None:
-    curves = batch_curves(result for result in overlay.results if result["temperature"] == overlay.temperature)
+    curves = batch_curves(result for result in overlay.results if result.temperature == overlay.temperature)
     if not curves:
         return None
     (axes,) = canvas.axes()
     key: dict[str, Any] = {}
     for curve in curves:
-        speedups = [result["speedup"] for result in curve.best]
-        intervals = [result["speedup_ci95"] for result in curve.best]
+        speedups = [result.speedup for result in curve.best]
+        intervals = [result.row.speedup_ci95 for result in curve.best]
         canvas.line(axes, curve.series, curve.break_even.batches, speedups, intervals, [own.series for own in curves])
         label = f"{curve.series.name}: break-even {curve.break_even.verdict}"
         key[label] = Line2D([], [], **canvas.line_style(curve.series))
     key["plain"] = axes.axhline(1, **canvas.guide())
     tried = [result for curve in curves for result in curve.tried]
-    batches = sorted({result["batch"] for result in tried})
+    batches = sorted({known(result.row.batch) for result in tried})
     title = f"{speed_word(tried).capitalize()} speedup"
     axes.set(xscale="log", xlabel="Batch size (best depth beside each point)")
     axes.set_ylabel(title if len(title) < 20 else "Speedup")
@@ -48,7 +51,7 @@ def speedup_against_batch(canvas: Canvas, overlay: Overlay) -> Chart | None:
     for batch in batches:
         _name_depths(canvas, axes, curves, batch)
     rows = [
-        {**result.key, **{name: result[name] for name in FIGURE_COLUMNS}, "break_even": curve.break_even.verdict}
+        {**result.key, **columns(result.row, *FIGURE_COLUMNS), "break_even": curve.break_even.verdict}
         for curve in curves
         for result in curve.best
     ]
@@ -62,13 +65,13 @@ def speedup_against_batch(canvas: Canvas, overlay: Overlay) -> Chart | None:
 
 def _name_depths(canvas: Canvas, axes: Axes, curves: list[BatchCurve], batch: int) -> None:
     """Beside each point at this batch size. A label moves up as far as it must to clear the one below."""
-    points = [(result, curve.series) for curve in curves for result in curve.best if result["batch"] == batch]
+    points = [(result, curve.series) for curve in curves for result in curve.best if result.row.batch == batch]
     bottom, top = axes.get_ylim()
     size = 0.85 * canvas.size.points
     line_height = (top - bottom) * size / (0.55 * 72 * canvas.size.height)  # the axes have over half of the height
     height = bottom
-    for result, series in sorted(points, key=lambda point: point[0]["speedup"]):
-        height = max(result["speedup"], height + line_height)
+    for result, series in sorted(points, key=lambda point: point[0].speedup):
+        height = max(result.speedup, height + line_height)
         axes.annotate(
             policy_words(result.policy, with_depth=True).replace(" depth ", ", ").removeprefix("depth "),
             (batch, height),
@@ -83,22 +86,24 @@ def _name_depths(canvas: Canvas, axes: Axes, curves: list[BatchCurve], batch: in
 
 
 def throughput(canvas: Canvas, overlay: Overlay) -> Chart | None:
-    served = [result for result in overlay.focused or overlay.plain if result.run.served]
-    if not (results := [result for result in served if len(result.run.summary["load"]) > 1]):
+    results = [result for result in overlay.focused or overlay.plain if len(result.run.load) > 1]
+    if not results:
         return None
-    (axes,), key = canvas.axes(), canvas.key(result.series for result in results)
-    rows = [{**result.key, **row} for result in results for row in result.run.summary["load"]]
+    (axes,) = canvas.axes()
+    key = canvas.key(result.series for result in results)
     for result in results:
-        load = result.run.summary["load"]
-        levels = [row["concurrency"] for row in load]
-        canvas.line(axes, result.series, levels, [row["tokens_per_second"] for row in load])
-        if load[0]["baseline_tokens_per_second"]:
+        load = result.run.load
+        levels = [row.concurrency for row in load]
+        canvas.line(axes, result.series, levels, [row.tokens_per_second for row in load])
+        if load[0].baseline_tokens_per_second:
             look: dict[str, Any] = {**canvas.line_style(result.series), "ls": ":", "mfc": "white"}
             name = "without drafting" if len(results) == 1 else f"baseline of {result.series.name}"
-            (key[name],) = axes.plot(levels, [row["baseline_tokens_per_second"] for row in load], **look)
+            (key[name],) = axes.plot(levels, np.array([row.baseline_tokens_per_second for row in load], float), **look)
+    ticks = sorted({row.concurrency for result in results for row in result.run.load})
     axes.set(xscale="log", xlabel="Requests at once", ylabel="Tokens per second, in total", ylim=(0, None))
-    axes.set_xticks(ticks := sorted({row["concurrency"] for row in rows}), map(str, ticks))
+    axes.set_xticks(ticks, map(str, ticks))
     axes.xaxis.set_minor_locator(NullLocator())
+    rows = [result.key | asdict(row) for result in results for row in result.run.load]
     settings = describe(results, every_load=True)
     return canvas.finish(
         axes, "throughput", "Throughput against concurrency", "Prompt passes are included.", settings, rows, key

@@ -4,13 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import msgspec
-
 from mtpsim.report.overlay import Result, Series, speed_word
 from mtpsim.report.words import describe_batches, describe_temperatures, listed, policy_words, sentences
 from mtpsim.results.break_even import break_evens
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL
-from mtpsim.results.schema import BreakEven, ResultRow
+from mtpsim.results.schema import BreakEven, known
 
 
 class BatchCurve(NamedTuple):
@@ -24,28 +22,27 @@ class BatchCurve(NamedTuple):
     def best(self) -> list[Result]:
         """The fastest policy at each batch size."""
         return [
-            max((result for result in self.tried if result["batch"] == batch), key=lambda result: result["speedup"])
+            max((result for result in self.tried if result.row.batch == batch), key=lambda result: result.speedup)
             for batch in self.break_even.batches
         ]
 
 
 def batch_curves(results: Iterable[Result]) -> list[BatchCurve]:
-    groups: dict[tuple[int, str, float], list[Result]] = defaultdict(list)
+    groups: dict[tuple[int, str, float | None], list[Result]] = defaultdict(list)
     for result in results:
-        if result["batch"] and result["depth"] and result["speedup"] is not None:
-            groups[result.series.group, result["drafter"], result["temperature"]].append(result)
+        if result.row.batch and result.depth and result.is_timed:
+            groups[result.series.group, result.row.drafter, result.temperature].append(result)
     return [
         BatchCurve(tried[0].series._replace(mode="", look=tried[0].series.group), tried, break_even)
         for tried in groups.values()
-        for break_even in break_evens(msgspec.convert(result.row, ResultRow) for result in tried)
+        for break_even in break_evens(result.row for result in tried)
     ]
 
 
 def describe_break_even(curve: BatchCurve, name: str) -> str:
     found = curve.break_even
     word = "estimated break-even" if found.speedup_estimated else "break-even"
-    prompts = curve.tried[0]["prompts"]
-    if prompts < LEAST_PROMPTS_TO_TELL:
+    if known(curve.tried[0].row.prompts) < LEAST_PROMPTS_TO_TELL:
         return f"The {word} of {name} cannot be told from fewer than {LEAST_PROMPTS_TO_TELL} prompts."
     if found.at_most == 1:
         opening = f"Drafting with {name} does not pay even at batch 1."
@@ -67,7 +64,7 @@ def describe_curve(curve: BatchCurve, with_temperature: bool) -> str:
     if with_temperature:
         name += f" ({describe_temperatures([curve.break_even.temperature])})"
     points = listed(
-        f"{result['speedup']:.2f}x at batch {result['batch']} ({policy_words(result.policy, with_depth=True)})"
+        f"{result.speedup:.2f}x at batch {result.row.batch} ({policy_words(result.policy, with_depth=True)})"
         for result in curve.best
     )
     speeds = f"At its best, the {speed_word(curve.tried)} speedup of {name} is {points}."

@@ -1,6 +1,7 @@
 """Acceptance at one depth, broken down. A figure that the runs have no data for is None."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,37 +9,67 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from mtpsim.report.canvas import Canvas, Chart
-from mtpsim.report.depth_figures import WHISKERS, lines_with_whiskers
+from mtpsim.report.depth_figures import WHISKERS, length_columns, lines_with_whiskers
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, Diagnosis
-from mtpsim.report.lengths import DRAWN, NEW_TEXT, Length, length_row
-from mtpsim.report.overlay import Overlay, Result, by_series
+from mtpsim.report.lengths import NEW_TEXT, Length
+from mtpsim.report.overlay import Overlay, Result, by_series, drawing, drawn_length
 from mtpsim.report.words import category_name, describe_copied_categories, one_line, sentences
 from mtpsim.results.intervals import Sums, interval, pooled
-from mtpsim.results.run import Row
+from mtpsim.results.schema import ResultRow, Row, known
 
 MOST_CATEGORIES = 30
 LEAST_IN_A_BIN = 20  # rounds or drafts
 SMALL_BINS = f"A point of fewer than {LEAST_IN_A_BIN} rounds or drafts is not drawn."
 
 
+class Bin(NamedTuple):
+    """A ratio over the rounds or drafts that fall into one bin, pooled over prompts."""
+
+    prompts: int
+    size: int
+    value: float | None
+    interval: list[float] | None
+
+    @classmethod
+    def of(cls, sums: Sums) -> "Bin":
+        return cls(len(sums), sum(bottom for _, bottom in sums.values()), pooled(sums), interval(sums))
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.size >= LEAST_IN_A_BIN
+
+    def csv_columns(self, size_name: str, value_name: str) -> Row:
+        low, high = self.interval or (None, None)
+        return {
+            "prompts": self.prompts,
+            size_name: self.size,
+            value_name: self.value,
+            "ci95_low": low,
+            "ci95_high": high,
+            "drawn": self.is_drawn,
+        }
+
+
 def position_acceptance(canvas: Canvas, overlay: Overlay) -> Chart | None:
-    if not (results := [result for result in overlay.focused if result["position_acceptance"]]):
+    results = [result for result in overlay.focused if result.row.position_acceptance]
+    if not results:
         return None
     panels = canvas.axes(2)
-    fields = {"position_acceptance": "Cumulative: of all rounds", "conditional_acceptance": "Conditional: if reached"}
-    for axes, (field, title) in zip(panels, fields.items(), strict=True):
-        for result in results:
-            shares = result[field][: _reach(result, field)]
+    rows = []
+    for result in results:
+        cumulative = _cumulative_shares(result.row)
+        conditional = known(result.row.conditional_acceptance)[: len(cumulative)]
+        curves: list[Sequence[float | None]] = [cumulative, conditional[: _often_reached(result.row)]]
+        for axes, shares in zip(panels, curves, strict=True):
             canvas.line(axes, result.series, range(1, len(shares) + 1), shares, among=list(by_series(results)))
-        axes.set(title=title, ylim=(0, 1))
+        for position, (of_all, if_reached) in enumerate(zip(cumulative, conditional, strict=True), start=1):
+            rows.append(
+                result.key | {"position": position, "position_acceptance": of_all, "conditional_acceptance": if_reached}
+            )
+    for axes, title in zip(panels, ("Cumulative: of all rounds", "Conditional: if reached"), strict=True):
+        axes.set(title=title, ylim=(0, 1), xlabel="Draft position", ylabel="Accepted")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.set(xlabel="Draft position", ylabel="Accepted")
-    rows = [
-        {**result.key, "position": at, **{field: result[field][at - 1] for field in fields}}
-        for result in results
-        for at in range(1, _reach(result, "position_acceptance") + 1)
-    ]
     explanation = (
         "The share of all rounds that accepted each position, and of the rounds that accepted all before it. "
         + SMALL_BINS
@@ -46,30 +77,39 @@ def position_acceptance(canvas: Canvas, overlay: Overlay) -> Chart | None:
     return canvas.chart(panels[0], "position_acceptance", "Acceptance by draft position", explanation, results, rows)
 
 
-def _reach(result: Result, field: str) -> int:
-    """The positions worth drawing. A tree or an adaptive chain may never draft as deep as it is allowed to."""
-    shares = result["position_acceptance"]
-    reach = len(shares) if result.policy.is_fixed_chain else max(1, sum(map(bool, shares)))
-    if field == "position_acceptance" or not result["rounds"]:
-        return reach
-    return min(reach, sum(round(share * result["rounds"]) >= LEAST_IN_A_BIN for share in [1.0, *shares]))
+def _cumulative_shares(row: ResultRow) -> list[float]:
+    """Those worth drawing. A tree or an adaptive chain may never draft as deep as it is allowed to."""
+    shares = known(row.position_acceptance)
+    return shares if row.policy.is_fixed_chain else shares[: max(1, sum(map(bool, shares)))]
+
+
+def _often_reached(row: ResultRow) -> int:
+    """The number of positions that enough rounds reached for a conditional share to be drawn."""
+    reached = [1.0, *known(row.position_acceptance)]
+    if not row.rounds:
+        return len(reached)
+    return sum(round(share * row.rounds) >= LEAST_IN_A_BIN for share in reached)
 
 
 def round_lengths(canvas: Canvas, overlay: Overlay) -> Chart | None:
-    if not (results := [result for result in overlay.focused if result["round_length_histogram"]]):
+    histograms = {result: counts for result in overlay.focused if (counts := result.row.round_length_histogram)}
+    if not histograms:
         return None
-    lengths = np.arange(1, max(min(result["depth"], result["tree"] or result["depth"]) for result in results) + 2)
-    (axes,), width = canvas.axes(), 0.84 / len(results)
-    for index, result in enumerate(results):
-        shares = np.array(result["round_length_histogram"][: len(lengths)]) / result["rounds"]
+    results = list(histograms)
+    policies = [result.policy for result in results]
+    lengths = np.arange(1, max(min(policy.depth, policy.tree or policy.depth) for policy in policies) + 2)
+    (axes,) = canvas.axes()
+    width = 0.84 / len(results)
+    for index, (result, counts) in enumerate(histograms.items()):
+        shares = np.array(counts[: len(lengths)]) / sum(counts)
         offset = (index + 0.5) * width - 0.42
         axes.bar(lengths[: len(shares)] + offset, shares, 0.9 * width, **canvas.bar_style(result.series))
     axes.set(xlabel="Tokens emitted by the round", ylabel="Share of rounds", xticks=lengths[:: 1 + len(lengths) // 12])
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     rows = [
-        {**result.key, "round_length": length, "rounds": count, "share": count / result["rounds"]}
-        for result in results
-        for length, count in enumerate(result["round_length_histogram"], start=1)
+        {**result.key, "round_length": length, "rounds": count, "share": count / sum(counts)}
+        for result, counts in histograms.items()
+        for length, count in enumerate(counts, start=1)
     ]
     key = {result.series.name: Patch(**canvas.bar_style(result.series)) for result in results}
     explanation = "A round of length 1 accepted no draft."
@@ -77,10 +117,8 @@ def round_lengths(canvas: Canvas, overlay: Overlay) -> Chart | None:
 
 
 def categories(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None:
-    results = [result for result in overlay.focused if result["by_category"]]
-    length = length.among(results)
-    results = length.drawn(results)
-    sizes = {row["category"]: row["prompts"] for result in results for row in result["by_category"]}
+    length, results = drawing(length, [result for result in overlay.focused if result.row.by_category])
+    sizes = {row.category: known(row.prompts) for result in results for row in result.row.by_category}
     if not sizes:
         return None
     largest = sorted(sizes, key=lambda category: -sizes[category])[:MOST_CATEGORIES]
@@ -88,12 +126,13 @@ def categories(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None
     (axes,), step = canvas.axes(height=len(shown) / (14 if canvas.size.titled else 9)), 0.7 / len(results)
     for index, result in enumerate(results):
         look = canvas.line_style(result.series)
-        for row in result["by_category"]:
-            if row["category"] in shown and (row["drawn_rounds"] or 0) >= LEAST_IN_A_BIN:
-                y = shown.index(row["category"]) + (index + 0.5) * step - 0.35
-                axes.plot(row[DRAWN], y, **look, clip_on=False, zorder=3)
-                if ends := row[f"{DRAWN}_ci95"]:
-                    axes.hlines(y, *ends, color=look["color"], lw=0.6 * canvas.unit)
+        for row in result.row.by_category:
+            if row.category in shown and (result.drawn.rounds_of(row) or 0) >= LEAST_IN_A_BIN:
+                y = shown.index(row.category) + (index + 0.5) * step - 0.35
+                value, ends = result.drawn.of(row)
+                axes.plot(known(value), y, **look, clip_on=False, zorder=3)
+                if ends:
+                    axes.hlines(y, ends[0], ends[1], color=look["color"], lw=0.6 * canvas.unit)
     if not axes.lines:
         _say_it_is_empty(axes)
     for index in range(0, len(shown), 2):
@@ -104,27 +143,28 @@ def categories(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None
     )
     canvas.grid(axes, "x")
     rows = [
-        length_row({**result.key, "category": row["category"]}, row)
+        {**result.key, "category": row.category, **result.drawn.csv_columns(row)}
         for result in results
-        for row in result["by_category"]
+        for row in result.row.by_category
     ]
     explanation = f"Lines are 95% intervals over prompts; a category of one prompt has none. {SMALL_BINS}"
     if len(shown) < len(sizes):
         explanation += f" Of {len(sizes)} categories, the {len(shown)} largest are drawn."
-    copied = describe_copied_categories(row for row in rows if row["category"] in shown)
+    copied = describe_copied_categories(
+        row for result in results for row in result.row.by_category if row.category in shown
+    )
     explanation = sentences(explanation, length.meaning, copied)
     return canvas.chart(axes, "categories", f"{length.label} by category", explanation, results, rows)
 
 
 def temperature(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None:
-    length = length.among(overlay.by_temperature)
-    results = length.drawn(overlay.by_temperature)
-    if len({result["temperature"] for result in results}) < 2:
+    length, results = drawing(length, overlay.by_temperature)
+    if len({result.temperature for result in results}) < 2:
         return None
     (axes,) = canvas.axes()
-    lines_with_whiskers(canvas, axes, results, "temperature")
+    lines_with_whiskers(canvas, axes, results, lambda result: result.temperature, drawn_length)
     axes.set(xlabel="Temperature", ylabel=length.label, ylim=(1, None))
-    rows = [length_row(result.key, result.row) for result in results]
+    rows = [length_columns(result) for result in results]
     explanation = sentences(length.meaning, WHISKERS)
     return canvas.chart(axes, "temperature", f"{length.label} against temperature", explanation, results, rows)
 
@@ -132,29 +172,23 @@ def temperature(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | Non
 def context_length(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis], length: Length) -> Chart | None:
     if not diagnoses:
         return None
-    (axes,), rows = canvas.axes(), []
+    (axes,) = canvas.axes()
+    rows = []
+    starts: set[int] = set()
+    drawn_starts: set[int] = set()
     for result, diagnosis in diagnoses.items():
-        points = [
-            {
-                **result.key,
-                "context_from": start,
-                "context_to": 2 * start - 1,
-                **_ratio(sums, length.rounds, length.field),
-            }
-            for start, sums in diagnosis.by_context(only_new_text=length == NEW_TEXT).items()
-        ]
-        middles = [row["context_from"] * 2**0.5 for row in points]
-        canvas.line(axes, result.series, middles, *_drawn(points, length.field), list(by_series(diagnoses)))
-        rows += points
-    if not any(row["drawn"] for row in rows):
+        by_context = diagnosis.by_context(only_new_text=length == NEW_TEXT)
+        bins = {start: Bin.of(sums) for start, sums in by_context.items()}
+        middles = [start * 2**0.5 for start in bins]
+        _line_over_bins(canvas, axes, result, middles, list(bins.values()), diagnoses)
+        for start, bin_ in bins.items():
+            context = {"context_from": start, "context_to": 2 * start - 1}
+            rows.append(result.key | context | bin_.csv_columns(length.rounds_field, length.field))
+        starts.update(bins)
+        drawn_starts.update(start for start, bin_ in bins.items() if bin_.is_drawn)
+    if not drawn_starts:
         _say_it_is_empty(axes)
-    edges = sorted(
-        {
-            edge
-            for row in [row for row in rows if row["drawn"]] or rows
-            for edge in (row["context_from"], row["context_to"] + 1)
-        }
-    )
+    edges = sorted({edge for start in drawn_starts or starts for edge in (start, 2 * start)})
     axes.set(xscale="log", xlabel="Tokens of context", ylabel=length.label, ylim=(1, None), xlim=(edges[0], edges[-1]))
     axes.set_xticks(edges, [str(edge) for edge in edges])
     axes.xaxis.set_minor_locator(NullLocator())
@@ -169,16 +203,13 @@ def context_length(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis], length
 def confidence(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis]) -> Chart | None:
     if not diagnoses:
         return None
-    (axes,), rows = canvas.axes(), []
+    (axes,) = canvas.axes()
+    rows = []
     for result, diagnosis in diagnoses.items():
-        points = [
-            {**result.key, "confidence": band, **_ratio(diagnosis.drafts(band), "tested", "accepted_share")}
-            for band in CONFIDENCE_BANDS
-        ]
-        canvas.line(
-            axes, result.series, range(len(points)), *_drawn(points, "accepted_share"), list(by_series(diagnoses))
-        )
-        rows += points
+        bins = [Bin.of(diagnosis.drafts(band)) for band in CONFIDENCE_BANDS]
+        _line_over_bins(canvas, axes, result, range(len(bins)), bins, diagnoses)
+        for band, bin_ in zip(CONFIDENCE_BANDS, bins, strict=True):
+            rows.append(result.key | {"confidence": band} | bin_.csv_columns("tested", "accepted_share"))
     if not any(row["drawn"] for row in rows):
         _say_it_is_empty(axes)
     axes.set_xticks(range(len(CONFIDENCE_BANDS)), [band.rstrip("%") for band in CONFIDENCE_BANDS])
@@ -190,19 +221,13 @@ def confidence(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis]) -> Chart |
     return canvas.chart(axes, "confidence", "Acceptance by the target's confidence", explanation, list(diagnoses), rows)
 
 
-def _ratio(sums: Sums, count: str, name: str) -> Row:
-    low, high = interval(sums) or (None, None)
-    total = sum(bottom for _, bottom in sums.values())
-    figures = {"prompts": len(sums), count: total, name: pooled(sums), "ci95_low": low, "ci95_high": high}
-    return figures | {"drawn": total >= LEAST_IN_A_BIN}
-
-
-def _drawn(rows: list[Row], name: str) -> tuple[list[float | None], list[list[float] | None]]:
-    """The values and intervals, with gaps for the small bins."""
-    ends = [
-        [row["ci95_low"], row["ci95_high"]] if row["drawn"] and row["ci95_low"] is not None else None for row in rows
-    ]
-    return [row[name] if row["drawn"] else None for row in rows], ends
+def _line_over_bins(
+    canvas: Canvas, axes: Axes, result: Result, xs: Sequence[float], bins: Sequence[Bin], among: Iterable[Result]
+) -> None:
+    """A small bin leaves a gap."""
+    values = [bin_.value if bin_.is_drawn else None for bin_ in bins]
+    intervals = [bin_.interval if bin_.is_drawn else None for bin_ in bins]
+    canvas.line(axes, result.series, xs, values, intervals, list(by_series(among)))
 
 
 def _say_it_is_empty(axes: Axes) -> None:

@@ -19,7 +19,7 @@ from matplotlib.transforms import ScaledTranslation, Transform
 
 from mtpsim.report.overlay import Result, Series, describe
 from mtpsim.report.style import use_fonts_that_have_the_letters
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Row
 from mtpsim.results.spreadsheet import as_csv
 from mtpsim.settings import HYBRID, PLAIN
 

@@ -7,6 +7,7 @@ from mtpsim.heads.lineage import lineage_of
 from mtpsim.heads.migrations import current_design
 from mtpsim.report.overlay import Overlay, Result
 from mtpsim.report.words import counted, one_line
+from mtpsim.results.schema import DecodedAbout, DrafterRecord
 from mtpsim.settings import HYBRID, PLAIN
 
 FIXED_DESIGNS = {
@@ -25,25 +26,28 @@ def drafter_lines(overlay: Overlay) -> list[tuple[str, str]]:
     lines = (
         (result.series._replace(mode="", label="").name, one_line(_described(result)))
         for result in overlay.results
-        if result["drafter"] != PLAIN
+        if result.row.drafter != PLAIN
     )
     return list(dict.fromkeys(lines))
 
 
 def _described(result: Result) -> str:
-    request = result.run.about["request"]
-    if result.run.imported:
-        return f"A drafter inside {request['source']}, whose training is not on record."
-    drafter: dict[str, Any] = next((each for each in request["drafters"] if each["name"] == result["drafter"]), {})
-    mixed = " Its guesses are mixed with matches in the text so far." if result["drafter"].endswith(HYBRID) else ""
-    if head := drafter.get("head"):
-        return describe_head(head) + mixed
-    if published := drafter.get("published"):
-        return f"A published head ({published['format']}), as its makers trained it.{mixed}"
-    if model := drafter.get("model"):
-        rounded = " Its weights are rounded to int8, and its vocabulary is trimmed." if "weights" in drafter else ""
-        return f"A separate, smaller language model, {model['name']}, with all of its own training.{rounded}{mixed}"
-    if result["drafter"] == "lookup":
+    setup = result.run.setup
+    if not isinstance(setup, DecodedAbout):
+        return f"A drafter inside {setup.request.source}, whose training is not on record."
+    name = result.row.drafter
+    drafter = next((drafter for drafter in setup.request.drafters if drafter.name == name), DrafterRecord(name))
+    mixed = " Its guesses are mixed with matches in the text so far." if name.endswith(HYBRID) else ""
+    if drafter.head:
+        return describe_head(drafter.head) + mixed
+    if drafter.published:
+        return f"A published head ({drafter.published['format']}), as its makers trained it.{mixed}"
+    if drafter.model:
+        rounded = " Its weights are rounded to int8, and its vocabulary is trimmed." if drafter.weights else ""
+        return (
+            f"A separate, smaller language model, {drafter.model.name}, with all of its own training.{rounded}{mixed}"
+        )
+    if name == "lookup":
         return "It copies what followed the same words earlier in the text, and has no training."
     return "A drafter of the author's own, whose training is not on record."
 

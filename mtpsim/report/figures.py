@@ -15,7 +15,7 @@ from mtpsim.report.overlay import Overlay, Result
 from mtpsim.report.page import Viewer
 from mtpsim.report.rounds_figure import rounds_picture
 from mtpsim.results.records import Output
-from mtpsim.results.run import OUTPUTS, ROUNDS, Run, combination_of, damaged, load_run
+from mtpsim.results.run import OUTPUTS, ROUNDS, Run, damaged, load_run
 from mtpsim.settings import names_in, one_of, whole_number
 
 Source = Run | str | os.PathLike[str]
@@ -46,20 +46,21 @@ class Material:
         rounds: int,
     ) -> None:
         sources = [runs] if isinstance(runs, Run | str | os.PathLike) else list(runs)
-        if not (loaded := [source if isinstance(source, Run) else load_run(source) for source in sources]):
+        loaded = [source if isinstance(source, Run) else load_run(source) for source in sources]
+        if not loaded:
             raise MtpsimError("there are no runs; give at least one run folder")
-        present = {row["drafter"] for run in loaded for row in run.results}
+        present = {row.drafter for run in loaded for row in run.rows}
         drafters = None if drafters is None else names_in(drafters, is_whole=lambda name: name in present)
         labels = None if labels is None else names_in(labels)
         self.overlay = Overlay(loaded, labels, depth, temperature, drafters, names, batch)
-        self.drafters = [result["drafter"] for result in self.overlay.results]
-        prompts = max(result["prompts"] or 1 for result in self.overlay.results)
+        self.drafters = [result.row.drafter for result in self.overlay.results]
+        prompts = max(result.row.prompts or 1 for result in self.overlay.results)
         self._prompt = whole_number("--prompt", prompt, 1, prompts)
         self.rounds = whole_number("--rounds", rounds, 1, MOST_ROUNDS)
         self.published = published
         self.theory = theory
         self.length = ALL_TEXT if length is None else LENGTHS[one_of("--length", length, list(LENGTHS))]
-        if self.length.among(self.overlay.results) != self.length:
+        if self.length.among(result.row for result in self.overlay.results) != self.length:
             raise MtpsimError(
                 f"the length on new text needs each round's text, which {loaded[0].folder} does not keep; "
                 "leave out --length"
@@ -72,14 +73,19 @@ class Material:
         """From one pass over each run's large files."""
         overlay = self.overlay
         found = Outputs({result: Diagnosis() for result in overlay.focused if result.run.has_outputs}, {}, Viewer())
-        for run in (run for run in overlay.runs if not run.imported):
+        for run in overlay.runs:
+            if run.imported:
+                continue
             if not run.has_outputs:
                 notice(f"{run.folder} has no {OUTPUTS} or {ROUNDS}, so the report leaves out what needs them.")
                 continue
-            results = {combination_of(result.row): result for result in overlay.at_batch if result.run is run}
-            for output in (output for output in run.read_outputs() if output.combination in results):
+            results = {result.row.combination: result for result in overlay.at_batch if result.run is run}
+            for output in run.read_outputs():
+                result = results.get(output.combination)
+                if result is None:
+                    continue
                 try:
-                    found.viewer.add(result := results[output.combination], output)
+                    found.viewer.add(result, output)
                     if result in found.diagnoses:
                         found.diagnoses[result].add(output)
                         if output.prompt_index == self._prompt - 1:

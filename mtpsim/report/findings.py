@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from mtpsim.report.batches import batch_curves, describe_curve
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
-from mtpsim.report.overlay import Overlay, Result, by_group, fastest_by_series, within_noise_of
+from mtpsim.report.overlay import Overlay, Result, by_group, fastest_by_series, ranked_by_length, within_noise_of
 from mtpsim.report.predictions import departures
-from mtpsim.report.served import paired_with_other_runs, remarks
 from mtpsim.report.words import (
     NOISY,
     TENTH,
     category_name,
     counted,
+    describe_batches,
     describe_depths,
     describe_temperatures,
     listed,
@@ -21,40 +21,49 @@ from mtpsim.report.words import (
     percent_range,
     span,
 )
-from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL
-from mtpsim.results.run import Row
+from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, paired_interval, pooled
+from mtpsim.results.schema import CategoryRow, Difference, ServedSummary, known
 
 MUCH_OUTSIDE = 0.25  # of a head's misses
+FIGURE_NAMES = {  # of those that a server may not give
+    "depth": "the depth, which --depth can state",
+    "acceptance_length_ci95": "intervals",
+    "acceptance_rate": "the acceptance rate",
+    "position_acceptance": "rates by position",
+    "first_token_seconds": "the time to the first token",
+}
 
 
 def findings(overlay: Overlay, brief: bool = False) -> list[str]:
     """A `brief` list leaves out what a table of the results already shows."""
     sentences = []
     for results in by_group(overlay.results):
-        series, said = results[0].series, []
-        if results[0].run.imported:
-            said += [
-                f"The figures of {result.drafter} ({_where(result)}) are from {result['method']}." for result in results
-            ]
-        said += [remark for result in results if result.run.served for remark in remarks(result)]
-        ranked = sorted(
-            (result for result in overlay.focused if result in results), key=lambda result: -result["acceptance_length"]
-        )
+        ranked = ranked_by_length(result for result in overlay.focused if result in results)
+        has_temperatures = len({result.temperature for result in results}) > 1
+        said = [
+            f"The figures of {result.drafter} ({_where(result)}) are from {result.row.method}."
+            for result in results
+            if result.run.imported
+        ]
+        for result in results:
+            said += _of_a_server(result)
         if ranked and not brief:
             said += [_ranking(ranked), *_categories(ranked)]
         said += _differences(ranked)
         said += _best_depths([result for result in results if result in overlay.at_batch], brief)
-        several = len({result["temperature"] for result in results}) > 1
-        said += [describe_curve(curve, with_temperature=several) for curve in batch_curves(results)]
+        said += [describe_curve(curve, has_temperatures) for curve in batch_curves(results)]
         said += caveats(ranked, results)
-        said += [] if brief else departures(result for result in overlay.by_depth if result in results)
-        sentences += [one_line(f"{series.label}: {sentence}" if series.label else sentence) for sentence in said]
-    return sentences + [one_line(sentence) for sentence in paired_with_other_runs(overlay)]
+        if not brief:
+            said += departures(result for result in overlay.by_depth if result in results)
+        label = results[0].series.label
+        sentences += [f"{label}: {sentence}" if label else sentence for sentence in said]
+    sentences += _servers_against_other_runs(overlay)
+    return [one_line(sentence) for sentence in sentences]
 
 
 def caveats(ranked: list[Result], results: list[Result]) -> list[str]:
     """What a reader must know before trusting the figures, and whether the outputs were plain decoding's."""
-    noisy = [NOISY] if any(result["speedup_noisy"] for result in results) else []
+    noisy = [NOISY] if any(result.row.speedup_noisy for result in results) else []
     return [*_new_text(ranked), *_loops(ranked), *noisy, *_too_fast(results), *_sameness(results)]
 
 
@@ -85,96 +94,105 @@ def reasons(diagnoses: Mapping[Result, Diagnosis]) -> list[str]:
     return sentences
 
 
-def differences_of(results: list[Result]) -> list[tuple[Result, Row]]:
+def differences_of(results: list[Result]) -> list[tuple[Result, Difference]]:
     """Each paired difference that these results lead. Only drafters of one run are paired."""
-    shown = {result["drafter"] for result in results}
+    shown = {result.row.drafter for result in results}
     return [
-        (result, row)
+        (result, lead)
         for result in results
-        for row in result.run.summary["differences"]
-        if all(row[name] == result[name] for name in ("drafter", "depth", "temperature", "mode", "batch"))
-        and row["against"] in shown
+        for lead in result.run.figures.differences
+        if lead.combination == result.row.combination and lead.against in shown
     ]
 
 
 def _where(result: Result) -> str:
-    return f"{describe_depths([result.named_depth])}, {_temperature_and_batch(result)}"
-
-
-def _temperature_and_batch(result: Result) -> str:
-    temperature = describe_temperatures([result["temperature"]])
-    return f"{temperature}, batch {result.named_batch}" if result.named_batch else temperature
+    return _place(describe_depths([result.named_depth]), result.temperature, result.named_batch)
 
 
 def where_all(ranked: list[Result]) -> str:
-    """A series with a depth of its own has that in its name."""
-    fixed = next((result for result in ranked if not result.own_depth or result["depth"] is None), None)
-    return _where(fixed) if fixed else f"each one's own depth, {_temperature_and_batch(ranked[0])}"
+    """The depth, temperature and batch size of these results. A depth of a series' own stands in its name."""
+    fixed = [result for result in ranked if not result.own_depth or result.depth is None]
+    depth = describe_depths([fixed[0].named_depth]) if fixed else "each one's own depth"
+    return _place(depth, (fixed or ranked)[0].temperature, *(result.named_batch for result in ranked))
+
+
+def _place(depth: str, temperature: float | None, *batches: int | None) -> str:
+    parts = [depth, describe_temperatures([temperature])]
+    if any(batches):
+        parts.append(describe_batches(filter(None, batches)))
+    return ", ".join(parts)
 
 
 def _ranking(ranked: list[Result]) -> str:
     def entry(result: Result) -> str:
-        ends = result["acceptance_length_ci95"]
-        return f"{result['acceptance_length']:.2f} for {result.drafter}" + (f" ({span(ends)})" if ends else "")
+        ends = result.row.acceptance_length_ci95
+        return f"{result.acceptance_length:.2f} for {result.drafter}" + (f" ({span(ends)})" if ends else "")
 
-    brackets = " Brackets hold 95% intervals." if any(result["acceptance_length_ci95"] for result in ranked) else ""
-    return f"At {where_all(ranked)}, the acceptance length is {listed(map(entry, ranked))}.{brackets}"
+    sentence = f"At {where_all(ranked)}, the acceptance length is {listed(map(entry, ranked))}."
+    if any(result.row.acceptance_length_ci95 for result in ranked):
+        sentence += " Brackets hold 95% intervals."
+    return sentence
+
+
+def extreme_categories(result: Result) -> list[CategoryRow]:
+    """Those with the lowest and the highest acceptance length. It is empty unless there are several."""
+    rows = sorted((row for row in result.row.by_category if row.rounds), key=lambda row: known(row.acceptance_length))
+    return [rows[0], rows[-1]] if len(rows) > 1 else []
 
 
 def _categories(ranked: list[Result]) -> Iterator[str]:
     for result in ranked:
-        rows = sorted((row for row in result["by_category"] if row["rounds"]), key=lambda row: row["acceptance_length"])
-        if len(rows) > 1:
+        if extremes := extreme_categories(result):
             low, high = (
-                f"{row['acceptance_length']:.2f} on {category_name(row['category'])} "
-                f"({counted(row['prompts'], 'prompt')})"
-                for row in (rows[0], rows[-1])
+                f"{row.acceptance_length:.2f} on {category_name(row.category)} "
+                f"({counted(known(row.prompts), 'prompt')})"
+                for row in extremes
             )
             yield f"By category, {result.drafter} ranges from {low} to {high}."
 
 
 def _differences(ranked: list[Result]) -> Iterator[str]:
     """Each drafter against the next in rank, and any other pair that cannot be told apart."""
-    neighbours = {(high["drafter"], low["drafter"]) for high, low in pairwise(ranked)}
-    for result, row in differences_of(ranked):
-        if row["prompts"] < LEAST_PROMPTS_TO_TELL:
-            yield f"With only {counted(row['prompts'], 'prompt')}, every difference between drafters is within noise."
+    neighbours = {(high.row.drafter, low.row.drafter) for high, low in pairwise(ranked)}
+    for result, lead in differences_of(ranked):
+        if lead.prompts < LEAST_PROMPTS_TO_TELL:
+            yield f"With only {counted(lead.prompts, 'prompt')}, every difference between drafters is within noise."
             return
-        if row["within_noise"] or (row["drafter"], row["against"]) in neighbours:
+        if lead.within_noise or (lead.drafter, lead.against) in neighbours:
             yield (
-                f"At {_where(result)}, {result.drafter} leads {result.series._replace(drafter=row['against']).method} "
-                f"by {row['difference']:.2f} in acceptance length (paired 95% interval {span(row['difference_ci95'])})"
-                + (": within noise." if row["within_noise"] else ".")
+                f"At {_where(result)}, {result.drafter} leads {result.series._replace(drafter=lead.against).method} "
+                f"by {lead.difference:.2f} in acceptance length (paired 95% interval {span(lead.difference_ci95)})"
+                + (": within noise." if lead.within_noise else ".")
             )
 
 
 def _best_depths(results: list[Result], brief: bool) -> Iterator[str]:
-    several = len({result["temperature"] for result in results}) > 1
+    has_temperatures = len({result.temperature for result in results}) > 1
     for best, group in fastest_by_series(results):
-        speed = f"{'an estimated' if best['speedup_estimated'] else 'a measured'} {best['speedup']:.2f}x"
-        if best["speedup_ci95"]:
-            speed += f" ({span(best['speedup_ci95'])})"
-        if best["speedup"] < 1:
+        speed = f"{'an estimated' if best.row.speedup_estimated else 'a measured'} {best.speedup:.2f}x"
+        if best.row.speedup_ci95:
+            speed += f" ({span(best.row.speedup_ci95)})"
+        if best.speedup < 1:
             speed += ", so slower than plain decoding"
-        name = f"{best.drafter} ({describe_temperatures([best['temperature']])})" if several else best.drafter
+        name = f"{best.drafter} ({describe_temperatures([best.temperature])})" if has_temperatures else best.drafter
         name += best.at_batch
         if len(group) > 1:
             edge = " It is the deepest tried, so a deeper one may be faster." if best is group[-1] else ""
-            ties = [other["depth"] for other in within_noise_of(best, group)]
+            ties = [other.depth for other in within_noise_of(best, group)]
             noise = f" Within noise of it: {describe_depths(ties)}." if ties else ""
-            tried = describe_depths(result["depth"] for result in group)
-            yield f"Of {tried}, the best for {name} is {best['depth']}: {speed}.{noise}{edge}"
+            tried = describe_depths(result.depth for result in group)
+            yield f"Of {tried}, the best for {name} is {best.depth}: {speed}.{noise}{edge}"
         elif not brief:
-            where = "" if best.own_depth else f" at depth {best['depth']}"
+            where = "" if best.own_depth else f" at depth {best.depth}"
             yield f"The speedup of {name}{where} is {speed}."
 
 
 def _new_text(ranked: list[Result]) -> Iterator[str]:
     """Copying may be the very job, as in a code edit, so this states it and blames nothing."""
-    known = [result for result in ranked if result["acceptance_length_new_text"]]
-    shares = [result["copied_share"] for result in known]
+    results = [result for result in ranked if result.row.acceptance_length_new_text]
+    shares = [result.row.copied_share or 0 for result in results]
     if max(shares, default=0) > TENTH:
-        lengths = listed(f"{result['acceptance_length_new_text']:.2f} for {result.drafter}" for result in known)
+        lengths = listed(f"{result.row.acceptance_length_new_text:.2f} for {result.drafter}" for result in results)
         yield (
             f"{percent_range(shares)} of the tokens are copied. "
             f"On new text, the length at {where_all(ranked)} is {lengths}."
@@ -182,13 +200,14 @@ def _new_text(ranked: list[Result]) -> Iterator[str]:
 
 
 def _loops(ranked: list[Result]) -> Iterator[str]:
-    if not (looping := [result for result in ranked if result["looping_outputs"]]):
+    looping = [result for result in ranked if result.row.looping_outputs]
+    if not looping:
         return
-    counts = sorted({result["looping_outputs"] for result in looping})
+    counts = sorted({known(result.row.looping_outputs) for result in looping})
     amount = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else str(counts[0])
     verb = "loops" if counts == [1] else "loop"
-    opening = f"{amount} of {counted(looping[0]['prompts'], 'output')} {verb}, which makes drafting easy."
-    lengths = {result.drafter: result["acceptance_length_without_loops"] for result in looping}
+    opening = f"{amount} of {counted(known(looping[0].row.prompts), 'output')} {verb}, which makes drafting easy."
+    lengths = {result.drafter: result.row.acceptance_length_without_loops for result in looping}
     clean = [f"{length:.2f} for {name}" for name, length in lengths.items() if length is not None]
     yield opening + (f" Without loops, the length at {where_all(ranked)} is {listed(clean)}." if clean else "")
 
@@ -198,7 +217,7 @@ def _too_fast(results: list[Result]) -> Iterator[str]:
     names = [
         f"{result.drafter} ({_where(result)})"
         for result in results
-        if result["depth"] and round(result["speedup"] or 0, 2) > round(result["acceptance_length"] or math.inf, 2)
+        if result.depth and round(result.row.speedup or 0, 2) > round(result.row.acceptance_length or math.inf, 2)
     ]
     if names:
         yield (
@@ -208,11 +227,46 @@ def _too_fast(results: list[Result]) -> Iterator[str]:
 
 
 def _sameness(results: list[Result]) -> Iterator[str]:
-    checked = [result for result in results if result["depth"] != 0 and result["same_as_plain"] is not None]
-    for result in (differing := [result for result in checked if result["same_as_plain"] < result["prompts"]]):
+    checked = [result for result in results if result.depth != 0 and result.row.same_as_plain is not None]
+    differing = [result for result in checked if known(result.row.same_as_plain) < known(result.row.prompts)]
+    for result in differing:
         yield (
-            f"With {result.drafter} at {describe_depths([result['depth']])}{result.at_batch}, only "
-            f"{result['same_as_plain']} of {counted(result['prompts'], 'greedy output')} equal plain decoding's."
+            f"With {result.drafter} at {describe_depths([result.depth])}{result.at_batch}, only "
+            f"{result.row.same_as_plain} of {counted(known(result.row.prompts), 'greedy output')} "
+            "equal plain decoding's."
         )
     if checked and not differing:
         yield "Every greedy output equals plain decoding's, token for token."
+
+
+def _of_a_server(result: Result) -> Iterator[str]:
+    """What can be estimated from a served run's figures, and what they lack."""
+    summary = result.run.figures
+    if not isinstance(summary, ServedSummary):
+        return
+    if summary.shallower_depths:
+        lengths = listed(f"{row.acceptance_length:.2f} at depth {row.depth}" for row in summary.shallower_depths)
+        yield f"From the rates by position, shallower depths would give an estimated {lengths}."
+    if result.depth != 0 and summary.not_given:
+        lacking = listed(FIGURE_NAMES.get(name, name) for name in summary.not_given)
+        yield f"The server's figures do not give {lacking}."
+
+
+def _servers_against_other_runs(overlay: Overlay) -> Iterator[str]:
+    """A server's run holds one drafter at one depth, so its rivals are in other runs on the same prompts."""
+    results = [result for result in overlay.by_depth if result.run.served or result in overlay.focused]
+    if not any(result.run.served for result in results) or len(overlay.runs) < 2:
+        return
+    counts = {result: result.run.counts_by_prompt(result.row) for result in results}
+    for high, low in combinations(ranked_by_length(results), 2):
+        ours = counts[high]
+        theirs = counts[low]
+        is_comparable = high.depth == low.depth or high.series == low.series
+        if not (high.run.served or low.run.served) or not is_comparable or ours.keys() != theirs.keys():
+            continue
+        if ends := paired_interval(ours, theirs):
+            names = [f"{result.series.name} at {describe_depths([result.depth])}" for result in (high, low)]
+            verdict = ": within noise." if ends[0] <= 0 or len(ours) < LEAST_PROMPTS_TO_TELL else "."
+            lead = (pooled(ours) or 0) - (pooled(theirs) or 0)
+            amount = f"{lead:.2f} in acceptance length (paired 95% interval {span(ends)})"
+            yield f"{names[0]} leads {names[1]} by {amount}{verdict}"

@@ -1,18 +1,19 @@
 """Which acceptance length a figure draws: that over all text, or that on new text."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from mtpsim.report.overlay import Result
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Lengths, Row, columns
 
-DRAWN = "drawn_length"  # the field that `Length.drawn` adds to a row, beside DRAWN + "_ci95"
+
+class Estimate(NamedTuple):
+    value: float | None
+    interval: list[float] | None
 
 
 class Length(NamedTuple):
-    field: str
-    rounds: str  # the field that counts its rounds
+    field: str  # its column in a CSV file
+    rounds_field: str  # the column that counts its rounds
     label: str
     meaning: str  # for a caption
 
@@ -21,28 +22,32 @@ class Length(NamedTuple):
         """For a low panel."""
         return self.label.replace(" on ", "\non ")
 
-    def drawn(self, results: Iterable[Result]) -> list[Result]:
-        """A result whose length on new text is not known keeps that over all text, and its name says so."""
-        return [self._drawn(result) for result in results]
+    def of(self, figures: Lengths) -> Estimate:
+        if self == NEW_TEXT:
+            return Estimate(figures.acceptance_length_new_text, figures.acceptance_length_new_text_ci95)
+        return Estimate(figures.acceptance_length, figures.acceptance_length_ci95)
 
-    def _drawn(self, result: Result) -> Result:
-        length = self if self.is_known(result) else ALL_TEXT
-        series = result.series
-        if length != self:
-            series = series._replace(mode=", ".join(filter(None, [series.mode, "all text"])))
-        categories = [length._marked(row) for row in result["by_category"]]
-        return replace(result, series=series, row=length._marked(result.row) | {"by_category": categories})
+    def rounds_of(self, figures: Lengths) -> int | None:
+        return figures.rounds_new_text if self == NEW_TEXT else figures.rounds
 
-    def _marked(self, row: Row) -> Row:
-        figures = {DRAWN: row[self.field], f"{DRAWN}_ci95": row[f"{self.field}_ci95"], "drawn_rounds": row[self.rounds]}
-        return row | figures | {"drawn_field": self.field}
+    def is_known(self, figures: Lengths) -> bool:
+        return self == ALL_TEXT or figures.rounds_new_text is not None
 
-    def is_known(self, result: Result) -> bool:
-        return self == ALL_TEXT or result[self.rounds] is not None
+    def among(self, rows: Iterable[Lengths]) -> "Length":
+        """This length, or that over all text if none of the rows has this one."""
+        return self if any(map(self.is_known, rows)) else ALL_TEXT
 
-    def among(self, results: Sequence[Result]) -> "Length":
-        """Itself, unless it is known for none of these."""
-        return self if any(map(self.is_known, results)) else ALL_TEXT
+    def csv_columns(self, figures: Lengths) -> Row:
+        """A figure's CSV file has both lengths, and names the one that was drawn."""
+        low, high = figures.acceptance_length_ci95 or (None, None)
+        return {
+            **columns(figures, "prompts", "rounds", "acceptance_length"),
+            "ci95_low": low,
+            "ci95_high": high,
+            **columns(figures, "acceptance_length_without_loops", "copied_share"),
+            **columns(figures, "acceptance_length_new_text", "acceptance_length_new_text_ci95"),
+            "drawn_field": self.field,
+        }
 
 
 ALL_TEXT = Length("acceptance_length", "rounds", "Acceptance length", "")
@@ -53,22 +58,3 @@ NEW_TEXT = Length(
     "Rounds that start in the midst of repeating the prompt or the answer so far are left out.",
 )
 LENGTHS = {"all-text": ALL_TEXT, "new-text": NEW_TEXT}
-
-
-def length_row(key: Row, figures: Row) -> Row:
-    """For a figure's CSV file, which has both lengths and names the one that was drawn."""
-    low, high = figures["acceptance_length_ci95"] or (None, None)
-    others = (
-        "acceptance_length_without_loops",
-        "copied_share",
-        NEW_TEXT.field,
-        f"{NEW_TEXT.field}_ci95",
-        "drawn_field",
-    )
-    return {
-        **key,
-        **{name: figures[name] for name in ("prompts", "rounds", "acceptance_length")},
-        "ci95_low": low,
-        "ci95_high": high,
-        **{name: figures[name] for name in others},
-    }

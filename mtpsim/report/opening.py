@@ -4,8 +4,17 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from mtpsim.report.batches import batch_curves, describe_break_even
-from mtpsim.report.findings import caveats, differences_of, where_all
-from mtpsim.report.overlay import Overlay, Result, by_group, by_series, fastest_by_series, within_noise_of
+from mtpsim.report.findings import caveats, differences_of, extreme_categories, where_all
+from mtpsim.report.overlay import (
+    Overlay,
+    Result,
+    by_group,
+    by_series,
+    fastest_by_series,
+    overlap,
+    ranked_by_length,
+    within_noise_of,
+)
 from mtpsim.report.words import (
     category_name,
     describe_depths,
@@ -18,7 +27,8 @@ from mtpsim.report.words import (
 
 
 def key_findings(overlay: Overlay) -> list[str]:
-    if not (ranked := sorted(overlay.focused, key=lambda result: -result["acceptance_length"])):
+    ranked = ranked_by_length(overlay.focused)
+    if not ranked:
         return []
     warnings = [
         f"{group[0].series.label}: {sentence}" if group[0].series.label else sentence
@@ -30,58 +40,59 @@ def key_findings(overlay: Overlay) -> list[str]:
     return [one_line(sentence) for sentence in ([*said[:4], " ".join(warnings)] if warnings else said[:5])]
 
 
-def _with_interval(result: Result, field: str, unit: str = "") -> str:
-    ends = result[f"{field}_ci95"]
-    return f"{result[field]:.2f}{unit}" + (f" (95% interval {span(ends)})" if ends else "")
+def _with_interval(value: float | None, ends: list[float] | None, unit: str = "") -> str:
+    return f"{value:.2f}{unit}" + (f" (95% interval {span(ends)})" if ends else "")
 
 
 def _are_tied(high: Result, low: Result) -> bool:
-    """Prompt by prompt within a run. Between runs, intervals that overlap are all there is to go by."""
-    for result, row in differences_of([high, low]) if high.run is low.run and high["mode"] == low["mode"] else []:
-        if result is high:
-            return bool(row["within_noise"])
-    return _overlap(high["acceptance_length_ci95"], low["acceptance_length_ci95"])
-
-
-def _overlap(higher: list[float] | None, lower: list[float] | None) -> bool:
-    return bool(higher and lower and lower[1] >= higher[0])
+    """Within a run they are compared prompt by prompt. Between runs, intervals that overlap are all there is."""
+    if high.run is low.run and high.row.mode == low.row.mode:
+        for result, lead in differences_of([high, low]):
+            if result is high:
+                return lead.within_noise
+    return overlap(high.row.acceptance_length_ci95, low.row.acceptance_length_ci95)
 
 
 def _winner(ranked: list[Result]) -> str:
-    best, length = ranked[0], _with_interval(ranked[0], "acceptance_length")
+    best = ranked[0]
+    length = _with_interval(best.acceptance_length, best.row.acceptance_length_ci95)
     if len(ranked) == 1:
         return f"At {where_all(ranked)}, {best.series.name} emits {length} tokens for each pass of the target."
-    lead = best["acceptance_length"] - ranked[1]["acceptance_length"]
+    lead = best.acceptance_length - ranked[1].acceptance_length
     return (
         f"At {where_all(ranked)}, {best.series.name} has the most drafts accepted: "
-        f"{length} tokens for each pass of the "
-        f"target, {lead:.2f} more than {ranked[1].series.name}"
+        f"{length} tokens for each pass of the target, {lead:.2f} more than {ranked[1].series.name}"
         + (", which is within noise." if _are_tied(best, ranked[1]) else ".")
     )
 
 
 def _fastest(overlay: Overlay) -> Iterator[str]:
-    if not (ranked := sorted(fastest_by_series(overlay.by_depth), key=lambda pair: -pair[0]["speedup"])):
+    ranked = sorted(fastest_by_series(overlay.by_depth), key=lambda pair: -pair[0].speedup)
+    if not ranked:
         return
-    (best, group), others = ranked[0], [result for result, _ in ranked[1:]]
-    speed = f"{'an estimated' if best['speedup_estimated'] else 'a measured'} {_with_interval(best, 'speedup', 'x')}"
-    opening = f"Nothing beats plain decoding{best.at_batch or ' here'}. " if best["speedup"] < 1 else ""
-    where = "" if best.own_depth else f" at depth {best['depth']}"
+    best, group = ranked[0]
+    row = best.row
+    speed = _with_interval(row.speedup, row.speedup_ci95, "x")
+    speed = f"an estimated {speed}" if row.speedup_estimated else f"a measured {speed}"
+    opening = f"Nothing beats plain decoding{best.at_batch or ' here'}. " if best.speedup < 1 else ""
+    where = "" if best.own_depth else f" at depth {best.depth}"
     sentence = (
         f"{opening}The fastest{best.at_batch} is {best.series.name}{where}, with {speed} the speed of plain decoding."
     )
-    if prefill_matters(best.row):
-        sentence += f" With the prompt pass counted, a request gets {_with_interval(best, 'request_speedup', 'x')}."
-    if ties := [other["depth"] for other in within_noise_of(best, group)]:
+    if prefill_matters(row):
+        of_a_request = _with_interval(row.request_speedup, row.request_speedup_ci95, "x")
+        sentence += f" With the prompt pass counted, a request gets {of_a_request}."
+    if ties := [other.depth for other in within_noise_of(best, group)]:
         sentence += f" Its speed at {describe_depths(ties)} is within noise of that."
-    if others:
-        close = ", and their intervals overlap" if _overlap(best["speedup_ci95"], others[0]["speedup_ci95"]) else ""
-        sentence += f" Next is {others[0].series.name}{others[0].at_batch}, at {others[0]['speedup']:.2f}x{close}."
+    if len(ranked) > 1:
+        second, _ = ranked[1]
+        close = ", and their intervals overlap" if overlap(row.speedup_ci95, second.row.speedup_ci95) else ""
+        sentence += f" Next is {second.series.name}{second.at_batch}, at {second.speedup:.2f}x{close}."
     yield sentence
 
 
 def _break_evens(overlay: Overlay) -> Iterator[str]:
-    curves = batch_curves(result for result in overlay.results if result["temperature"] == overlay.temperature)
+    curves = batch_curves(result for result in overlay.results if result.temperature == overlay.temperature)
     if curves:
         yield " ".join(describe_break_even(curve, curve.series.name) for curve in curves)
 
@@ -91,32 +102,27 @@ def _sampling(overlay: Overlay, ranked: list[Result]) -> Iterator[str]:
     pairs = [(group[0], group[-1]) for result in ranked if len(group := groups.get(result.series, [])) > 1]
     if not pairs:
         return
-    temperatures = [result["temperature"] for result in pairs[0]]
-    pairs = [pair for pair in pairs if [result["temperature"] for result in pair] == temperatures]
+    temperatures = [result.temperature for result in pairs[0]]
+    pairs = [pair for pair in pairs if [result.temperature for result in pair] == temperatures]
     changes = listed(
-        f"{high['acceptance_length'] / low['acceptance_length'] - 1:+.0%} for {low.series.name}" for low, high in pairs
+        f"{high.acceptance_length / low.acceptance_length - 1:+.0%} for {low.series.name}" for low, high in pairs
     )
-    before, after = (
-        max(side, key=lambda result: result["acceptance_length"]).series for side in zip(*pairs, strict=True)
-    )
+    before, after = (ranked_by_length(side)[0].series for side in zip(*pairs, strict=True))
     first, second = (describe_temperatures([value]) for value in temperatures)
     lead = "" if before == after else f" The lead passes to {after.name}."
     yield f"From {first} to {second}, the acceptance length changes by {changes}.{lead}"
 
 
 def _ties(ranked: list[Result]) -> Iterator[str]:
-    if len(ranked) < 3 or not all(result["acceptance_length_ci95"] for result in ranked):
+    if len(ranked) < 3 or not all(result.row.acceptance_length_ci95 for result in ranked):
         return
     ties = [f"{high.series.name} and {low.series.name}" for high, low in pairwise(ranked) if _are_tied(high, low)]
-    order = ", ".join(f"{result.series.name} {result['acceptance_length']:.2f}" for result in ranked)
+    order = ", ".join(f"{result.series.name} {result.acceptance_length:.2f}" for result in ranked)
     noise = f"Within noise of each other: {'; '.join(ties)}." if ties else "Each gap is larger than the noise."
     yield f"By acceptance length, the order is {order}. {noise}"
 
 
 def _range(result: Result) -> Iterator[str]:
-    rows = sorted((row for row in result["by_category"] if row["rounds"]), key=lambda row: row["acceptance_length"])
-    if len(rows) > 1:
-        low, high = (
-            f"{row['acceptance_length']:.2f} on {category_name(row['category'])}" for row in (rows[0], rows[-1])
-        )
+    if extremes := extreme_categories(result):
+        low, high = (f"{row.acceptance_length:.2f} on {category_name(row.category)}" for row in extremes)
         yield f"By kind of prompt, {result.series.name} ranges from {low} to {high}."

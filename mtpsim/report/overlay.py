@@ -1,17 +1,25 @@
 """The rows of one or more runs, sorted into the series that a figure draws."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import AUTO, DEFAULT_DEPTH, FASTEST, DraftPolicy
 from mtpsim.report import words
-from mtpsim.results.run import Row, Run, combination_of, policy_of
-from mtpsim.settings import DEFAULT_VERIFIER, PLAIN
+from mtpsim.report.lengths import ALL_TEXT, Estimate, Length
+from mtpsim.results.run import Run
+from mtpsim.results.schema import DecodedAbout, ResultRow, Row, columns, known
+from mtpsim.settings import PLAIN
 
-SWEPT = ("depth", "depths", "temperature", "temperatures", "tree", "batches")
+Setting = TypeVar("Setting", int, float)
+Cell = tuple[str, int | None, str, float | None, int]  # drafter, depth, mode, temperature and batch size
+
+SWEPT = ("depth", "depths", "temperature", "temperatures", "tree", "batches", "chosen")
+# The parts of a request that follow from its drafters, depths and batch sizes.
+BY_METHOD = ("drafters", "cost_models", "policies")
 
 
 class Series(NamedTuple):
@@ -33,16 +41,20 @@ class Series(NamedTuple):
     def name(self) -> str:
         return f"{self.method} ({words.one_line(self.label)})" if self.label else self.method
 
+    def qualified(self, words: str) -> "Series":
+        """With these words, if any, added to its mode."""
+        return self._replace(mode=", ".join(filter(None, [self.mode, words])))
+
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """A row, with the run that it is from and the series that it is drawn in."""
+
     series: Series
     run: Run
-    row: Row
+    row: ResultRow
     named_batch: int | None = None  # its batch size, unless all that is shown beside it is of batch 1
-
-    def __getitem__(self, name: str) -> Any:
-        return self.row[name]
+    drawn: Length = ALL_TEXT  # the acceptance length that a figure shows of it
 
     @property
     def drafter(self) -> str:
@@ -50,37 +62,88 @@ class Result:
 
     @property
     def policy(self) -> DraftPolicy:
-        return policy_of(self.row)
+        return self.row.policy
+
+    @property
+    def depth(self) -> int | None:
+        return self.row.depth
+
+    @property
+    def temperature(self) -> float | None:
+        return self.row.temperature
+
+    @property
+    def acceptance_length(self) -> float:
+        """Only for a result that has one, as all of `Overlay.drafting` do."""
+        return known(self.row.acceptance_length)
+
+    @property
+    def speedup(self) -> float:
+        """Only for a result that was timed beside plain decoding."""
+        return known(self.row.speedup)
+
+    @property
+    def is_timed(self) -> bool:
+        return self.row.speedup is not None
+
+    @property
+    def is_drafting(self) -> bool:
+        return self.depth != 0 and bool(self.row.acceptance_length)
 
     @property
     def named_depth(self) -> int | str | None:
-        return AUTO if self.policy.adaptive else self["depth"]
+        return AUTO if self.row.adaptive else self.depth
 
     @property
     def own_depth(self) -> bool:
         """Its depth is unknown or was not the user's choice, so it is shown at any and is no point of a curve."""
-        return self["depth"] is None or _own_depth(self.run, self.row)
+        return self.depth is None or _own_depth(self.run, self.row)
 
     @property
     def rounded_positions(self) -> list[float]:
-        """A server can imitate only those of a chain."""
-        return (
-            [round(share, 4) for share in self.row["position_acceptance"] or []] if self.policy.is_fixed_chain else []
-        )
+        """The acceptance rates by position of a fixed chain, which is all that a server can imitate."""
+        if not self.policy.is_fixed_chain:
+            return []
+        return [round(share, 4) for share in self.row.position_acceptance or []]
 
     @property
     def key(self) -> Row:
         """The columns that name it in a CSV file."""
-        return {
+        key = {
             "run": self.series.label or self.run.name,
-            **{name: self[name] for name in ("drafter", "depth", "temperature", "mode")},
-            **({"batch": self.named_batch} if self.named_batch else {}),
+            **columns(self.row, "drafter", "depth", "temperature", "mode"),
         }
+        if self.named_batch:
+            key["batch"] = self.named_batch
+        return key
 
     @property
     def at_batch(self) -> str:
         """For the end of a phrase."""
         return f" at batch {self.named_batch}" if self.named_batch else ""
+
+
+def drawn_length(result: Result) -> Estimate:
+    return result.drawn.of(result.row)
+
+
+def speedup_of(result: Result) -> Estimate:
+    return Estimate(result.row.speedup, result.row.speedup_ci95)
+
+
+def drawing(length: Length, results: Sequence[Result]) -> tuple[Length, list[Result]]:
+    """The length that a figure of these results can draw, and the results marked with it.
+
+    One whose length on new text is not known keeps that over all text, and its name says so.
+    """
+    length = length.among(result.row for result in results)
+    marked = []
+    for result in results:
+        if length.is_known(result.row):
+            marked.append(replace(result, drawn=length))
+        else:
+            marked.append(replace(result, series=result.series.qualified("all text")))
+    return length, marked
 
 
 class Overlay:
@@ -100,103 +163,139 @@ class Overlay:
         names: Mapping[str, str] | None = None,
         batch: int | None = None,
     ) -> None:
-        present = list(dict.fromkeys(row["drafter"] for run in runs for row in run.results))
-        shown, renamed = _shown(present, drafters), _renamed(present, names or {})
         if labels is not None and (len(set(labels)) != len(runs) or len(labels) != len(runs) or not all(labels)):
             raise MtpsimError(f"--labels does not fit {words.counted(len(runs), 'run')}; give each its own label")
-        groups = _grouped(runs) if labels is None else [[run] for run in runs]
-        has_batches = any((row["batch"] or 1) > 1 for run in runs for row in run.results)
-        results: dict[tuple[Any, ...], Result] = {}
-        looks: dict[str, dict[tuple[int, str], int]] = {}
-        for index, (group, label) in enumerate(zip(groups, labels or _labels(groups), strict=True)):
-            for run in group:
-                kept = (row for row in run.results if row["drafter"] in shown)
-                for row in sorted(kept, key=lambda row: shown.index(row["drafter"]) if drafters else 0):
-                    mode = words.policy_words(policy_of(row), with_depth=_own_depth(run, row))
-                    if row["drafter"] == PLAIN and len(group) > 1:  # each run's speedups are over its own
-                        mode = f"of {run.name if len({other.name for other in group}) == len(group) else run.folder}"
-                    taken = looks.setdefault(row["drafter"], {})
-                    look = taken.setdefault((index, mode), max([index - 1, *taken.values()]) + 1)
-                    series = Series(row["drafter"], index, label, mode, look, renamed)
-                    result = Result(series, run, row, row["batch"] if has_batches else None)
-                    results.setdefault((result.series, *combination_of(row)), result)
-        order = list(dict.fromkeys(result.series for result in results.values()))
-        self.results = sorted(
-            results.values(),
-            key=lambda result: (
-                result["temperature"] or 0,
-                result["batch"] or 1,
-                order.index(result.series),
-                result["depth"] or 0,
-            ),
-        )
         self.runs = list(runs)
+        self.results = _results_of(runs, labels, drafters, names or {})
         self.at_batch = _at_one_batch(self.results, batch)
-        self.drafting = [result for result in self.at_batch if result["depth"] != 0 and result["acceptance_length"]]
+        self.drafting = [result for result in self.at_batch if result.is_drafting]
+
         # An imported row that does not know its temperature or depth is shown at any.
-        self.temperature = _focus("temperature", temperature, self.drafting or self.at_batch, lambda value: -value)
-        self.by_depth = [result for result in self.drafting if result["temperature"] in (self.temperature, None)]
+        temperatures = [result.temperature for result in self.drafting or self.at_batch]
+        self.temperature = _focus("temperature", temperature, temperatures, lambda value: -value)
+        self.by_depth = [result for result in self.drafting if result.temperature in (self.temperature, None)]
         fixed = [result for result in self.by_depth if not result.own_depth] or self.by_depth or self.at_batch
-        self.depth = _focus("depth", depth, fixed, lambda at: (at == DEFAULT_DEPTH, at))
+        self.depth = _focus("depth", depth, [result.depth for result in fixed], _default_then_deepest)
+
         self.by_temperature = [
             result
             for result in self.drafting
-            if result["depth"] and self._at_depth(result) and result["temperature"] is not None
+            if result.depth and self._at_depth(result) and result.temperature is not None
         ]
         self.focused = [result for result in self.by_depth if self._at_depth(result)]
         self.plain = [
-            result
-            for result in self.at_batch
-            if (result["drafter"], result["temperature"]) == (PLAIN, self.temperature)
+            result for result in self.at_batch if result.row.drafter == PLAIN and result.temperature == self.temperature
         ]
 
     def _at_depth(self, result: Result) -> bool:
-        return bool(result.own_depth or result["depth"] == self.depth)
+        return result.own_depth or result.depth == self.depth
+
+
+def _results_of(
+    runs: Sequence[Run], labels: Sequence[str] | None, drafters: Sequence[str] | None, names: Mapping[str, str]
+) -> list[Result]:
+    """Every row that is shown, in its series. They are ordered by temperature, batch size, series and depth."""
+    present = list(dict.fromkeys(row.drafter for run in runs for row in run.rows))
+    shown = _shown(present, drafters)
+    renamed = _renamed(present, names)
+    groups = _grouped(runs) if labels is None else [[run] for run in runs]
+    has_batches = any((row.batch or 1) > 1 for run in runs for row in run.rows)
+
+    results: dict[tuple[Series, Cell], Result] = {}
+    looks: dict[str, dict[tuple[int, str], int]] = {}
+    for index, (group, label) in enumerate(zip(groups, labels or _labels(groups), strict=True)):
+        for run in group:
+            kept = (row for row in run.rows if row.drafter in shown)
+            for row in sorted(kept, key=lambda row: shown.index(row.drafter) if drafters else 0):
+                mode = words.policy_words(row.policy, with_depth=_own_depth(run, row))
+                if row.drafter == PLAIN and len(group) > 1:  # each run's speedups are over its own
+                    mode = f"of {run.name if len({other.name for other in group}) == len(group) else run.folder}"
+                taken = looks.setdefault(row.drafter, {})
+                look = taken.setdefault((index, mode), max([index - 1, *taken.values()]) + 1)
+                series = Series(row.drafter, index, label, mode, look, renamed)
+                results.setdefault((series, _cell(row)), Result(series, run, row, row.batch if has_batches else None))
+
+    order = list(by_series(results.values()))
+    return sorted(
+        results.values(),
+        key=lambda result: (
+            result.temperature or 0,
+            result.row.batch or 1,
+            order.index(result.series),
+            result.depth or 0,
+        ),
+    )
+
+
+def _cell(row: ResultRow) -> Cell:
+    return row.drafter, row.depth, row.mode, row.temperature, row.batch or 1
+
+
+def _default_then_deepest(depth: int) -> float:
+    return math.inf if depth == DEFAULT_DEPTH else depth
 
 
 def _at_one_batch(results: list[Result], asked: int | None) -> list[Result]:
-    """By default each group's smallest among those with the most rows. Another engine's rows are shown at any."""
+    """By default, each group keeps the smallest of the batch sizes that have the most rows.
+
+    Another engine's rows are shown at any.
+    """
+
+    def size_among(results: list[Result], asked: int | None) -> int | None:
+        return _focus("batch", asked, [result.row.batch for result in results], lambda size: -size)
+
     if asked is not None:
-        _focus("batch", asked, results, lambda size: -size)
-    sizes = {
-        group[0].series.group: asked or _focus("batch", None, group, lambda size: -size) for group in by_group(results)
-    }
-    return [result for result in results if result["batch"] in (sizes[result.series.group], None)]
+        size_among(results, asked)  # refuses a size that no run has
+    sizes = {group[0].series.group: asked or size_among(group, None) for group in by_group(results)}
+    return [result for result in results if result.row.batch in (sizes[result.series.group], None)]
 
 
 def _require_present(flag: str, named: Iterable[str], present: list[str]) -> None:
-    for name in (name for name in named if name not in present):
-        raise MtpsimError(f"{flag} names {name!r}, which the runs do not have; choose from {', '.join(present)}")
+    for name in named:
+        if name not in present:
+            raise MtpsimError(f"{flag} names {name!r}, which the runs do not have; choose from {', '.join(present)}")
 
 
 def _shown(present: list[str], drafters: Sequence[str] | None) -> list[str]:
-    _require_present("--drafters", [""] if drafters is not None and not drafters else drafters or [], present)
-    return present if drafters is None else [PLAIN, *drafters]
+    if drafters is None:
+        return present
+    _require_present("--drafters", drafters or [""], present)
+    return [PLAIN, *drafters]
 
 
 def _renamed(present: list[str], names: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     _require_present("--rename", names, present)
     given = {drafter: words.one_line(str(name)) for drafter, name in names.items()}
     every = [given.get(drafter, words.drafter_name(drafter)) for drafter in present]
-    for name in (name for name in given.values() if not name or every.count(name) > 1):
-        raise MtpsimError(
-            f"--rename gives {f'two drafters the name {name!r}' if name else 'an empty name'}; give each its own"
-        )
+    for name in given.values():
+        if not name:
+            raise MtpsimError("--rename gives an empty name; give each its own")
+        if every.count(name) > 1:
+            raise MtpsimError(f"--rename gives two drafters the name {name!r}; give each its own")
     return tuple(given.items())
 
 
-def _own_depth(run: Run, row: Row) -> bool:
-    chosen = not run.imported and run.about["request"]["settings"].get("depth") == FASTEST
-    return bool(row["depth"] and (chosen or row["adaptive"]))
+def _own_depth(run: Run, row: ResultRow) -> bool:
+    was_chosen = isinstance(run.setup, DecodedAbout) and run.setup.request.settings.depth == FASTEST
+    return bool(row.depth) and (was_chosen or row.adaptive)
+
+
+def ranked_by_length(results: Iterable[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: -result.acceptance_length)
 
 
 def fastest_by_series(results: Iterable[Result]) -> list[tuple[Result, list[Result]]]:
     """For each series at each temperature and batch size: its fastest depth, and all of its depths."""
-    groups: dict[tuple[float, int, Series], list[Result]] = {}
+    groups: dict[tuple[float | None, int | None, Series], list[Result]] = {}
     for result in results:
-        if result["depth"] and result["speedup"] is not None:
-            groups.setdefault((result["temperature"], result["batch"], result.series), []).append(result)
-    return [(max(group, key=lambda result: result["speedup"]), group) for group in groups.values()]
+        if result.depth and result.is_timed:
+            groups.setdefault((result.temperature, result.row.batch, result.series), []).append(result)
+    return [(max(group, key=lambda result: result.speedup), group) for group in groups.values()]
+
+
+def overlap(higher: list[float] | None, lower: list[float] | None) -> bool:
+    """Whether the intervals of a higher and a lower figure meet."""
+    return bool(higher and lower and lower[1] >= higher[0])
 
 
 def within_noise_of(best: Result, others: Iterable[Result]) -> list[Result]:
@@ -206,11 +305,9 @@ def within_noise_of(best: Result, others: Iterable[Result]) -> list[Result]:
     """
 
     def is_close(other: Result) -> bool:
-        if other.run is best.run and best["depths_within_noise"] is not None:
-            return other["depth"] in best["depths_within_noise"]
-        return bool(
-            best["speedup_ci95"] and other["speedup_ci95"] and other["speedup_ci95"][1] >= best["speedup_ci95"][0]
-        )
+        if other.run is best.run and best.row.depths_within_noise is not None:
+            return other.depth in best.row.depths_within_noise
+        return overlap(best.row.speedup_ci95, other.row.speedup_ci95)
 
     return [other for other in others if other is not best and is_close(other)]
 
@@ -233,45 +330,55 @@ def describe(results: Iterable[Result], timed: bool = False, every_load: bool = 
     """The settings, faults and copying behind some results; if they are `timed`, also the hardware and prefill."""
     lines = []
     for group in by_group(results):
-        run, label = group[0].run, words.one_line(group[0].series.label)
+        run = group[0].run
+        label = words.one_line(group[0].series.label)
         depths = [result.named_depth for result in group]
-        temperatures = [result["temperature"] for result in group]
+        temperatures = [result.temperature for result in group]
         batches = [result.named_batch for result in group if result.named_batch]
         settings = words.describe_settings(run, depths, temperatures, batches, every_load)
         copying = words.describe_copying(result.row for result in group)
         faults = dict.fromkeys(
-            f"{result.drafter} is broken: {words.one_line(result['fault'])}" for result in group if result["fault"]
+            f"{result.drafter} is broken: {words.one_line(result.row.fault)}" for result in group if result.row.fault
         )
         said = [settings, *faults, copying, _describe_requests(group) if timed else ""]
-        lines += [
-            *(f"{label}: {line}" if label else line for line in said if line),
-            *dict.fromkeys(words.describe_hardware(result.run) for result in group if timed and not run.imported),
-        ]
+        lines += [f"{label}: {line}" if label else line for line in said if line]
+        if timed and not run.imported:
+            clocked = (result for result in group if result.row.tokens_per_second or result.row.first_token_seconds)
+            lines += dict.fromkeys(words.describe_hardware(result.run) for result in clocked)
     return lines
 
 
 def _describe_requests(results: Sequence[Result]) -> str:
     """For each series, at the fastest of the depths at which the prefill matters."""
-    several = len({result["temperature"] for result in results}) > 1
+    has_temperatures = len({result.temperature for result in results}) > 1
     speedups = []
     for result, _ in fastest_by_series(result for result in results if words.prefill_matters(result.row)):
-        where = [] if result.own_depth else [f"depth {result['depth']}"]
-        where += [words.describe_temperatures([result["temperature"]])] if several else []
-        where += [f"batch {result.named_batch}"] if result.named_batch else []
+        where = []
+        if not result.own_depth:
+            where.append(f"depth {result.depth}")
+        if has_temperatures:
+            where.append(words.describe_temperatures([result.temperature]))
+        if result.named_batch:
+            where.append(f"batch {result.named_batch}")
         name = f"{result.drafter} ({', '.join(where)})" if where else result.drafter
-        speedups.append(f"{result['request_speedup']:.2f}x for {name}")
+        speedups.append(f"{result.row.request_speedup:.2f}x for {name}")
     if not speedups:
         return ""
     return f"With the prompt pass counted, a request's {speed_word(results)} speedup is {words.listed(speedups)}"
 
 
 def speed_word(results: Iterable[Result]) -> str:
-    estimated = {result["speedup_estimated"] for result in results}
-    return "estimated" if estimated == {True} else "measured or estimated" if True in estimated else "measured"
+    estimated = {result.row.speedup_estimated for result in results}
+    if estimated == {True}:
+        return "estimated"
+    return "measured or estimated" if True in estimated else "measured"
 
 
-def _focus(name: str, asked: Any, results: Sequence[Result], preference: Callable[[Any], Any]) -> Any:
-    counts = Counter(result[name] for result in results if result[name] is not None)
+def _focus(
+    name: str, asked: Setting | None, values: Iterable[Setting | None], preference: Callable[[Setting], float]
+) -> Setting | None:
+    """The value that was asked for, or the commonest. `preference` breaks ties."""
+    counts = Counter(value for value in values if value is not None)
     if asked is None or not counts:
         return max(counts, key=lambda value: (counts[value], preference(value)), default=None)
     if asked not in counts:
@@ -292,18 +399,19 @@ def _grouped(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def _one_sweep(first: Run, second: Run) -> bool:
-    def fixed(run: Run) -> list[Any]:
+    """Whether the runs differ only in what a sweep varies, and have no drafting row in common."""
+
+    def fixed(run: Run) -> list[object]:
         request = run.about["request"]
+        settings = {name: value for name, value in request.get("settings", {}).items() if name not in SWEPT}
         if run.imported:
-            settings = {name: value for name, value in request.get("settings", {}).items() if name not in SWEPT}
             return [request["source"], request["model"], request.get("prompts"), settings, run.concurrency]
-        settings = {name: value for name, value in request["settings"].items() if name not in SWEPT}
-        return [{**request, "settings": settings, "drafters": None}, run.about["machine"]]
+        return [{**request, "settings": settings, **dict.fromkeys(BY_METHOD)}, run.about["machine"]]
 
     ours, theirs = (
         {drafter["name"]: drafter for drafter in run.about["request"].get("drafters", [])} for run in (first, second)
     )
-    cells = [{combination_of(row) for row in run.results if row["depth"] != 0} for run in (first, second)]
+    cells = [{_cell(row) for row in run.rows if row.depth != 0} for run in (first, second)]
     same_drafters = all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
     return fixed(first) == fixed(second) and same_drafters and not cells[0] & cells[1]
 
@@ -312,19 +420,29 @@ def _labels(groups: list[list[Run]]) -> list[str]:
     """The first thing that tells all the groups apart."""
     if len(groups) == 1:
         return [""]
-    ways: list[Callable[[Run], str]] = [
-        lambda run: run.about["request"]["model"]["name"] and words.model_name(run),
-        lambda run: run.about["prompt_source"] or "",
-        lambda run: (
-            "" if run.imported else f"{run.about['request']['settings'].get('verify', DEFAULT_VERIFIER)} verification"
-        ),
+    labellers: list[Callable[[Run], str]] = [
+        lambda run: words.model_name(run) if run.setup.request.model.name else "",
+        lambda run: run.setup.prompt_source or "",
+        _verification,
         lambda run: f"concurrency {run.concurrency}" if run.served else "",
-        lambda run: "recorded" if run.replayed else "served" if run.served else "imported" if run.imported else "live",
+        _kind,
         lambda run: run.name,
         lambda run: str(run.folder),
     ]
-    for way in ways:
-        labels = [way(group[0]) for group in groups]
+    for label_of in labellers:
+        labels = [label_of(group[0]) for group in groups]
         if all(labels) and len(set(labels)) == len(labels):
             return labels
     raise MtpsimError("a run is given twice; give each once")
+
+
+def _verification(run: Run) -> str:
+    return f"{run.setup.request.settings.verify} verification" if isinstance(run.setup, DecodedAbout) else ""
+
+
+def _kind(run: Run) -> str:
+    if run.served:
+        return "served"
+    if run.imported:
+        return "imported"
+    return "recorded" if run.replayed else "live"

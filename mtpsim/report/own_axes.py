@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from mtpsim.errors import MtpsimError
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.style import require_drawable, use_fonts_that_have_the_letters
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Row
 
 
 class OwnAxes(Canvas):

@@ -8,7 +8,7 @@ from matplotlib.lines import Line2D
 from mtpsim.published import PublishedLength, published
 from mtpsim.report.canvas import DASHES, FAINT, Canvas
 from mtpsim.report.words import listed
-from mtpsim.results.run import Row
+from mtpsim.results.schema import Row
 
 LABEL_GAP = 0.26  # in acceptance length
 

@@ -10,7 +10,7 @@ from mtpsim.results.run import Run
 
 
 def draw_quick_charts(run: Run) -> None:
-    overlay, canvas = Overlay([run]), Canvas("screen", (row["drafter"] for row in run.results))
+    overlay, canvas = Overlay([run]), Canvas("screen", (row.drafter for row in run.rows))
     with canvas.in_style():
         for draw in (acceptance_length, position_acceptance, speedup, speedup_against_batch, throughput):
             if chart := draw(canvas, overlay):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from mtpsim.report.batches import batch_curves
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
@@ -20,10 +19,12 @@ from mtpsim.report.words import (
     span,
 )
 from mtpsim.results.intervals import pooled
+from mtpsim.results.schema import CategoryRow, ResultRow
 
 COMMONEST = 10
 
 Column = Callable[[Result], str]
+NumberOf = Callable[[ResultRow], float | None]
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,13 @@ def caption(explanation: str, results: Sequence[Result], timed: bool = False, ev
     return " ".join([explanation, *(f"{line}." for line in describe(results, timed, every_load))])
 
 
-def _shown(name: str, template: str = "{:.2f}") -> Column:
-    return lambda result: figure(result[name], template)
+def _number(number_of: NumberOf, template: str = "{:.2f}") -> Column:
+    return lambda result: figure(number_of(result.row), template)
 
 
-def _interval(name: str) -> Column:
-    return lambda result: span(result[f"{name}_ci95"] if result["depth"] != 0 else None)
+def _interval(interval_of: Callable[[ResultRow], list[float] | None]) -> Column:
+    """Plain decoding has none."""
+    return lambda result: span(interval_of(result.row) if result.depth != 0 else None)
 
 
 def _table(name: str, title: str, note: str, results: Sequence[Result], columns: dict[str, Column]) -> Table:
@@ -60,79 +62,91 @@ def _table(name: str, title: str, note: str, results: Sequence[Result], columns:
 
 
 def _depth(result: Result) -> str:
-    return "-" if result["depth"] is None else str(result.named_depth)
+    return "-" if result.depth is None else str(result.named_depth)
 
 
 def _naming(results: Sequence[Result], always_depth: bool = True) -> dict[str, Column]:
     columns: dict[str, Column] = {"drafter": lambda result: result.series.name}
-    if len({result["temperature"] for result in results}) > 1:
-        columns["temp"] = _shown("temperature", "{:g}")
+    if len({result.temperature for result in results}) > 1:
+        columns["temp"] = _number(lambda row: row.temperature, "{:g}")
     if any(result.named_batch for result in results):
-        columns["batch"] = _shown("batch", "{}")
-    if always_depth or len({result["depth"] for result in results} - {0}) > 1:
+        columns["batch"] = _number(lambda row: row.batch, "{}")
+    if always_depth or len({result.depth for result in results} - {0}) > 1:
         columns["depth"] = _depth
     return columns
 
 
-def _speeds(results: Sequence[Result]) -> dict[str, Column]:
-    word = speed_word(results)
+def _total_speed(result: Result) -> float | None:
+    """Another engine's `tokens_per_second` is that of all its requests together."""
+    return result.row.tokens_per_second if result.run.imported else result.row.total_tokens_per_second
 
-    def marked(name: str, template: str) -> Column:
+
+def _request_speed(result: Result) -> float | None:
+    if result.run.served:
+        return result.run.load[0].request_tokens_per_second
+    return None if result.run.imported else result.row.tokens_per_second
+
+
+def _speeds(results: Sequence[Result]) -> dict[str, Column]:
+    all_estimated = speed_word(results) == "estimated"
+
+    def marked(speed_of: Callable[[Result], float | None], template: str) -> Column:
+        """Where estimates stand beside measurements, each estimate is marked."""
         return lambda result: figure(
-            result[name], f"{template} est." if result["speedup_estimated"] and word != "estimated" else template
+            speed_of(result), f"{template} est." if result.row.speedup_estimated and not all_estimated else template
         )
 
-    prefix = "est. " if word == "estimated" else ""
-    noisy = " (noisy)" if any(result["speedup_noisy"] for result in results) else ""
+    prefix = "est. " if all_estimated else ""
+    noisy = " (noisy)" if any(result.row.speedup_noisy for result in results) else ""
     columns = {}
     if any(result.named_batch for result in results):
-        columns[f"{prefix}total tokens/s"] = marked("total_tokens_per_second", "{:.1f}")
-        columns[f"{prefix}request tokens/s"] = marked("tokens_per_second", "{:.1f}")
+        columns[f"{prefix}total tokens/s"] = marked(_total_speed, "{:.1f}")
+        columns[f"{prefix}request tokens/s"] = marked(_request_speed, "{:.1f}")
     else:
-        columns[f"{prefix}tokens/s"] = marked("tokens_per_second", "{:.1f}")
-    columns[f"{prefix}speedup{noisy}"] = marked("speedup", "{:.2f}x")
-    columns["speedup 95%"] = _interval("speedup")
+        columns[f"{prefix}tokens/s"] = marked(lambda result: result.row.tokens_per_second, "{:.1f}")
+    columns[f"{prefix}speedup{noisy}"] = marked(lambda result: result.row.speedup, "{:.2f}x")
+    columns["speedup 95%"] = _interval(lambda row: row.speedup_ci95)
     if any(prefill_matters(result.row) for result in results):
-        columns[f"{prefix}request speedup"] = marked("request_speedup", "{:.2f}x")
-        columns["request 95%"] = _interval("request_speedup")
+        columns[f"{prefix}request speedup"] = marked(lambda result: result.row.request_speedup, "{:.2f}x")
+        columns["request 95%"] = _interval(lambda row: row.request_speedup_ci95)
     return columns
 
 
 def results_table(overlay: Overlay) -> Table:
     results = overlay.results
     columns = _naming(results, always_depth=False) | {
-        "accept. length": _shown("acceptance_length"),
-        "95% interval": _interval("acceptance_length"),
-        "copied": _shown("copied_share", "{:.0%}"),
-        "on new text": _shown("acceptance_length_new_text"),
-        "new text 95%": _interval("acceptance_length_new_text"),
-        "without loops": _shown("acceptance_length_without_loops"),
-        "accept. rate": _shown("acceptance_rate", "{:.1%}"),
-        "alpha": _shown("alpha"),
+        "accept. length": _number(lambda row: row.acceptance_length),
+        "95% interval": _interval(lambda row: row.acceptance_length_ci95),
+        "copied": _number(lambda row: row.copied_share, "{:.0%}"),
+        "on new text": _number(lambda row: row.acceptance_length_new_text),
+        "new text 95%": _interval(lambda row: row.acceptance_length_new_text_ci95),
+        "without loops": _number(lambda row: row.acceptance_length_without_loops),
+        "accept. rate": _number(lambda row: row.acceptance_rate, "{:.1%}"),
+        "alpha": _number(lambda row: row.alpha),
         **_speeds(results),
     }
-    if not any(result["looping_outputs"] for result in results):
+    if not any(result.row.looping_outputs for result in results):
         del columns["without loops"]
     if "depth" not in columns:
-        columns["first token"] = _shown("first_token_seconds", "{:.2f} s")
+        columns["first token"] = _number(lambda row: row.first_token_seconds, "{:.2f} s")
     note = (
         "Acceptance length is the tokens that a round emits, the target's own included. The rate is the share of all "
         "drafts that were accepted, and alpha that of the tested ones, which no miss came before. "
         "Intervals are over prompts."
     )
-    if any(result["acceptance_length_new_text"] for result in results):
+    if any(result.row.acceptance_length_new_text for result in results):
         note += " The length on new text leaves out the rounds that start in the midst of copying."
-    note = sentences(note, describe_speedups(result.run for result in results if result["speedup"]))
+    note = sentences(note, describe_speedups(result.run for result in results if result.row.speedup))
     if any(result.named_batch for result in results):
         note += " Each speedup is over plain decoding at the same batch size."
     return _table("results", "Results", caption(note, results, timed=True), results, columns)
 
 
 def _best_depths(overlay: Overlay) -> Table:
-    drafting = [result for result in overlay.results if result["depth"] != 0 and result["acceptance_length"]]
+    drafting = [result for result in overlay.results if result.is_drafting]
     ties = {result: within_noise_of(result, group) for result, group in fastest_by_series(drafting) if len(group) > 1}
     best = list(ties)
-    columns = _naming(best) | {"accept. length": _shown("acceptance_length"), **_speeds(best)}
+    columns = _naming(best) | {"accept. length": _number(lambda row: row.acceptance_length), **_speeds(best)}
     columns["within noise"] = lambda result: ", ".join(_depth(other) for other in ties[result]) or "none"
     note = caption(
         "For each drafter, the depth with the greatest speedup, and those within noise of it.",
@@ -165,18 +179,18 @@ def _break_evens(overlay: Overlay) -> Table:
 
 
 def _differences(overlay: Overlay) -> Table:
-    pairs = sorted(differences_of(overlay.drafting), key=lambda pair: (pair[1]["temperature"], pair[1]["depth"]))
+    pairs = sorted(differences_of(overlay.drafting), key=lambda pair: (pair[1].temperature, pair[1].depth))
     rows = [
         [
-            *(
-                result.series.name,
-                result.series._replace(drafter=row["against"]).method,
-                f"{row['temperature']:g}",
-                _depth(result),
-            ),
-            *(figure(row["difference"]), span(row["difference_ci95"]), "yes" if row["within_noise"] else "no"),
+            result.series.name,
+            result.series._replace(drafter=lead.against).method,
+            f"{lead.temperature:g}",
+            _depth(result),
+            figure(lead.difference),
+            span(lead.difference_ci95),
+            "yes" if lead.within_noise else "no",
         ]
-        for result, row in pairs
+        for result, lead in pairs
     ]
     note = caption("The lead in acceptance length. Intervals are paired over prompts.", overlay.drafting)
     headings = ["drafter", "against", "temp", "depth", "lead", "95% interval", "within noise"]
@@ -184,18 +198,18 @@ def _differences(overlay: Overlay) -> Table:
 
 
 def _categories(overlay: Overlay, length: Length) -> Table:
-    results = [result for result in overlay.focused if length.is_known(result)]
-    cells = [{row["category"]: row for row in result["by_category"]} for result in results]
+    results = [result for result in overlay.focused if length.is_known(result.row)]
+    cells = [{row.category: row for row in result.row.by_category} for result in results]
 
-    def cell(row: dict[str, Any] | None) -> str:
+    def cell(row: CategoryRow | None) -> str:
         if row is None:
             return figure(None)
-        ends = row[f"{length.field}_ci95"]
-        return figure(row[length.field]) + (f" ({span(ends)})" if ends else "")
+        value, ends = length.of(row)
+        return figure(value) + (f" ({span(ends)})" if ends else "")
 
     rows = []
     for category in dict.fromkeys(category for group in cells for category in group):
-        counts = "/".join(dict.fromkeys(str(group[category]["prompts"]) for group in cells if category in group))
+        counts = "/".join(dict.fromkeys(str(group[category].prompts) for group in cells if category in group))
         rows.append([category_name(category), counts, *(cell(group.get(category)) for group in cells)])
     note = sentences(
         f"{length.label} by category, with a 95% interval where there are several prompts.",
@@ -209,13 +223,16 @@ def _categories(overlay: Overlay, length: Length) -> Table:
 
 
 def _positions(overlay: Overlay) -> Table:
-    deepest = max((len(result["position_acceptance"] or []) for result in overlay.focused), default=0)
-    rows = [
-        [result.series.name, way, *(figure(share, "{:.1%}") for share in [*result[name], *[None] * deepest][:deepest])]
-        for result in overlay.focused
-        if result["position_acceptance"]
-        for way, name in (("cumulative", "position_acceptance"), ("conditional", "conditional_acceptance"))
-    ]
+    deepest = max((len(result.row.position_acceptance or []) for result in overlay.focused), default=0)
+
+    def cells(shares: Sequence[float | None]) -> list[str]:
+        return [figure(share, "{:.1%}") for share in [*shares, *[None] * (deepest - len(shares))]]
+
+    rows = []
+    for result in overlay.focused:
+        if result.row.position_acceptance:
+            rows.append([result.series.name, "cumulative", *cells(result.row.position_acceptance)])
+            rows.append([result.series.name, "conditional", *cells(result.row.conditional_acceptance or [])])
     note = "The share that accepted each draft position: of all rounds (cumulative), and of those that reached it."
     headings = ["drafter", "share", *(str(position + 1) for position in range(deepest))]
     return Table("positions", "By draft position", caption(note, overlay.focused), headings, rows, names=2)
@@ -225,16 +242,18 @@ def load_table(overlay: Overlay) -> Table:
     results = [result for result in overlay.results if result.run.served]
     rows = [
         [
-            *(result.series.name, _depth(result), str(row["concurrency"]), figure(row["acceptance_length"])),
-            *(figure(row[name], "{:,.1f}") for name in ("tokens_per_second", "request_tokens_per_second")),
-            *(
-                figure(row["first_token_seconds"], "{:.2f} s"),
-                figure(row["speedup"], "{:.2f}x"),
-                span(row["speedup_ci95"]),
-            ),
+            result.series.name,
+            _depth(result),
+            str(row.concurrency),
+            figure(row.acceptance_length),
+            figure(row.tokens_per_second, "{:,.1f}"),
+            figure(row.request_tokens_per_second, "{:,.1f}"),
+            figure(row.first_token_seconds, "{:.2f} s"),
+            figure(row.speedup, "{:.2f}x"),
+            span(row.speedup_ci95),
         ]
         for result in results
-        for row in result.run.summary["load"]
+        for row in result.run.load
     ]
     headings = ["drafter", "depth", "at once", "accept. length", "total tokens/s", "request tokens/s", "first token"]
     note = caption(

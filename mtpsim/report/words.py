@@ -7,7 +7,16 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from mtpsim.policy import AUTO, DraftPolicy
-from mtpsim.results.run import Row, Run
+from mtpsim.results.run import Run
+from mtpsim.results.schema import (
+    CategoryRow,
+    DecodedAbout,
+    DecodedSettings,
+    ImportedAbout,
+    Lengths,
+    ResultRow,
+    ServedAbout,
+)
 from mtpsim.settings import DEFAULT_VERIFIER, HYBRID
 
 NOISY = "The machine stayed too noisy while this was timed, so speeds may be off. Measure again when it is idle."
@@ -87,40 +96,42 @@ def describe_batches(batches: Iterable[int]) -> str:
 
 
 def model_name(run: Run) -> str:
-    name = run.about["request"]["model"]["name"] or "model not given"
+    name = run.setup.request.model.name or "model not given"
     return one_line(name.replace("\\", "/").rstrip("/").split("/")[-1])
 
 
-def describe_prompts(run: Run) -> str:
-    source = run.about["prompt_source"]
-    return counted(run.about["request"]["prompts"]["count"], "prompt") + (f" of {one_line(source)}" if source else "")
+def _describe_prompts(setup: DecodedAbout | ServedAbout) -> str:
+    prompts = counted(setup.request.prompts.count, "prompt")
+    return f"{prompts} of {one_line(setup.prompt_source)}" if setup.prompt_source else prompts
 
 
 def percent_range(shares: Sequence[float]) -> str:
     return " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(shares), max(shares))))
 
 
-def describe_copying(rows: Iterable[Row]) -> str:
+def describe_copying(rows: Iterable[Lengths]) -> str:
     """Empty unless over a tenth is copied. Sampled answers differ between methods, so it may give a range."""
-    shares = [row["copied_share"] for row in rows if row["copied_share"] is not None]
+    shares = [row.copied_share for row in rows if row.copied_share is not None]
     if max(shares, default=0) <= TENTH:
         return ""
     return f"{percent_range(shares)} of the tokens are copied from the prompt or from earlier in the answer"
 
 
-def describe_copied_categories(rows: Iterable[Row]) -> str:
+def describe_copied_categories(rows: Iterable[CategoryRow]) -> str:
     shares: dict[str | None, list[float]] = {}
     for row in rows:
-        if row["copied_share"] is not None:
-            shares.setdefault(row["category"], []).append(row["copied_share"])
+        if row.copied_share is not None:
+            shares.setdefault(row.category, []).append(row.copied_share)
     much = [f"{percent_range(own)} in {category_name(name)}" for name, own in shares.items() if max(own) > TENTH]
     return f"The copied share of tokens is {listed(much)}." if much else ""
 
 
-def prefill_matters(row: Row) -> bool:
+def prefill_matters(row: ResultRow) -> bool:
     """Whether a whole request's speedup and that of its decoding differ by a tenth."""
-    both = row["speedup"], row["request_speedup"]
-    return all(both) and max(both) >= (1 + TENTH) * min(both)
+    if not row.speedup or not row.request_speedup:
+        return False
+    both = (row.speedup, row.request_speedup)
+    return max(both) >= (1 + TENTH) * min(both)
 
 
 def describe_speedups(runs: Iterable[Run]) -> str:
@@ -141,49 +152,53 @@ def describe_settings(
 
     A served run's figures are those of its lowest concurrency, unless `every_load` is shown.
     """
-    request = run.about["request"]
-    if run.imported and not run.served:
-        source = f"imported from the {request['source']} {run.about['prompt_source']}"
+    setup = run.setup
+    if isinstance(setup, ImportedAbout):
+        source = f"imported from the {setup.request.source} {setup.prompt_source}"
         return one_line(
             ", ".join([model_name(run), source, describe_temperatures(temperatures), describe_depths(depths)])
         )
-    settings, is_sampled = request["settings"], any(temperatures)
-    options, dtype = settings.get("template_kwargs"), request["model"].get("dtype")
-    parts = {  # each with whether it is worth saying
-        model_name(run): True,
-        str(dtype): dtype,
-        describe_prompts(run): True,
-        "no chat template": settings["raw"],
-        "a system message": settings.get("system"),
-        f"template options {json.dumps(options, ensure_ascii=False)}": options,
-        f"up to {counted(settings['max_new_tokens'], 'new token')}": True,
-        describe_temperatures(temperatures): True,
-        f"top-p {settings['top_p']:g}": is_sampled and settings["top_p"] < 1,
-        f"top-k {settings['top_k']}": is_sampled and settings["top_k"] > 0,
-    }
-    if not run.served:  # a server drafts and verifies as it was started to
-        rule = settings.get("verify", DEFAULT_VERIFIER)
-        parts["greedy drafts" if settings["greedy_drafts"] else "sampled drafts"] = is_sampled
-        parts[f"{rule} verification"] = is_sampled or rule != DEFAULT_VERIFIER
-    parts[f"seed {settings['seed']}"] = is_sampled
-    parts[describe_depths({depth for depth in depths if depth != 0} or {0})] = True
+    settings = setup.request.settings
+    is_sampled = any(temperatures)
+    parts = [model_name(run), setup.request.model.dtype, _describe_prompts(setup)]
+    if settings.raw:
+        parts.append("no chat template")
+    if settings.system:
+        parts.append("a system message")
+    if settings.template_kwargs:
+        parts.append(f"template options {json.dumps(settings.template_kwargs, ensure_ascii=False)}")
+    parts.append(f"up to {counted(settings.max_new_tokens, 'new token')}")
+    parts.append(describe_temperatures(temperatures))
+    if is_sampled and settings.top_p < 1:
+        parts.append(f"top-p {settings.top_p:g}")
+    if is_sampled and settings.top_k > 0:
+        parts.append(f"top-k {settings.top_k}")
+    if isinstance(settings, DecodedSettings):  # a server drafts and verifies as it was started to
+        if is_sampled:
+            parts.append("greedy drafts" if settings.greedy_drafts else "sampled drafts")
+        if is_sampled or settings.verify != DEFAULT_VERIFIER:
+            parts.append(f"{settings.verify} verification")
+    if is_sampled:
+        parts.append(f"seed {settings.seed}")
+    parts.append(describe_depths({depth for depth in depths if depth != 0} or {0}))
     if batches:
-        parts[describe_batches(batches)] = True
-    if run.served:
-        parts[f"concurrency {run.concurrency}"] = not every_load
-        parts[f"served by {request['source']} {request['version'] or ''}"] = True
-    return one_line(", ".join(part for part, is_said in parts.items() if is_said))
+        parts.append(describe_batches(batches))
+    if isinstance(setup, ServedAbout):
+        if not every_load:
+            parts.append(f"concurrency {run.concurrency}")
+        parts.append(f"served by {setup.request.source} {setup.request.version or ''}")
+    return one_line(", ".join(filter(None, parts)))
 
 
 def describe_hardware(run: Run) -> str:
-    machine, runner = run.about["machine"], run.about["request"]["runner"]
-    details = [machine["vector_instructions"]] if runner == "tuned" else []
-    processor = re.sub(r" \(family .*\)|\((R|TM)\)", "", machine["processor"])
-    hardware = (
-        machine["accelerator"]
-        or f"{processor} ({', '.join(filter(None, [*details, counted(machine['threads'], 'thread')]))})"
-    )
-    code = "mtpsim's CPU kernels" if runner == "tuned" else "transformers"
-    noisy = ", while the machine was noisy" if any(row["speedup_noisy"] for row in run.results) else ""
+    """Of a run that mtpsim timed itself."""
+    assert isinstance(run.setup, DecodedAbout)
+    machine = run.setup.machine
+    is_tuned = run.setup.request.runner == "tuned"
+    details = [machine.vector_instructions if is_tuned else None, counted(machine.threads, "thread")]
+    processor = re.sub(r" \(family .*\)|\((R|TM)\)", "", machine.processor)
+    hardware = machine.accelerator or f"{processor} ({', '.join(filter(None, details))})"
+    code = "mtpsim's CPU kernels" if is_tuned else "transformers"
+    noisy = ", while the machine was noisy" if any(row.speedup_noisy for row in run.rows) else ""
     how = "estimated from passes timed on" if run.replayed else "measured on"
     return one_line(f"Speed {how} {hardware} with {code}{noisy}")

@@ -1,7 +1,6 @@
 """If each tested draft is accepted with one probability, alpha (Leviathan et al., 2023)."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 ROUNDING = 0.002  # of the rates that engines print
 
@@ -20,13 +19,15 @@ def alpha_for(length: float, depth: int) -> float:
     low, high = 0.0, 1.0
     for _ in range(50):
         middle = (low + high) / 2
-        low, high = (middle, high) if expected_length(middle, depth) < length else (low, middle)
+        if expected_length(middle, depth) < length:
+            low = middle
+        else:
+            high = middle
     return round(low, 12)
 
 
-def alpha_from_positions(row: Mapping[str, Any]) -> float | None:
+def alpha_from_positions(shares: Sequence[float] | None, rate: float | None) -> float | None:
     """Rates by position tell how many drafts were tested only if every round drafted a chain to the full depth."""
-    shares, rate = row["position_acceptance"], row["acceptance_rate"]
     if not shares or rate is None or abs(rate - sum(shares) / len(shares)) > ROUNDING:
         return None
     return float(sum(shares) / (1 + sum(shares[:-1])))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL
-from mtpsim.results.schema import BreakEven, ResultRow
+from mtpsim.results.schema import BreakEven, ResultRow, known
 
 
 def break_evens(rows: Iterable[ResultRow]) -> Iterator[BreakEven]:
@@ -12,7 +12,7 @@ def break_evens(rows: Iterable[ResultRow]) -> Iterator[BreakEven]:
     groups: dict[tuple[str, float], list[ResultRow]] = defaultdict(list)
     for row in rows:
         if row.depth and row.speedup is not None:
-            groups[row.drafter, row.temperature].append(row)
+            groups[row.drafter, known(row.temperature)].append(row)
     for group in groups.values():
         if len({row.batch for row in group}) > 1:
             yield _break_even(group)
@@ -20,21 +20,21 @@ def break_evens(rows: Iterable[ResultRow]) -> Iterator[BreakEven]:
 
 def _break_even(rows: Sequence[ResultRow]) -> BreakEven:
     """A batch size pays if any of its depths clearly does, and does not if all of them clearly do not."""
-    batches = sorted({row.batch for row in rows})
+    batches = sorted({known(row.batch) for row in rows})
     pays_at = [batch for batch in batches if any(_pays(row) for row in rows if row.batch == batch)]
     does_not_pay_at = [batch for batch in batches if all(_does_not_pay(row) for row in rows if row.batch == batch)]
     above = max(pays_at, default=None)
     at_most = min((batch for batch in does_not_pay_at if batch > (above or 0)), default=None)
     return BreakEven(
         drafter=rows[0].drafter,
-        temperature=rows[0].temperature,
+        temperature=known(rows[0].temperature),
         batches=batches,
         pays_at=pays_at,
         does_not_pay_at=does_not_pay_at,
         above=above,
         at_most=at_most,
         verdict=_verdict(above, at_most),
-        speedup_estimated=rows[0].speedup_estimated,
+        speedup_estimated=bool(rows[0].speedup_estimated),
     )
 
 
@@ -50,7 +50,7 @@ def _does_not_pay(row: ResultRow) -> bool:
 
 
 def _trusted_interval(row: ResultRow) -> list[float] | None:
-    return row.speedup_ci95 if row.prompts >= LEAST_PROMPTS_TO_TELL else None
+    return row.speedup_ci95 if known(row.prompts) >= LEAST_PROMPTS_TO_TELL else None
 
 
 def _verdict(above: int | None, at_most: int | None) -> str:

@@ -17,6 +17,7 @@ from mtpsim.files import contents, read_versioned, replacing, require_ours, requ
 from mtpsim.results.migrations import as_first_release_recorded, is_from_first_release, migrate_request
 from mtpsim.results.records import Output
 from mtpsim.results.run import ABOUT, FORMAT, OUTPUTS, ROUNDS, SUMMARY, Run, output_from, settle
+from mtpsim.results.schema import Summary
 from mtpsim.results.spreadsheet import as_csv
 
 RUNS = Path("runs")
@@ -89,7 +90,9 @@ def earlier_request(out: str | os.PathLike[str] | None) -> dict[str, Any]:
     if out is None or not (path := folder_for(out) / ABOUT).is_file():
         return {}
     request = read_versioned(path, FORMAT).get("request")
-    migrate_request(request := request if isinstance(request, dict) else {})
+    if not isinstance(request, dict):
+        return {}
+    migrate_request(request)
     return request
 
 
@@ -165,8 +168,8 @@ class RunFolder:
                     )
                     yield output
 
-    def with_summary(self, summary: dict[str, Any]) -> Run:
-        return Run(self.path, read_versioned(self.path / ABOUT, FORMAT), {"format": FORMAT, **summary})
+    def with_summary(self, summary: Summary) -> Run:
+        return Run(self.path, read_versioned(self.path / ABOUT, FORMAT), summary)
 
     def finish(self, run: Run) -> None:
         rows = [{name: row[name] for name in (*FIRST_COLUMNS, *row) if name != "by_category"} for row in run.results]

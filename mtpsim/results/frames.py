@@ -6,15 +6,23 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from mtpsim.errors import MtpsimError
+from mtpsim.results.schema import Row
 from mtpsim.results.spreadsheet import with_interval_ends
 from mtpsim.settings import one_of
 
 if TYPE_CHECKING:
-    from mtpsim.results.run import Row, Run
+    from mtpsim.results.run import Run
 
 BY_POSITION = ("position_acceptance", "conditional_acceptance", "round_length_histogram")
 DERIVED = ("acceptance_length", "acceptance_length_new_text", "copied_share", "seconds", "tokens_per_second")
 NAMING = ("drafter", "depth", "temperature", "mode", "batch")
+OVERVIEW = (
+    *NAMING,
+    *("acceptance_length", "acceptance_length_ci95_low", "acceptance_length_ci95_high"),
+    *("copied_share", "acceptance_length_new_text", "looping_outputs", "acceptance_rate"),
+    *("tokens_per_second", "total_tokens_per_second", "speedup", "speedup_ci95_low", "speedup_ci95_high"),
+    *("speedup_estimated", "speedup_noisy", "fault"),
+)
 
 
 def frame_of(run: "Run", what: str) -> pd.DataFrame:
@@ -26,7 +34,13 @@ def frame_of(run: "Run", what: str) -> pd.DataFrame:
     return frame.astype({name: float for name in frame if frame[name].isna().all()})
 
 
-def _flat(row: Mapping[str, Any]) -> "Row":
+def overview_in_html(run: "Run") -> str:
+    """The summary's main columns, for a notebook."""
+    frame = frame_of(run, "summary")[list(OVERVIEW)].dropna(axis="columns", how="all")
+    return str(frame.to_html(index=False, na_rep="-", float_format="{:.2f}".format))
+
+
+def _flat(row: Mapping[str, Any]) -> Row:
     flat = {
         name: value for name, value in with_interval_ends(row).items() if not isinstance(value, list | tuple | dict)
     }
@@ -34,15 +48,15 @@ def _flat(row: Mapping[str, Any]) -> "Row":
     return flat | {f"{name}_{at}": value for name in BY_POSITION for at, value in enumerate(row.get(name) or [], 1)}
 
 
-def _summary(run: "Run") -> Iterator["Row"]:
+def _summary(run: "Run") -> Iterator[Row]:
     return ({name: row[name] for name in (*NAMING, *row)} for row in run.results)
 
 
-def _categories(run: "Run") -> Iterator["Row"]:
+def _categories(run: "Run") -> Iterator[Row]:
     return ({name: row[name] for name in NAMING} | own for row in run.results for own in row["by_category"])
 
 
-def _outputs(run: "Run") -> Iterator["Row"]:
+def _outputs(run: "Run") -> Iterator[Row]:
     if run.served:
         yield from run.read_requests()
     for output in run.read_outputs():
@@ -51,19 +65,19 @@ def _outputs(run: "Run") -> Iterator["Row"]:
             **vars(output),
             "new_tokens": len(output.token_ids),
             "rounds": len(output.rounds),
-            "proposed": sum(latest.proposed for latest in output.rounds),
-            "accepted": sum(latest.accepted for latest in output.rounds),
+            "proposed": sum(round_.proposed for round_ in output.rounds),
+            "accepted": sum(round_.accepted for round_ in output.rounds),
             **{name: getattr(output, name) for name in DERIVED},
         }
 
 
-def _rounds(run: "Run") -> Iterator["Row"]:
+def _rounds(run: "Run") -> Iterator[Row]:
     for output in run.read_outputs():
         whose = {**output.combination.fields, "prompt_index": output.prompt_index, "category": output.category}
         context = output.prompt_tokens + 1
-        for number, (latest, is_new) in enumerate(zip(output.rounds, output.starts_in_new_text, strict=True)):
-            counts = {"round": number, "context": context, "length": len(latest.tokens), "accepted": latest.accepted}
-            own = {name: value for name, value in vars(latest).items() if name != "batch_work"}
-            step = {f"batch_{name}": count for name, count in latest.work._asdict().items()}
+        for number, (round_, is_new) in enumerate(zip(output.rounds, output.starts_in_new_text, strict=True)):
+            counts = {"round": number, "context": context, "length": len(round_.tokens), "accepted": round_.accepted}
+            own = {name: value for name, value in vars(round_).items() if name != "batch_work"}
+            step = {f"batch_{name}": count for name, count in round_.work._asdict().items()}
             yield whose | counts | {"new_text": is_new} | own | step
-            context += len(latest.tokens)
+            context += len(round_.tokens)

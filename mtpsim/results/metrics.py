@@ -4,98 +4,148 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, pairwise
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
 
-import msgspec
+from msgspec.structs import asdict, replace
 
 from mtpsim.policy import NO_DRAFTS, DraftPolicy
 from mtpsim.results.break_even import break_evens
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, Sums, by_prompt, interval, paired_interval, pooled
 from mtpsim.results.records import IMPOSSIBLE_SPEEDUP, MOST_CONTENTION, Combination, Output, ratio
-from mtpsim.results.schema import BestDepth, CategoryRow, Difference, Lengths, ResultRow, Row, Summary, TimingQuality
-from mtpsim.results.speedups import Speedup, speedups_of
+from mtpsim.results.schema import (
+    BestDepth,
+    CategoryRow,
+    DecodedSummary,
+    Difference,
+    Lengths,
+    ResultRow,
+    TiedPolicy,
+    TimingQuality,
+)
+from mtpsim.results.speedups import ReplayTiming, Speedup, Speedups, speedups_of
 from mtpsim.results.tally import Tally
 from mtpsim.settings import HYBRID, PLAIN, Settings
 
-if TYPE_CHECKING:
-    from mtpsim.timing.costs import Timing
-
 Tallies = dict[Combination, list[Tally]]
+
+
+def summarise(outputs: Iterable[Output], settings: Settings, timings: Sequence[ReplayTiming] = ()) -> DecodedSummary:
+    """A row for each combination, in the order in which they first come, and the comparisons between rows.
+
+    A replay comes with the `timings` that priced its rounds: one for each batch size, and more if it was extended.
+    Without them its rounds have no seconds, and its rows no speeds.
+    """
+    tallies = tally_by_method(outputs)
+    timed: dict[Combination, Speedups] = {}
+    for method in tallies:
+        plain = plain_for(method)
+        if plain in tallies and (both := speedups_of(method, plain, tallies, _timing_for(method, timings))):
+            timed[method] = both
+    speedups = {method: both.decoding for method, both in timed.items()}
+    replayed = any(tally.replayed for ours in tallies.values() for tally in ours)
+    quality = None
+    if timings:
+        quality = TimingQuality(max(timing.contention for timing in timings), any(timing.noisy for timing in timings))
+    elif not replayed:
+        quality = _live_quality(tallies, speedups)
+
+    rows = []
+    for method, ours in tallies.items():
+        row = replace(
+            row_of(method, ours),
+            verify=settings.verify,
+            greedy_drafts=settings.greedy_drafts,
+            speedup_estimated=replayed,
+            speedup_noisy=quality is not None and quality.noisy,
+            # A replay equals plain decoding by construction.
+            same_as_plain=None if replayed else _same_as_plain(method, tallies),
+        )
+        if method in timed:
+            ties = [policy.depth for policy in _within_noise(method, speedups) if policy.mode == method.policy.mode]
+            row = replace(
+                with_request_speedup(row, timed[method].request),
+                speedup=speedups[method].value,
+                speedup_ci95=speedups[method].interval,
+                depths_within_noise=ties,
+            )
+        rows.append(row)
+    return DecodedSummary(
+        results=rows,
+        differences=list(_differences(tallies)),
+        best_depths=list(_best_depths(speedups, replayed)),
+        timing=quality,
+        break_even=list(break_evens(rows)),
+    )
+
+
+def tally_by_method(outputs: Iterable[Output]) -> Tallies:
+    tallies: Tallies = defaultdict(list)
+    for output in outputs:
+        tallies[output.combination].append(Tally.of(output))
+    return tallies
+
+
+def row_of(method: Combination, tallies: Sequence[Tally]) -> ResultRow:
+    """The figures that need no other method's answers."""
+    histogram = [sum(counts) for counts in zip(*(tally.lengths for tally in tallies), strict=True)]
+    rounds = sum(histogram)
+    tokens = sum(tally.tokens for tally in tallies)
+    accepted = tokens - rounds
+    at_least = [sum(histogram[count:]) for count in range(len(histogram))]  # the rounds that accepted so many drafts
+    speed = ratio(tokens, sum(tally.seconds for tally in tallies))
+    timed_rounds = rounds if speed else None
+    waits = [tally.first_token_seconds for tally in tallies if tally.first_token_seconds is not None]
+    return ResultRow(
+        **method.fields,
+        **asdict(lengths_of(tallies)),
+        hybrid=method.drafter.endswith(HYBRID),
+        proposed=sum(tally.proposed for tally in tallies),
+        accepted=accepted,
+        alpha=ratio(accepted, accepted + sum(tally.rejected for tally in tallies)),
+        acceptance_length_without_loops_ci95=interval(_sums(tally for tally in tallies if not tally.loops)),
+        position_acceptance=[passed / rounds for passed in at_least[1:]] if rounds else None,
+        conditional_acceptance=[ratio(passed, reached) for reached, passed in pairwise(at_least)] if rounds else None,
+        round_length_histogram=histogram,
+        tokens_per_second=speed,
+        total_tokens_per_second=speed and speed * method.batch,  # every timed step has a full batch
+        first_token_seconds=fmean(waits) if waits else None,
+        draft_seconds_per_round=ratio(sum(tally.draft_seconds for tally in tallies), timed_rounds),
+        verify_seconds_per_round=ratio(sum(tally.verify_seconds for tally in tallies), timed_rounds),
+        fault=next((tally.fault for tally in tallies if tally.fault), None),
+        by_category=_by_category(tallies),
+    )
+
+
+def lengths_of(tallies: Sequence[Tally]) -> Lengths:
+    rounds = sum(tally.rounds for tally in tallies)
+    tokens = sum(tally.tokens for tally in tallies)
+    new_text = by_prompt((tally.prompt, tally.new_text_tokens, tally.new_text_rounds) for tally in tallies)
+    return Lengths(
+        prompts=len(tallies),
+        rounds=rounds,
+        tokens=tokens,
+        acceptance_length=ratio(tokens, rounds),
+        acceptance_length_ci95=interval(_sums(tallies)),
+        acceptance_rate=ratio(tokens - rounds, sum(tally.proposed for tally in tallies)),
+        looping_outputs=sum(tally.loops for tally in tallies),
+        acceptance_length_without_loops=pooled(_sums(tally for tally in tallies if not tally.loops)),
+        copied_share=ratio(sum(tally.copied_tokens for tally in tallies), tokens),
+        rounds_new_text=sum(tally.new_text_rounds for tally in tallies),
+        acceptance_length_new_text=pooled(new_text),
+        acceptance_length_new_text_ci95=interval(new_text),
+    )
+
+
+def with_request_speedup(row: ResultRow, request: Speedup | None) -> ResultRow:
+    if request is None:
+        return row
+    return replace(row, request_speedup=request.value, request_speedup_ci95=request.interval)
 
 
 def _sums(tallies: Iterable[Tally]) -> Sums:
     return by_prompt((tally.prompt, tally.tokens, tally.rounds) for tally in tallies)
 
 
-def copying_figures(tallies: Sequence[Tally]) -> Row:
-    new_text = by_prompt((tally.prompt, tally.new_text_tokens, tally.new_text_rounds) for tally in tallies)
-    return {
-        "copied_share": ratio(sum(tally.copied_tokens for tally in tallies), sum(tally.tokens for tally in tallies)),
-        "rounds_new_text": sum(tally.new_text_rounds for tally in tallies),
-        "acceptance_length_new_text": pooled(new_text),
-        "acceptance_length_new_text_ci95": interval(new_text),
-    }
-
-
-def acceptance(tallies: Sequence[Tally]) -> Row:
-    lengths = [sum(counts) for counts in zip(*(tally.lengths for tally in tallies), strict=True)]
-    rounds = sum(lengths)
-    tokens = sum(tally.tokens for tally in tallies)
-    proposed = sum(tally.proposed for tally in tallies)
-    at_least = [sum(lengths[accepted:]) for accepted in range(len(lengths))]
-    clean = _sums(tally for tally in tallies if not tally.loops)
-    conditional = [ratio(passed, reached) for reached, passed in pairwise(at_least)]
-    return {
-        "prompts": len(tallies),
-        "rounds": rounds,
-        "tokens": tokens,
-        "proposed": proposed,
-        "accepted": tokens - rounds,
-        "acceptance_length": ratio(tokens, rounds),
-        "acceptance_length_ci95": interval(_sums(tallies)),
-        **copying_figures(tallies),
-        "looping_outputs": sum(tally.loops for tally in tallies),
-        "acceptance_length_without_loops": pooled(clean),
-        "acceptance_length_without_loops_ci95": interval(clean),
-        "acceptance_rate": ratio(tokens - rounds, proposed),
-        "alpha": ratio(tokens - rounds, tokens - rounds + sum(tally.rejected for tally in tallies)),
-        "position_acceptance": [passed / rounds for passed in at_least[1:]] if rounds else None,
-        "conditional_acceptance": conditional if rounds else None,
-        "round_length_histogram": lengths,
-    }
-
-
-def summarise(outputs: Iterable[Output], settings: Settings, timings: "Sequence[Timing]" = ()) -> dict[str, Any]:
-    """A row for each combination, in the order in which they first come, and the comparisons between rows.
-
-    A replay comes with the `timings` that priced its rounds: one, and more for each time that it was extended.
-    """
-    tallies: Tallies = defaultdict(list)
-    for output in outputs:
-        tallies[output.combination].append(Tally.of(output))
-    timed = {
-        method: both
-        for method in tallies
-        if plain_for(method) in tallies
-        and (both := speedups_of(method, plain_for(method), tallies, _timing_for(method, timings)))
-    }
-    speedups = {method: both.decoding for method, both in timed.items()}
-    requests = {method: both.request for method, both in timed.items()}
-    quality = (
-        TimingQuality(max(timing.contention for timing in timings), any(timing.noisy for timing in timings))
-        if timings
-        else _live_quality(tallies, speedups)
-    )
-    rows = [
-        _row(method, tallies, speedups, requests.get(method), settings, bool(timings), quality.noisy)
-        for method in tallies
-    ]
-    best_depths = list(_best_depths(speedups, bool(timings)))
-    summary = Summary(rows, list(_differences(tallies)), best_depths, quality, list(break_evens(rows)))
-    return dict(msgspec.to_builtins(summary))
-
-
-def _timing_for(method: Combination, timings: "Sequence[Timing]") -> "Timing | None":
+def _timing_for(method: Combination, timings: Sequence[ReplayTiming]) -> ReplayTiming | None:
     return next((timing for timing in timings if timing.costs.cover(method)), timings[-1]) if timings else None
 
 
@@ -116,63 +166,11 @@ def _live_quality(tallies: Tallies, speedups: dict[Combination, Speedup]) -> Tim
     return TimingQuality(contention and round(contention, 3), noisy)
 
 
-def _row(
-    method: Combination,
-    tallies: Tallies,
-    speedups: dict[Combination, Speedup],
-    request: Speedup | None,
-    settings: Settings,
-    replayed: bool,
-    noisy: bool,
-) -> ResultRow:
-    ours, plain, speedup = tallies[method], tallies.get(plain_for(method)), speedups.get(method)
-    figures = acceptance(ours)
-    waits = [tally.first_token_seconds for tally in ours if tally.first_token_seconds is not None]
-    same = None
-    if plain and method.temperature == 0 and not replayed:  # a replay equals plain decoding by construction
-        same = sum(tally.answer == other.answer for tally, other in zip(ours, plain, strict=True))
-    ties = [policy.depth for policy in _within_noise(method, speedups) if policy.mode == method.policy.mode]
-    speed = ratio(figures["tokens"], sum(tally.seconds for tally in ours))
-    return ResultRow(
-        **method.fields,
-        **figures,
-        verify=settings.verify,
-        hybrid=method.drafter.endswith(HYBRID),
-        greedy_drafts=settings.greedy_drafts,
-        tokens_per_second=speed,
-        total_tokens_per_second=speed and speed * method.batch,  # every timed step has a full batch
-        speedup=speedup.value if speedup else None,
-        speedup_ci95=speedup.interval if speedup else None,
-        **request_figures(request),
-        speedup_estimated=replayed,
-        speedup_noisy=noisy,
-        depths_within_noise=ties if speedup else None,
-        first_token_seconds=fmean(waits) if waits else None,
-        draft_seconds_per_round=ratio(sum(tally.draft_seconds for tally in ours), figures["rounds"]),
-        verify_seconds_per_round=ratio(sum(tally.verify_seconds for tally in ours), figures["rounds"]),
-        same_as_plain=same,
-        fault=next((tally.fault for tally in ours if tally.fault), None),
-        by_category=_by_category(ours),
-    )
-
-
-def request_figures(request: Speedup | None) -> Row:
-    return {
-        "request_speedup": request.value if request else None,
-        "request_speedup_ci95": request.interval if request else None,
-    }
-
-
-def empty_row() -> Row:
-    """Every field of a row, for a source that gives only some."""
-    usual: Row = {
-        **DraftPolicy().fields,
-        "depth": None,
-        "speedup_estimated": False,
-        "speedup_noisy": False,
-        "by_category": [],
-    }
-    return dict.fromkeys(ResultRow.__struct_fields__) | usual
+def _same_as_plain(method: Combination, tallies: Tallies) -> int | None:
+    plain = tallies.get(plain_for(method))
+    if not plain or method.temperature:
+        return None
+    return sum(ours.answer == theirs.answer for ours, theirs in zip(tallies[method], plain, strict=True))
 
 
 def _by_category(tallies: Sequence[Tally]) -> list[CategoryRow]:
@@ -181,11 +179,7 @@ def _by_category(tallies: Sequence[Tally]) -> list[CategoryRow]:
         groups[tally.category].append(tally)
     if list(groups) == [None]:
         return []
-    figures = {category: acceptance(group) for category, group in groups.items()}
-    return [
-        CategoryRow(category=category, **{name: row[name] for name in Lengths.__struct_fields__})
-        for category, row in figures.items()
-    ]
+    return [CategoryRow(category=category, **asdict(lengths_of(group))) for category, group in groups.items()]
 
 
 def _differences(tallies: Tallies) -> Iterator[Difference]:
@@ -227,5 +221,5 @@ def _best_depths(speedups: dict[Combination, Speedup], replayed: bool) -> Iterat
                 speedup=speedup.value,
                 speedup_ci95=speedup.interval,
                 speedup_estimated=replayed,
-                within_noise=[policy.fields for policy in _within_noise(method, speedups)],
+                within_noise=[TiedPolicy(**policy.fields) for policy in _within_noise(method, speedups)],
             )

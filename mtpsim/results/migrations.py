@@ -2,57 +2,60 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
+
+from msgspec import structs
 
 from mtpsim.policy import AUTO, CHAIN
 from mtpsim.results.alpha import alpha_from_positions
 from mtpsim.results.copying import copied_share_of_text
-from mtpsim.results.metrics import Tallies, copying_figures, plain_for, request_figures
-from mtpsim.results.records import Combination, Output, ratio
-from mtpsim.results.schema import Row
+from mtpsim.results.metrics import lengths_of, plain_for, tally_by_method, with_request_speedup
+from mtpsim.results.records import Output, ratio
+from mtpsim.results.schema import Lengths, ResultRow, ServedAnswer
 from mtpsim.results.speedups import speedups_of
 from mtpsim.results.tally import Tally
 
+AnyLengths = TypeVar("AnyLengths", bound=Lengths)
+
 ADDED_SETTINGS: dict[str, Any] = {"verify": "token", "system": None, "template_kwargs": {}}
-ADDED_TO_ROWS = {"verify": "token", "speedup_ci95": None, "speedup_noisy": False, "depths_within_noise": None}
-ADDED_TO_ROWS |= dict.fromkeys(("request_speedup", "request_speedup_ci95", "fault"))
-COPYING = dict.fromkeys(
-    ("copied_share", "rounds_new_text", "acceptance_length_new_text", "acceptance_length_new_text_ci95")
+COPYING = ("copied_share", "rounds_new_text", "acceptance_length_new_text", "acceptance_length_new_text_ci95")
+# Any other field that a stored row lacks is damage.
+ADDED_TO_ROWS = (
+    *COPYING,
+    "speedup_ci95",
+    "speedup_noisy",
+    "depths_within_noise",
+    "request_speedup",
+    "request_speedup_ci95",
+    "fault",
 )
 
 
 def add_policy(record: dict[str, Any]) -> None:
-    """It stored a policy as its label alone, and a chain at first not even as that."""
+    """Release 0.1 stored only a policy's label, and at first left that out for a chain."""
     if "tree" not in record:
-        tree = re.search(r"\d+", mode := record.setdefault("mode", CHAIN))
+        mode = record.setdefault("mode", CHAIN)
+        tree = re.search(r"\d+", mode)
         record |= {"tree": int(tree[0]) if tree else 0, "adaptive": mode.endswith(AUTO)}
 
 
-def migrate_summary(summary: dict[str, Any]) -> bool:
-    """Returns whether it is from before 0.3, so that `add_figures` has something to add."""
+def migrate_summary(summary: dict[str, Any], is_foreign: bool) -> bool:
+    """In place, before it is typed. Returns whether it is from before 0.3, so that `with_figures_from` can add some."""
     is_earlier = any("copied_share" not in row for row in summary["results"])
     for row in (*summary["results"], *summary["differences"], *summary.get("best_depths", [])):
         add_policy(row)
     for row in summary["results"]:
-        row |= ADDED_TO_ROWS | COPYING | {"alpha": alpha_from_positions(row)} | row
-        for category in row["by_category"]:
-            category |= COPYING | category
+        row.setdefault("verify", "token")
+        row.setdefault("alpha", alpha_from_positions(row["position_acceptance"], row["acceptance_rate"]))
+        # Before format 2, mtpsim decoded one request at a time. Another engine's batch size is not known.
+        row.setdefault("batch", None if is_foreign else 1)
+        row.setdefault("total_tokens_per_second", None if is_foreign else row["tokens_per_second"])
     if is_earlier:
         _restore_speedups(summary)
     return is_earlier
-
-
-def add_batches(summary: dict[str, Any], is_foreign: bool) -> None:
-    """Before format 2, mtpsim decoded one request at a time. Another engine's batch size is not known."""
-    for row in (*summary["results"], *summary["differences"], *summary.get("best_depths", [])):
-        row.setdefault("batch", None if is_foreign else 1)
-    for row in summary["results"]:
-        row.setdefault("total_tokens_per_second", None if is_foreign else row["tokens_per_second"])
-    if not is_foreign:
-        summary.setdefault("break_even", [])
 
 
 def _restore_speedups(summary: dict[str, Any]) -> None:
@@ -68,19 +71,28 @@ def _restore_speedups(summary: dict[str, Any]) -> None:
                     same |= {"speedup": measured, "speedup_ci95": None}
 
 
-def add_figures(rows: Mapping[Combination, Row], outputs: Iterable[Output], system: str | None) -> None:
+def with_figures_from(rows: Sequence[ResultRow], outputs: Iterable[Output], system: str | None) -> list[ResultRow]:
     """Copying, and a live run's request speedup, from the stored outputs."""
-    tallies: Tallies = defaultdict(list)
-    for output in _with_whole_prompts(outputs, system):
-        tallies[output.combination].append(Tally.of(output))
-    for method, row in rows.items():
-        row |= copying_figures(tallies[method])
-        for category in row["by_category"]:
-            category |= copying_figures([tally for tally in tallies[method] if tally.category == category["category"]])
-        if plain_for(method) in rows and (speedups := speedups_of(method, plain_for(method), tallies, None)):
-            row |= request_figures(speedups.request)
-            if not row["speedup_estimated"]:
-                row["speedup_ci95"] = speedups.decoding.interval
+    tallies = tally_by_method(_with_whole_prompts(outputs, system))
+    completed = []
+    for row in rows:
+        method = row.combination
+        categories = [
+            _with_copying(category, [tally for tally in tallies[method] if tally.category == category.category])
+            for category in row.by_category
+        ]
+        row = structs.replace(_with_copying(row, tallies[method]), by_category=categories)
+        if plain_for(method) in tallies and (speedups := speedups_of(method, plain_for(method), tallies, None)):
+            row = with_request_speedup(row, speedups.request)
+            if not row.speedup_estimated:
+                row = structs.replace(row, speedup_ci95=speedups.decoding.interval)
+        completed.append(row)
+    return completed
+
+
+def _with_copying(figures: AnyLengths, tallies: Sequence[Tally]) -> AnyLengths:
+    counted = lengths_of(tallies)
+    return structs.replace(figures, **{name: getattr(counted, name) for name in COPYING})
 
 
 def _with_whole_prompts(outputs: Iterable[Output], system: str | None) -> Iterator[Output]:
@@ -96,17 +108,19 @@ def _with_whole_prompts(outputs: Iterable[Output], system: str | None) -> Iterat
         earlier.append(answers[0].text)
 
 
-def add_served_copying(row: Row, requests: Iterable[Row]) -> None:
+def with_served_copying(row: ResultRow, answers: Iterable[ServedAnswer]) -> ResultRow:
     """From the prompt and the answer of each request behind the row."""
     copied: dict[str | None, float] = defaultdict(float)
     tokens: Counter[str | None] = Counter()
-    for request in requests:
-        count = max(0, request["new_tokens"] - 1)
-        copied[request["category"]] += count * copied_share_of_text(request["prompt"], request["text"])
-        tokens[request["category"]] += count
-    row["copied_share"] = ratio(sum(copied.values()), tokens.total())
-    for category in row["by_category"]:
-        category["copied_share"] = ratio(copied[category["category"]], tokens[category["category"]])
+    for answer in answers:
+        count = max(0, answer.new_tokens - 1)
+        copied[answer.category] += count * copied_share_of_text(answer.prompt, answer.text)
+        tokens[answer.category] += count
+    categories = [
+        structs.replace(category, copied_share=ratio(copied[category.category], tokens[category.category]))
+        for category in row.by_category
+    ]
+    return structs.replace(row, copied_share=ratio(sum(copied.values()), tokens.total()), by_category=categories)
 
 
 def is_from_first_release(request: dict[str, Any]) -> bool:

@@ -4,8 +4,8 @@ import json
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -15,12 +15,11 @@ import msgspec
 
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.files import read_versioned
-from mtpsim.policy import DraftPolicy
 from mtpsim.results import schema
 from mtpsim.results.intervals import Sums, by_prompt
-from mtpsim.results.migrations import add_batches, add_figures, add_policy, add_served_copying, migrate_summary
-from mtpsim.results.records import Combination, Output
-from mtpsim.results.schema import Row as Row
+from mtpsim.results.migrations import ADDED_TO_ROWS, add_policy, migrate_summary, with_figures_from, with_served_copying
+from mtpsim.results.records import Output
+from mtpsim.results.schema import About, LoadRow, ResultRow, Row, ServedAnswer, Summary, known
 
 if TYPE_CHECKING:
     import pandas
@@ -29,17 +28,21 @@ FORMAT = 2  # format 1 had no batches, and its readers would take every row for 
 ABOUT, SUMMARY, OUTPUTS, ROUNDS = "run.json", "summary.json", "outputs.jsonl", "rounds.jsonl"
 EXTENDED = ".mtpsim-extended"  # inside a run: the files that replace its own
 
-FOREIGN: dict[str, tuple[type, type]] = {
-    "import": (schema.ImportedAbout, schema.ImportedSummary),
+# By the mode of a run's request. Any other is "live" or "replay".
+FOREIGN: dict[str, tuple[type[About], type[Summary]]] = {
+    "import": (schema.ImportedAbout, schema.Summary),
     "measure": (schema.ServedAbout, schema.ServedSummary),
 }
+DECODED = (schema.DecodedAbout, schema.DecodedSummary)
 
 
 @dataclass(frozen=True)
 class Run:
+    """Users read the plain `about`, `summary` and `results`. mtpsim reads the typed `setup`, `figures` and `rows`."""
+
     folder: Path
     about: dict[str, Any]  # run.json: the request and the machine
-    summary: dict[str, Any]  # summary.json
+    figures: Summary
     _absolute: Path = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -64,9 +67,28 @@ class Run:
         return bool(self.about["request"]["mode"] == "measure")
 
     @property
+    def load(self) -> list[LoadRow]:
+        """A served run's speeds at each concurrency."""
+        return self.figures.load if isinstance(self.figures, schema.ServedSummary) else []
+
+    @property
     def concurrency(self) -> int | None:
         """That at which a served run's row was measured: its lowest."""
-        return int(self.summary["load"][0]["concurrency"]) if self.served else None
+        return self.load[0].concurrency if self.load else None
+
+    @cached_property
+    def setup(self) -> About:
+        about_type, _ = _types_of(self.about)
+        return msgspec.convert(self.about, about_type)
+
+    @property
+    def rows(self) -> list[ResultRow]:
+        return self.figures.results
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """summary.json, in today's format."""
+        return {"format": FORMAT, **msgspec.to_builtins(self.figures)}
 
     @property
     def results(self) -> list[Row]:
@@ -88,35 +110,30 @@ class Run:
         return frame_of(self, what)
 
     def _repr_html_(self) -> str:
-        from mtpsim.report.markup import as_html
-        from mtpsim.report.overlay import Overlay
-        from mtpsim.report.tables import results_table
+        from mtpsim.results.frames import overview_in_html
 
-        return as_html(results_table(Overlay([self])))
+        return overview_in_html(self)
 
-    def counts_by_prompt(self, row: Row) -> Sums:
+    def counts_by_prompt(self, row: ResultRow) -> Sums:
         """The tokens and rounds behind a row, by the prompt's text. Empty if they were not kept."""
-        if not self.served:
-            outputs = (
-                (each for each in self.read_outputs() if each.combination == combination_of(row))
-                if self.has_outputs
-                else ()
-            )
+        if self.has_outputs:
+            outputs = (output for output in self.read_outputs() if output.combination == row.combination)
             return by_prompt((output.conversation, len(output.token_ids) - 1, len(output.rounds)) for output in outputs)
-        try:
-            lines = self.first_requests()
-            return by_prompt((line["prompt"], line["new_tokens"] - 1, line["rounds"] or 0) for line in lines)
-        except (ValueError, KeyError, TypeError) as error:
-            raise damaged(self.folder, error) from error
+        return by_prompt((answer.prompt, answer.new_tokens - 1, answer.rounds or 0) for answer in self.served_answers())
 
-    def first_requests(self) -> Iterator[Row]:
-        """Those behind a served run's row."""
-        return (line for line in self.read_requests() if line["concurrency"] == self.concurrency)
+    def served_answers(self) -> list[ServedAnswer]:
+        """The answers behind a served run's row, which are those at its lowest concurrency."""
+        with _naming_damage(self.folder, OUTPUTS):
+            answers = msgspec.convert(list(self.read_requests()), list[ServedAnswer])
+        return [answer for answer in answers if answer.concurrency == self.concurrency]
 
     def read_requests(self) -> Iterator[Row]:
-        """Those that a server answered."""
+        """The lines of a served run's outputs.jsonl, one for each request that the server answered."""
+        path = self._absolute / OUTPUTS
+        if not self.served or not path.exists():
+            return
         try:
-            yield from _read_lines(path) if (path := self._absolute / OUTPUTS).exists() else ()
+            yield from _read_lines(path)
         except ValueError as error:
             raise damaged(self.folder, error) from error
 
@@ -124,23 +141,25 @@ class Run:
         """One at a time, prompt by prompt. They are checked against the summary."""
         if self.imported:
             return
-        left = {combination_of(row): [row["prompts"], row["rounds"]] for row in self.results}
+        prompts_left = {row.combination: known(row.prompts) for row in self.rows}
+        rounds_left = {row.combination: known(row.rounds) for row in self.rows}
         try:
             rounds = _read_lines(self._absolute / ROUNDS)
             for line in _read_lines(self._absolute / OUTPUTS):
                 lines = list(islice(rounds, line["rounds"]))
                 output = output_from(line, lines)
                 strays = any(
-                    (each["prompt_index"], each["drafter"]) != (output.prompt_index, output.drafter) for each in lines
+                    (one["prompt_index"], one["drafter"]) != (output.prompt_index, output.drafter) for one in lines
                 )
                 if len(output.pieces) != len(output.token_ids):
                     raise ValueError(f"an answer in {OUTPUTS} lacks the text of some tokens")
-                if strays or [token for latest in output.rounds for token in latest.tokens] != output.token_ids[1:]:
+                emitted = [token for round_ in output.rounds for token in round_.tokens]
+                if strays or emitted != output.token_ids[1:]:
                     raise ValueError(f"{ROUNDS} does not match {OUTPUTS}")
-                left[output.combination][0] -= 1
-                left[output.combination][1] -= len(lines)
+                prompts_left[output.combination] -= 1
+                rounds_left[output.combination] -= len(lines)
                 yield output
-            if any(counts != [0, 0] for counts in left.values()):
+            if any(prompts_left.values()) or any(rounds_left.values()):
                 raise ValueError(f"{OUTPUTS} does not match {SUMMARY}")
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise damaged(self.folder, error) from error
@@ -162,31 +181,46 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
     if not (path / SUMMARY).exists():
         raise MtpsimError(f"the run in {path} is unfinished; run its command again with --out {shlex.quote(str(path))}")
     summary = read_versioned(path / SUMMARY, FORMAT)
-    mode = about["request"].get("mode") if isinstance(about.get("request"), dict) else None
+    about_type, summary_type = _types_of(about)
+    is_foreign = summary_type is not schema.DecodedSummary
     is_earlier = False
     with suppress(KeyError, TypeError, AttributeError):  # a damaged summary is named by the check below
-        is_earlier = migrate_summary(summary)
-        add_batches(summary, is_foreign=mode in FOREIGN)
-    types = FOREIGN.get(str(mode), (schema.About, schema.Summary))
-    for name, record, record_type in zip((ABOUT, SUMMARY), (about, summary), types, strict=True):
-        try:
-            msgspec.convert(record, record_type)
-        except msgspec.ValidationError as error:
-            raise damaged(path, ValueError(f"{name}: {error}")) from error
-    run = Run(path, about, summary)
+        is_earlier = migrate_summary(summary, is_foreign)
+    with _naming_damage(path, ABOUT):
+        msgspec.convert(about, about_type)
+    with _naming_damage(path, SUMMARY):
+        run = Run(path, about, msgspec.convert(summary, summary_type))
+        for stored, row in zip(summary["results"], run.rows, strict=True):
+            if missing := msgspec.to_builtins(row).keys() - stored.keys() - set(ADDED_TO_ROWS):
+                raise ValueError(f"a row lacks `{min(missing)}`")
+            row.require_fit(is_foreign)
     if is_earlier:
         # If the large files are damaged the summary still opens, and whatever needs them names the damage.
         with suppress(MtpsimError, KeyError, TypeError):
-            _add_figures_from_text(run)
+            return replace(run, figures=msgspec.structs.replace(run.figures, results=_rows_completed_from_text(run)))
     return run
 
 
-def _add_figures_from_text(run: Run) -> None:
+def _types_of(about: dict[str, Any]) -> tuple[type[About], type[Summary]]:
+    request = about.get("request")
+    mode = request.get("mode") if isinstance(request, dict) else None
+    return FOREIGN.get(str(mode), DECODED)
+
+
+@contextmanager
+def _naming_damage(folder: Path, file: str) -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.ValidationError, ValueError) as error:
+        raise damaged(folder, ValueError(f"{file}: {error}")) from error
+
+
+def _rows_completed_from_text(run: Run) -> list[ResultRow]:
     if run.served:
-        add_served_copying(run.results[0], run.first_requests())
-    elif run.has_outputs:
-        rows = {combination_of(row): row for row in run.results}
-        add_figures(rows, run.read_outputs(), run.about["request"]["settings"].get("system"))
+        return [with_served_copying(run.rows[0], run.served_answers())]
+    if isinstance(run.setup, schema.DecodedAbout) and run.has_outputs:
+        return with_figures_from(run.rows, run.read_outputs(), run.setup.request.settings.system)
+    return run.rows
 
 
 def settle(folder: Path) -> None:
@@ -200,14 +234,6 @@ def settle(folder: Path) -> None:
 def damaged(folder: Path, error: Exception) -> MtpsimError:
     cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
     return MtpsimError(f"the run in {folder} is damaged: {cause}; restore it, or make it again in another folder")
-
-
-def policy_of(row: Row) -> DraftPolicy:
-    return DraftPolicy(row["depth"], row["tree"], row["adaptive"])
-
-
-def combination_of(row: Row) -> Combination:
-    return Combination(row["drafter"], policy_of(row), row["temperature"], row.get("batch") or 1)
 
 
 def output_from(line: dict[str, Any], rounds: list[dict[str, Any]]) -> Output:

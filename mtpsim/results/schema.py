@@ -1,86 +1,130 @@
-"""The types of run.json and summary.json. Rows are made as these, and checked against them when they are read.
+"""The types of run.json and summary.json. docs/metrics.md defines each field.
 
-docs/metrics.md defines each field. One with a default may be missing from a run of an earlier release.
+Live, replayed, imported and served results all have the one `ResultRow`. None is what a source does not give.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from mtpsim.policy import CHAIN, DraftPolicy
+from mtpsim.results.records import Combination
 
 Number = Annotated[float, Meta(ge=-1e300, le=1e300)]  # neither NaN nor infinite
 Interval = Annotated[list[Number], Meta(min_length=2, max_length=2)]
-Row = dict[str, Any]  # one of these rows, as JSON holds it
+Row = dict[str, Any]  # a line of a CSV or JSON file, whose columns differ from file to file
+Value = TypeVar("Value")
+
+MISFIT = "its figures do not fit together"
 
 
-class Lengths(Struct, kw_only=True):
-    prompts: int
-    rounds: int
-    tokens: int
-    acceptance_length: Number | None
-    acceptance_length_ci95: Interval | None
-    acceptance_rate: Number | None
-    looping_outputs: int
-    acceptance_length_without_loops: Number | None
+def known(value: Value | None) -> Value:
+    """A field that some rows lack, of a row that was chosen for having it."""
+    assert value is not None
+    return value
+
+
+def columns(figures: Struct, *names: str) -> Row:
+    """These fields of a typed row, for a line of a file."""
+    return {name: getattr(figures, name) for name in names}
+
+
+class Lengths(Struct, frozen=True, kw_only=True):
+    """The figures that a row and each of its categories have."""
+
+    prompts: int | None = None
+    rounds: int | None = None
+    tokens: int | None = None
+    acceptance_length: Number | None = None
+    acceptance_length_ci95: Interval | None = None
+    acceptance_rate: Number | None = None
+    looping_outputs: int | None = None
+    acceptance_length_without_loops: Number | None = None
     copied_share: Number | None = None
     rounds_new_text: int | None = None
     acceptance_length_new_text: Number | None = None
     acceptance_length_new_text_ci95: Interval | None = None
 
-    def __post_init__(self) -> None:
-        if (self.acceptance_length is None) != (self.rounds == 0):
-            raise ValueError("its figures do not fit together")
+    def require_counts(self) -> None:
+        """For figures that were counted prompt by prompt."""
+        counts = (self.prompts, self.rounds, self.tokens, self.looping_outputs)
+        if None in counts or (self.acceptance_length is None) != (self.rounds == 0):
+            raise ValueError(MISFIT)
 
 
-class CategoryRow(Lengths, kw_only=True):
+class CategoryRow(Lengths, frozen=True, kw_only=True):
     category: str | None
 
+    def __post_init__(self) -> None:
+        self.require_counts()
 
-class ResultRow(Lengths, kw_only=True):
+
+class ResultRow(Lengths, frozen=True, kw_only=True):
     drafter: str
-    depth: int
-    temperature: Number
-    mode: str
-    tree: int
-    adaptive: bool
-    batch: int = 1
-    verify: str = "token"
-    hybrid: bool
-    greedy_drafts: bool
-    proposed: int
-    accepted: int
+    depth: int | None = None
+    temperature: Number | None = None
+    mode: str = CHAIN
+    tree: int = 0
+    adaptive: bool = False
+    batch: int | None = None
+    verify: str | None = None
+    hybrid: bool = False
+    greedy_drafts: bool | None = None
+    proposed: int | None = None
+    accepted: int | None = None
     alpha: Number | None = None
-    acceptance_length_without_loops_ci95: Interval | None
-    position_acceptance: list[Number] | None
-    conditional_acceptance: list[Number | None] | None
-    round_length_histogram: list[int]
-    tokens_per_second: Number | None  # of one request
+    acceptance_length_without_loops_ci95: Interval | None = None
+    position_acceptance: list[Number] | None = None
+    conditional_acceptance: list[Number | None] | None = None
+    round_length_histogram: list[int] | None = None
+    tokens_per_second: Number | None = None  # of one request; a server's is its total
     total_tokens_per_second: Number | None = None
-    speedup: Number | None
+    speedup: Number | None = None
     speedup_ci95: Interval | None = None
     request_speedup: Number | None = None
     request_speedup_ci95: Interval | None = None
-    speedup_estimated: bool
+    speedup_estimated: bool | None = False
     speedup_noisy: bool = False
     depths_within_noise: list[int] | None = None
-    first_token_seconds: Number | None
-    draft_seconds_per_round: Number | None
-    verify_seconds_per_round: Number | None
-    same_as_plain: int | None
+    first_token_seconds: Number | None = None
+    draft_seconds_per_round: Number | None = None
+    verify_seconds_per_round: Number | None = None
+    same_as_plain: int | None = None
     fault: str | None = None
-    by_category: list[CategoryRow]
+    by_category: list[CategoryRow] = []
+    method: str | UnsetType = UNSET  # how another engine's figures were combined
+    model: str | UnsetType | None = UNSET  # as an imported file names it
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        counts, by_position = self.round_length_histogram, (self.position_acceptance, self.conditional_acceptance)
-        if (
-            (len(counts), sum(counts)) != (self.depth + 1, self.rounds)
-            or (self.rounds and any(len(shares or []) != self.depth for shares in by_position))
-            or (self.speedup and not self.tokens_per_second)
-        ):
-            raise ValueError("its figures do not fit together")
+    @property
+    def policy(self) -> DraftPolicy:
+        """A depth that is not known counts as 0 here."""
+        return DraftPolicy(self.depth or 0, self.tree, self.adaptive)
+
+    @property
+    def combination(self) -> Combination:
+        """Of a row that mtpsim decoded or replayed."""
+        return Combination(self.drafter, self.policy, known(self.temperature), known(self.batch))
+
+    def require_fit(self, is_foreign: bool) -> None:
+        """For a row that was read from a file. Only one of another engine may lack its counts."""
+        shares = self.position_acceptance
+        counts = self.round_length_histogram
+        if shares is not None and not len(shares) == len(self.conditional_acceptance or []) == self.depth:
+            raise ValueError(MISFIT)
+        if counts is not None and (len(counts) - 1, sum(counts)) != (self.depth, self.rounds):
+            raise ValueError(MISFIT)
+        if is_foreign:
+            if self.method is UNSET or (counts is not None and not self.rounds):
+                raise ValueError(MISFIT)
+            return
+        self.require_counts()
+        if None in (self.temperature, self.batch, self.proposed, self.accepted, counts):
+            raise ValueError(MISFIT)
+        if (self.rounds and self.depth and shares is None) or (self.speedup and not self.tokens_per_second):
+            raise ValueError(MISFIT)
 
 
-class Difference(Struct, kw_only=True):
+class Difference(Struct, frozen=True, kw_only=True):
     drafter: str
     against: str
     depth: int
@@ -94,8 +138,22 @@ class Difference(Struct, kw_only=True):
     difference_ci95: Interval | None
     within_noise: bool
 
+    @property
+    def combination(self) -> Combination:
+        """That of the drafter that is ahead."""
+        return Combination(
+            self.drafter, DraftPolicy(self.depth, self.tree, self.adaptive), self.temperature, self.batch
+        )
 
-class BestDepth(Struct, kw_only=True):
+
+class TiedPolicy(Struct, frozen=True):
+    depth: int
+    mode: str
+    tree: int = 0
+    adaptive: bool = False
+
+
+class BestDepth(Struct, frozen=True, kw_only=True):
     drafter: str
     temperature: Number
     depth: int
@@ -106,10 +164,10 @@ class BestDepth(Struct, kw_only=True):
     speedup: Number
     speedup_ci95: Interval | None = None
     speedup_estimated: bool
-    within_noise: list[dict[str, Any]] = []  # the policies that cannot be told from the best
+    within_noise: list[TiedPolicy] = []  # those that cannot be told from the best
 
 
-class BreakEven(Struct, kw_only=True):
+class BreakEven(Struct, frozen=True, kw_only=True):
     drafter: str
     temperature: Number
     batches: list[int]
@@ -121,24 +179,98 @@ class BreakEven(Struct, kw_only=True):
     speedup_estimated: bool
 
 
-class TimingQuality(Struct):
+class TimingQuality(Struct, frozen=True):
     contention: Number | None = None
     noisy: bool = False
 
 
-class Summary(Struct):
+class Summary(Struct, frozen=True, kw_only=True):
+    """All that an import has."""
+
     results: Annotated[list[ResultRow], Meta(min_length=1)]
     differences: list[Difference]
     best_depths: list[BestDepth] = []
+
+
+class DecodedSummary(Summary, frozen=True, kw_only=True):
+    """Of a live run or a replay."""
+
     timing: TimingQuality | None = None
     break_even: list[BreakEven] = []
 
 
-class Named(Struct):
+class LoadRow(Struct, frozen=True, kw_only=True):
+    """A server at one concurrency. A field with a default may be missing from a run of release 0.2."""
+
+    concurrency: int
+    concurrency_reached: int | None = None
+    requests: int
+    seconds: Number
+    untimed: str | None = None
+    acceptance_length: Number | None
+    tokens_per_second: Number | None
+    request_tokens_per_second: Number | None
+    first_token_seconds: Number | None
+    median_first_token_seconds: Number | None = None
+    baseline_concurrency_reached: int | None = None
+    baseline_untimed: str | None = None
+    baseline_tokens_per_second: Number | None
+    baseline_request_tokens_per_second: Number | None
+    speedup: Number | None
+    speedup_ci95: Interval | None
+    same_as_plain: int | None
+
+
+class ShallowerDepth(Struct, frozen=True):
+    depth: int
+    acceptance_length: Number
+    estimated: bool = True
+
+
+class ResentRequest(Struct, frozen=True):
+    to: str
+    concurrency: int
+    passes: int
+    prompt_index: int
+    cause: str
+
+
+class ServedAnswer(Struct, frozen=True):
+    """What a report reads of a line in a served run's outputs.jsonl."""
+
+    concurrency: int
+    category: str | None
+    prompt: str
+    text: str
+    new_tokens: int
+    rounds: int | None
+
+
+class ServedSummary(Summary, frozen=True, kw_only=True):
+    load: Annotated[list[LoadRow], Meta(min_length=1)]
+    shallower_depths: list[ShallowerDepth]
+    not_given: list[str]
+    servers: dict[str, Row] = {}  # each one's `servers.identity.Identity`, by its role
+    resent: list[ResentRequest] = []
+
+
+# The parts of run.json that reports read. Its request holds more, which is only ever compared as a whole.
+
+
+class ModelRecord(Struct, frozen=True):
+    name: str | None
+    dtype: str | None = None
+
+
+class DrafterRecord(Struct, frozen=True):
     name: str
+    head: Row | None = None  # its head.json
+    published: Row | None = None
+    model: ModelRecord | None = None
+    weights: str | None = None
 
 
-class ServedSettings(Struct, kw_only=True):
+class ServedSettings(Struct, frozen=True, kw_only=True):
     max_new_tokens: int
     top_p: Number
     top_k: int
@@ -148,134 +280,60 @@ class ServedSettings(Struct, kw_only=True):
     template_kwargs: dict[str, Any] = {}
 
 
-class RecordedSettings(ServedSettings, kw_only=True):
+class DecodedSettings(ServedSettings, frozen=True, kw_only=True):
+    depth: int | str | None = None
     greedy_drafts: bool
     verify: str = "token"
 
 
-class PromptCount(Struct):
+class PromptCount(Struct, frozen=True):
     count: int
 
 
-class Request(Struct):
+class DecodedRequest(Struct, frozen=True):
     mode: Literal["live", "replay"]
     runner: str
-    settings: RecordedSettings
-    model: Named
+    settings: DecodedSettings
+    model: ModelRecord
     prompts: PromptCount
-    drafters: list[Named]
+    drafters: list[DrafterRecord]
 
 
-class Machine(Struct):
+class Machine(Struct, frozen=True):
     processor: str
     threads: int
     vector_instructions: str | None
     accelerator: str | None
 
 
-class About(Struct):
+class DecodedAbout(Struct, frozen=True):
     prompt_source: str | None
-    request: Request
+    request: DecodedRequest
     machine: Machine
 
 
-# A run that was imported from another engine's log has only the figures that the log gave.
-
-
-class ImportedRow(Struct, kw_only=True):
-    drafter: str
-    method: str
-    depth: int | None
-    temperature: Number | None
-    mode: str
-    prompts: int | None
-    rounds: int | None
-    acceptance_length: Number | None
-    acceptance_length_ci95: Interval | None
-    acceptance_length_without_loops: Number | None
-    copied_share: Number | None = None
-    rounds_new_text: int | None = None
-    acceptance_length_new_text: Number | None = None
-    acceptance_length_new_text_ci95: Interval | None = None
-    acceptance_rate: Number | None
-    position_acceptance: list[Number] | None
-    conditional_acceptance: list[Number | None] | None
-    round_length_histogram: list[int] | None
-    looping_outputs: int | None
-    tokens_per_second: Number | None
-    speedup: Number | None
-    request_speedup: Number | None = None
-    request_speedup_ci95: Interval | None = None
-    speedup_estimated: bool | None
-    first_token_seconds: Number | None
-    draft_seconds_per_round: Number | None
-    same_as_plain: int | None
-    fault: str | None = None
-    by_category: list[CategoryRow]
-
-    def __post_init__(self) -> None:
-        shares, counts = self.position_acceptance, self.round_length_histogram
-        by_position = shares is None or len(shares) == len(self.conditional_acceptance or []) == self.depth
-        if not by_position or (
-            counts is not None and (len(counts) - 1, sum(counts) or -1) != (self.depth, self.rounds)
-        ):
-            raise ValueError("its figures do not fit together")
-
-
-class ImportedSummary(Struct):
-    results: Annotated[list[ImportedRow], Meta(min_length=1)]
-    differences: list[None]
-
-
-class ImportedModel(Struct):
-    name: str | None
-
-
-class ImportedRequest(Struct):
+class ImportedRequest(Struct, frozen=True):
     source: str
-    model: ImportedModel
+    model: ModelRecord
 
 
-class ImportedAbout(Struct):
+class ImportedAbout(Struct, frozen=True):
     prompt_source: str
     request: ImportedRequest
     machine: None
 
 
-class LoadRow(Struct):
-    concurrency: int
-    requests: int
-    seconds: Number
-    acceptance_length: Number | None
-    tokens_per_second: Number | None
-    request_tokens_per_second: Number | None
-    first_token_seconds: Number | None
-    baseline_tokens_per_second: Number | None
-    baseline_request_tokens_per_second: Number | None
-    speedup: Number | None
-    speedup_ci95: Interval | None
-    same_as_plain: int | None
-
-
-class ShallowerDepth(Struct):
-    depth: int
-    acceptance_length: Number
-
-
-class ServedSummary(ImportedSummary):
-    load: Annotated[list[LoadRow], Meta(min_length=1)]
-    shallower_depths: list[ShallowerDepth]
-    not_given: list[str]
-
-
-class ServedRequest(ImportedRequest):
+class ServedRequest(ImportedRequest, frozen=True):
     version: str | None
     drafter: str
     prompts: PromptCount
     settings: ServedSettings
 
 
-class ServedAbout(Struct):
+class ServedAbout(Struct, frozen=True):
     prompt_source: str | None
     request: ServedRequest
     machine: None
+
+
+About = DecodedAbout | ImportedAbout | ServedAbout

@@ -2,16 +2,36 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, RESAMPLES, ends_of, resampled
-from mtpsim.results.records import Combination, ratio
+from mtpsim.results.records import Combination, Work, ratio
 from mtpsim.results.tally import Tally
 
-if TYPE_CHECKING:
-    from mtpsim.timing.costs import Timing
+
+class TimedCosts(Protocol):
+    def cover(self, method: Combination) -> bool: ...
+
+
+class ReplayTiming(Protocol):
+    """What a summary asks of the timings that priced a replay. `timing.costs.Timing` describes each part."""
+
+    @property
+    def costs(self) -> TimedCosts: ...
+
+    @property
+    def contention(self) -> float: ...
+
+    @property
+    def noisy(self) -> bool: ...
+
+    def spread(self, method: Combination, work: Counter[Work]) -> np.ndarray: ...
+
+    def prefill_in_steps(self, method: Combination, tokens: int) -> float: ...
+
+    def prefill_spread(self, method: Combination) -> np.ndarray: ...
 
 
 class Speedup(NamedTuple):
@@ -65,7 +85,7 @@ class _Totals(NamedTuple):
 
 
 def speedups_of(
-    method: Combination, plain: Combination, tallies: Mapping[Combination, Sequence[Tally]], timing: "Timing | None"
+    method: Combination, plain: Combination, tallies: Mapping[Combination, Sequence[Tally]], timing: ReplayTiming | None
 ) -> Speedups | None:
     """They are what the clock said, even if that is above the acceptance length. A replay comes with its `timing`."""
     step = ratio(sum(tally.seconds for tally in tallies[plain]), sum(tally.rounds for tally in tallies[plain]))
@@ -88,7 +108,7 @@ def speedups_of(
     return Speedups(decoding, None if np.isnan(request.value) else request)
 
 
-def _prefill_seconds(method: Combination, tally: Tally, timing: "Timing | None", step: float) -> float:
+def _prefill_seconds(method: Combination, tally: Tally, timing: ReplayTiming | None, step: float) -> float:
     """What a request loses to prefills, or NaN if that is not known. `step` is the time of a plain step.
 
     A prefill, the target's and the drafter's together, holds up the whole batch. So on average a request waits for
@@ -100,7 +120,7 @@ def _prefill_seconds(method: Combination, tally: Tally, timing: "Timing | None",
 
 
 def _with_scatter_of(
-    timing: "Timing",
+    timing: ReplayTiming,
     drawn: _Totals,
     method: Combination,
     plain: Combination,

@@ -23,8 +23,11 @@ def _cell(value: Any) -> Any:
 def with_interval_ends(row: Mapping[str, Any]) -> dict[str, Any]:
     """Each interval's ends follow the other columns, as two numbers."""
     intervals = {name: ends or (None, None) for name, ends in row.items() if name.endswith(("_ci95", "_range"))}
-    sides = list(enumerate(("low", "high")))
-    return {**row, **{f"{name}_{side}": ends[at] for name, ends in intervals.items() for at, side in sides}}
+    flat = dict(row)
+    for name, (low, high) in intervals.items():
+        flat[f"{name}_low"] = low
+        flat[f"{name}_high"] = high
+    return flat
 
 
 def as_csv(rows: Sequence[dict[str, Any]]) -> bytes:

@@ -11,6 +11,7 @@ from mtpsim.results.records import Output, Work
 class Tally:
     prompt: str  # a digest of its conversation's first
     category: str | None
+    replayed: bool
     loops: bool
     prompt_tokens: int
     copied_tokens: int
@@ -34,6 +35,7 @@ class Tally:
         return cls(
             prompt=digest(output.conversation),
             category=output.category,
+            replayed=output.replayed,
             loops=output.loops,
             prompt_tokens=output.prompt_tokens,
             copied_tokens=output.copied_tokens,

@@ -17,7 +17,7 @@ from mtpsim.prompts.prompt import copies_before
 from mtpsim.results.folder import PROGRESS, RunFolder, difference, folder_for, obstacle_to_extending
 from mtpsim.results.metrics import plain_for, summarise
 from mtpsim.results.records import Output
-from mtpsim.results.run import ABOUT, EXTENDED, Run, combination_of, load_run, settle
+from mtpsim.results.run import ABOUT, EXTENDED, Run, load_run, settle
 from mtpsim.running.plan import Plan
 from mtpsim.running.replayed import COSTS, priced, saved_timings
 from mtpsim.running.writing import Folder, answer_prompts, in_words
@@ -82,7 +82,7 @@ class _Extension:
         self._asked = _keys(list(zip(plan.rendered, (prompt.stop for prompt in plan.prompts), strict=True)))
         old_categories = {key: labelled[index][1] for key, index in self._had.items()}
         self._categories = old_categories | {key: plan.prompts[index].category for key, index in self._asked.items()}
-        had, asked = list(map(combination_of, old.results)), [method.combination for method in plan.methods]
+        had, asked = [row.combination for row in old.rows], [method.combination for method in plan.methods]
         self._prompts, self._methods = _union(list(self._had), list(self._asked)), _union(had, asked)
         new_prompts = [index for key, index in self._asked.items() if key not in self._had]
         new_methods = [method for method in asked if method not in had]

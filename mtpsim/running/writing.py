@@ -16,7 +16,7 @@ from mtpsim.report.words import describe_depths, describe_temperatures, policy_w
 from mtpsim.results.folder import RunFolder, earlier_request, folder_for
 from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Combination
-from mtpsim.results.run import Run, combination_of, load_run
+from mtpsim.results.run import Run, load_run
 from mtpsim.running.live import decode_prompts
 from mtpsim.running.plan import Plan
 from mtpsim.running.replayed import COSTS, priced, replay_prompts, saved_timings
@@ -62,7 +62,7 @@ def write_run(
 
 def _require_every_method(run: Run, plan: Plan) -> None:
     """An extended run records each of its drafters, depths and trees, but may lack some of their combinations."""
-    held = set(map(combination_of, run.results))
+    held = {row.combination for row in run.rows}
     if missing := [in_words(method.combination) for method in plan.methods if method.combination not in held]:
         named = ", ".join(missing[:MOST_NAMED]) + (" and more" if len(missing) > MOST_NAMED else "")
         raise MtpsimError(f"{run.folder} lacks {len(missing)} of these rows: {named}; add them with --extend")

@@ -8,7 +8,7 @@ import msgspec
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest
 from mtpsim.results.run import OUTPUTS, Run, damaged, load_run
-from mtpsim.results.schema import Row
+from mtpsim.results.schema import Row, ServedAbout, ServedSummary
 from mtpsim.servers.identity import Identity
 from mtpsim.servers.load import Level
 from mtpsim.servers.replies import Reply
@@ -18,11 +18,13 @@ from mtpsim.settings import PLAIN
 
 def identity_in(run: Run, role: str = "server") -> Identity:
     """Release 0.2 recorded only the engine, its version and the model's name."""
-    request = run.about["request"]
-    usual = {"engine": request["source"], "version": request["version"], "model": request["model"]["name"]}
+    assert isinstance(run.setup, ServedAbout)
+    assert isinstance(run.figures, ServedSummary)
+    request = run.setup.request
+    usual = {"engine": request.source, "version": request.version, "model": request.model.name}
     try:
-        return msgspec.convert(run.summary.get("servers", {}).get(role, usual), Identity)
-    except (msgspec.ValidationError, AttributeError) as error:
+        return msgspec.convert(run.figures.servers.get(role, usual), Identity)
+    except msgspec.ValidationError as error:
         raise damaged(run.folder, error) from error
 
 
@@ -40,7 +42,7 @@ class SavedBaseline:
             raise MtpsimError(
                 f"{folder} is no whole run of `mtpsim measure --drafter plain`; give one, or a server's address"
             )
-        load = {row["concurrency"]: row for row in run.summary["load"]}
+        load = {row.concurrency: row for row in run.load}
         differing = [key for key in asked if digest(asked[key]) != digest(request[key])]
         if not load.keys() >= set(levels):
             differing.append("concurrency")
@@ -55,7 +57,8 @@ class SavedBaseline:
             raise damaged(run.folder, error) from error
         self.measured = {
             level: Measured(
-                msgspec.convert(load[level], Level), [each for each in replies if each.concurrency == level]
+                msgspec.convert(load[level], Level, from_attributes=True),
+                [each for each in replies if each.concurrency == level],
             )
             for level in levels
         }

@@ -6,13 +6,14 @@ from itertools import accumulate, pairwise, zip_longest
 from statistics import fmean, median
 from typing import NamedTuple
 
+from msgspec.structs import asdict, replace
+
 from mtpsim.files import digest
 from mtpsim.policy import DraftPolicy
 from mtpsim.results.alpha import alpha_from_positions
 from mtpsim.results.intervals import Sums, by_prompt, ends_of, interval, pooled, resampled
-from mtpsim.results.metrics import empty_row
 from mtpsim.results.records import ratio
-from mtpsim.results.schema import Row
+from mtpsim.results.schema import CategoryRow, Lengths, LoadRow, ResultRow, ServedSummary, ShallowerDepth
 from mtpsim.servers.load import Level
 from mtpsim.servers.replies import Reply
 from mtpsim.settings import HYBRID
@@ -98,51 +99,51 @@ def _copied_share(replies: Sequence[Reply]) -> float | None:
     return ratio(sum((reply.copied_share or 0) * reply.tokens for reply in replies), _tokens(replies))
 
 
-def _lengths(replies: Sequence[Reply]) -> Row:
+def _lengths(replies: Sequence[Reply]) -> Lengths:
     sums = _sums(replies)
     rated = _if_most([reply for reply in replies if reply.proposed is not None], replies)
     accepted = sum(reply.tokens - (reply.rounds or 0) for reply in rated)
     classed = _if_most([reply for reply in replies if reply.rounds_new_text is not None], replies)
     new_text = by_prompt((reply.prompt, reply.tokens_new_text or 0, reply.rounds_new_text or 0) for reply in classed)
-    return {
-        "prompts": _prompts(replies),
-        "rounds": sum(reply.rounds or 0 for reply in replies),
-        "tokens": _tokens(replies),
-        "acceptance_length": pooled(sums),
-        "acceptance_length_ci95": interval(sums),
-        "acceptance_rate": ratio(accepted, sum(reply.proposed or 0 for reply in rated)),
-        "looping_outputs": _prompts(reply for reply in replies if reply.loops),
-        "acceptance_length_without_loops": pooled(_sums(reply for reply in replies if not reply.loops)),
-        "copied_share": _copied_share(replies),
-        "rounds_new_text": sum(rounds for _, rounds in new_text.values()) if classed else None,
-        "acceptance_length_new_text": pooled(new_text),
-        "acceptance_length_new_text_ci95": interval(new_text),
-    }
+    return Lengths(
+        prompts=_prompts(replies),
+        rounds=sum(reply.rounds or 0 for reply in replies),
+        tokens=_tokens(replies),
+        acceptance_length=pooled(sums),
+        acceptance_length_ci95=interval(sums),
+        acceptance_rate=ratio(accepted, sum(reply.proposed or 0 for reply in rated)),
+        looping_outputs=_prompts(reply for reply in replies if reply.loops),
+        acceptance_length_without_loops=pooled(_sums(reply for reply in replies if not reply.loops)),
+        copied_share=_copied_share(replies),
+        rounds_new_text=sum(rounds for _, rounds in new_text.values()) if classed else None,
+        acceptance_length_new_text=pooled(new_text),
+        acceptance_length_new_text_ci95=interval(new_text),
+    )
 
 
-def load_row(ours: Measured, baseline: Measured | None, is_greedy: bool) -> Row:
+def load_row(ours: Measured, baseline: Measured | None, is_greedy: bool) -> LoadRow:
     level = ours.level
     waits = [reply.first_token_seconds for reply in ours.timed if reply.first_token_seconds is not None]
-    speedup = baseline and ratio(level.tokens_per_second, baseline.level.tokens_per_second)
-    return {
-        "concurrency": level.concurrency,
-        "concurrency_reached": level.concurrency_reached,
-        "requests": len(ours.replies),
-        "seconds": level.seconds,
-        "untimed": level.untimed,
-        "acceptance_length": ratio(ours.tokens, ours.rounds),
-        "tokens_per_second": level.tokens_per_second,
-        "request_tokens_per_second": ours.request_tokens_per_second,
-        "first_token_seconds": fmean(waits) if waits else None,
-        "median_first_token_seconds": median(waits) if waits else None,
-        "baseline_concurrency_reached": baseline and baseline.level.concurrency_reached,
-        "baseline_untimed": baseline and baseline.level.untimed,
-        "baseline_tokens_per_second": baseline and baseline.level.tokens_per_second,
-        "baseline_request_tokens_per_second": baseline and baseline.request_tokens_per_second,
-        "speedup": speedup,
-        "speedup_ci95": _speedup_interval(speedup, ours.timed, baseline.timed) if baseline and speedup else None,
-        "same_as_plain": _same_answers(ours.replies, baseline.replies) if baseline and is_greedy else None,
-    }
+    speedup = ratio(level.tokens_per_second, baseline.level.tokens_per_second) if baseline else None
+    return LoadRow(
+        concurrency=level.concurrency,
+        concurrency_reached=level.concurrency_reached,
+        requests=len(ours.replies),
+        seconds=level.seconds,
+        untimed=level.untimed,
+        acceptance_length=ratio(ours.tokens, ours.rounds),
+        tokens_per_second=level.tokens_per_second,
+        request_tokens_per_second=ours.request_tokens_per_second,
+        first_token_seconds=fmean(waits) if waits else None,
+        median_first_token_seconds=median(waits) if waits else None,
+        baseline_concurrency_reached=baseline.level.concurrency_reached if baseline else None,
+        baseline_untimed=baseline.level.untimed if baseline else None,
+        baseline_tokens_per_second=baseline.level.tokens_per_second if baseline else None,
+        baseline_request_tokens_per_second=baseline.request_tokens_per_second if baseline else None,
+        speedup=speedup,
+        speedup_ci95=_speedup_interval(speedup, ours.timed, baseline.timed) if baseline and speedup else None,
+        same_as_plain=_same_answers(ours.replies, baseline.replies) if baseline and is_greedy else None,
+    )
 
 
 def _same_answers(ours: Sequence[Reply], baseline: Sequence[Reply]) -> int:
@@ -166,64 +167,77 @@ def _speedup_interval(speedup: float, ours: Sequence[Reply], baseline: Sequence[
     return ends_of(speedup * relative, len(rows))
 
 
-def _acceptance(first: Measured) -> Row:
+def _acceptance(first: Measured, drafter: str) -> ResultRow:
     replies = first.replies
     where = f"at concurrency {first.level.concurrency}"
     if not first.has_own_counts:
-        return {
-            "method": f"the server's counters {where}, where they cannot be told apart by prompt",
-            "prompts": _prompts(replies),
-            "rounds": first.rounds,
-            "tokens": first.tokens,
-            "acceptance_length": ratio(first.tokens, first.rounds),
-            "copied_share": _copied_share(replies),
-        }
+        return ResultRow(
+            drafter=drafter,
+            method=f"the server's counters {where}, where they cannot be told apart by prompt",
+            prompts=_prompts(replies),
+            rounds=first.rounds,
+            tokens=first.tokens,
+            acceptance_length=ratio(first.tokens, first.rounds),
+            copied_share=_copied_share(replies),
+        )
     groups = defaultdict[str | None, list[Reply]](list)
     for reply in replies:
         groups[reply.category].append(reply)
-    categories = [{"category": name, **_lengths(group)} for name, group in groups.items()]
+    categories = [CategoryRow(category=name, **asdict(_lengths(group))) for name, group in groups.items()]
     proposed = [reply.proposed for reply in replies]
-    return {
-        **_lengths(replies),
-        "method": f"each request's counts {where}",
-        "proposed": None if None in proposed else sum(filter(None, proposed)),
-        "by_category": [] if list(groups) == [None] else categories,
-    }
+    return ResultRow(
+        **asdict(_lengths(replies)),
+        drafter=drafter,
+        method=f"each request's counts {where}",
+        proposed=None if None in proposed else sum(filter(None, proposed)),
+        by_category=[] if list(groups) == [None] else categories,
+    )
 
 
-def _positions(histogram: list[int] | None, depth: int | None, rounds: int | None) -> Row:
+def _with_positions(row: ResultRow, histogram: list[int] | None) -> ResultRow:
+    depth = row.depth
     if not (histogram and depth and sum(histogram)) or any(histogram[depth + 1 :]):
-        return {}
+        return row
     histogram = [*histogram, *[0] * depth][: depth + 1]
     shares = [sum(histogram[at:]) / sum(histogram) for at in range(1, depth + 1)]
-    return {
-        "position_acceptance": shares,
-        "conditional_acceptance": [ratio(passed, reached) for reached, passed in pairwise([1.0, *shares])],
-        "round_length_histogram": histogram if sum(histogram) == rounds else None,
-    }
+    return replace(
+        row,
+        position_acceptance=shares,
+        conditional_acceptance=[ratio(passed, reached) for reached, passed in pairwise([1.0, *shares])],
+        round_length_histogram=histogram if sum(histogram) == row.rounds else None,
+        alpha=alpha_from_positions(shares, row.acceptance_rate),
+    )
 
 
-def summarise(first: Measured, load: list[Row], drafter: str, depth: int | None, tree: int, temperature: float) -> Row:
+def summarise(
+    first: Measured, load: list[LoadRow], drafter: str, depth: int | None, tree: int, temperature: float
+) -> ServedSummary:
     """`first` is the lowest concurrency."""
-    row = empty_row() | DraftPolicy(1, tree).fields | _acceptance(first)
-    row |= {"drafter": drafter, "depth": depth, "temperature": temperature, "hybrid": drafter.endswith(HYBRID)}
-    row |= _positions(first.histogram, depth, first.rounds)
-    row["accepted"] = None if first.rounds is None else first.tokens - first.rounds
-    row["alpha"] = alpha_from_positions(row)
-    for name in ("tokens_per_second", "speedup", "speedup_ci95", "first_token_seconds", "same_as_plain"):
-        row[name] = load[0][name]
-    row["request_speedup"] = row["speedup"]  # a server's speed is that of whole requests
-    row["request_speedup_ci95"] = row["speedup_ci95"]
+    speeds = load[0]
+    row = replace(
+        _acceptance(first, drafter),
+        depth=depth,
+        temperature=temperature,
+        mode=DraftPolicy(tree=tree).mode,
+        tree=tree,
+        hybrid=drafter.endswith(HYBRID),
+        accepted=None if first.rounds is None else first.tokens - first.rounds,
+        tokens_per_second=speeds.tokens_per_second,
+        speedup=speeds.speedup,
+        speedup_ci95=speeds.speedup_ci95,
+        request_speedup=speeds.speedup,  # a server's speed is that of whole requests
+        request_speedup_ci95=speeds.speedup_ci95,
+        first_token_seconds=speeds.first_token_seconds,
+        same_as_plain=speeds.same_as_plain,
+    )
+    row = _with_positions(row, first.histogram)
 
-    shares = [] if tree else row["position_acceptance"] or []
+    shares = [] if tree else row.position_acceptance or []
     shallower = list(accumulate(shares, initial=1.0))[1:-1]
-    return {
-        "results": [row],
-        "differences": [],
-        "best_depths": [],
-        "load": load,
-        "shallower_depths": [
-            {"depth": at, "acceptance_length": length, "estimated": True} for at, length in enumerate(shallower, 1)
-        ],
-        "not_given": [name for name in MAY_LACK if row[name] is None],
-    }
+    return ServedSummary(
+        results=[row],
+        differences=[],
+        load=load,
+        shallower_depths=[ShallowerDepth(at, length) for at, length in enumerate(shallower, 1)],
+        not_given=[name for name in MAY_LACK if getattr(row, name) is None],
+    )

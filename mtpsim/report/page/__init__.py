@@ -44,8 +44,8 @@ class Viewer:
                 "name": ", ".join(
                     [
                         result.series.name,
-                        *([] if result.own_depth else [f"depth {result['depth']}"]),
-                        describe_temperatures([result["temperature"]]) + result.at_batch,
+                        *([] if result.own_depth else [f"depth {result.depth}"]),
+                        describe_temperatures([result.temperature]) + result.at_batch,
                     ]
                 ),
                 "outputs": self._outputs[result],
