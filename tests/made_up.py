@@ -1,8 +1,10 @@
 """Run folders made from given rounds, with no model."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from mtpsim import Output, Round
 from mtpsim.results.folder import RunFolder
@@ -32,6 +34,10 @@ def output(accepted, drafter="mtp", depth=3, index=0, *, pieces=PIECES, rejected
         "rejected": [rejected if count < depth else None for count in accepted],
     }
     return Output(**known | fields)
+
+
+def with_rows(run, rows):
+    return replace(run, figures=structs.replace(run.figures, results=rows))
 
 
 def make_run(path, probs=None, depths=(1, 2, 3), temperatures=(0.0,), prompts=8, model="org/tiny", **fields):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import matplotlib
 import pytest
-from made_up import make_run, output
+from made_up import make_run, output, with_rows
+from msgspec import structs
 
 from mtpsim import MtpsimError, load_run, plot, write_report
 from mtpsim.cli.summary import print_summary
@@ -106,7 +107,8 @@ def test_a_broken_drafter_is_named_in_the_summary_and_in_captions():
     sound = output([0, 0])
     broken = replace(sound, rounds=[replace(sound.rounds[0], fault="its logits are not finite"), sound.rounds[1]])
     run = make_run("run", prompts=2)
-    run = replace(run, figures=summarise([sound, broken], Settings(max_new_tokens=3)))
+    (row,) = summarise([sound, broken], Settings(max_new_tokens=3)).results
+    run = with_rows(run, [run.rows[0], structs.replace(run.rows[1], fault=row.fault), *run.rows[2:]])
     table = (write_report(run, figures=[]) / "table_results.md").read_text()
     assert "mtp is broken: its logits are not finite." in table
 

@@ -12,7 +12,11 @@ from msgspec.structs import replace as with_fields
 
 from mtpsim import MtpsimError, load_run, plot, project, write_report
 from mtpsim.cli.summary import print_summary
+from mtpsim.report.batches import batch_curves
+from mtpsim.report.opening import key_findings
+from mtpsim.report.overlay import Overlay
 from mtpsim.report.quick import draw_quick_charts
+from mtpsim.report.tables import results_table
 from mtpsim.results.folder import RunFolder
 from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Work
@@ -152,6 +156,29 @@ def test_runs_at_one_batch_each_make_one_curve_or_keep_their_labels():
     assert {row["break_even"] for row in table(joined / "batch.csv")} == {"between 4 and 16"}
     apart = write_report(runs, "apart", labels="a,b", figures="speedup", formats="svg")
     assert {(row["run"], row["batch"]) for row in table(apart / "speedup.csv")} == {("a", "4"), ("b", "16")}
+
+
+def test_a_sentence_on_runs_at_different_batches_names_both():
+    runs = [batched_run(f"at{batch}", {"mtp": {batch: SPEEDUPS["mtp"][batch]}}) for batch in (4, 16)]
+    assert key_findings(Overlay(runs, ["a", "b"]))[0].startswith("At depth 3, greedy, batches 4 and 16,")
+
+
+def test_runs_with_the_cost_models_of_their_own_batches_make_one_curve():
+    runs = []
+    for batch in (4, 16):
+        run = batched_run(f"at{batch}", {"mtp": {batch: SPEEDUPS["mtp"][batch]}})
+        request = run.about["request"] | {"cost_models": {f"mtp at batch {batch}": {"step": batch}}}
+        runs.append(replace(run, about=run.about | {"request": request}))
+    (curve,) = batch_curves(Overlay(runs).results)
+    assert curve.break_even.verdict == "between 4 and 16"
+
+
+def test_a_servers_total_speed_does_not_pass_for_a_requests():
+    served = load_run(Path(__file__).parent / "stored/served-1")
+    shown = results_table(Overlay([batched_run(), served]))
+    (cells,) = (dict(zip(shown.headings, row, strict=True)) for row in shown.rows if row[0].startswith("vllm"))
+    assert cells["total tokens/s"] == f"{served.load[0].tokens_per_second:.1f}"
+    assert cells["request tokens/s"] == f"{served.load[0].request_tokens_per_second:.1f}"
 
 
 def test_every_table_of_a_run_has_the_batch():

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from made_up import make_run, output
+from made_up import make_run, output, with_rows
 from matplotlib.figure import Figure
+from msgspec import structs
 
 from mtpsim import MtpsimError, compare, load_run, plot, sweep, write_report
 from mtpsim.cli.summary import print_summary
@@ -222,8 +223,12 @@ def test_the_files_and_frames_have_the_figures(editing):
 
 def test_a_category_whose_rounds_are_not_known_is_not_drawn(editing):
     """A server's stream may show the rounds of some answers only."""
-    for row in editing.results:
-        row["by_category"][0] |= {"rounds_new_text": None, "acceptance_length_new_text": None}
+    rows = []
+    for row in editing.rows:
+        first, second = row.by_category
+        first = structs.replace(first, rounds_new_text=None, acceptance_length_new_text=None)
+        rows.append(structs.replace(row, by_category=[first, second]))
+    editing = with_rows(editing, rows)
     axes = plot(editing, "categories", ax=Figure().subplots(), length="new-text", drafters="mtp", legend=False)
     drawn = [length for line in axes.lines for length in line.get_xdata()]
     assert drawn == [editing.results[3]["by_category"][1]["acceptance_length_new_text"]]

@@ -1,5 +1,7 @@
 """Intervals, paired differences, categories and loops."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from made_up import output
@@ -49,6 +51,20 @@ def test_copies_of_a_prompt_do_not_narrow_the_interval():
     once, many = (summarise(outputs * copies, SETTINGS).results[0] for copies in (1, 10))
     assert once.acceptance_length_ci95 == many.acceptance_length_ci95
     assert summarise(outputs[:1] * 10, SETTINGS).results[0].acceptance_length_ci95 is None
+
+
+def test_a_replay_without_timings_has_no_speeds():
+    outputs = [output([0, 0], "plain", 0), output([1, 2])]
+    outputs = [
+        replace(one, rounds=[replace(round_, draft_seconds=0.0, verify_seconds=0.0) for round_ in one.rounds])
+        for one in outputs
+    ]
+    summary = summarise(outputs, SETTINGS)
+    row = summary.results[1]
+    assert row.acceptance_length == 2.5
+    assert {row.speedup, row.tokens_per_second, row.draft_seconds_per_round, row.same_as_plain, summary.timing} == {
+        None
+    }
 
 
 def test_categories_and_loops_split_the_same_rounds():

@@ -9,6 +9,9 @@ import pytest
 from mtpsim import MtpsimError, load_run, project, sweep, write_report
 from mtpsim.heads.migrations import current_design
 from mtpsim.heads.store import StoredHead
+from mtpsim.results.run import FORMAT
+
+STORED = Path(__file__).parent / "stored"
 
 
 def stored(kind):
@@ -22,6 +25,20 @@ def test_a_run(folder):
     run = load_run(folder)
     assert sum(len(one.rounds) for one in run.outputs) == sum(row["rounds"] for row in run.results) > 0
     assert (write_report(run, "out", formats="svg") / "confidence.svg").exists()
+
+
+def contains(ours, stored):
+    if isinstance(stored, dict):
+        return all(name in ours and contains(ours[name], value) for name, value in stored.items())
+    if isinstance(stored, list):
+        return len(ours) == len(stored) and all(map(contains, ours, stored))
+    return ours == stored
+
+
+@pytest.mark.parametrize("path", sorted(STORED.rglob("summary.json")), ids=lambda path: path.parent.name)
+def test_the_summary_in_python_has_every_stored_figure(path):
+    shutil.copytree(path.parent, "run", ignore=shutil.ignore_patterns("*.jsonl"))
+    assert contains(load_run("run").summary, json.loads(path.read_bytes()) | {"format": FORMAT})
 
 
 @stored("import")

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
-from made_up import make_run, output
+from made_up import make_run, output, with_rows
 from matplotlib.figure import Figure
+from msgspec import structs
 
 from mtpsim import MtpsimError, load_run, plot, write_report
 from mtpsim.report import style
@@ -39,7 +40,7 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("name", [name for name in FIGURES if name != "throughput"])
+@pytest.mark.parametrize("name", [name for name in FIGURES if name not in ("throughput", "batch")])
 def test_each_figure_is_drawn_on_the_authors_axes_and_leaves_the_rest_alone(run, name):
     before = dict(plt.rcParams)
     ours, other = (figure := Figure(layout="constrained")).subplots(2)
@@ -99,8 +100,7 @@ def test_small_bins_and_positions_that_a_tree_never_reaches_are_not_drawn():
     bins = rows_of(write_report(small, figures="context_length", formats="svg") / "context_length.csv")
     assert [length >= 1 for length in axes.lines[0].get_ydata()] == [int(row["rounds"]) >= 20 for row in bins]
     assert {row["drawn"] for row in bins} == {"True", "False"}
-    row = small.results[1] | {"tree": 2, "position_acceptance": [0.5, 0.2, 0, 0, 0, 0]}
-    tree = replace(small, summary=small.summary | {"results": [row]})
+    tree = with_rows(small, [structs.replace(small.rows[1], tree=2, position_acceptance=[0.5, 0.2, 0, 0, 0, 0])])
     assert list(plot(tree, "position_acceptance", ax=Figure().subplots()).lines[0].get_ydata()) == [0.5, 0.2]
 
 

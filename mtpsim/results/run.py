@@ -156,6 +156,8 @@ class Run:
                 emitted = [token for round_ in output.rounds for token in round_.tokens]
                 if strays or emitted != output.token_ids[1:]:
                     raise ValueError(f"{ROUNDS} does not match {OUTPUTS}")
+                if output.combination not in prompts_left:
+                    raise ValueError(f"{OUTPUTS} does not match {SUMMARY}")
                 prompts_left[output.combination] -= 1
                 rounds_left[output.combination] -= len(lines)
                 yield output
@@ -190,9 +192,9 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         msgspec.convert(about, about_type)
     with _naming_damage(path, SUMMARY):
         run = Run(path, about, msgspec.convert(summary, summary_type))
-        for stored, row in zip(summary["results"], run.rows, strict=True):
+        for index, (stored, row) in enumerate(zip(summary["results"], run.rows, strict=True)):
             if missing := msgspec.to_builtins(row).keys() - stored.keys() - set(ADDED_TO_ROWS):
-                raise ValueError(f"a row lacks `{min(missing)}`")
+                raise ValueError(f"there is no field `{min(missing)}` - at `$.results[{index}]`")
             row.require_fit(is_foreign)
     if is_earlier:
         # If the large files are damaged the summary still opens, and whatever needs them names the damage.

@@ -94,6 +94,8 @@ class ResultRow(Lengths, frozen=True, kw_only=True):
     by_category: list[CategoryRow] = []
     method: str | UnsetType = UNSET  # how another engine's figures were combined
     model: str | UnsetType | None = UNSET  # as an imported file names it
+    echoing_outputs: int | UnsetType | None = UNSET  # only in a run of release 0.2, like the next
+    acceptance_length_without_echoes: Number | UnsetType | None = UNSET
 
     @property
     def policy(self) -> DraftPolicy:
