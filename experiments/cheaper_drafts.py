@@ -107,7 +107,7 @@ class _CascadeState:
         self._head_state = cascade.head.new_state(context)
         self._cache = self._model.model.runner.new_cache(context.capacity + MAX_DEPTH)
         self._vocabulary, self._fed = self._model.vocabulary.copy(), list(context.tokens[:-1])
-        self._model.guesses([Feed(self._fed, self._cache, 0)])
+        self._model.draft_states([Feed(self._fed, self._cache, 0)])
         self._vocabulary.add(self._fed)
 
     def chain(self, context: Context, depth: int, sampler: Sampler) -> Chain:
@@ -123,7 +123,7 @@ class _CascadeState:
             self._cache.truncate(kept)
             self._fed = text + offered
             logits = self._vocabulary.logits(
-                self._model.guesses([Feed(self._fed[kept:], self._cache, len(offered) + 1)])
+                self._model.draft_states([Feed(self._fed[kept:], self._cache, len(offered) + 1)])
             )
             for row, guess in zip(logits, [*offered, None], strict=True):
                 text.append(sampler.draft(row, self._vocabulary.tokens).token)

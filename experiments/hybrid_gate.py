@@ -25,11 +25,12 @@ from mtpsim.drafters.choice import choose_drafters
 from mtpsim.drafters.draft_model import StoredModel
 from mtpsim.drafters.evidence import CANDIDATES, FEATURES, evidence
 from mtpsim.drafters.head import HeadDrafter
-from mtpsim.drafters.lookup import LONGEST_MATCH, as_string, longest_match
-from mtpsim.drafters.own_head import OwnHead
+from mtpsim.drafters.lookup import LONGEST_MATCH, longest_match
+from mtpsim.drafters.trained_head import TrainedHead
 from mtpsim.files import digest, write_bytes
 from mtpsim.heads.base import Head
-from mtpsim.heads.vocabulary import DraftVocabulary
+from mtpsim.heads.rounds import Rounds
+from mtpsim.heads.vocabulary import DraftVocabulary, as_string
 from mtpsim.policy import DEFAULT_DEPTH
 from mtpsim.progress import progress_bar
 from mtpsim.targets.base import Feed
@@ -76,7 +77,7 @@ def head_steps(head: Head, common: DraftVocabulary, model: mtpsim.Model, talk: C
     sizes, string, answered = vocabulary.sizes_along(text), as_string(text), batch.roles == ANSWERED
     known = vocabulary.tokens
     greedy = [0, *known[on_host(vocabulary.logits(batch.text.states)).argmax(1)]]
-    rounds = head.unroll(batch.text, (answered[1:-1] & answered[2:]).nonzero()[:, 0])
+    rounds = Rounds(head, batch.text, (answered[1:-1] & answered[2:]).nonzero()[:, 0])
     while rounds.depth < DEFAULT_DEPTH and len(rounds.starts):
         going_on = []
         for start, logits in zip(rounds.starts.tolist(), on_host(vocabulary.logits(rounds.step())), strict=True):
@@ -93,7 +94,9 @@ def model_steps(drafter: StoredModel, common: DraftVocabulary, talk: Conversatio
     sizes, string = own.sizes_along(text), as_string(text)
     targets.add(text)
     greedy = targets.tokens[on_host(targets.logits(talk.states.float())).argmax(1)]
-    logits = on_host(own.logits(drafter.guesses([Feed(text, drafter.model.runner.new_cache(len(text)), len(text))])))
+    logits = on_host(
+        own.logits(drafter.draft_states([Feed(text, drafter.model.runner.new_cache(len(text)), len(text))]))
+    )
     for at in (talk.roles == ANSWERED).nonzero()[:, 0].tolist():
         yield step_of(text, string[:at], logits[at - 1, : sizes[at]], own.tokens[: sizes[at]], greedy[at - 1])
 
@@ -142,8 +145,8 @@ def main(
     model, (built,) = choose_drafters([drafter], mtpsim.Model())
     assert isinstance(built, HeadDrafter)
     common = DraftVocabulary(model, built.head.vocabulary.tokens.tolist())
-    if isinstance(built.head, OwnHead):
-        steps_of = partial(head_steps, built.head.stored.module().to(model.device), common, model)
+    if isinstance(built.head, TrainedHead):
+        steps_of = partial(head_steps, built.head.source.loaded.make_module().to(model.device), common, model)
     else:
         assert isinstance(built.head, StoredModel)
         steps_of = partial(model_steps, built.head, common)

@@ -17,6 +17,7 @@ import typer
 import mtpsim
 from mtpsim.engine.drafter import Needs
 from mtpsim.heads.base import Head
+from mtpsim.heads.rounds import Rounds
 from mtpsim.heads.store import StoredHead
 from mtpsim.heads.vocabulary import TrainingVocabulary
 from mtpsim.training.batch import Batch
@@ -41,7 +42,7 @@ def first_drafts_right(heads: dict[str, Head], model: mtpsim.Model, texts: list[
         starts = torch.arange(opening, len(tokens) - 1, device=model.device)
         wanted = vocabulary.scores(batch.text.states[starts + 1]).argmax(1)
         for name, each in heads.items():
-            right[name] += int((vocabulary.scores(each.unroll(batch.text, starts).step()).argmax(1) == wanted).sum())
+            right[name] += int((vocabulary.scores(Rounds(each, batch.text, starts).step()).argmax(1) == wanted).sum())
         drafts += len(starts)
     return {"drafts": drafts} | {name: round(count / drafts, 4) for name, count in right.items()}
 

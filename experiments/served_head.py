@@ -17,7 +17,7 @@ from llama_server import beside_mtpsim, converted
 
 import mtpsim
 from mtpsim.files import write_json
-from mtpsim.heads.published.eagle3 import LAYER_IDS
+from mtpsim.heads.formats.eagle3 import LAYER_IDS
 from mtpsim.heads.store import StoredHead
 
 

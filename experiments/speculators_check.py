@@ -16,8 +16,9 @@ from claims_variants import SMALL_MODEL
 from safetensors import safe_open
 
 import mtpsim
-from mtpsim.heads.published.files import HeadFiles
-from mtpsim.heads.published.formats import open_speculator
+from mtpsim.heads.formats.detection import loader_of
+from mtpsim.heads.formats.files import HeadFiles
+from mtpsim.heads.steppers import Branches
 
 
 def main(folder: Path, python: str) -> None:
@@ -27,15 +28,17 @@ def main(folder: Path, python: str) -> None:
         theirs, start = {name: saved.get_tensor(name) for name in saved.offset_keys()}, int(saved.metadata()["start"])
     text, model, results = theirs.pop("text").tolist(), mtpsim.Model(SMALL_MODEL, device="cpu"), {}
     for name, wanted in theirs.items():
-        head = open_speculator(HeadFiles(str(folder / name)), model)
-        head.load()
-        model.hidden_layers.update(head.reading["layers"])
-        cache, own = model.runner.new_cache(len(text)), head.new_cache()
+        loader = loader_of(HeadFiles(str(folder / name)), model)
+        head = loader.load(loader.stated)
+        model.hidden_layers.update(head.outline.design.inputs)
+        cache = model.runner.new_cache(len(text))
         states = model.runner.forward(text[: start + 1], cache, 0).states
-        steps = [head.begin(own, mtpsim.Context(text, states, cache, len(text), model), torch.tensor([start]))]
-        for token in text[start + 2 :][: len(wanted) - 1]:
-            steps.append(head.extend(own, steps[-1], [token]))
-        ours = torch.cat([head.logits(rows.guesses) for rows in steps])
+        context = mtpsim.Context(text[: start + 2], states, cache, len(text), model)
+        memory = head.stepper.new_memory(context)
+        steps = [head.stepper.begin([memory], [context])]
+        for step, token in enumerate(text[start + 2 :][: len(wanted) - 1], start=1):
+            steps.append(head.stepper.extend([Branches(memory, [token], [2**step - 1])]))
+        ours = torch.cat([torch.as_tensor(head.vocabulary.logits(draft_states)) for draft_states in steps])
         results[name] = {
             "largest_logit": wanted.abs().max().item(),
             "largest_error": (ours - wanted).abs().max().item(),

@@ -16,7 +16,7 @@ from training_curve_figure import HEADS, MEASURED, draw
 
 import mtpsim
 from mtpsim.files import write_bytes
-from mtpsim.heads.lineage import lineage_of
+from mtpsim.heads.records import lineage_of
 from mtpsim.heads.store import RECORD, StoredHead
 from mtpsim.machine import describe_machine
 from mtpsim.prompts.sources import gather_prompts

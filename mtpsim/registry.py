@@ -16,18 +16,18 @@ DRAFTERS = {
 
 # Subclasses of heads.base.Head
 HEADS = {
-    "mtp": "mtpsim.heads.transformer.model:TransformerHead",
-    "eagle": "mtpsim.heads.transformer.model:TransformerHead",
-    "eagle3": "mtpsim.heads.eagle3.model:Eagle3Head",
+    "mtp": "mtpsim.heads.mtp.model:MtpHead",
+    "eagle": "mtpsim.heads.mtp.model:MtpHead",
+    "eagle3": "mtpsim.heads.eagle.eagle3:Eagle3Head",
     "medusa": "mtpsim.heads.medusa.model:MedusaHead",
 }
 
-# Subclasses of heads.published.base.Speculator, by the name that heads/published/formats.py gives a head's files
+# Subclasses of heads.formats.base.Loader, by the name that heads/formats/detection.py gives a head's files
 FORMATS = {
-    "eagle3": "mtpsim.heads.published.eagle3:Eagle3",
-    "eagle": "mtpsim.heads.published.eagle:Eagle",
-    "dflash": "mtpsim.heads.published.dflash:DFlash",
-    "assistant": "mtpsim.heads.published.gemma_assistant:GemmaAssistant",
+    "eagle3": "mtpsim.heads.formats.eagle3:Eagle3Loader",
+    "eagle": "mtpsim.heads.formats.eagle:EagleLoader",
+    "dflash": "mtpsim.heads.formats.dflash:DFlashLoader",
+    "assistant": "mtpsim.heads.formats.assistant:AssistantLoader",
 }
 
 # Subclasses of engine.verifier.Verifier

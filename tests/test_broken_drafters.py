@@ -95,13 +95,13 @@ def test_generate_and_check_name_it_too(cli, model, nan_head, caplog):
 
 @pytest.mark.parametrize(("value", "where"), [(np.nan, 7), (np.inf, 7), (-np.inf, slice(None))])
 def test_a_drafter_that_breaks_now_and_then_keeps_its_other_drafts(model, monkeypatch, value, where):
-    def weigh(self, logits, tokens, text):
+    def process_logits(self, logits, tokens, text):
         logits = np.array(logits)
         if len(text) % 3 == 0:
             logits[where] = value
         return logits
 
-    monkeypatch.setattr(HeadDrafter, "weigh", weigh)
+    monkeypatch.setattr(HeadDrafter, "process_logits", process_logits)
     options = {"model": model, "draft_model": model, "depths": "4,auto", "tree": "0,6", "max_new_tokens": 14}
     live, replayed = (sweep(["draft"], PROMPTS[:1], live=live, **options) for live in (True, False))
     assert list(map(rounds_of, live.outputs)) == list(map(rounds_of, replayed.outputs))

@@ -15,7 +15,7 @@ from transformers import AutoConfig
 
 from mtpsim import Model, MtpsimError, check, compare, export, generate, train, write_report
 from mtpsim.drafters.choice import choose_drafters
-from mtpsim.drafters.published_head import PublishedHead
+from mtpsim.drafters.conventions import Published
 from mtpsim.drafters.trial import Trial, trial_of
 from mtpsim.engine.answer import Request
 from mtpsim.replay.store import TraceStore
@@ -106,7 +106,7 @@ def test_a_reading_near_chance_is_replaced_and_check_names_the_right_one(head, l
     edited("served", "config.json", norm_before_residual=True)
     assert generate(PROMPT, "served", model=learnable).acceptance_length == right
     assert "is read with norm_before_residual=false" in caplog.text
-    monkeypatch.setattr("mtpsim.drafters.published_head.NEAR_CHANCE", 0)
+    monkeypatch.setattr("mtpsim.drafters.conventions.NEAR_CHANCE", 0)
     (outcome,) = (
         each
         for each in check(["served"], [PROMPT], model=learnable, max_new_tokens=8, samples=8)["checks"]
@@ -123,9 +123,9 @@ def test_a_reading_near_chance_is_replaced_and_check_names_the_right_one(head, l
 def test_ambiguous_layer_ids_are_read_in_the_sense_that_wins(model, monkeypatch, caplog):
     lengths = {(0, 1, 2): 1.9, (1, 2, 3): 2.8}
     monkeypatch.setattr(
-        PublishedHead,
+        Published,
         "_trials",
-        lambda _, readings, __: [Trial(lengths.get(tuple(each["layers"]), 1.0), {}) for each in readings],
+        lambda _, conventions, __: [Trial(lengths.get(each.layers, 1.0), {}) for each in conventions],
     )
 
     def reading(folder, **options):

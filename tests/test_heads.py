@@ -7,12 +7,10 @@ import torch
 from tiny import DESIGNS, build_drafters, make_head, make_model, propose, stock
 
 from mtpsim import Context, Draft, MtpsimError, generate, sweep
-from mtpsim.drafters.head import HeadDrafter
-from mtpsim.drafters.own_head import OwnHead
-from mtpsim.heads import unrolling as unroll
 from mtpsim.heads.attention import top_positions
+from mtpsim.heads.base import Sequences
+from mtpsim.heads.rounds import Rounds
 from mtpsim.heads.store import SHIPPED, StoredHead
-from mtpsim.heads.unrolling import Sequences
 from mtpsim.targets.base import Feed, read_hidden_states
 from mtpsim.targets.rounding import quantise
 
@@ -38,23 +36,25 @@ def record(runner, design):
         states = runner.forward(text, cache, scored=0).states
         cached = [[cache.read(layer)[part][head] for layer, head in design.reads] for part in (0, 1)]
         keys, values = (torch.stack(own, 1) if own else None for own in cached)
-        columns.append([runner.embed(text), states, keys, values, None, read_hidden_states(cache, design.inputs)])
+        columns.append(
+            [runner.embed([*text[1:], 0]), states, keys, values, None, read_hidden_states(cache, design.inputs)]
+        )
     joined = (None if parts[0] is None else torch.cat(parts) for parts in zip(*columns, strict=True))
     return Sequences([len(text) for text in TEXTS], *joined)
 
 
 @pytest.mark.parametrize("kind", DESIGNS)
 def test_training_and_live_drafting_give_the_same_logits_at_every_step(any_drafting, heads, kind, monkeypatch):
-    monkeypatch.setattr(unroll, "ROUNDS_AT_ONCE", 3)
+    monkeypatch.setattr("mtpsim.heads.caches.ROWS_AT_ONCE", 3)
     runner, stored = any_drafting.runner, StoredHead(heads[kind])
     (drafter,), last_text = build_drafters([heads[kind]], any_drafting), None
     rounds = [(0, 0), (0, 1), (0, 7), (0, 25), (1, 40), (1, 45), (1, 46), (1, 63), (1, 68)]  # text, start
     starts = torch.tensor([start + len(TEXTS[0]) * text for text, start in rounds])
     # A round that is dropped on the way must not disturb the others.
-    unrolling = stored.module().unroll(record(runner, stored.design), torch.cat([starts, starts[-1:] + 1]))
-    guesses = [unrolling.step(), unrolling.step()]
+    unrolling = Rounds(stored.module(), record(runner, stored.design), torch.cat([starts, starts[-1:] + 1]))
+    draft_states = [unrolling.step(), unrolling.step()]
     unrolling.keep(torch.arange(len(rounds) + 1) < len(rounds))
-    guesses += [unrolling.step() for _ in range(STEPS - 2)]
+    draft_states += [unrolling.step() for _ in range(STEPS - 2)]
 
     for row, (text, start) in enumerate(rounds):
         tokens, cache = TEXTS[text], runner.new_cache(80)
@@ -69,11 +69,12 @@ def test_training_and_live_drafting_give_the_same_logits_at_every_step(any_draft
         for step, (logits, vocabulary) in enumerate(sampler.shown):
             assert sorted(vocabulary) == sorted({*stored.tensors["vocabulary"].tolist(), *context.tokens})
             rows, scales = quantise(runner.output_rows(vocabulary.tolist()))
-            np.testing.assert_allclose(logits, (rows * scales[:, None]) @ guesses[step][row], atol=5e-4)
+            np.testing.assert_allclose(logits, (rows * scales[:, None]) @ draft_states[step][row], atol=5e-4)
 
 
 def test_mtp_reads_the_chosen_heads_of_the_targets_cache_and_writes_to_none(model, heads):
-    runner, drafter = model.runner, HeadDrafter(OwnHead("mtp", StoredHead(heads["mtp"]), model, {}))
+    runner = model.runner
+    (drafter,) = build_drafters([heads["mtp"]], model)
     cache = runner.new_cache(80)
     context = Context(TEXTS[0], runner.forward(TEXTS[0][:-1], cache, 0).states, cache, 80, model)
 
@@ -92,30 +93,30 @@ def test_mtp_reads_the_chosen_heads_of_the_targets_cache_and_writes_to_none(mode
 
 
 def later_steps(model, stored, change):
-    """Which of three steps' guesses move when `change` alters the text or the head."""
+    """Which of three steps' draft_states move when `change` alters the text or the head."""
     model.hidden_layers.update(stored.design.inputs)
 
-    def guesses(altered):
+    def draft_states(altered):
         head, text = stored.module(), record(model.runner, stored.design)
         if altered:
             change(head, text)
-        rounds, own = head.unroll(text, torch.tensor([20])), []
+        rounds, own = Rounds(head, text, torch.tensor([20])), []
         for _ in range(3):
             own.append(rounds.step())
-            rounds._states = torch.ones(1, 72)  # so that nothing reaches a step through the one before
+            rounds._carried = torch.ones(1, 72)  # so that nothing reaches a step through the one before
         return own
 
-    return [not torch.equal(a, b) for a, b in zip(guesses(False), guesses(True), strict=True)]
+    return [not torch.equal(a, b) for a, b in zip(draft_states(False), draft_states(True), strict=True)]
 
 
 @pytest.mark.parametrize(
     ("kind", "change", "moved"),
     [
-        ("growing", lambda head, text: text.embeddings[22].neg_(), [False, True, True]),
-        ("frozen", lambda head, text: text.embeddings[22].neg_(), [False, True, False]),
-        ("mtp", lambda head, text: text.embeddings[21].neg_(), [True, False, False]),
-        ("anew", lambda head, text: text.embeddings[21].neg_(), [True, False, False]),
-        ("once", lambda head, text: text.embeddings[21].neg_(), [True, True, True]),
+        ("growing", lambda head, text: text.embeddings[21].neg_(), [False, True, True]),
+        ("frozen", lambda head, text: text.embeddings[21].neg_(), [False, True, False]),
+        ("mtp", lambda head, text: text.embeddings[20].neg_(), [True, False, False]),
+        ("anew", lambda head, text: text.embeddings[20].neg_(), [True, False, False]),
+        ("once", lambda head, text: text.embeddings[20].neg_(), [True, True, True]),
         ("blocks", lambda head, text: head.blocks[1].ffn_out.weight.neg_(), [False, True, False]),
         ("blocks", lambda head, text: text.hidden[20].neg_(), [True, False, False]),
     ],

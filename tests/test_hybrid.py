@@ -12,7 +12,7 @@ from tiny import build_drafters, naive_greedy, random_logits
 from mtpsim import compare
 from mtpsim.drafters.evidence import CANDIDATES, FEATURES, evidence
 from mtpsim.drafters.hybrid import gate_text
-from mtpsim.drafters.lookup import as_string
+from mtpsim.heads.vocabulary import as_string
 
 
 def naive_counts(text):
@@ -86,7 +86,7 @@ def test_the_gate_is_the_network_that_its_file_describes(model, heads):
     (places, rows), wanted, later = evidence(text, logits, vocabulary), logits.copy(), gate["later"]
     hidden = rows @ np.array([gate["inputs"][name] for name in FEATURES]) + later["biases"]
     wanted[places] += np.maximum(hidden, 0) @ later["output"] + later["offset"]
-    np.testing.assert_allclose(drafter.weigh(logits, vocabulary, text), wanted, atol=1e-4)
+    np.testing.assert_allclose(drafter.process_logits(logits, vocabulary, text), wanted, atol=1e-4)
 
 
 def test_the_evidence_is_the_same_without_numba():
@@ -112,7 +112,7 @@ def test_a_long_match_overrules_the_head_and_a_short_one_does_not(model, heads):
     assert list(json.loads(gate_text("head"))["inputs"]) == list(FEATURES)
     for match, draft in (([], 50), ([3], 50), (list(range(200, 212)), 700)):
         text = [*filler[:50], *match, 700, *filler[50:], *match]
-        weighed = drafter.weigh(logits, vocabulary, as_string(text))
+        weighed = drafter.process_logits(logits, vocabulary, as_string(text))
         assert weighed.argmax() == draft
         assert set(np.flatnonzero(weighed != logits)) <= set(text)
 

@@ -10,9 +10,10 @@ from tiny import make_head, make_model, naive_greedy, propose, rounds_of
 
 from mtpsim import Context, Model, MtpsimError, compare, generate, sweep, train
 from mtpsim.drafters.head import HeadDrafter
-from mtpsim.drafters.own_head import OwnHead
+from mtpsim.drafters.trained_head import TrainedHead
+from mtpsim.heads.base import Sequences
+from mtpsim.heads.rounds import Rounds
 from mtpsim.heads.store import StoredHead
-from mtpsim.heads.unrolling import Sequences
 from mtpsim.heads.vocabulary import DraftVocabulary
 from mtpsim.targets.base import Feed, read_heads
 
@@ -100,7 +101,10 @@ def test_on_glm_mtp_reads_the_latent_cache_at_the_indexers_positions_and_nowhere
     states = runner.forward(tokens[:-1], cache := runner.new_cache(30), scored=0).states
     runner.forward([7, 8, 9], cache, scored=0)  # drafts that are then rejected
     cache.truncate(19)
-    drafter, context = HeadDrafter(OwnHead("mtp", stored, target, {})), Context(tokens, states, cache, 30, target)
+    drafter, context = (
+        HeadDrafter(TrainedHead.stored("mtp", stored, target, {})),
+        Context(tokens, states, cache, 30, target),
+    )
 
     def logits():
         propose(drafter, drafter.new_state(context), context, 2, sampler := Showing())
@@ -108,11 +112,11 @@ def test_on_glm_mtp_reads_the_latent_cache_at_the_indexers_positions_and_nowhere
 
     recorded = Sequences(
         [21],
-        runner.embed([*tokens, 5]),
+        runner.embed([*tokens[1:], 5, 0]),
         *(torch.cat([own, own[:2]]) for own in (states, *read_heads(cache, stored.design.reads, 12))),
     )
     vocabulary = DraftVocabulary(target, [*stored.tensors["vocabulary"].tolist(), *tokens])
-    unrolled = stored.module().unroll(recorded, torch.tensor([18]))
+    unrolled = Rounds(stored.module(), recorded, torch.tensor([18]))
     np.testing.assert_allclose(logits(), [vocabulary.logits(unrolled.step())[0] for _ in range(2)], atol=1e-4)
 
     assert torch.equal(cache.chosen(2), cache.chosen(1))

@@ -178,9 +178,11 @@ def test_a_cost_model_never_pays_for_a_wider_pass():
 @pytest.mark.parametrize("kind", DESIGNS)
 def test_a_head_gives_each_node_the_logits_of_its_own_chain(any_drafting, heads, kind, monkeypatch):
     (drafter,), runner = build_drafters([f"{heads[kind]}+lookup"], any_drafting, None), any_drafting.runner
-    text, shown, weigh = any_drafting.tokenizer.encode(PROMPT), {}, drafter.weigh
+    text, shown, weigh = any_drafting.tokenizer.encode(PROMPT), {}, drafter.process_logits
     monkeypatch.setattr(
-        drafter, "weigh", lambda logits, vocabulary, path: shown.setdefault(path, weigh(logits, vocabulary, path))
+        drafter,
+        "process_logits",
+        lambda logits, vocabulary, path: shown.setdefault(path, weigh(logits, vocabulary, path)),
     )
     context = Context(text, runner.forward(text[:-1], cache := runner.new_cache(50), 0).states, cache, 50, any_drafting)
     state = drafter.new_state(context)

@@ -14,11 +14,10 @@ from tiny import Killed, kill_at, snapshot
 import mtpsim
 from mtpsim import MtpsimError, manage_cache, sweep
 from mtpsim.cache import KINDS, cache_folder, evict, files_of, write_entry
-from mtpsim.drafters.published_head import PublishedHead
 from mtpsim.files import owning
-from mtpsim.heads.eagle3.importing import imported
 from mtpsim.results.folder import RunFolder
 from mtpsim.training.corpus import Corpus
+from mtpsim.training.spec import imported_head
 
 HEX = "0123456789abcdef"
 
@@ -32,7 +31,7 @@ def put(path, text="mine"):
 def fill_cache(model):
     sweep(["lookup"], ["a"], model=model, depths="auto", max_new_tokens=4)
     list(Corpus(model).first(20))
-    converted = imported(PublishedHead.named(str(make_published(Path("published"), "eagle3")), model, {}))
+    converted = imported_head(make_published(Path("published"), "eagle3"), model)
     write_entry(cache_folder() / "weights" / f"{HEX[::-1]}-{HEX}.bin", [b"packed"])
     put(cache_folder() / "weights" / f"{HEX[::-1]}-{HEX[::-1]}.bin.partial", "what a kill left")
     return converted
@@ -105,7 +104,7 @@ def test_a_run_that_ends_or_grows_removes_only_its_own_progress(model, monkeypat
 def test_no_command_touches_anothers_files(model, monkeypatch):
     monkeypatch.setattr("mtpsim.report.canvas.Chart.render", lambda chart, kind: f"<svg>{id(chart)}</svg>".encode())
     run = make_run("source")
-    head = imported(PublishedHead.named(str(make_published(Path("published"), "eagle3")), model, {}))
+    head = imported_head(make_published(Path("published"), "eagle3"), model)
     log = put(Path("log"), "draft acceptance rate = 0.50000 (   10 accepted /    20 generated)\n")
     short = {"model": model, "max_new_tokens": 3}
     with stand_in("vllm") as server:

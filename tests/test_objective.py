@@ -9,15 +9,16 @@ import torch
 from torch.nn import functional
 
 from mtpsim import Needs
-from mtpsim.heads import layers, products, unrolling
-from mtpsim.heads.eagle3.model import Eagle3Design, Eagle3Head
+from mtpsim.heads import caches, layers, products
+from mtpsim.heads.eagle.eagle3 import Eagle3Design, Eagle3Head
+from mtpsim.heads.mtp.block import MtpDesign
+from mtpsim.heads.mtp.model import MtpHead
+from mtpsim.heads.mtp.start import fit_for_copying
+from mtpsim.heads.rounds import Rounds
 from mtpsim.heads.store import StoredHead
-from mtpsim.heads.transformer.design import TransformerDesign
-from mtpsim.heads.transformer.least_squares import fit_for_copying
-from mtpsim.heads.transformer.model import TransformerHead
 from mtpsim.targets.rotary import Rotation
 from mtpsim.training import objective, optimiser
-from mtpsim.training.batch import Batch
+from mtpsim.training.batch import Batch, sample_of
 from mtpsim.training.conversation import ANSWERED, GIVEN, Conversation
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.recipe import Recipe
@@ -46,7 +47,7 @@ def naive_loss(head, model, talk, recipe):
     """The sum over one conversation's rounds, each by itself."""
     batch, output, total = Batch.of([talk], head, model), model.runner.output_rows(range(45)), 0
     for start in (talk.roles != GIVEN).nonzero()[:, 0] - 1:
-        rounds, chance = head.unroll(batch.text, start[None]), 1
+        rounds, chance = Rounds(head, batch.text, start[None]), 1
         for at in range(start + 1, start + 4):
             logits, wanted = output @ rounds.step()[0], output @ batch.text.states[at]
             if recipe.loss == "acceptance":
@@ -64,7 +65,7 @@ def naive_loss(head, model, talk, recipe):
 @pytest.mark.parametrize("loss", ["regression", "kl", "acceptance"])
 def test_a_batchs_loss_and_gradient_are_those_of_its_rounds_one_by_one(model, head, talks, exact, loss):
     recipe = Recipe(loss=loss, state_weight=0)
-    ours = head.loss(objective.Objective(model, head.vocabulary, Batch.of(talks, head, model), recipe, True))
+    ours = objective.Objective(model, head.vocabulary, Batch.of(talks, head, model), recipe, True).loss(head)
     rounds = sum((talk.roles != GIVEN).sum() for talk in talks)
     naive = sum(naive_loss(head, model, talk, recipe) for talk in talks) / rounds
     assert ours.item() == pytest.approx(naive.item(), rel=1e-4)
@@ -73,11 +74,11 @@ def test_a_batchs_loss_and_gradient_are_those_of_its_rounds_one_by_one(model, he
 
 
 def test_the_fused_kernels_give_torchs_gradients(model, head, talks, exact, monkeypatch):
-    for module in (layers, unrolling):
+    for module in (layers, caches):
         monkeypatch.setattr(module, "has_kernels", lambda device: True)
     batch, fast = Batch.of(talks, head, model), copy.deepcopy(head)
     for version in (head.eval(), fast.train()):
-        version.loss(objective.Objective(model, head.vocabulary, batch, Recipe(), True)).backward()
+        objective.Objective(model, head.vocabulary, batch, Recipe(), True).loss(version).backward()
     for slow, quick in zip(head.parameters(), fast.parameters(), strict=True):
         assert (slow.grad - quick.grad).norm() < 1e-4 * slow.grad.norm()
 
@@ -115,7 +116,7 @@ def test_least_squares_alone_teaches_a_head_to_copy(exact):
 
     runner = SimpleNamespace(embed=lambda tokens: table[tokens])
     target = SimpleNamespace(device=torch.device("cpu"), runner=runner, rotations=[Rotation.none(64)])
-    design = TransformerDesign(
+    design = MtpDesign(
         kind="mtp",
         width=64,
         ffn_size=8,
@@ -130,11 +131,13 @@ def test_least_squares_alone_teaches_a_head_to_copy(exact):
     def accuracy(conversations):
         with torch.random.fork_rng(), torch.no_grad():
             torch.manual_seed(0)
-            head, unseen = TransformerHead(design), talk(999)
+            head, unseen = MtpHead(design), talk(999)
             head.block(0).ffn_out.weight.zero_()
-            fit_for_copying(head, target, conversations)
-            guesses = head.unroll(Batch.of([unseen], head, target).text, torch.arange(25, 58)).step()
-        return ((guesses @ table.T).argmax(1) == unseen.tokens[27:]).float().mean()
+            fit_for_copying(
+                design, head.block(0), None, head.frequencies, target, sample_of(conversations, head, target)
+            )
+            draft_states = Rounds(head, Batch.of([unseen], head, target).text, torch.arange(25, 58)).step()
+        return ((draft_states @ table.T).argmax(1) == unseen.tokens[27:]).float().mean()
 
     conversations = [talk(index) for index in range(300)]
     assert accuracy(conversations) > 0.8
@@ -154,16 +157,18 @@ def test_least_squares_alone_shows_eagle3_its_token_and_teaches_it_to_copy(exact
         states = table[text.roll(-1)] + 2 * table[text]
         return Conversation(text, roles, Needs([0]), states, hidden, none, none, torch.ones(40, 1))
 
-    target = SimpleNamespace(device=torch.device("cpu"), runner=SimpleNamespace(embed=lambda tokens: table[tokens]))
+    target = SimpleNamespace(
+        device=torch.device("cpu"), runner=SimpleNamespace(embed=lambda tokens: table[tokens], embedding_scale=1)
+    )
     sizes = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 3, "num_key_value_heads": 1}
     config = sizes | {"head_dim": 64, "rope_theta": 1e6}
     head = Eagle3Head(
         Eagle3Design(kind="eagle3", width=64, vocabulary_size=50, head_size=64, inputs=(0,), config=config)
     )
     with torch.no_grad():
-        head.initialise(target, [talk(index) for index in range(200)])
+        head.initialise(target, sample_of([talk(index) for index in range(200)], head, target))
         batch, starts = Batch.of([talk(777)], head, target), torch.arange(11, 37)
-        logits = head.unroll(batch.text, starts).step() @ table.T
+        logits = Rounds(head, batch.text, starts).step() @ table.T
     given, drafts = logits.topk(2).indices.T  # a state holds its own token too
     assert (given == batch.tokens[starts + 1]).all()
     assert (drafts == batch.tokens[starts + 2]).float().mean() > (0.35 if copies else 0.8)  # chance is 0.02

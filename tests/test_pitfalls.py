@@ -21,9 +21,9 @@ from mtpsim.engine.answer import Answer, Prefill
 from mtpsim.engine.sampling import Sampler
 from mtpsim.engine.token_verifier import TokenVerifier
 from mtpsim.engine.verifier import accept_ratio, residual
+from mtpsim.heads.caches import Group
+from mtpsim.heads.mtp.model import MtpHead
 from mtpsim.heads.store import StoredHead
-from mtpsim.heads.transformer.model import TransformerHead
-from mtpsim.heads.transformer.unrolling import TransformerUnrolling
 from mtpsim.results.tally import Tally
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.cpu.runner import TunedCache, TunedRunner
@@ -124,17 +124,13 @@ class AlwaysAddsAStartToken(Tokenizer):
         return self.inner.encode(text)
 
 
-class TrainsWithAShiftedMask(TransformerHead):
-    def unroll(self, text, starts):
-        class Shifted(TransformerUnrolling):
-            def _visible(self, rounds, queries, keys):
-                visible = super()._visible(rounds, queries, keys)
-                return visible | visible.roll(1, 1)
-
-        return Shifted(self, text, starts)
+class TrainsWithAShiftedMask(Group):
+    @property
+    def visible(self):
+        return super().visible | super().visible.roll(1, 1)
 
 
-class TrainsAtShiftedPositions(TransformerHead):
+class TrainsAtShiftedPositions(MtpHead):
     def rotate(self, heads, positions):
         return super().rotate(heads, positions - 1)
 
@@ -235,7 +231,7 @@ PITFALLS = {
         test_metrics.test_categories_and_loops_split_the_same_rounds,
         {},
     ),
-    "training's mask is shifted": (HEAD, TrainsWithAShiftedMask, ALIGNED, {"kind": "mtp"}),
+    "training's mask is shifted": ("mtpsim.heads.caches.Group", TrainsWithAShiftedMask, ALIGNED, {"kind": "mtp"}),
     "training's position is shifted": (HEAD, TrainsAtShiftedPositions, ALIGNED, {"kind": "mtp"}),
     "head loaded on the wrong model": (
         *("mtpsim.drafters.choice.StoredHead", FitsAnyModel),

@@ -35,7 +35,7 @@ LENGTHS = (9, 10, 14, 24)
 def as_stated(monkeypatch):
     """Random heads are at chance in every reading, so luck would choose one."""
     monkeypatch.setattr("mtpsim.drafters.trial.Trial.beats", lambda *_: False)
-    monkeypatch.setattr("mtpsim.drafters.published_head.TRIAL_TOKENS", 4)
+    monkeypatch.setattr("mtpsim.drafters.conventions.TRIAL_TOKENS", 4)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -48,8 +48,8 @@ def test_each_format_gives_the_logits_of_a_naive_implementation(either_runner, f
 
 @pytest.mark.parametrize("form", ["eagle3", "eagle3-deep", "eagle", "dflash", "dflash-speculators"])
 def test_each_format_is_lossless_and_replays_as_it_decodes(model, monkeypatch, form):
-    monkeypatch.setattr("mtpsim.heads.published.autoregressive.PROMPT_ROWS_AT_ONCE", 7)
-    monkeypatch.setattr("mtpsim.heads.published.base.Speculator.rounds_at_once", 16)
+    monkeypatch.setattr("mtpsim.heads.rounds.PROMPT_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr("mtpsim.heads.base.ROUNDS_AT_ONCE", 16)
     heads = [make_published("head", form), "head+lookup"]
     trees, deepest = ("0", 4) if "dflash" in form else ("0,9", 6)
     run = assert_same_rounds(heads, [PROMPT], model=model, depths="2,6", tree=trees, max_new_tokens=40)

@@ -12,7 +12,6 @@ from tiny import make_model, naive_greedy, rounds_of
 from mtpsim import Draft, Model, MtpsimError, Needs, sweep
 from mtpsim.engine.answer import Prefill, Request
 from mtpsim.policy import DraftPolicy
-from mtpsim.replay import head_chains
 from mtpsim.replay import trace as answer_module
 from mtpsim.replay.recorder import record
 from mtpsim.replay.stepwise import replay_rounds, stepwise
@@ -36,7 +35,7 @@ def assert_same_rounds(drafters, prompts, **options):
 
 
 def test_greedy_replay_gives_the_live_rounds(either_runner, heads, small_folder, monkeypatch):
-    monkeypatch.setattr(head_chains, "ROUNDS_AT_ONCE", 11)
+    monkeypatch.setattr("mtpsim.heads.base.ROUNDS_AT_ONCE", 11)
     monkeypatch.setattr("mtpsim.drafters.draft_model.SCORED_AT_ONCE", 11)
     options = {"model": either_runner, "draft_model": small_folder, "depths": "1,3,16", "max_new_tokens": 30}
     run = assert_same_rounds([*heads.values(), "draft", "lookup", f"{heads['eagle']}+lookup"], PROMPTS, **options)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mtpsim import MtpsimError, load_run, project, sweep, write_report
-from mtpsim.heads.migrations import current_design
+from mtpsim.heads.records import current_design
 from mtpsim.heads.store import StoredHead
 from mtpsim.results.run import FORMAT
 

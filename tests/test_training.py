@@ -70,9 +70,7 @@ def test_a_trained_head_drafts_well_and_as_well_as_training_said(learnable, tmp_
 
 
 def test_a_continued_head_starts_where_its_parent_stopped_and_leaves_it_alone(learnable, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "mtpsim.heads.transformer.start.fit_for_copying", lambda *_: None
-    )  # it would leave nothing to learn
+    monkeypatch.setattr("mtpsim.heads.mtp.start.fit_for_copying", lambda *_: None)  # it would leave nothing to learn
     options = {"model": learnable, "tokens": 4000, "epochs": 1, "learning_rate": 0.001}  # so would a faster rate
     parent = train("eagle", "parent", **options)
     before, options = snapshot(tmp_path / "parent"), options | {"seed": 1}

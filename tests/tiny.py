@@ -15,9 +15,9 @@ from mtpsim.drafters.choice import choose_drafters
 from mtpsim.engine.drafter import DraftRequest
 from mtpsim.heads.base import Design
 from mtpsim.heads.medusa.model import MedusaHead
+from mtpsim.heads.mtp.block import MtpDesign
+from mtpsim.heads.mtp.model import MtpHead
 from mtpsim.heads.store import save_head
-from mtpsim.heads.transformer.design import TransformerDesign
-from mtpsim.heads.transformer.model import TransformerHead
 from mtpsim.policy import DraftPolicy
 from mtpsim.prompts.encoding import encode_text
 
@@ -94,7 +94,7 @@ def make_head(folder, name, model, vocabulary=30):
         if name == "medusa":
             head = MedusaHead(Design(kind=name, width=72, head_size=12, vocabulary_size=vocabulary, blocks=5))
         else:
-            head = TransformerHead(TransformerDesign(**design, **shape, reads=reads, vocabulary_size=vocabulary))
+            head = MtpHead(MtpDesign(**design, **shape, reads=reads, vocabulary_size=vocabulary))
         for weight in head.parameters():
             weight += 0.15 * torch.randn_like(weight)
         head.key_order[:], head.frequencies[:] = model.rotations[0]

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from mtpsim.api.requests import CheckRequest, takes
+from mtpsim.checking.conventions import check_conventions
 from mtpsim.checking.greedy import Case, check_greedy, check_tree, check_verifier
 from mtpsim.checking.loading import check_loading
 from mtpsim.checking.outcome import FAILED, Outcome
-from mtpsim.checking.readings import check_readings
 from mtpsim.checking.sampled import check_rule, check_sampled
 from mtpsim.drafters.choice import choose_drafters
 from mtpsim.engine.drafter import BaseDrafter
@@ -61,7 +61,7 @@ def _outcomes(cases: list[Case], drafters: list[BaseDrafter], sampling: Settings
     traces = list(store.traces([case.request for case in cases]))
     for drafter in drafters:
         try:
-            yield from check_readings(drafter)
+            yield from check_conventions(drafter)
             yield from check_greedy(drafter, cases, traces)
             if drafter.drafts_trees:
                 yield check_tree(drafter, cases)

@@ -11,8 +11,8 @@ from safetensors.torch import save
 from mtpsim.drafters.choice import names_published_head, stored_head
 from mtpsim.errors import MtpsimError
 from mtpsim.files import contents, owning, require_writable, write_bytes, write_json
-from mtpsim.heads.eagle3.model import published_form
-from mtpsim.heads.published.eagle3 import LAYER_IDS, usual_layers
+from mtpsim.heads.eagle.eagle3 import usual_layers
+from mtpsim.heads.formats.eagle3 import LAYER_IDS, published_form
 from mtpsim.policy import DEFAULT_DEPTH
 from mtpsim.settings import EXPORT_FORMATS, one_of
 from mtpsim.targets.model import Model, as_model

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from mtpsim import registry
+from mtpsim.drafters.conventions import native_head, published_head
 from mtpsim.drafters.head import DraftingHead, HeadDrafter
 from mtpsim.drafters.hybrid import HybridDrafter
-from mtpsim.drafters.own_head import OwnHead
+from mtpsim.drafters.trained_head import TrainedHead
 from mtpsim.drafters.user import DrafterOptions, UserDrafter, make_drafter, parse_options
 from mtpsim.engine.drafter import BaseDrafter, Drafter, Setup, hidden_index
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.heads.architectures import TRUST_OPTION
-from mtpsim.heads.published.files import is_published
+from mtpsim.heads.formats.files import is_published
 from mtpsim.heads.store import RECORD, SHIPPED, StoredHead
 from mtpsim.settings import (
     DEFAULT_DRAFTERS,
@@ -135,13 +136,11 @@ def _head(name: str | os.PathLike[str], setup: Setup) -> DraftingHead:
     if name in DRAFT_MODELS:
         model: DraftingHead = registry.load(registry.DRAFTERS, str(name)).build(setup).head
         return model
-    if name == NATIVE or names_published_head(name):
-        from mtpsim.drafters.published_head import PublishedHead
-
-        if name == NATIVE:
-            return PublishedHead.native(setup.target, setup.options)
-        return PublishedHead.named(str(name), setup.target, setup.options)
+    if name == NATIVE:
+        return native_head(setup.target, setup.options)
+    if names_published_head(name):
+        return published_head(str(name), setup.target, setup.options)
     stored, label = stored_head(name, setup.options.get(TRUST_OPTION) is True), str(name)
     if name not in SHIPPED_HEADS:  # the suffix alone marks a hybrid, so a folder's name may not end in it
         label = f"{stored.design.kind}:{stored.folder.resolve().name.replace(HYBRID, '-lookup')}"
-    return OwnHead(label, stored, setup.target, setup.options)
+    return TrainedHead.stored(label, stored, setup.target, setup.options)

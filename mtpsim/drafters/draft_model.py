@@ -7,15 +7,15 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+import torch
+
 from mtpsim.drafters.head import HeadDrafter
-from mtpsim.drafters.lookup import as_string
-from mtpsim.drafters.trial import Trial
 from mtpsim.engine.drafter import Context, Needs, Setup
 from mtpsim.errors import MtpsimError
-from mtpsim.heads.steppers import MOST_DRAFT_ROWS, Branches, Guesses, Stepper, joined, parent_of
-from mtpsim.heads.vocabulary import DraftVocabulary, FixedVocabulary, PackedVocabulary
+from mtpsim.heads.steppers import MOST_DRAFT_ROWS, Branches, DraftStates, Stepper, parent_of
+from mtpsim.heads.vocabulary import DraftVocabulary, FixedVocabulary, LogitsProcessor, PackedVocabulary, as_string
 from mtpsim.policy import MAX_DEPTH
-from mtpsim.replay.head_chains import Weigh
 from mtpsim.replay.trace import FIRST_CARRY, Trace
 from mtpsim.replay.walk import Propose, from_chains
 from mtpsim.settings import DEFAULT_DRAFT_MODEL
@@ -28,7 +28,7 @@ COMMON_SHARE = 1 / 3  # of the token ids, from 0. In a BPE vocabulary, a lower i
 
 
 class StoredModel:
-    """The model as it is stored. Its guesses are its logits, over the tokens that both models have."""
+    """The model as it is stored. Its draft states are its logits, over the tokens that both models have."""
 
     name = long_name = "draft"
     options: Collection[str] = ()
@@ -52,11 +52,11 @@ class StoredModel:
 
     @cached_property
     def vocabulary(self) -> DraftVocabulary:
-        return FixedVocabulary(self._narrower, None, lambda logits: logits)
+        return FixedVocabulary(self._narrower, lambda logits: logits)
 
-    def guesses(self, feeds: Sequence[Feed]) -> Guesses:
-        """Run the feeds, and guess what follows each token that they score."""
-        return joined([result.logits for result in self._run(feeds)])
+    def draft_states(self, feeds: Sequence[Feed]) -> DraftStates:
+        """Run the feeds. It gives a row for each token that they score."""
+        return _joined([result.logits for result in self._run(feeds)])
 
     def _run(self, feeds: Sequence[Feed]) -> list[Pass]:
         """A token that only the target has is read as token 0."""
@@ -69,10 +69,7 @@ class StoredModel:
     def stepper(self) -> Stepper:
         return _Stepper(self)
 
-    def readings(self) -> list[tuple[dict[str, Any], Trial]]:
-        return []
-
-    def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose:
+    def replay(self, trace: Trace, deepest: int, process: LogitsProcessor) -> Propose:
         """Its logits at a position are the same whichever round that is in, so one pass gives them all.
 
         So is its vocabulary, since a round that has come so far drafted every token on the way.
@@ -80,19 +77,19 @@ class StoredModel:
         text, prompt, vocabulary = trace.text, trace.prompt, self.vocabulary.copy()
         if self._replayed is None or self._replayed[0] != prompt:
             self._replayed = prompt, self.model.runner.new_cache(trace.capacity)
-            self.guesses([Feed(prompt, self._replayed[1], scored=0)])
+            self.draft_states([Feed(prompt, self._replayed[1], scored=0)])
         cache, string, sizes = self._replayed[1], as_string(text), vocabulary.sizes_along(text)
         cache.truncate(len(prompt))
         chains: dict[int, list[int]] = {}
         following: dict[int, float] = {}  # the rounds whose drafts have all been right so far, with their carries
         for first in range(len(prompt), len(text) - 1, SCORED_AT_ONCE):
             fed = text[first : min(first + SCORED_AT_ONCE, len(text) - 1)]
-            guesses = self.guesses([Feed(fed, cache, scored=len(fed))])
-            for position, logits in enumerate(vocabulary.logits(guesses), start=first + 1):
+            draft_states = self.draft_states([Feed(fed, cache, scored=len(fed))])
+            for position, logits in enumerate(vocabulary.logits(draft_states), start=first + 1):
                 chains[position], following[position] = [], FIRST_CARRY
                 tokens = vocabulary.tokens[: sizes[position]]
-                weighed = weigh(logits[: len(tokens)], tokens, string[:position])
-                outcomes = trace.drafts_for(position, weighed, tokens, set(following.values()))
+                processed = process(logits[: len(tokens)], tokens, string[:position])
+                outcomes = trace.drafts_for(position, processed, tokens, set(following.values()))
                 for start, carry in list(following.items()):
                     token, following[start] = outcomes[carry]
                     chains[start].append(token)
@@ -102,7 +99,7 @@ class StoredModel:
 
 
 class Int8Model(StoredModel):
-    """The model with int8 weights and a reduced vocabulary, as a head has. Its guesses are its states."""
+    """The model with int8 weights and a reduced vocabulary, as a head has. Its draft states are its final states."""
 
     name = long_name = "draft-int8"
 
@@ -121,10 +118,16 @@ class Int8Model(StoredModel):
     def vocabulary(self) -> DraftVocabulary:
         return PackedVocabulary(self.model, range(self._common), self._shared)
 
-    def guesses(self, feeds: Sequence[Feed]) -> Guesses:
+    def draft_states(self, feeds: Sequence[Feed]) -> DraftStates:
         passes = self._run([feed._replace(scored=0) for feed in feeds])
         states = [result.states.numpy() for result in passes]
-        return joined([rows[len(rows) - feed.scored :] for rows, feed in zip(states, feeds, strict=True)])
+        return _joined([rows[len(rows) - feed.scored :] for rows, feed in zip(states, feeds, strict=True)])
+
+
+def _joined(parts: Sequence[Any]) -> DraftStates:
+    """The rows of several arrays, or of several tensors."""
+    rows: DraftStates = torch.cat(list(parts)) if isinstance(parts[0], torch.Tensor) else np.concatenate(parts)
+    return rows
 
 
 class _Stepper:
@@ -133,15 +136,15 @@ class _Stepper:
 
     def new_memory(self, context: Context) -> "_Memory":
         cache = self._drafter.model.runner.new_cache(context.capacity + MOST_DRAFT_ROWS)
-        self._drafter.guesses([Feed(context.tokens[:-1], cache, scored=0)])
+        self._drafter.draft_states([Feed(context.tokens[:-1], cache, scored=0)])
         return _Memory(cache)
 
-    def begin(self, memories: Sequence["_Memory"], contexts: Sequence[Context]) -> Guesses:
+    def begin(self, memories: Sequence["_Memory"], contexts: Sequence[Context]) -> DraftStates:
         pairs = zip(memories, contexts, strict=True)
-        return self._drafter.guesses([memory.catch_up(context.tokens) for memory, context in pairs])
+        return self._drafter.draft_states([memory.catch_up(context.tokens) for memory, context in pairs])
 
-    def extend(self, branches: Sequence[Branches]) -> Guesses:
-        return self._drafter.guesses([memory.branch(tokens, ancestors) for memory, tokens, ancestors in branches])
+    def extend(self, branches: Sequence[Branches]) -> DraftStates:
+        return self._drafter.draft_states([memory.branch(tokens, ancestors) for memory, tokens, ancestors in branches])
 
 
 class _Memory:

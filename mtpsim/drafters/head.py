@@ -2,24 +2,19 @@
 
 from collections.abc import Collection, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from mtpsim.drafters.lookup import as_string
 from mtpsim.engine.drafter import BaseDrafter, Chain, Context, DraftRequest, Needs
 from mtpsim.engine.sampling import NO_DRAFT, Draft
 from mtpsim.engine.trees import Node, Tree, grow
-from mtpsim.heads.steppers import Branches, Guesses, Stepper
-from mtpsim.heads.vocabulary import DraftVocabulary
+from mtpsim.heads.steppers import Branches, DraftStates, Stepper
+from mtpsim.heads.vocabulary import DraftVocabulary, LogitsProcessor, as_string
 from mtpsim.policy import DraftBudget, DraftPolicy
-from mtpsim.replay.head_chains import Weigh
 from mtpsim.replay.trace import Trace
 from mtpsim.replay.walk import Propose
 from mtpsim.targets.logits import Logits, on_host
-
-if TYPE_CHECKING:
-    from mtpsim.drafters.trial import Trial
 
 
 class DraftingHead(Protocol):
@@ -28,9 +23,11 @@ class DraftingHead(Protocol):
     name: str
     long_name: str
     options: Collection[str]
-    deepest: int
     window: int
     gate: str  # which of the hybrid's gates suits it
+
+    @property
+    def deepest(self) -> int: ...
 
     @property
     def drafts_trees(self) -> bool: ...
@@ -47,9 +44,7 @@ class DraftingHead(Protocol):
     @property
     def stepper(self) -> Stepper: ...
 
-    def replay(self, trace: Trace, deepest: int, weigh: Weigh) -> Propose | None: ...
-
-    def readings(self) -> list[tuple[dict[str, Any], "Trial"]]: ...
+    def replay(self, trace: Trace, deepest: int, process: LogitsProcessor) -> Propose | None: ...
 
 
 class _State:
@@ -93,7 +88,7 @@ class HeadDrafter(BaseDrafter):
     def long_name(self) -> str:
         return self.head.long_name + self.suffix
 
-    def weigh(self, logits: Logits, tokens: np.ndarray, text: str) -> Logits:
+    def process_logits(self, logits: Logits, tokens: np.ndarray, text: str) -> Logits:
         """The logits to draft from after `text`, given the head's own. It keeps no state."""
         return logits
 
@@ -114,14 +109,14 @@ class HeadDrafter(BaseDrafter):
                 break
             asked = [requests[index] for index in drafting]
             if step == 0:
-                guesses = self._begin(asked)
+                draft_states = self._begin(asked)
             else:
                 branches = [
                     Branches(requests[index].state.memory, [drafts[index][-1].token], [2**step - 1])
                     for index in drafting
                 ]
-                guesses = self.head.stepper.extend(branches)
-            rows = self._logits(guesses, asked, [texts[index] for index in drafting])
+                draft_states = self.head.stepper.extend(branches)
+            rows = self._logits(draft_states, asked, [texts[index] for index in drafting])
             logits = dict(zip(drafting, rows, strict=True))
             for index in drafting:
                 steps[index] += 1
@@ -165,30 +160,31 @@ class HeadDrafter(BaseDrafter):
             if level[0].parent is None:
                 masks.update(dict.fromkeys(level, 0))
                 texts.update({root: as_string(requests[root.sequence].context.tokens) for root in level})
-                guesses = self._begin(asked)
+                draft_states = self._begin(asked)
             else:
                 by_sequence = groupby(level, lambda node: node.sequence)
-                guesses = self.head.stepper.extend([branches_of(index, list(nodes)) for index, nodes in by_sequence])
-            rows = self._logits(guesses, asked, [texts[node] for node in level])
+                draft_states = self.head.stepper.extend(
+                    [branches_of(index, list(nodes)) for index, nodes in by_sequence]
+                )
+            rows = self._logits(draft_states, asked, [texts[node] for node in level])
             return list(map(children, asked, map(on_host, rows)))
 
         depths = [min(request.depth, self.head.deepest) for request in requests]
         return grow(extend, policy.tree, depths, policy.cost_model)
 
-    def _begin(self, requests: Sequence[DraftRequest]) -> Guesses:
+    def _begin(self, requests: Sequence[DraftRequest]) -> DraftStates:
         for request in requests:
             request.state.take_in(request.context)
         memories = [request.state.memory for request in requests]
         return self.head.stepper.begin(memories, [request.context for request in requests])
 
-    def _logits(self, guesses: Guesses, requests: Sequence[DraftRequest], texts: Sequence[str]) -> list[Logits]:
+    def _logits(
+        self, draft_states: DraftStates, requests: Sequence[DraftRequest], texts: Sequence[str]
+    ) -> list[Logits]:
         """Those to draft from, for rows that each have a request and the text before them."""
         vocabularies = [request.state.vocabulary for request in requests]
-        rows = self.head.vocabulary.logits_by_row(guesses, vocabularies)
-        return list(map(self.weigh, rows, [vocabulary.tokens for vocabulary in vocabularies], texts))
+        rows = self.head.vocabulary.logits_by_row(draft_states, vocabularies)
+        return list(map(self.process_logits, rows, [vocabulary.tokens for vocabulary in vocabularies], texts))
 
     def replay(self, trace: Trace, deepest: int) -> Propose | None:
-        return self.head.replay(trace, deepest, self.weigh)
-
-    def readings(self) -> list[tuple[dict[str, Any], "Trial"]]:
-        return [] if self.suffix else self.head.readings()
+        return self.head.replay(trace, deepest, self.process_logits)

@@ -39,7 +39,7 @@ class HybridDrafter(HeadDrafter):
     def identity(self) -> dict[str, Any]:
         return {**super().identity, "gate": digest(gate_text(self.head.gate))}
 
-    def weigh(self, logits: Logits, tokens: np.ndarray, text: str) -> Logits:
+    def process_logits(self, logits: Logits, tokens: np.ndarray, text: str) -> Logits:
         return self._gated(text, on_host(logits), tokens, _layers(self.head.gate))
 
     @cached_property

@@ -1,23 +1,15 @@
 """`lookup`: propose what followed the last few tokens the last time that they appeared."""
 
-import sys
-from array import array
 from collections.abc import Sequence
 
 from mtpsim.engine.drafter import BaseDrafter, Chain, DraftRequest
 from mtpsim.engine.sampling import Draft
+from mtpsim.heads.vocabulary import as_string
 from mtpsim.policy import DraftBudget
 
 # How often the lookup is right, by the length of its match from 1. experiments/hybrid_gate.py counts these.
 ACCEPTANCE_BY_MATCH = (0.23, 0.53, 0.64, 0.68, 0.78, 0.86)
 LONGEST_MATCH = len(ACCEPTANCE_BY_MATCH)
-
-
-def as_string(tokens: Sequence[int]) -> str:
-    """A character for each token, since a string search runs in C."""
-    return (
-        array("I", tokens).tobytes().decode("utf-32-le" if sys.byteorder == "little" else "utf-32-be", "surrogatepass")
-    )
 
 
 def longest_match(text: str) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""A head's trial on a short text, by which two readings of its files are compared."""
+"""A head's trial on a short text, by which two checkpoint conventions are compared."""
 
 from collections.abc import Sequence
 from math import log
@@ -30,7 +30,7 @@ class Trial(NamedTuple):
         return fmean(gains) * len(gains) ** 0.5 / stdev(gains) if len(set(gains)) > 1 else 0.0
 
     def beats(self, other: "Trial", is_doubtful: bool = False) -> bool:
-        """Where the files leave the reading in doubt, the other has no better claim than this one."""
+        """Where the files leave the convention in doubt, the other has no better claim than this one."""
         gain, lead = self.length - other.length, self.lead_over(other)
         return (
             gain >= max(LEAST_GAIN, CLEAR_GAIN * (other.length - 1))
@@ -44,7 +44,7 @@ class _Ranking(HeadDrafter):
         super().__init__(head)
         self._text, self.ranks = trace.text, dict[int, int]()
 
-    def weigh(self, logits: Logits, tokens: np.ndarray, text: str) -> Logits:
+    def process_logits(self, logits: Logits, tokens: np.ndarray, text: str) -> Logits:
         for place in np.flatnonzero(tokens == self._text[len(text)]).tolist():
             self.ranks[len(text)] = 1 + int((logits > logits[place]).sum())
         return logits
@@ -57,5 +57,5 @@ def trial_of(head: DraftingHead, traces: Sequence[Trace]) -> Trial:
         rounds += replay_rounds(HeadDrafter(head), trace, [DraftPolicy(DEFAULT_DEPTH)])[0]
         replay_rounds(ranking := _Ranking(head, trace), trace, [DraftPolicy(1)])
         ranks |= {f"{index} {position}": rank for position, rank in ranking.ranks.items()}
-    length = fmean(len(latest.tokens) for latest in rounds) if rounds else 1.0
-    return Trial(length, ranks, next((latest.fault for latest in rounds if latest.fault), None))
+    length = fmean(len(round_.tokens) for round_ in rounds) if rounds else 1.0
+    return Trial(length, ranks, next((round_.fault for round_ in rounds if round_.fault), None))

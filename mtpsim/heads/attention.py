@@ -17,9 +17,9 @@ def among(indices: Tensor, length: int) -> Tensor:
     return indices.new_zeros(*indices.shape[:-1], length + 1, dtype=torch.bool).scatter_(-1, inside, True)[..., :length]
 
 
-def chosen_by_target(chosen: Tensor, length: int, group: int) -> Tensor:
-    """A mask [query heads, rows, length], from the positions that the target chose: [rows, KV heads, top k]."""
-    return among(chosen, length).transpose(0, 1).repeat_interleave(group, 0)
+def indexed_by_target(indices: Tensor, length: int, group: int) -> Tensor:
+    """A mask [query heads, rows, length], from the top-k indices of the target's indexer: [rows, KV heads, top k]."""
+    return among(indices, length).transpose(0, 1).repeat_interleave(group, 0)
 
 
 @torch.no_grad()

@@ -1,31 +1,14 @@
 """The least squares that heads' starting weights are fitted with. A weight W stands for the map x @ W.T."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 
-from mtpsim.heads.base import Head
 from mtpsim.heads.products import linear
-from mtpsim.targets.model import Model
-from mtpsim.training.batch import Batch
-from mtpsim.training.conversation import GIVEN, Conversation
 
-TOKENS, LEAST_ROWS_A_COLUMN = 40_000, 4
+LEAST_ROWS_A_COLUMN = 4
 SLOW = 0.01  # radians a position. Faster coordinates of a key cannot be matched from far away.
 STREAM_SIZE = 2.0  # so large that the optimiser's first steps do not wash the fit out
 CARRIED_SIZE = 0.7
-
-
-def sample_of(
-    conversations: Sequence[Conversation], head: Head, target: Model
-) -> tuple[list[Conversation], Batch, Tensor]:
-    """The first conversations, their batch, and the rows in it that two written tokens follow."""
-    totals = accumulate((len(talk.tokens) for talk in conversations), initial=0)
-    talks = [talk for talk, total in zip(conversations, totals, strict=False) if total < TOKENS]
-    batch = Batch.of(talks, head, target)
-    return talks, batch, ((batch.roles[1:-1] != GIVEN) & (batch.roles[2:] != GIVEN)).nonzero()[:, 0]
 
 
 def centred(x: Tensor) -> Tensor:

@@ -2,8 +2,9 @@
 
 import hashlib
 import shlex
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import torch
@@ -15,14 +16,12 @@ from mtpsim.errors import MtpsimError, first_line, notice
 from mtpsim.files import read_versioned, write_bytes, write_json
 from mtpsim.heads.architectures import SOURCE, Architecture, stored_architecture
 from mtpsim.heads.base import Head
-from mtpsim.heads.migrations import current_design, current_tensors
+from mtpsim.heads.loaded import LoadedHead
+from mtpsim.heads.records import current_design, current_tensors
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.model import Model
 from mtpsim.targets.rounding import quantise
 from mtpsim.targets.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from mtpsim.kernels.decode.linear import Matrix
 
 FORMAT = 3
 OTHER_WEIGHTS = "other_weights"  # an option
@@ -51,9 +50,20 @@ def _unpacked(head_class: type[Head], design: Any, tensors: dict[str, Tensor]) -
     return head.requires_grad_(False).eval()
 
 
-def as_stored(head: Head) -> Head:
+def _loaded(outline: Head, tensors: dict[str, Tensor], target: Model) -> LoadedHead:
+    return LoadedHead(
+        outline,
+        tensors,
+        target,
+        embed=partial(outline.embed_for, target),
+        make_module=partial(_unpacked, type(outline), outline.design, tensors),
+        make_vocabulary=partial(outline.draft_vocabulary, tensors, target),
+    )
+
+
+def as_stored(head: Head, target: Model) -> LoadedHead:
     """A copy with the rounding that saving brings."""
-    return _unpacked(type(head), head.design, _packed(head)).to(head.vocabulary.device)
+    return _loaded(head, _packed(head), target)
 
 
 def save_head(folder: Path, head: Head, about: dict[str, Any], architecture: Architecture | None = None) -> None:
@@ -93,9 +103,8 @@ class StoredHead:
                 name: value.float() if value.is_floating_point() else value for name, value in tensors.items()
             }
             with torch.device("meta"):
-                empty = head_class(self.design)
-            self.deepest = empty.deepest
-            for name, tensor in empty.state_dict().items():
+                self._outline = head_class(self.design)
+            for name, tensor in self._outline.state_dict().items():
                 scales = (
                     self.tensors[f"{name}_scales"].shape if self.tensors[name].dtype == torch.int8 else tensor.shape[:1]
                 )
@@ -164,8 +173,5 @@ class StoredHead:
         """The head in float32."""
         return _unpacked(self.architecture.head_class, self.design, self.tensors)
 
-    def matrix(self, name: str) -> "Matrix":
-        """A weight as the CPU kernels take it."""
-        from mtpsim.kernels.decode.linear import Matrix
-
-        return Matrix.exact(self.tensors[name], scales=self.tensors.get(f"{name}_scales"))
+    def load(self, target: Model) -> LoadedHead:
+        return _loaded(self._outline, self.tensors, target)

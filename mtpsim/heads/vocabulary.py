@@ -5,6 +5,7 @@ but it cannot change the output. Training, replay and live drafting all score th
 """
 
 import sys
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from typing import Any, Self
@@ -14,12 +15,33 @@ import torch
 from torch import Tensor
 
 from mtpsim.heads.products import linear
-from mtpsim.heads.steppers import Guesses
+from mtpsim.heads.steppers import DraftStates
 from mtpsim.targets.logits import Logits, as_logits
 from mtpsim.targets.model import Model
 from mtpsim.targets.rounding import quantise
 
 ROWS_AT_ONCE = 256  # fresh memory is slow to touch, so float rows are made a few at a time
+
+
+# From the logits of some tokens, and the text before them `as_string`, to the logits to draft from
+LogitsProcessor = Callable[[Logits, np.ndarray, str], Logits]
+
+
+def as_string(tokens: Sequence[int]) -> str:
+    """A character for each token, since a string search runs in C."""
+    encoding = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
+    return array("I", tokens).tobytes().decode(encoding, "surrogatepass")
+
+
+def narrowest(weight: Tensor) -> Tensor:
+    """In 16 bits if that loses nothing, since a draft step takes as long as reading its weights does."""
+    if weight.itemsize <= 2:
+        return weight
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = weight.to(dtype)
+        if torch.equal(narrow.to(weight.dtype), weight):
+            return narrow
+    return weight.float()
 
 
 class DraftVocabulary:
@@ -61,14 +83,14 @@ class DraftVocabulary:
             seen.add(token)
         return lacks
 
-    def logits(self, guesses: Guesses) -> Logits:
+    def logits(self, draft_states: DraftStates) -> Logits:
         """[rows, len(tokens)]"""
-        products = torch.cat([torch.as_tensor(guesses) @ rows.T for rows in self._rows], 1)
+        products = torch.cat([torch.as_tensor(draft_states) @ rows.T for rows in self._rows], 1)
         return as_logits(self._output.finish(products, self.tokens))
 
-    def logits_by_row(self, guesses: Guesses, copies: Sequence[Self]) -> list[Logits]:
+    def logits_by_row(self, draft_states: DraftStates, copies: Sequence[Self]) -> list[Logits]:
         """For a batch: each row's logits over its own sequence's copy of this vocabulary."""
-        states = torch.as_tensor(guesses)
+        states = torch.as_tensor(draft_states)
         rows = []
         for state, common, own in zip(states, states @ self._rows[0].T, copies, strict=True):
             products = torch.cat([common, *(added @ state for added in own._rows[1:])])
@@ -96,11 +118,11 @@ class PackedVocabulary(DraftVocabulary):
         twin._added = self._added.copy()
         return twin
 
-    def logits(self, guesses: Guesses) -> Logits:
-        return self._finished(self._common(np.asarray(guesses), [self._added] * len(guesses)))
+    def logits(self, draft_states: DraftStates) -> Logits:
+        return self._finished(self._common(np.asarray(draft_states), [self._added] * len(draft_states)))
 
-    def logits_by_row(self, guesses: Guesses, copies: Sequence[Self]) -> list[Logits]:
-        products = self._common(np.asarray(guesses), [own._added for own in copies])
+    def logits_by_row(self, draft_states: DraftStates, copies: Sequence[Self]) -> list[Logits]:
+        products = self._common(np.asarray(draft_states), [own._added for own in copies])
         return [own._finished(products[row, : len(own.tokens)]) for row, own in enumerate(copies)]
 
     def _finished(self, products: np.ndarray) -> Logits:
@@ -133,13 +155,11 @@ class TrainingVocabulary(DraftVocabulary):
 
 
 class FixedVocabulary(DraftVocabulary):
-    """That of a published head, which scores its own tokens and takes in none from the text."""
+    """The target's whole vocabulary, under a function that scores it. It takes in no token from the text."""
 
-    def __init__(self, target: Model, tokens: Tensor | None, score: Callable[[Tensor], Tensor]) -> None:
-        """With no `tokens`, it is the target's. Rows that only pad a vocabulary are left out."""
-        size, self._score = target.tokenizer.size, score
-        self._columns = slice(size) if tokens is None else tokens < size
-        self.tokens = np.arange(size) if tokens is None else tokens[self._columns].cpu().numpy()
+    def __init__(self, target: Model, score: Callable[[Tensor], Tensor]) -> None:
+        self.tokens = np.arange(target.tokenizer.size)  # without the rows that only pad it
+        self._score = score
 
     def copy(self) -> Self:
         return self
@@ -153,9 +173,33 @@ class FixedVocabulary(DraftVocabulary):
     def lacking(self, answer: Sequence[int], prompt: Sequence[int]) -> list[bool]:
         return list(np.isin(answer, self.tokens, invert=True).tolist())
 
-    def logits_by_row(self, guesses: Guesses, copies: Sequence[Self]) -> list[Logits]:
-        return list(self.logits(guesses))
+    def logits_by_row(self, draft_states: DraftStates, copies: Sequence[Self]) -> list[Logits]:
+        return list(self.logits(draft_states))
 
     @torch.no_grad()
-    def logits(self, guesses: Guesses) -> Logits:
-        return as_logits(self._score(torch.as_tensor(guesses))[:, self._columns].contiguous())
+    def logits(self, draft_states: DraftStates) -> Logits:
+        return as_logits(self._score(torch.as_tensor(draft_states))[:, : len(self.tokens)].contiguous())
+
+
+class MatrixVocabulary(FixedVocabulary):
+    """That of a head with an output matrix of its own, which has a row for each of `tokens`."""
+
+    def __init__(self, target: Model, tokens: Tensor, matrix: Tensor, dtype: torch.dtype, scale: float = 1.0) -> None:
+        known = tokens < target.tokenizer.size
+        if not known.all():
+            matrix = matrix[known]
+        self.tokens = tokens[known].numpy()
+        self._scale = scale
+        self._packed = None
+        if target.has_kernels and dtype == torch.float32:
+            from mtpsim.kernels.decode.linear import Matrix  # numba is slow to import
+
+            self._packed = Matrix.exact(narrowest(matrix))
+        else:
+            self._matrix = matrix.to(target.device, dtype)
+
+    def logits(self, draft_states: DraftStates) -> Logits:
+        if self._packed is None:
+            return as_logits(self._scale * (torch.as_tensor(draft_states) @ self._matrix.T).float())
+        logits: np.ndarray = self._scale * self._packed(np.asarray(draft_states))
+        return logits

@@ -1,82 +1,56 @@
-"""A head's chains along a recorded answer: its unrolled pass from every position, while the drafts follow it."""
-
-from collections.abc import Callable
-from functools import partial
-from typing import Protocol
+"""A head's chains along a recorded answer: a round from every position, for as long as its drafts follow the text."""
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from mtpsim.drafters.lookup import as_string
-from mtpsim.heads.base import Head
-from mtpsim.heads.unrolling import Sequences
-from mtpsim.heads.vocabulary import DraftVocabulary
+from mtpsim.engine.drafter import Context
+from mtpsim.heads.caches import SequenceCache
+from mtpsim.heads.loaded import LoadedHead
+from mtpsim.heads.vocabulary import LogitsProcessor, as_string
 from mtpsim.replay.trace import FIRST_CARRY, Trace, TraceCache
 from mtpsim.replay.walk import Propose, from_chains
-from mtpsim.targets.base import hidden_sizes, read_heads, read_hidden_states
 from mtpsim.targets.logits import Logits
-from mtpsim.targets.model import Model
-
-ROUNDS_AT_ONCE = 128  # bounds the memory of logits and attention masks
-
-Weigh = Callable[[Logits, np.ndarray, str], Logits]  # as HeadDrafter.weigh
 
 
-class Rounds(Protocol):
-    """As heads/unrolling.py has them."""
-
-    starts: Tensor
-    depth: int
-
-    def step(self) -> Tensor: ...
-
-    def keep(self, rounds: Tensor) -> None: ...
-
-
-def as_it_is(logits: Logits, tokens: np.ndarray, text: str) -> Logits:
+def unchanged(logits: Logits, tokens: np.ndarray, text: str) -> Logits:
     return logits
 
 
-def chains_along(
-    trace: Trace,
-    deepest: int,
-    unroll: Callable[[Tensor], Rounds],
-    common: DraftVocabulary,
-    weigh: Weigh,
-    at_once: int = ROUNDS_AT_ONCE,
-) -> Propose:
-    text, device, vocabulary = trace.text, trace.target.device, common.copy()
-    string, sizes = as_string(text), vocabulary.sizes_along(text)
-    chains: dict[int, list[int]] = {length: [] for length in range(len(trace.prompt) + 1, len(text))}
-    carries = dict.fromkeys(chains, FIRST_CARRY)
-    for first in range(len(trace.prompt) + 1, len(text), at_once):
-        rounds = unroll(torch.arange(first, min(first + at_once, len(text)), device=device) - 2)
-        while rounds.depth < deepest and len(rounds.starts):
-            going_on, rows = [], vocabulary.logits(rounds.step())
-            for length, logits in zip((rounds.starts + 2).tolist(), rows, strict=True):
-                position, tokens = length + rounds.depth - 1, vocabulary.tokens[: sizes[length]]
-                weighed, carry = weigh(logits[: len(tokens)], tokens, string[:position]), carries[length]
-                token, carries[length] = trace.drafts_for(position, weighed, tokens, [carry])[carry]
+@torch.no_grad()
+def chains_along(trace: Trace, head: LoadedHead, deepest: int, process: LogitsProcessor = unchanged) -> Propose:
+    """A chain goes by the length of the text before its first draft."""
+    text = trace.text
+    string = as_string(text)
+    deepest = min(deepest, head.outline.deepest)
+    vocabulary = head.replay_vocabulary.copy()
+    sizes = vocabulary.sizes_along(text)
+    lengths = range(len(trace.prompt) + 1, len(text))
+    chains: dict[int, list[int]] = {length: [] for length in lengths}
+    carries = dict.fromkeys(lengths, FIRST_CARRY)
+    cache = SequenceCache()
+    for first in range(0, len(lengths), head.outline.rounds_at_once):
+        drafting = list(lengths[first : first + head.outline.rounds_at_once])
+        rounds = head.torch_stepper.rounds([cache], [_context(trace, drafting[-1])], len(drafting))
+        for step in range(deepest):
+            embeddings = head.embed([text[length + step - 1] for length in drafting]) if step else None
+            going_on = []
+            for row, logits in enumerate(vocabulary.logits(rounds.step(embeddings))):
+                length = drafting[row]
+                position = length + step
+                tokens = vocabulary.tokens[: sizes[length]]
+                processed = process(logits[: len(tokens)], tokens, string[:position])
+                carry = carries[length]
+                token, carries[length] = trace.drafts_for(position, processed, tokens, [carry])[carry]
                 chains[length].append(token)
-                going_on.append(token == text[position] and position + 1 < len(text))
-            rounds.keep(torch.tensor(going_on, device=device))
+                if token == text[position] and position + 1 < len(text):
+                    going_on.append(row)
+            if not going_on:
+                break
+            drafting = [drafting[row] for row in going_on]
+            rounds.keep(torch.tensor(going_on, device=trace.target.device))
     return from_chains(chains, deepest)
 
 
-class HeadChains:
-    """For a head of our own."""
-
-    def __init__(self, head: Head, target: Model) -> None:
-        self._head, self._runner = head, target.runner
-        self._common = head.draft_vocabulary(head.state_dict(), target, DraftVocabulary)
-
-    def along(self, trace: Trace, deepest: int, weigh: Weigh = as_it_is) -> Propose:
-        text, head, design = trace.text, self._head, self._head.design
-        cache = TraceCache(trace, len(text) - 1)
-        keys, values, chosen = read_heads(cache, design.reads, design.head_size) if design.reads else (None, None, None)
-        hidden = read_hidden_states(cache, design.inputs), hidden_sizes(cache, design.inputs)
-        recorded = Sequences(
-            [len(text) - 1], self._runner.embed(text[:-1]), trace.states, keys, values, chosen, *hidden
-        )
-        return chains_along(trace, min(deepest, head.deepest), partial(head.unroll, recorded), self._common, weigh)
+def _context(trace: Trace, length: int) -> Context:
+    cache = TraceCache(trace, length - 1)
+    return Context(trace.text[:length], trace.states[: length - 1], cache, trace.capacity, trace.target)

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mtpsim.heads.lineage import lineage_of
-from mtpsim.heads.migrations import current_design
+from mtpsim.heads.records import current_design, lineage_of
 from mtpsim.report.overlay import Overlay, Result
 from mtpsim.report.words import counted, one_line
 from mtpsim.results.schema import DecodedAbout, DrafterRecord

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import msgspec
 
 from mtpsim.engine.answer import Request
-from mtpsim.engine.drafter import Needs
 from mtpsim.heads.base import Head
 from mtpsim.heads.store import as_stored
 from mtpsim.policy import DEFAULT_DEPTH
-from mtpsim.replay.head_chains import HeadChains
+from mtpsim.replay.head_chains import chains_along
 from mtpsim.replay.store import TraceStore
 from mtpsim.replay.walk import walk
 from mtpsim.results.records import ratio
@@ -33,13 +32,13 @@ def held_out_scores(heads: Sequence[Head], target: Model, prompts: Sequence[Text
     """The greedy acceptance length at the default depth that decoding would give, with each head rounded as stored."""
     prompts = [prompt for prompt in prompts if len(prompt.tokens) < target.checkpoint.window]
     requests = [Request(prompt.tokens, 0, Settings(max_new_tokens=NEW_TOKENS)) for prompt in prompts]
-    store = TraceStore(target, [Needs(head.design.inputs, head.design.reads) for head in heads])
-    replayers = [HeadChains(as_stored(head), target) for head in heads]
+    rounded = [as_stored(head, target) for head in heads]
+    store = TraceStore(target, [head.needs for head in rounded])
     tokens, rounds = Counter[str](), [Counter[str]() for _ in heads]
     for prompt, trace in zip(prompts, store.traces(requests), strict=True):
         tokens[prompt.kind] += len(trace.tokens) - 1
-        for counts, replayer in zip(rounds, replayers, strict=True):
-            counts[prompt.kind] += len(walk(trace, DEFAULT_DEPTH, replayer.along(trace, DEFAULT_DEPTH)))
+        for counts, head in zip(rounds, rounded, strict=True):
+            counts[prompt.kind] += len(walk(trace, DEFAULT_DEPTH, chains_along(trace, head, DEFAULT_DEPTH)))
     return [
         Score(
             trained,

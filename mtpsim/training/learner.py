@@ -9,7 +9,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.heads.base import Head
 from mtpsim.targets.model import Model
 from mtpsim.training.average import WeightAverage
-from mtpsim.training.batch import Batch
+from mtpsim.training.batch import Batch, sample_of
 from mtpsim.training.conversation import Conversation
 from mtpsim.training.objective import Objective
 from mtpsim.training.optimiser import RotatedAdam
@@ -43,9 +43,10 @@ class Learner:
     def start(self, conversations: Sequence[Conversation]) -> None:
         """Fit a new head's starting weights to the corpus's first conversations."""
         if not self.spec.parent:
+            sample = sample_of([talk.narrowed(self._needs) for talk in conversations], self.head, self._target)
             with torch.random.fork_rng([]):
                 torch.manual_seed(self._seed)
-                self.head.initialise(self._target, [talk.narrowed(self._needs) for talk in conversations])
+                self.head.initialise(self._target, sample)
         self.head.to(self._target.device).train()
 
     def choose_vocabulary(self, counts: Tensor) -> None:
@@ -62,7 +63,7 @@ class Learner:
             objective = Objective(
                 self._target, head.vocabulary, batch, recipe, done >= recipe.unroll_from, head.own_output
             )
-            if not (loss := head.loss(objective)).isfinite():
+            if not (loss := objective.loss(head)).isfinite():
                 raise MtpsimError(
                     f"the loss is {loss.item()} at step {number}; try another --seed or a lower --learning-rate"
                 )

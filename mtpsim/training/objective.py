@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from mtpsim.heads.base import Head
 from mtpsim.heads.products import linear
+from mtpsim.heads.rounds import Rounds
 from mtpsim.heads.vocabulary import TrainingVocabulary
 from mtpsim.targets.model import Model
 from mtpsim.training.batch import Batch
@@ -53,18 +54,21 @@ class Objective:
         logits = self._vocabulary.scores(batch.text.states[self._starts + 1])
         self._wanted = logits.div_(recipe.teacher_temperature if self._loss == "regression" else 1).softmax(-1)
 
-    def unrolled(self, head: Head, steps: int, decay: float = 1.0, only_after_right_drafts: bool = True) -> Tensor:
-        """The mean over rounds of the loss of so many steps, each counting `decay` times as much as the one before.
+    def loss(self, head: Head) -> Tensor:
+        """The mean over rounds of the loss of the head's steps.
 
         A step counts in decoding only if the drafts before it were right. Dropping the other rounds also saves time.
         """
-        batch, recipe, rounds = self._batch, self._recipe, head.unroll(self._batch.text, self._starts)
+        batch = self._batch
+        recipe = self._recipe
+        rounds = Rounds(head, batch.text, self._starts)
+        steps = head.deepest if head.has_independent_steps else self.steps
         scale, rows = batch.text.states.square().mean().sqrt(), self._written.cumsum(0) - 1  # of `_wanted`
         tokens, following = torch.from_numpy(self._vocabulary.tokens).to(scale.device), batch.tokens.roll(-1)
         total, survival = scale.new_zeros(()), scale.new_ones(len(self._starts))
         while rounds.depth < steps and len(rounds.starts):
-            guesses = rounds.step()
-            at, logits = rounds.starts + rounds.depth, self._scores(guesses)
+            draft_states = rounds.step()
+            at, logits = rounds.starts + rounds.depth, self._scores(draft_states)
             probs = self._wanted if rounds.depth == 1 else self._wanted[rows[at]]
             if self._loss == "acceptance":
                 survival = survival * torch.minimum(logits.softmax(-1), probs).sum(1)
@@ -72,14 +76,16 @@ class Objective:
             else:
                 loss = _CrossEntropy.apply(logits, probs)
             if self._loss == "regression":
-                state_loss = functional.smooth_l1_loss(guesses / scale, batch.text.states[at] / scale, reduction="sum")
+                state_loss = functional.smooth_l1_loss(
+                    draft_states / scale, batch.text.states[at] / scale, reduction="sum"
+                )
                 loss = recipe.state_weight * state_loss / head.design.width + recipe.token_weight * loss
-            total = total + decay ** (rounds.depth - 1) * loss
+            total = total + head.loss_decay ** (rounds.depth - 1) * loss
             if rounds.depth < steps:
                 going_on = self._written[at + 1]
                 if self._loss == "acceptance":
                     going_on = going_on & (survival > LEAST_PROB)
-                elif only_after_right_drafts:
+                elif not head.has_independent_steps:
                     going_on = going_on & (tokens[logits.max(1).indices] == following[at])
                 rounds.keep(going_on)
                 survival = survival[going_on]

@@ -12,12 +12,14 @@ from typing import Any
 import msgspec
 
 from mtpsim.drafters.choice import names_published_head, stored_head
+from mtpsim.drafters.conventions import Published
 from mtpsim.engine.drafter import Needs, hidden_index
 from mtpsim.errors import MtpsimError
 from mtpsim.heads.architectures import Architecture, architecture_named
-from mtpsim.heads.base import Design, Head, Offer
-from mtpsim.heads.lineage import lineage_of
+from mtpsim.heads.base import Design, Head, HeadConfig
+from mtpsim.heads.formats.eagle3 import imported
 from mtpsim.heads.options import FOR_ANY_HEAD, IN_THE_WEIGHTS, Options
+from mtpsim.heads.records import lineage_of
 from mtpsim.heads.store import RECORD, StoredHead
 from mtpsim.settings import SHIPPED_HEADS, names_in
 from mtpsim.targets.model import Model
@@ -83,7 +85,7 @@ class HeadSpec:
             reads=tuple(usual.kv_heads),
             inputs=tuple(inputs or usual.hidden_layers),
         )
-        return self.architecture.head_class.design_for(Offer(offered, self.options, target))
+        return self.architecture.head_class.design_for(HeadConfig(offered, self.options, target))
 
     def needs(self, target: Model) -> Needs:
         """What it is given of each conversation. A cache of its own starts out imitating the KV heads that copy."""
@@ -122,12 +124,15 @@ def _several(names: Any) -> list[Any]:
     return [names] if isinstance(names, os.PathLike) else names_in(names, os.path.exists)
 
 
+def imported_head(name: str, model: Model) -> Path:
+    """A published head as a folder of our own."""
+    source = Published.named(name, model, {})
+    return imported(source.loader, source.convention, source.identity)
+
+
 def _heads_in(name: Folder, model: Model) -> list[StoredHead]:
     if names_published_head(name):
-        from mtpsim.drafters.published_head import PublishedHead
-        from mtpsim.heads.eagle3.importing import imported
-
-        return [StoredHead(imported(PublishedHead.named(str(name), model, {})))]
+        return [StoredHead(imported_head(str(name), model))]
     folder = Path(name).expanduser()
     inner = [] if name in SHIPPED_HEADS or (folder / RECORD).exists() else sorted(folder.glob(f"*/{RECORD}"))
     return [stored_head(record.parent) for record in inner] or [stored_head(name)]

@@ -1,29 +1,26 @@
 """Medusa's heads in torch. Head k scores h + SiLU(W h + b), where h is the target's last state, for token t + k + 2."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mtpsim.errors import MtpsimError
-from mtpsim.heads.base import Design, Head, Step
+from mtpsim.heads.base import Design, Head, Sample, Step
 from mtpsim.heads.layers import Linear
 from mtpsim.heads.options import Options
-from mtpsim.heads.steppers import Stepper
+from mtpsim.heads.steppers import Embed, Stepper
 from mtpsim.targets.model import Model
 
-if TYPE_CHECKING:
-    from mtpsim.heads.store import StoredHead
-    from mtpsim.training.conversation import Conversation
-    from mtpsim.training.objective import Objective
-
-HEADS, DECAY = 5, 0.8  # as in the paper: each head's loss counts for this much of the one before
+HEADS = 5  # as in the paper
 
 
 class MedusaHead(Head):
     flags = ("blocks",)
+    has_independent_steps = True
+    loss_decay = 0.8  # as in the paper
 
     def __init__(self, design: Design) -> None:
         super().__init__(design)
@@ -38,23 +35,16 @@ class MedusaHead(Head):
             raise MtpsimError("a medusa head has no use for --steps; --blocks sets how deep it drafts")
         return replace(options, blocks=parent.blocks if parent else options.blocks or HEADS, loss=options.loss or "kl")
 
-    def initialise(self, target: Model, conversations: Sequence["Conversation"]) -> None:
+    def initialise(self, target: Model, sample: Sample) -> None:
         """Each head starts as the target's own output layer."""
         for weight in self.parameters():
             nn.init.zeros_(weight)
-
-    def loss(self, objective: "Objective") -> Tensor:
-        """No head depends on another, so all learn from the first batch on, and from every position."""
-        return objective.unrolled(self, self.deepest, decay=DECAY, only_after_right_drafts=False)
 
     @property
     def deepest(self) -> int:
         return len(self.layers)
 
-    @classmethod
-    def stepper(cls, stored: "StoredHead", target: Model) -> Stepper:
-        if not target.has_kernels:
-            return super().stepper(stored, target)
-        from mtpsim.heads.medusa.cpu_steps import CpuStepper
+    def cpu_stepper(self, tensors: Mapping[str, Tensor], target: Model, embed: Embed) -> Stepper:
+        from mtpsim.heads.medusa.cpu import MedusaStepper  # numba is slow to import
 
-        return CpuStepper(stored)
+        return MedusaStepper(self.deepest, tensors)

@@ -1,0 +1,35 @@
+"""Is a published head read under the checkpoint convention that suits it best?"""
+
+from collections.abc import Iterator
+
+from mtpsim.checking.outcome import FAILED, PASSED, Outcome
+from mtpsim.drafters.conventions import Published
+from mtpsim.drafters.head import HeadDrafter
+from mtpsim.drafters.trained_head import TrainedHead
+from mtpsim.drafters.trial import NEAR_CHANCE
+from mtpsim.engine.drafter import BaseDrafter
+
+NAME = "no other reading of its files does clearly better"
+
+
+def check_conventions(drafter: BaseDrafter) -> Iterator[Outcome]:
+    if not isinstance(drafter, HeadDrafter) or drafter.suffix:
+        return
+    head = drafter.head
+    if not isinstance(head, TrainedHead) or not isinstance(head.source, Published):
+        return
+    (used, trial), *others = head.source.all_trials().items()
+    if trial.fault:
+        yield Outcome(NAME, drafter.name, FAILED, f"it is broken: {trial.fault}")
+        return
+    others.sort(key=lambda pair: -pair[1].length)
+    changes = {convention.change_from(used): other for convention, other in others}
+    lines = [f"{trial.length:.2f} as it is read" + (f", with {used.as_flags()}" if used.fields else "")]
+    lines += [f"{other.length:.2f} with {change.as_flags()}" for change, other in changes.items()]
+    detail = f"acceptance length on a short text: {'; '.join(lines)}"
+    better = [change for change, other in changes.items() if other.beats(trial)]
+    if better:
+        detail += f". The right reading is --head-option {better[0].as_flags(' --head-option ')}"
+    elif trial.length < NEAR_CHANCE:
+        detail += ". All are near chance, so it may be for another target"
+    yield Outcome(NAME, drafter.name, FAILED if better else PASSED, detail)

@@ -1,0 +1,1 @@
+"""DFlash, a block drafter: one pass drafts a whole block."""

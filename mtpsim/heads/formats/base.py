@@ -1,0 +1,192 @@
+"""The interface of a published format: a loader, which checks a head's files and makes a Head of them."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import msgspec
+import torch
+from torch import Tensor
+
+from mtpsim.errors import MtpsimError
+from mtpsim.heads.base import Head
+from mtpsim.heads.loaded import LoadedHead
+from mtpsim.heads.vocabulary import DraftVocabulary, FixedVocabulary, MatrixVocabulary
+from mtpsim.targets.model import Model
+
+EMBEDDINGS = "embed_tokens.weight"
+OUTPUT = "lm_head.weight"
+OFFSETS = "d2t"  # row i of the output matrix is the target's token i + d2t[i]
+# t2d only repeats d2t, speculators may save the target's last layers, and rotary tables are worked out anew.
+SPARE = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight", "rotary_emb.inv_freq")
+
+
+class Convention(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A checkpoint convention: what a head's tensors mean, where frameworks differ. Each field is a --head-option.
+
+    A format leaves those that it does not have at None. A change to a convention sets only those that it changes.
+    """
+
+    layers: tuple[int, ...] | None = None  # id i is what enters layer i
+    state_first: bool | None = None
+    before_final_norm: bool | None = None
+    norm_before_residual: bool | None = None
+    norm_output: bool | None = None
+    share_indices: bool | None = None
+    sample_from_anchor: bool | None = None
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Those that are set, as JSON has them."""
+        return msgspec.json.decode(msgspec.json.encode(self), type=dict[str, Any])
+
+    def changed(self, change: "Convention") -> "Convention":
+        return msgspec.convert(self.fields | change.fields, Convention)
+
+    def change_from(self, other: "Convention") -> "Convention":
+        differing = {key: value for key, value in self.fields.items() if other.fields.get(key) != value}
+        return msgspec.convert(differing, Convention)
+
+    def as_flags(self, between: str = " ") -> str:
+        return between.join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in self.fields.items())
+
+
+class Loader(ABC):
+    """Its __init__ checks the files against the target's config, and loads none of the target's weights."""
+
+    kind: ClassVar[str]
+    stated: Convention  # by its files
+    doubtful: Sequence[str] = ()  # the fields that its files leave open
+
+    def __init__(self, name: str, target: Model) -> None:
+        self.name = name
+        self.target = target
+        self.tensors: dict[str, Tensor] = {}  # as they are stored, under the names that its Head gives them
+        self.logit_scale = 1.0
+
+    @abstractmethod
+    def outline(self, convention: Convention) -> Head:
+        """The head under that convention. Its weights may be on the meta device."""
+
+    def other_conventions(self, convention: Convention) -> list[Convention]:
+        """The changes to it that other frameworks, or common mistakes, would make."""
+        changes = [Convention(**{key: not value}) for key, value in convention.fields.items() if type(value) is bool]  # type: ignore[arg-type]
+        if convention.layers is None:
+            return changes
+        # Frameworks differ by one in how they number layers.
+        shifted = (tuple(layer + shift for layer in convention.layers) for shift in (1, -1))
+        last = self.target.checkpoint.config.num_hidden_layers
+        return [*(Convention(layers=ids) for ids in shifted if min(ids) >= 0 and max(ids) <= last), *changes]
+
+    def load(self, convention: Convention) -> LoadedHead:
+        """It computes in the target's dtype. The heads of all conventions share their weights."""
+        outline = self.outline(convention)
+        outline.input_dtype = self.target.dtype
+        module = partial(self.with_weights, outline)
+        return LoadedHead(outline, self.tensors, self.target, self.embed, module, lambda _: self.vocabulary)
+
+    def with_weights(self, outline: Head) -> Head:
+        outline.load_state_dict(self._weights, strict=False, assign=True)
+        return outline.eval().requires_grad_(False)
+
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
+        return {
+            name: tensor.to(self.target.device, self.target.dtype)
+            for name, tensor in self.tensors.items()
+            if name not in (EMBEDDINGS, OUTPUT, OFFSETS)
+        }
+
+    def embed(self, tokens: Sequence[int]) -> Tensor:
+        """By its own table if it has one, and otherwise as the target's first layer gets them."""
+        if EMBEDDINGS in self.tensors:
+            return self.tensors[EMBEDDINGS][list(tokens)].to(self.target.device, torch.float32)
+        return self.target.runner.embedding_scale * self.target.runner.embed(tokens)
+
+    @property
+    def tokens(self) -> Tensor:
+        """The target's token for each row of its own output matrix."""
+        return torch.arange(len(self.tensors[OUTPUT])) + self.tensors.get(OFFSETS, 0)
+
+    @cached_property
+    def vocabulary(self) -> DraftVocabulary:
+        target = self.target
+        if OUTPUT in self.tensors:
+            return MatrixVocabulary(target, self.tokens, self.tensors[OUTPUT], target.dtype, self.logit_scale)
+        return FixedVocabulary(target, lambda draft_states: target.output_layer.logits(draft_states.float()))
+
+    # For the __init__ of a subclass
+
+    def require_same(self, what: str, stated: Any, targets: Any) -> None:
+        if stated is not None and stated != targets:
+            raise MtpsimError(
+                f"{self.name} is for a target whose {what} is {stated}, and that of {self.target.name} is {targets}; "
+                "give the --model that it was trained for"
+            )
+
+    def take(self, tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], spare: Sequence[str]) -> None:
+        """Keep the tensors that `shapes` names. There may be no others, but for the `spare` ones."""
+        if missing := sorted(shapes.keys() - tensors.keys()):
+            raise MtpsimError(f"{self.name} lacks the tensor {missing[0]}; give a whole {self.kind} head")
+        if stray := sorted(name for name in tensors.keys() - shapes.keys() if not name.endswith(tuple(spare))):
+            raise MtpsimError(
+                f"{self.name} stores {stray[0]}, so it is an unknown variant of {self.kind}; give another head"
+            )
+        for name, shape in shapes.items():
+            tensor = tensors[name]
+            if list(tensor.shape) != list(shape):
+                raise MtpsimError(
+                    f"{name} of {self.name} is {list(tensor.shape)}, where its config and {self.target.name} "
+                    f"make it {list(shape)}; give the target that it was trained for"
+                )
+            if name != OFFSETS and (not tensor.is_floating_point() or tensor.itemsize < 2):
+                raise MtpsimError(f"{self.name} is quantised ({name} is {tensor.dtype}); give the unquantised head")
+            self.tensors[name] = tensor.detach()
+
+    def take_with_tables(
+        self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], spare: Sequence[str] = SPARE
+    ) -> None:
+        """The weights of its outline, and any embeddings and output matrix of its own."""
+        shapes: dict[str, Sequence[int]] = {
+            name: weight.shape for name, weight in self.outline(self.stated).named_parameters()
+        }
+        targets = self.target.checkpoint.config
+        width = config["hidden_size"]
+        size = config.get("vocab_size", targets.vocab_size)
+        if not self.target.tokenizer.size <= size <= 1.05 * targets.vocab_size:  # a vocabulary may be padded
+            self.require_same("vocabulary size", size, targets.vocab_size)
+        drafted = config.get("draft_vocab_size") or size
+        if EMBEDDINGS in tensors:
+            shapes[EMBEDDINGS] = size, width
+        if OUTPUT in tensors or drafted != size:
+            shapes[OUTPUT] = drafted, width
+        if OFFSETS in tensors or drafted != size:
+            shapes[OFFSETS] = (drafted,)
+        if EMBEDDINGS not in shapes or OUTPUT not in shapes:
+            self.require_same("width", width, targets.hidden_size)
+        self.take(tensors, shapes, spare)
+        self.logit_scale = config.get("logit_scale") or 1.0
+
+        if OFFSETS in shapes:
+            tokens = torch.arange(drafted) + tensors[OFFSETS]
+            if tokens.min() < 0 or tokens.max() >= size or len(tokens.unique()) < drafted:
+                raise MtpsimError(
+                    f"d2t of {self.name} does not map to distinct tokens of the target; it should hold offsets"
+                )
+
+    def design_fields(self, inputs: Sequence[int] = ()) -> dict[str, Any]:
+        """Those that every Design has."""
+        checkpoint = self.target.checkpoint
+        return {
+            "kind": self.kind,
+            "width": checkpoint.config.hidden_size,
+            "vocabulary_size": 0,
+            "head_size": checkpoint.kv_shape[1],
+            "inputs": tuple(inputs),
+        }
+
+    def last_stream_if(self, before_final_norm: bool | None) -> tuple[int, ...]:
+        """The `inputs` of a design that takes the target's last states, from before its final norm or after it."""
+        return (self.target.checkpoint.config.num_hidden_layers,) if before_final_norm else ()

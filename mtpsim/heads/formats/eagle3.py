@@ -1,0 +1,128 @@
+"""EAGLE-3 in the forms of its authors, SpecForge and speculators: loading it, continuing it and exporting it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from mtpsim.cache import cache_folder
+from mtpsim.errors import MtpsimError
+from mtpsim.files import digest, owning
+from mtpsim.heads.eagle.eagle3 import Eagle3Design, Eagle3Head, output_matrix, usual_layers
+from mtpsim.heads.formats.base import OFFSETS, OUTPUT, SPARE, Convention, Loader
+from mtpsim.heads.store import StoredHead, save_head
+from mtpsim.targets.model import Model
+
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+# Of its config, when it becomes a head of our own
+KEPT = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "hidden_act", "rms_norm_eps", "max_position_embeddings"),
+    *("attention_bias", "mlp_bias", "norm_before_fc", "fc_norm"),
+    *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
+    *("norm_before_residual", "norm_output"),
+)
+
+
+class Eagle3Loader(Loader):
+    kind = "eagle3"
+
+    def __init__(self, name: str, target: Model, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(name, target)
+        tensors = {key.replace("midlayer.", "layers.0."): tensor for key, tensor in tensors.items()}
+        config = {**config, **(config.get("eagle_config") or {})}
+        targets = target.checkpoint.config
+        self.require_same("width", config.get("target_hidden_size") or config["hidden_size"], targets.hidden_size)
+        layers = tuple(config.get(LAYER_IDS) or usual_layers(targets.num_hidden_layers))
+        reads_layers = config.get("use_aux_hidden_state", True)
+        self.stated = Convention(
+            layers=layers if reads_layers else None,
+            norm_before_residual=bool(config.get("norm_before_residual")),
+            norm_output=bool(config.get("norm_output")),
+        )
+        # vLLM and speculators assume opposite things of an absent switch. Outside speculators, ids have two senses.
+        is_speculators = "speculators_model_type" in config
+        if is_speculators and "norm_before_residual" not in config:
+            self.doubtful = ["norm_before_residual"]
+        elif config.get(LAYER_IDS) and not is_speculators:
+            self.doubtful = ["layers"]
+
+        self._config = config
+        self._tensor_names = tuple(tensors)
+        self.take_with_tables(config, tensors, SPARE if reads_layers else (*SPARE, "fc.weight"))
+        self.tensors["input_sizes"] = torch.ones(len(self.stated.layers or ()))
+
+    def outline(self, convention: Convention) -> Eagle3Head:
+        switches = {"norm_before_residual": convention.norm_before_residual, "norm_output": convention.norm_output}
+        design = Eagle3Design(
+            **self.design_fields(convention.layers or ()),
+            config=self._config | switches,
+            tensor_names=self._tensor_names,
+        )
+        with torch.device("meta"):
+            return Eagle3Head(design)
+
+    def other_conventions(self, convention: Convention) -> list[Convention]:
+        changes = super().other_conventions(convention)
+        usual = tuple(usual_layers(self.target.checkpoint.config.num_hidden_layers))
+        if len(usual) == len(convention.layers or ()):
+            changes.insert(sum(change.layers is not None for change in changes), Convention(layers=usual))
+        return changes
+
+
+def imported(loader: Loader, convention: Convention, identity: dict[str, Any]) -> Path:
+    """A published head as a folder of our own in the cache, for `train --from`."""
+    target = loader.target
+    outline = loader.outline(convention)
+    if not isinstance(outline, Eagle3Head):
+        raise MtpsimError(
+            f"{loader.name} is a {loader.kind} head, and of published heads only EAGLE-3 can be continued"
+        )
+    if obstacle := _obstacle_to_training(loader, outline):
+        raise MtpsimError(f"{loader.name} cannot be trained here, since {obstacle}; train a new eagle3 head")
+    known = loader.tokens < target.tokenizer.size
+    config = outline.design.config
+    design = msgspec.structs.replace(
+        outline.design,
+        vocabulary_size=int(known.sum()),
+        config={key: config[key] for key in KEPT if config.get(key) is not None},
+        own_output=True,
+    )
+    head = Eagle3Head(design)
+    weights = {name: loader.tensors[name] for name, _ in head.named_parameters()}
+    output = loader.logit_scale * loader.tensors[OUTPUT][known].float()
+    head.load_state_dict(head.state_dict() | weights | {"vocabulary": loader.tokens[known], "output": output})
+    folder = cache_folder() / "heads" / digest([identity, target.identity["digest"]])
+    with owning(folder):
+        save_head(folder, head, {"target": target.identity, **identity})
+    return folder
+
+
+def _obstacle_to_training(loader: Loader, outline: Eagle3Head) -> str | None:
+    target = loader.target
+    config = target.checkpoint.config
+    if len(outline.layers) > 1 or outline.layers[0].window:
+        return "it has several layers, or a sliding window"
+    if not outline.design.inputs or config.num_hidden_layers in outline.design.inputs:
+        return "it reads the last layer's output"
+    if OUTPUT not in loader.tensors or outline.sizes.width != config.hidden_size:
+        return "it has no output matrix, or another width than the target"
+    some = range(0, target.tokenizer.size, 7)
+    likeness = torch.cosine_similarity(loader.embed(some).flatten(), target.runner.embed(some).flatten(), 0)
+    return None if likeness > 0.999 else "it has its own embeddings"
+
+
+def published_form(stored: StoredHead, target: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and tensors of a head of our own, under speculators' names."""
+    design = stored.design
+    size = target.checkpoint.config.vocab_size
+    tensors = {name: weight.data for name, weight in stored.module().named_parameters()}
+    tensors["fc.weight"] = tensors["fc.weight"] / stored.tensors["input_sizes"].repeat_interleave(design.width)
+    tokens, tensors[OUTPUT] = output_matrix(stored.tensors, target)
+    tensors[OFFSETS] = tokens - torch.arange(len(tokens))
+    tensors["t2d"] = torch.isin(torch.arange(size), tokens)
+    config = {**design.config, "vocab_size": size, "draft_vocab_size": len(tokens), LAYER_IDS: list(design.inputs)}
+    return config, tensors
