@@ -43,6 +43,13 @@ def test_an_exported_head_drafts_as_it_did(cli, head, learnable, form):  # noqa:
     )
     assert ours == served
     assert ours[0] > 2.5
+    for temperature in (0, 0.8):
+        outputs = (
+            generate(PROMPT, each, model=learnable, temperature=temperature, max_new_tokens=24)
+            for each in (head, "served")
+        )
+        ours, served = ([(each.drafts, each.tokens) for each in output.rounds] for output in outputs)
+        assert ours == served
     assert "holds other files" in cli("export", head, "--out", "served")[2]
 
 
@@ -155,7 +162,7 @@ def test_a_trial_ranks_the_targets_token_among_the_first_drafts(model):
     (drafter,) = choose_drafters(["draft"], model, model)[1]
     request = Request([0, 5, 9], 0, Settings(max_new_tokens=13))
     trial = trial_of(drafter.head, list(TraceStore(model, []).traces([request])))
-    assert trial == (6, {f"0 {position}": 1 for position in range(4, 16)})
+    assert trial == Trial(6, {f"0 {position}": 1 for position in range(4, 16)})
 
 
 def test_a_head_runs_on_a_fine_tune_only_if_asked_and_the_results_say_so(model, heads, tmp_path):

@@ -19,12 +19,15 @@ from published import (
     with_tensors,
 )
 from safetensors.torch import load_file
+from test_batches import PROMPTS, by_batch
 from test_published_models import GEMMA4, TEXT
 from test_replay import assert_same_rounds
 from tiny import build_drafters, edited, make_model, naive_greedy, stock
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from mtpsim import Model, check, compare, generate
+from mtpsim.drafters.choice import choose_drafters
+from mtpsim.heads.rounds import Rounds, TorchStepper
 
 PROMPT = "the cat sat on the mat"
 TOKENS = torch.randint(3, 45, (24,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -39,10 +42,11 @@ def as_stated(monkeypatch):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_format_gives_the_logits_of_a_naive_implementation(either_runner, form):
-    (drafter,) = build_drafters([folder := make_published("head", form)], either_runner)
-    naive = Naive(folder, form, either_runner)
-    for length, ours in zip(LENGTHS, drafted_logits(drafter, either_runner, TOKENS, LENGTHS, 4), strict=True):
+def test_each_format_gives_the_logits_of_a_naive_implementation(any_drafting, form):
+    (drafter,) = build_drafters([folder := make_published("head", form)], any_drafting)
+    assert isinstance(drafter.head.stepper, TorchStepper) != any_drafting.has_kernels
+    naive = Naive(folder, form, any_drafting)
+    for length, ours in zip(LENGTHS, drafted_logits(drafter, any_drafting, TOKENS, LENGTHS, 4), strict=True):
         torch.testing.assert_close(ours[:, naive.tokens], naive.logits(TOKENS[:length], 4), atol=2e-3, rtol=1e-3)
 
 
@@ -55,6 +59,49 @@ def test_each_format_is_lossless_and_replays_as_it_decodes(model, monkeypatch, f
     run = assert_same_rounds(heads, [PROMPT], model=model, depths="2,6", tree=trees, max_new_tokens=40)
     assert {tuple(output.token_ids) for output in run.outputs} == {tuple(naive_greedy(model, PROMPT, 40))}
     assert max(each.proposed for output in run.outputs if not output.tree for each in output.rounds) == deepest
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+
+
+@pytest.mark.parametrize(
+    ("form", "config", "options", "on_kernels"),
+    [
+        ("eagle", {}, {"state_first": True, "before_final_norm": True}, True),
+        ("eagle3", {"rope_scaling": YARN}, {"norm_before_residual": True}, True),
+        ("eagle3", {"use_aux_hidden_state": False}, {"norm_output": True}, True),
+        ("dflash", {"is_causal": True}, {"sample_from_anchor": True}, True),
+        ("eagle3", {"partial_rotary_factor": 0.4}, {}, False),
+        ("dflash", MIXED, {}, False),
+    ],
+)
+def test_the_kernels_give_the_logits_of_the_torch_step_or_leave_it_to_torch(model, form, config, options, on_kernels):
+    folder = edited(make_published("head", form), "config.json", **config)
+    in_torch = Model(model.name, runner="transformers")
+    in_torch.has_kernels = False
+    logits = []
+    for target in (in_torch, model):
+        (drafter,) = choose_drafters([folder], target, options=options)[1]
+        logits.append(torch.cat(list(drafted_logits(drafter, target, TOKENS, LENGTHS, 4))))
+    assert isinstance(drafter.head.stepper, TorchStepper) != on_kernels
+    torch.testing.assert_close(*logits, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("form", "tree"), [("eagle3-deep", 6), ("dflash", 0)])
+def test_a_batch_gives_the_rounds_of_one_request_at_a_time(any_drafting, form, tree):
+    options = {"model": any_drafting, "max_new_tokens": 10, "depth": 3, "tree": tree}
+    found = by_batch(compare([make_published("head", form)], PROMPTS[:4], batch="1,3", **options))
+    assert found[3] == found[1]
+
+
+def test_in_torch_one_step_serves_a_whole_batch(model, heads, monkeypatch):
+    target = Model(model.name, runner="transformers")
+    target.has_kernels = False
+    rows, step = [], Rounds.step
+    monkeypatch.setattr(Rounds, "step", lambda self, *given: rows.append(len(self.starts)) or step(self, *given))
+    compare([heads["eagle"]], PROMPTS[:3], model=target, batch=3, max_new_tokens=6, depth=2)
+    assert max(rows) == 3
 
 
 def test_a_published_head_passes_the_sampled_checks(model):
