@@ -85,7 +85,9 @@ def test_the_kernels_give_the_logits_of_the_torch_step_or_leave_it_to_torch(mode
         (drafter,) = choose_drafters([folder], target, options=options)[1]
         logits.append(torch.cat(list(drafted_logits(drafter, target, TOKENS, LENGTHS, 4))))
     assert isinstance(drafter.head.stepper, TorchStepper) != on_kernels
-    torch.testing.assert_close(*logits, atol=2e-3, rtol=1e-3)
+    # Rounding goes by the largest logit, and a random EAGLE-1 has no norm to keep that small.
+    largest = logits[0].nan_to_num(neginf=0).abs().max().item()
+    torch.testing.assert_close(*logits, atol=2e-4 * largest, rtol=0)
 
 
 @pytest.mark.parametrize(("form", "tree"), [("eagle3-deep", 6), ("dflash", 0)])
