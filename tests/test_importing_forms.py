@@ -4,7 +4,7 @@ import gzip
 import json
 
 import pytest
-from test_importing import no_charts, rows, scrape, vllm  # noqa: F401
+from test_importing import no_charts, rows, scrape, sglang_line, vllm  # noqa: F401
 
 from mtpsim import MtpsimError
 
@@ -100,3 +100,60 @@ def test_a_total_that_llama_cpp_rounded_down_still_fits():
 def test_a_broken_file_is_named_with_its_cause(text, cause):
     with pytest.raises(MtpsimError, match=cause):
         rows(text)
+
+
+def vllm_speed(clock, speed):
+    return f"INFO 01-01 {clock} Engine 000: Avg prompt throughput: 9.0 tokens/s, Avg generation throughput: {speed}\n"
+
+
+@pytest.mark.parametrize(("speed", "rounds"), [(20.4, 300), (100.0, 2700)])
+def test_vllms_log_tells_the_steps_without_a_draft_by_its_throughput(speed, rounds):
+    """Three intervals of ten seconds, around midnight and an idle time, each with 100 drafts and 100 accepted."""
+    clocks = ("23:59:55", "00:00:05", "00:07:15")
+    (row,) = rows("".join(vllm_speed(clock, speed) + vllm(100, [60, 40]) for clock in clocks))
+    assert (row["rounds"], row["acceptance_length"]) == (rounds, pytest.approx(1 + 300 / rounds))
+
+
+def vllm_start(model, method):
+    drafter = method and f"SpeculativeConfig(method='{method}', model=None, num_spec_tokens=2)"
+    return f"Initializing a V1 LLM engine with config: model='{model}', speculative_config={drafter}, tokenizer='t'\n"
+
+
+def test_a_log_of_several_starts_pools_only_those_that_are_alike():
+    text = vllm_start("big", None) + vllm_speed("09:00:00", 500.0) + vllm_speed("09:00:10", 500.0)
+    text += vllm_start("big", "mtp") + vllm_speed("10:00:00", 25.0) + vllm(100, [90, 60])
+    text += vllm_start("big", "ngram") + vllm(100, [20, 10])
+    text += vllm_start("small", "mtp") + vllm(100, [50, 50])
+    text += vllm_start("big", "mtp") + vllm(100, [40, 10])
+    found = {row["drafter"]: (row["acceptance_length"], row["tokens_per_second"]) for row in rows(text)}
+    assert found == {"vllm:big:mtp": (2.0, 25.0), "vllm:big:ngram": (1.3, None), "vllm:small:mtp": (2.0, None)}
+    assert [row["drafter"] for row in rows(text, model="big")] == ["vllm:mtp", "vllm:ngram"]
+
+
+def test_sglangs_log_tells_its_depths_by_its_starts():
+    start = (
+        "server_args=ServerArgs(model_path='big', speculative_algorithm='EAGLE', speculative_draft_model_path=None, "
+        "speculative_num_steps={}, speculative_eagle_topk=1, speculative_num_draft_tokens={}, tp_size=1)\n"
+    )
+    text = start.format(2, 3) + sglang_line(1, 2, 0.5) + start.format(5, 6) + sglang_line(1, 3, 0.4)
+    found = [(row["drafter"], row["depth"], row["acceptance_length"], row["acceptance_rate"]) for row in rows(text)]
+    assert found == [("sglang", 2, 2, 0.5), ("sglang", 5, 3, 0.4)]
+
+
+def test_sglangs_throughput_leaves_out_idle_time_and_adds_up_its_ranks():
+    text = "".join(sglang_line(1, 2, 0.5, speed) for speed in (0.3, 100, 100, 2, 100))
+    assert rows(text)[0]["tokens_per_second"] == pytest.approx(100)
+    ranks = "".join(text.replace("] Decode", f" DP{rank} TP{rank}] Decode") for rank in range(2))
+    assert rows(ranks)[0]["tokens_per_second"] == pytest.approx(200)
+
+
+def test_appended_results_of_two_models_are_kept_apart():
+    saved = [json.loads(forms(tokens)["saved"]) | {"model_id": name} for name, tokens in (("a", 404), ("b", 1004))]
+    text = "\n".join(map(json.dumps, saved))
+    assert [(row["drafter"], row["acceptance_length"]) for row in rows(text)] == [("vllm:a", 2), ("vllm:b", 1.25)]
+    assert [row["acceptance_length"] for row in rows(text, model="b")] == [1.25]
+
+
+def test_a_benchmark_whose_counts_hold_other_requests_is_refused():
+    with pytest.raises(MtpsimError, match="hold other requests"):
+        rows(forms(104)["bench"])

@@ -10,7 +10,7 @@ import msgspec
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, owning
 from mtpsim.importing.figures import Figures
-from mtpsim.importing.sources import SOURCES, read_figures
+from mtpsim.importing.sources import SOURCES, labels_for, read_figures
 from mtpsim.results.alpha import alpha_from_positions
 from mtpsim.results.folder import RunFolder, folder_for, require_room
 from mtpsim.results.records import ratio
@@ -40,8 +40,7 @@ def import_log(
     if depth is not None:
         found = _at_depth(path, found, depth)
     name = drafter or SOURCES[source].engine
-    several = len({figures.model for figures in found}) > 1
-    rows = [_row(figures, f"{name}:{figures.model}" if several else name, temperature) for figures in found]
+    rows = [_row(figures, label, temperature) for figures, label in zip(found, labels_for(found, name), strict=True)]
     request = {
         "mode": "import",
         "source": source,
@@ -85,8 +84,7 @@ def _row(figures: Figures, drafter: str, temperature: float | None) -> ResultRow
     shares = figures.position_acceptance
     conditional = [ratio(passed, reached) for reached, passed in pairwise([1.0, *(shares or [])])]
     return ResultRow(
-        **asdict(figures),
-        drafter=drafter,
+        **asdict(replace(figures, drafter=drafter)),
         temperature=temperature,
         hybrid=drafter.endswith(HYBRID),
         alpha=alpha_from_positions(shares, figures.acceptance_rate),

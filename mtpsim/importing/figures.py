@@ -22,12 +22,21 @@ class BadLineError(Exception):
         super().__init__(f"line {line.number} {cause}")
 
 
+class Setup(NamedTuple):
+    """What a server logs of itself as it starts."""
+
+    model: str | None = None
+    drafter: str | None = None
+    depth: int | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Figures:
-    """Of one model at one depth. None is what the source does not give."""
+    """Of one model and drafter at one depth. None is what the source does not give."""
 
     method: str  # how its lines were combined
     model: str | None = None
+    drafter: str | None = None
     depth: int | None = None
     rounds: int | None = None
     proposed: int | None = None

@@ -5,15 +5,22 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from statistics import fmean, harmonic_mean
+from statistics import fmean, harmonic_mean, median_low
 from typing import NamedTuple
 
+import msgspec
+
 from mtpsim.errors import notice
-from mtpsim.importing.figures import NUMBER, Figures, Line, parsed, require_fit
+from mtpsim.importing.figures import NUMBER, BadLineError, Figures, Line, Setup, parsed, require_fit
 from mtpsim.importing.prometheus import sample_in
 
 DECODE = re.compile(rf"accept len: {NUMBER}(?:, accept rate: {NUMBER})?")
-RUNNING, THROUGHPUT = re.compile(r"#running-req: (\d+)"), re.compile(rf"gen throughput \(token/s\): {NUMBER}")
+RUNNING = re.compile(r"#running-req: (\d+)")
+THROUGHPUT = re.compile(rf"gen throughput \(token/s\): {NUMBER}")
+RANK = re.compile(r"\bDP\d+\b")
+START = re.compile(r"server_args=ServerArgs\(model_path='([^']*)'")
+ARGUMENT = re.compile(r"\b(speculative_\w+)=('[^']*'|\w+)")
+SLOWEST_BUSY_STEP = 5  # times the median. Prefills and a fuller batch slow a busy server's steps too.
 GAUGE_NAME = r"(?:sglang[:_]spec_accept_(?:length|rate)|trtllm_spec_decode_acceptance_length)\b"
 
 # What releases have printed as the rate, from the acceptance length and the drafts of a round. The newest is first.
@@ -25,33 +32,84 @@ RATES: list[Callable[[float, int], float]] = [
 NEWEST_SINCE, MOST_DRAFTS = "2026-04", 256
 
 
+class Drafting(msgspec.Struct):
+    """Those of a server's arguments that shape its drafts."""
+
+    speculative_algorithm: str | None = None
+    speculative_draft_model_path: str | None = None
+    speculative_num_steps: int | None = None
+    speculative_eagle_topk: int | None = None
+    speculative_num_draft_tokens: int | None = None  # with the target's own last token
+    speculative_adaptive: bool | None = None
+
+    @property
+    def tree(self) -> int:
+        is_tree = self.speculative_algorithm and (self.speculative_eagle_topk or 1) > 1
+        return (self.speculative_num_draft_tokens or 1) - 1 if is_tree else 0
+
+    @property
+    def depth(self) -> int | None:
+        """A drafter that proposes a whole block at once has one step. Only a model's tree is as deep as its steps."""
+        if not self.speculative_algorithm or self.speculative_adaptive:
+            return None
+        if not self.speculative_num_draft_tokens or (self.tree and self.speculative_algorithm.upper() != "NGRAM"):
+            return self.speculative_num_steps
+        return self.speculative_num_draft_tokens - 1
+
+
 class _Sample(NamedTuple):
     length: float
     rate: float  # or nan
     weight: float = 1  # in proportion to its rounds
+    speed: float = 0  # tokens a second
+
+
+def setup_in(line: Line) -> Setup | None:
+    if not (start := START.search(line.text)):
+        return None
+    given = {match[1]: match[2].strip("'") for match in ARGUMENT.finditer(line.text) if match[2] != "None"}
+    try:
+        drafting = msgspec.convert(given, Drafting, strict=False)
+    except msgspec.ValidationError as error:
+        raise BadLineError(line, "is cut off or in an unknown form") from error
+    tree = f"tree {drafting.tree}" if drafting.tree else None
+    drafter = " ".join(filter(None, (drafting.speculative_algorithm, drafting.speculative_draft_model_path, tree)))
+    return Setup(start[1], drafter or None, drafting.depth)
 
 
 def read_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
-    """A line covers a fixed number of steps, and each running request has a round in each."""
-    samples, speeds = list[_Sample](), list[float]()
+    """A line covers a fixed number of steps of one data-parallel rank, and each running request has a round in each."""
+    by_rank = defaultdict[str, list[_Sample]](list)
     for line in lines:
-        match, running, speed = parsed(DECODE, line), RUNNING.search(line.text), THROUGHPUT.search(line.text)
-        if math.isnan(length := float(match[1])) or length == 0:  # an idle interval
+        match = parsed(DECODE, line)
+        length = float(match[1])
+        if math.isnan(length) or length == 0:  # an idle interval
             continue
         require_fit(line, 1 <= length < 1000 and not float(match[2] or 0) > length)
-        samples.append(_Sample(length, float(match[2] or "nan"), max(1, int(running[1])) if running else 1))
-        speeds.append(float(speed[1]) if speed else 0)
+        running = RUNNING.search(line.text)
+        speed = THROUGHPUT.search(line.text)
+        rank = RANK.search(line.text)
+        weight = max(1, int(running[1])) if running else 1
+        sample = _Sample(length, float(match[2] or "nan"), weight, float(speed[1]) if speed else 0)
+        by_rank[rank[0] if rank else ""].append(sample)
+    samples = [sample for of_rank in by_rank.values() for sample in of_rank]
     if not samples:
         return []
     month = re.search(r"\b20\d\d-\d\d(?=-)", lines[-1].text)
     method = f"the mean of {len(samples):,} of its lines, weighted by their running requests"
     figures = _figures(samples, depth, method, is_old=bool(month and month[0] < NEWEST_SINCE))
-    tokens = [sample.length * sample.weight for sample in samples]
-    return [
-        replace(
-            figures, tokens_per_second=harmonic_mean(speeds, tokens) if all(speed > 0 for speed in speeds) else None
-        )
-    ]
+    return [replace(figures, tokens_per_second=sum(map(_busy_speed, by_rank.values())) or None)]
+
+
+def _busy_speed(samples: Sequence[_Sample]) -> float:
+    """A line's throughput is over all the time since the line before, in which the server may have stood idle."""
+    timed = [sample for sample in samples if sample.speed > 0]
+    if not timed:
+        return 0
+    seconds = [sample.length * sample.weight / sample.speed for sample in timed]  # of a step
+    longest = SLOWEST_BUSY_STEP * median_low(seconds)
+    busy = [sample for sample, step in zip(timed, seconds, strict=True) if step <= longest]
+    return harmonic_mean([sample.speed for sample in busy], [sample.length * sample.weight for sample in busy])
 
 
 def read_gauges(lines: Sequence[Line], depth: int | None) -> list[Figures]:

@@ -5,16 +5,18 @@ import io
 import json
 import re
 import zlib
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from mtpsim.errors import MtpsimError, first_line, notice
 from mtpsim.importing import llama_cpp, prometheus, sglang, vllm, vllm_reports
-from mtpsim.importing.figures import BadLineError, Figures, Line
+from mtpsim.importing.figures import BadLineError, Figures, Line, Setup
 
 LONGEST_LINE = 2**16  # characters read at once; the figures never stand on such a line
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -29,14 +31,17 @@ class Source(NamedTuple):
     mark: str  # a pattern that its lines have
     read: Callable[[Sequence[Line], int | None], list[Figures]]  # it is told --depth
     with_speeds: Callable[[Figures, Sequence[Line]], Figures] | None = None  # if those stand on other lines
+    setup_in: Callable[[Line], Setup | None] | None = None  # if the line is the one that its server starts with
     is_log: bool = False
     stray: str = "(?!)"  # those of its lines that other files have too
     is_json: bool = False  # then it is given all of the file
 
 
 SOURCES = {
-    "vLLM log": Source("vllm", "SpecDecoding metrics", vllm.read_log, vllm.with_speeds, is_log=True),
-    "vLLM V0 log": Source("vllm", "Speculative metrics:", vllm.read_v0_log, vllm.with_speeds, is_log=True),
+    "vLLM log": Source("vllm", "SpecDecoding metrics", vllm.read_log, vllm.with_speeds, vllm.setup_in, is_log=True),
+    "vLLM V0 log": Source(
+        "vllm", "Speculative metrics:", vllm.read_v0_log, vllm.with_speeds, vllm.setup_in, is_log=True
+    ),
     "vLLM Prometheus dump": Source(
         "vllm", f"{OPENING}(?:ray_)?vllm{COUNTER}", prometheus.read_counters, stray=prometheus.TRAFFIC_NAME
     ),
@@ -50,7 +55,7 @@ SOURCES = {
     "vLLM example's report": Source(
         "vllm", rf"{OPENING}({vllm_reports.EXAMPLE_NAMES}):\s", vllm_reports.read_example, stray="total_num"
     ),
-    "SGLang log": Source("sglang", "accept len:", sglang.read_log, is_log=True),
+    "SGLang log": Source("sglang", "accept len:", sglang.read_log, setup_in=sglang.setup_in, is_log=True),
     "SGLang Prometheus dump": Source("sglang", f"{OPENING}(?=sglang){sglang.GAUGE_NAME}", sglang.read_gauges),
     "TensorRT-LLM Prometheus dump": Source("trtllm", f"{OPENING}(?=trtllm){sglang.GAUGE_NAME}", sglang.read_gauges),
     "llama.cpp log": Source(
@@ -109,12 +114,16 @@ def _unwrapped(line: str) -> str:
 
 def read_figures(path: Path, depth: int | None) -> tuple[str, list[Figures]]:
     """The source's name, and what it shows."""
-    marked, speeds = defaultdict[str, list[Line]](list), list[Line]()
+    marked = defaultdict[str, list[Line]](list)
+    speeds: list[Line] = []
+    starts: list[Line] = []
     for line in _clues(path):
         if name := next((name for name, mark in MARKS.items() if mark.search(line.text)), None):
             marked[name].append(line)
         elif SPEED.search(line.text):
             speeds.append(line)
+        elif "speculative_" in line.text:
+            starts.append(line)
     present = {
         name: lines
         for name, lines in marked.items()
@@ -137,11 +146,45 @@ def read_figures(path: Path, depth: int | None) -> tuple[str, list[Figures]]:
             except BadLineError as error:
                 notice(f"In {path}, {error}. It is the last, so it is left out.")
                 lines.pop()
-        found = source.read(list(_lines(path)) if source.is_json else lines, depth)
+        setups = {line.number: setup for line in starts if source.setup_in and (setup := source.setup_in(line))}
+        speeds_of = _by_setup(speeds, setups)
+        found = [
+            figures
+            for setup, own in _by_setup(list(_lines(path)) if source.is_json else lines, setups).items()
+            for figures in _read_setup(source, setup, own, speeds_of[setup], depth)
+        ]
     except BadLineError as error:
         raise MtpsimError(f"{path}: {error}; mend or remove it") from error
     if not found:
         raise MtpsimError(f"{path} shows no drafted token; give a {name} from a time with requests")
+    return name, found
+
+
+def labels_for(found: Sequence[Figures], name: str) -> list[str]:
+    """The name, with the model and the drafter where the file has several."""
+    has_models = len({figures.model for figures in found}) > 1
+    has_drafters = len({figures.drafter for figures in found}) > 1
+    parts = ((name, each.model if has_models else None, each.drafter if has_drafters else None) for each in found)
+    return [":".join(filter(None, label)) for label in parts]
+
+
+def _by_setup(lines: Sequence[Line], setups: Mapping[int, Setup]) -> defaultdict[Setup, list[Line]]:
+    """One log may go on through several starts of a server. `setups` has each by the number of its line."""
+    numbers = list(setups)
+    in_turn = [Setup(), *setups.values()]
+    grouped = defaultdict[Setup, list[Line]](list)
+    for line in lines:
+        grouped[in_turn[bisect(numbers, line.number)]].append(line)
+    return grouped
+
+
+def _read_setup(
+    source: Source, setup: Setup, lines: Sequence[Line], speeds: Sequence[Line], depth: int | None
+) -> list[Figures]:
+    found = source.read(lines, setup.depth or depth)
     if source.with_speeds and len(found) == 1:
         found = [source.with_speeds(found[0], speeds)]
-    return name, found
+    return [
+        replace(figures, model=figures.model or setup.model, drafter=setup.drafter, depth=figures.depth or setup.depth)
+        for figures in found
+    ]

@@ -12,11 +12,13 @@ from mtpsim.importing.figures import (
     BadLineError,
     Figures,
     Line,
+    Setup,
     Stretch,
     is_falling,
     parsed,
     pooled,
     require_fit,
+    with_undrafted_steps,
 )
 
 METRICS = re.compile(
@@ -29,6 +31,13 @@ V0_METRICS = re.compile(
     r"Number of emitted tokens(?: tokens)?: (\d+)\."
 )
 THROUGHPUT = re.compile(rf"(Engine \d+)?:? ?Avg prompt throughput.*Avg generation throughput: {NUMBER}")
+CLOCK = re.compile(r"\b\d\d-\d\d (\d\d):(\d\d):(\d\d)\b")
+DAY_SECONDS = 24 * 3600
+START = re.compile(
+    r"with config: model='(?P<model>[^']*)', speculative_config="
+    r"(?:SpeculativeConfig\(method='(?P<method>[^']*)', model=(?:'(?P<head>[^']*)'|None), "
+    r"num_spec_tokens=(?P<depth>\d+))?"
+)
 
 
 def read_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
@@ -58,7 +67,7 @@ def read_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
         if abs(1 + accepted / rounds - length) > 0.0051 and any(shares):
             rounds = accepted / sum(shares)
         by_depth[len(shares)].append(Stretch(accepted, proposed, rounds, shares))
-    method = "{:,} of its lines, weighted by their counts; rounds are its steps with a draft, from rounded figures"
+    method = "{:,} of its lines, weighted by their counts; its steps with a draft are worked out from rounded figures"
     return [pooled(found, depth or None, method.format(len(found))) for depth, found in sorted(by_depth.items())]
 
 
@@ -83,9 +92,29 @@ def read_v0_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
     ]
 
 
+def setup_in(line: Line) -> Setup | None:
+    if not (start := START.search(line.text)):
+        return None
+    drafter = " ".join(filter(None, (start["method"], start["head"])))
+    return Setup(start["model"], drafter or None, int(start["depth"]) if start["depth"] else None)
+
+
 def with_speeds(figures: Figures, lines: Sequence[Line]) -> Figures:
-    """Each engine's mean over the intervals in which it wrote anything, which are of equal length; summed."""
-    by_engine = defaultdict[str, list[float]](list)
+    """Each engine logs its throughput at a fixed interval, which also gives the tokens that it generated."""
+    by_engine = defaultdict[str, list[re.Match[str]]](list)
     for match in filter(None, (THROUGHPUT.search(line.text) for line in lines)):
-        by_engine[match[1]] += [speed] if (speed := float(match[2])) > 0 else []
-    return replace(figures, tokens_per_second=sum(fmean(speeds) for speeds in by_engine.values() if speeds) or None)
+        by_engine[match[1]].append(match)
+    speed = 0.0
+    generated = 0.0
+    for matches in by_engine.values():
+        if busy := [float(match[2]) for match in matches if float(match[2]) > 0]:
+            speed += fmean(busy)
+            generated += sum(busy) * _interval([match.string for match in matches])
+    return replace(with_undrafted_steps(figures, round(generated), None), tokens_per_second=speed or None)
+
+
+def _interval(texts: Sequence[str]) -> int:
+    """In seconds, or 0 if the lines do not tell. It is the shortest gap, since an idle engine leaves lines out."""
+    clocks = filter(None, map(CLOCK.search, texts))
+    times = [int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3]) for clock in clocks]
+    return min(((later - earlier) % DAY_SECONDS for earlier, later in pairwise(times)), default=0)

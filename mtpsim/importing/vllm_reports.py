@@ -28,6 +28,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
 class Report(msgspec.Struct):
     """Under the names that `--save-result` gives."""
 
+    model_id: str | None = None
     completed: Count | None = None
     total_output_tokens: Count | None = None
     output_throughput: Annotated[float, msgspec.Meta(ge=0, le=1e300)] | None = None
@@ -53,6 +54,8 @@ EXAMPLE_FIELDS = {
 }
 BENCH_NAMES = "|".join([*map(re.escape, BENCH_FIELDS), r"Position \d+"])
 EXAMPLE_NAMES = "|".join([*EXAMPLE_FIELDS, r"acceptance at token \d+"])
+# Of a benchmark's own tokens. Its counts are the server's, and also hold the drafts that an answer's end cut off.
+MOST_COUNTED = 1.5
 SAVED_MARK = r'"spec_decode_\w+"\s*:'
 
 
@@ -104,23 +107,26 @@ def _stretch(line: Line, report: Report) -> Stretch:
     rounding = 0.005 * max(2, len(shares))  # the example prints two decimals
     adds_up = not shares or abs(steps * sum(shares) - accepted) <= rounding * steps
     require_fit(line, accepted <= proposed and is_falling(shares) and adds_up)
+    generated = report.total_output_tokens
+    if generated and steps + accepted > MOST_COUNTED * generated + (report.completed or 0) * len(shares):
+        raise BadLineError(line, "starts a report whose counts hold other requests to the server than its own")
     return Stretch(accepted, proposed, steps, shares)
 
 
 def _figures(reports: Iterable[tuple[Line, Report]]) -> list[Figures]:
-    by_depth = defaultdict[int, list[tuple[Stretch, Report]]](list)
+    by_setup = defaultdict[tuple[str | None, int], list[tuple[Stretch, Report]]](list)
     for line, report in reports:
         if report.spec_decode_num_drafts or report.spec_decode_draft_tokens or report.spec_decode_accepted_tokens:
             stretch = _stretch(line, report)
             require_fit(line, stretch.proposed)
-            by_depth[len(stretch.shares)].append((stretch, report))
+            by_setup[report.model_id, len(stretch.shares)].append((stretch, report))
     found = []
-    for depth, runs in by_depth.items():
+    for (model, depth), runs in by_setup.items():
         figures = pooled([stretch for stretch, _ in runs], depth or None, "its counts, summed over runs")
         generated = _total(report.total_output_tokens for _, report in runs)
         requests = _total(report.completed for _, report in runs)
-        speed = runs[0][1].output_throughput if len(runs) == len(by_depth) == 1 else None
-        found.append(replace(with_undrafted_steps(figures, generated, requests), tokens_per_second=speed))
+        speed = runs[0][1].output_throughput if len(runs) == 1 else None
+        found.append(replace(with_undrafted_steps(figures, generated, requests), model=model, tokens_per_second=speed))
     return found
 
 

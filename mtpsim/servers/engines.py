@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from mtpsim.errors import MtpsimError
 from mtpsim.importing.prometheus import GENERATED
+from mtpsim.importing.sglang import Drafting
 from mtpsim.prompts.prompt import Prompt
 from mtpsim.servers.client import Client, Fields, RefusedError
 from mtpsim.servers.counters import Counters, counters_in, positions
@@ -110,7 +111,7 @@ class Engine:
             ) from error
 
     def _body(self, prompt: Prompt, settings: Settings) -> Fields:
-        body = {
+        return {
             "model": self.card.id,
             "max_tokens": settings.max_new_tokens,
             "seed": settings.seed,
@@ -122,20 +123,24 @@ class Engine:
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
             **self.options(prompt, settings),
+            **request_for(prompt, settings),
         }
-        if prompt.stop:
-            body["stop"] = list(prompt.stop)
-        prompt = prompt.under(settings.system, settings.template_kwargs)
-        if settings.raw:
-            return body | {"prompt": prompt.raw_text}
-        body["messages"] = prompt.messages
-        if prompt.tools:
-            body["tools"] = list(prompt.tools)
-        if prompt.template_kwargs:
-            body["chat_template_kwargs"] = dict(prompt.template_kwargs)
-        if prompt.prefill:
-            body |= {"continue_final_message": True, "add_generation_prompt": False}
-        return body
+
+
+def request_for(prompt: Prompt, settings: Settings) -> Fields:
+    """The fields of a request that carry the prompt."""
+    fields: Fields = {"stop": list(prompt.stop)} if prompt.stop else {}
+    prompt = prompt.under(settings.system, settings.template_kwargs)
+    if settings.raw:
+        return fields | {"prompt": prompt.raw_text}
+    fields["messages"] = prompt.messages
+    if prompt.tools:
+        fields["tools"] = list(prompt.tools)
+    if prompt.template_kwargs:
+        fields["chat_template_kwargs"] = dict(prompt.template_kwargs)
+    if prompt.prefill:
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
+    return fields
 
 
 class VllmVersion(Struct):
@@ -263,7 +268,7 @@ class SglangState(Struct):
     effective_max_running_requests_per_dp: int | None = None
 
 
-class SglangInfo(Struct):
+class SglangInfo(Drafting):
     version: str | None = None
     model_path: str | None = None
     dtype: str | None = None
@@ -272,29 +277,9 @@ class SglangInfo(Struct):
     pp_size: int | None = 1
     dp_size: int | None = 1
     max_running_requests: int | None = None
-    internal_states: list[SglangState] = []
+    internal_states: tuple[SglangState, ...] = ()
     incremental_streaming_output: bool | None = None
     enable_deterministic_inference: bool | None = None
-    speculative_algorithm: str | None = None
-    speculative_draft_model_path: str | None = None
-    speculative_num_steps: int | None = None
-    speculative_eagle_topk: int | None = None
-    speculative_num_draft_tokens: int | None = None  # with the target's own last token
-    speculative_adaptive: bool | None = None
-
-    @property
-    def tree(self) -> int:
-        is_tree = self.speculative_algorithm and (self.speculative_eagle_topk or 1) > 1
-        return (self.speculative_num_draft_tokens or 1) - 1 if is_tree else 0
-
-    @property
-    def depth(self) -> int | None:
-        """A drafter that proposes a whole block at once has one step. Only a model's tree is as deep as its steps."""
-        if not self.speculative_algorithm or self.speculative_adaptive:
-            return None
-        if not self.speculative_num_draft_tokens or (self.tree and self.speculative_algorithm.upper() != "NGRAM"):
-            return self.speculative_num_steps
-        return self.speculative_num_draft_tokens - 1
 
 
 class Sglang(Engine):
