@@ -8,10 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from stand_ins import stand_in
+from stand_ins import StandIn, stand_in
 from test_measure import PROMPTS, impatient, no_charts  # noqa: F401
 
 from mtpsim import MtpsimError, load_run, measure
+from mtpsim.servers.identity import Identity, require_same_target
+from mtpsim.servers.replies import replies_in
 from mtpsim.servers.stream import read_answer
 from mtpsim.servers.timeline import Span, Timeline
 
@@ -178,3 +180,81 @@ def test_too_few_open_files_are_raised_or_named():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, "raise `ulimit -n`" in done.stderr) == ("True\n", True)
+
+
+def stall():
+    time.sleep(0.7)
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_stall_that_does_not_come_again_is_not_timed(concurrency):
+    with stand_in("vllm") as server, stand_in("vllm", drafts=False, faults={"13": [stall]}) as plain:
+        run = measure(server.url, PROMPTS, concurrency=concurrency, baseline=plain.url)
+    (resent,) = run.summary["resent"]
+    assert (resent["to"], resent["prompt_index"], resent["cause"][:14]) == ("baseline", 2, "it stalled for")
+    assert max(reply.seconds for reply in replies_in(run.folder / "baseline_outputs.jsonl")) < 0.7
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_prompt_that_is_always_slow_is_timed(concurrency):
+    with stand_in("vllm", faults={"13": [stall] * 4}) as server:
+        run = measure(server.url, PROMPTS, concurrency=concurrency)
+    assert run.summary["resent"] == []
+    assert run.summary["load"][0]["seconds"] > 0.7
+
+
+def test_a_stalled_prompt_is_not_sent_again_to_a_drafter_that_remembers():
+    with stand_in("vllm", remembers=True, faults={"13": [stall]}) as server:
+        assert measure(server.url, PROMPTS).results[0]["acceptance_length"] == 2.3
+    assert len(server.asked) == len(PROMPTS)
+
+
+def test_counters_that_trail_the_replies_are_not_taken_for_other_requests(monkeypatch):
+    """Each page shows what was true two pages before."""
+    pages = []
+    metrics = StandIn.metrics
+
+    def late(server):
+        pages.append(metrics(server))
+        return pages[-3:][0]
+
+    monkeypatch.setattr(StandIn, "metrics", late)
+    with stand_in("vllm-counters") as server:
+        run = measure(server.url, PROMPTS)
+    assert (run.results[0]["acceptance_length"], run.summary["resent"]) == (2.3, [])
+    assert run.summary["load"][0]["untimed"] is None
+
+
+OTHER_WORDS = [f" x{at}" for at in range(100)]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "llamacpp"])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_other_weights_under_the_same_name_are_no_baseline(engine, is_saved):
+    with stand_in(engine) as server, stand_in(engine, drafts=False, words=OTHER_WORDS) as plain:
+        baseline = measure(plain.url, PROMPTS, drafter="plain").folder if is_saved else plain.url
+        with pytest.raises(MtpsimError, match="differs in its weights, by its next token after 12 of 12 texts"):
+            measure(server.url, PROMPTS, baseline=baseline)
+    assert not server.asked
+
+
+def test_other_weights_in_mid_run_are_refused():
+    with stand_in("vllm") as server:
+        server.faults = {"13": [lambda: setattr(server, "words", OTHER_WORDS)]}
+        with pytest.raises(MtpsimError, match=r"has changed since the run began \(weights"):
+            measure(server.url, PROMPTS)
+
+
+def test_a_few_near_ties_do_not_make_another_model():
+    ours = Identity(engine="vllm", model="big", next_tokens=list("abcdefghijkl"))
+    require_same_target(ours, Identity(engine="vllm", model="big", next_tokens=list("XXXXefghijkl")), "it")
+    with pytest.raises(MtpsimError, match="5 of 12"):
+        require_same_target(ours, Identity(engine="vllm", model="big", next_tokens=list("XXXXXfghijkl")), "it")
+
+
+def test_a_reply_keeps_the_request_that_it_answers():
+    with stand_in("vllm") as server:
+        run = measure(server.url, [{"prompt": "13", "stop": "end"}], system="Be brief.")
+    (reply,) = replies_in(run.folder / "outputs.jsonl")
+    assert reply.request == {name: server.asked[0][name] for name in ("messages", "stop")}
+    assert [message["role"] for message in reply.request["messages"]] == ["system", "user"]

@@ -27,6 +27,7 @@ class Identity(msgspec.Struct, kw_only=True):
     tree: int | None = None
     remembers: bool | None = None  # its drafter draws on earlier requests
     most_running: int | None = None  # requests that it decodes at once
+    next_tokens: list[str] | None = None  # its greedy choice after each of a few fixed texts
 
 
 class ChangedError(MtpsimError):
@@ -34,6 +35,8 @@ class ChangedError(MtpsimError):
 
 
 OF_THE_TARGET = ("engine", "version", "weights", "parameters", "precision", "quantization", "parallelism")
+# Of `next_tokens`. Rounding turns a near tie now and then, but another model makes other choices throughout.
+MOST_OTHER_TOKENS = 4
 
 
 def weights_name(path: str | None) -> str | None:
@@ -53,9 +56,20 @@ def _difference(first: Identity, second: Identity, names: Iterable[str]) -> tupl
     return None
 
 
+def _other_choice(first: Identity, second: Identity) -> tuple[str, object, object] | None:
+    """A name can be given to any weights. A first token comes from the prefill, so no drafter changes it."""
+    pairs = list(zip(first.next_tokens or (), second.next_tokens or (), strict=False))
+    differing = [(one, other) for one, other in pairs if one != other]
+    if len(differing) <= MOST_OTHER_TOKENS:
+        return None
+    one, other = differing[0]
+    return f"weights, by its next token after {len(differing)} of {len(pairs)} texts", repr(one), repr(other)
+
+
 def require_unchanged(then: Identity, now: Identity, address: str) -> None:
-    names = sorted(Identity.__struct_fields__, key=lambda name: name == "fingerprint")  # it explains the least
-    if difference := _difference(then, now, names):
+    stated = (name for name in Identity.__struct_fields__ if name != "next_tokens")
+    names = sorted(stated, key=lambda name: name == "fingerprint")  # it explains the least
+    if difference := _difference(then, now, names) or _other_choice(then, now):
         name, old, new = difference
         raise ChangedError(
             f"{address} has changed since the run began ({name}: {old} then, {new} now); "
@@ -66,7 +80,8 @@ def require_unchanged(then: Identity, now: Identity, address: str) -> None:
 def require_same_target(ours: Identity, baseline: Identity, name: str) -> None:
     """Otherwise a speedup would not be the drafter's."""
     are_weights_known = ours.weights and baseline.weights
-    if difference := _difference(ours, baseline, OF_THE_TARGET if are_weights_known else (*OF_THE_TARGET, "model")):
+    names = OF_THE_TARGET if are_weights_known else (*OF_THE_TARGET, "model")
+    if difference := _difference(ours, baseline, names) or _other_choice(ours, baseline):
         what, here, there = difference
         raise MtpsimError(
             f"the baseline {name} differs in its {what}: {there}, where the server has {here}; "

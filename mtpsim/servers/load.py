@@ -17,11 +17,12 @@ from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest, read_versioned, replacing, write_bytes, write_json
 from mtpsim.prompts.prompt import Prompt, copies_before
 from mtpsim.servers.counters import gained
+from mtpsim.servers.engines import request_for
 from mtpsim.servers.identity import ChangedError
 from mtpsim.servers.replies import Reply, replies_in, reply_of
-from mtpsim.servers.server import WARM_UP_TOKENS, Server
+from mtpsim.servers.server import CONFIRMING_TOKENS, Server
 from mtpsim.servers.stream import Counts
-from mtpsim.servers.timeline import Span, Timeline
+from mtpsim.servers.timeline import Span, Timeline, stalls
 
 FORMAT = 2
 WAVES = 3  # prompts are sent again until each connection has had so many, or it would never be under full load
@@ -113,6 +114,7 @@ class Pass:
     """All of a level's requests, sent once."""
 
     spans: list[Span] = field(default_factory=list)  # in the order of the replies
+    pauses: list[tuple[int, float]] = field(default_factory=list)  # each reply's prompt, and its longest pause
     lags: list[float] = field(default_factory=list)  # how late this process woke, at each tick
     resent: list[Resent] = field(default_factory=list)
     counts: Counts | None = None
@@ -125,6 +127,15 @@ class Pass:
     @property
     def clean_share(self) -> float:
         return Timeline(self.spans).undisturbed_tokens / self.tokens if self.tokens else 1.0
+
+    @property
+    def stalled(self) -> list[Resent]:
+        indices, pauses = zip(*self.pauses, strict=True)
+        return [Resent(indices[at], _stall(pauses[at])) for at in stalls(pauses, Timeline(self.spans).seconds)]
+
+
+def _stall(seconds: float) -> str:
+    return f"it stalled for {seconds:.1f} seconds"
 
 
 class Sender:
@@ -147,6 +158,8 @@ class Sender:
         kept = list(replies_in(path))
         write_bytes(path, msgspec.json.Encoder().encode_lines(kept))
         sent = self._pass(1, indices[len(kept) :], path)
+        if self._server.may_resend:
+            self._resend_stalled(path)
         self._finish(path, set())
 
         replies = list(replies_in(path))
@@ -162,8 +175,23 @@ class Sender:
             counts=None if kept else sent.counts,
         )
 
+    def _resend_stalled(self, path: Path) -> None:
+        """A pause that comes again, such as a long prompt's prefill, is part of the request's time."""
+        replies = list(replies_in(path))
+        for line in stalls([reply.longest_pause for reply in replies], sum(reply.seconds for reply in replies)):
+            first = replies[line]
+            self._clear_memory()
+            second, _ = self._reply(first.prompt_index, 1)
+            if second.longest_pause < first.longest_pause / 2:
+                second.faults = [*first.faults, _stall(first.longest_pause), *second.faults]
+                replies[line] = second
+        write_bytes(path, msgspec.json.Encoder().encode_lines(replies))
+
     def _many(self, concurrency: int, indices: Sequence[int], path: Path) -> Level:
-        """A failing request lightens the load on the others, so a pass that had one is made again."""
+        """A failing request lightens the load on the others, so a pass that had one is made again.
+
+        So is the first pass with a stall. If they come again, they are how the server bears this load.
+        """
         passes: list[Pass] = []
         while True:
             write_bytes(path, b"")
@@ -171,8 +199,12 @@ class Sender:
             passes.append(sent)
             lacks_counts = self._server.uses_counters and sent.resent and not sent.counts
             is_clean = sent.clean_share >= CLEAN_SHARE and not lacks_counts
-            if is_clean or len(passes) == MOST_PASSES or not self._server.may_resend:
+            is_first_stall = sent.stalled and not any(each.stalled for each in passes[:-1])
+            if (is_clean and not is_first_stall) or len(passes) == MOST_PASSES or not self._server.may_resend:
                 break
+        resent = [attempt for each in passes for attempt in each.resent]
+        if not sent.stalled:
+            resent += [stall for each in passes if not each.resent for stall in each.stalled]
         timeline = Timeline(sent.spans)
         self._finish(path, {line for line, span in enumerate(sent.spans) if timeline.is_disturbed(span)})
 
@@ -188,7 +220,7 @@ class Sender:
             untimed=untimed,
             concurrency_reached=min(filter(None, limits)) if any(limits[1:]) else None,
             passes=len(passes),
-            resent=[resent for each in passes for resent in each.resent],
+            resent=resent,
             counts=sent.counts,
         )
 
@@ -204,10 +236,14 @@ class Sender:
             return "it streamed faster than this machine could read"
         return None
 
-    def _pass(self, concurrency: int, indices: Sequence[int], path: Path, is_first: bool = True) -> Pass:
+    def _clear_memory(self) -> None:
         server = self._server
         if server.can_forget and not server.engine.forget():
             raise MtpsimError(f"{server.address} would not empty its drafter's memory; let its other requests end")
+
+    def _pass(self, concurrency: int, indices: Sequence[int], path: Path, is_first: bool = True) -> Pass:
+        server = self._server
+        self._clear_memory()
         before = server.engine.counters() if indices else None
         sent = Pass()
         with path.open("ab") as file:
@@ -217,13 +253,14 @@ class Sender:
                 file.write(msgspec.json.encode(reply) + b"\n")
                 file.flush()
                 sent.spans.append(span)
+                sent.pauses.append((reply.prompt_index, reply.longest_pause))
                 sent.resent += [Resent(reply.prompt_index, cause) for cause in reply.faults]
                 if is_first:
                     self._on_reply()
         if before is not None and (gain := gained(server.engine.counters, before, sent.tokens)):
             counts, surplus = gain
             sent.counts = None if surplus or not counts.proposed else counts
-            ours_too = len(sent.resent) * (server.settings.max_new_tokens + WARM_UP_TOKENS)  # at most
+            ours_too = len(sent.resent) * (server.settings.max_new_tokens + CONFIRMING_TOKENS)  # at most
             sent.other_tokens = max(0, surplus - ours_too)
         return sent
 
@@ -250,6 +287,7 @@ class Sender:
         reply.prompt = prompt.text
         reply.opening = prompt.opening
         reply.category = prompt.category
+        reply.request = request_for(prompt, self._server.settings)
         sent = exchange.last_sent
         first_token = None if reply.first_token_seconds is None else sent + reply.first_token_seconds
         return reply, Span(

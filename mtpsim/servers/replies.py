@@ -10,6 +10,7 @@ import msgspec
 
 from mtpsim.results.copying import ROUGH_TOKEN, copied_share_of_text, copying_in
 from mtpsim.results.loops import loops
+from mtpsim.servers.client import Fields
 from mtpsim.servers.server import Exchange, Server
 from mtpsim.servers.stream import Answer, Counts
 
@@ -23,6 +24,8 @@ class Reply(msgspec.Struct, kw_only=True):
     prompt: str = ""
     opening: str | None = None  # in a later turn, the conversation's first prompt
     category: str | None = None
+    request: Fields | None = None  # the fields that carried the prompt, as they were sent
+    prompt_tokens: int | None = None
     text: str
     stop: str
     loops: bool = False
@@ -30,6 +33,7 @@ class Reply(msgspec.Struct, kw_only=True):
     new_tokens: int
     seconds: float  # of the attempt that was answered
     first_token_seconds: float | None
+    longest_pause: float = 0.0  # in seconds, before or within its stream
     faults: list[str] = []  # why it was sent again
     disturbed: bool = False  # it ran while a request was failing, so its times are not used
     rounds: int | None = None
@@ -82,6 +86,8 @@ def reply_of(exchange: Exchange, server: Server) -> Reply:
         new_tokens=answer.tokens,
         seconds=answer.seconds,
         first_token_seconds=answer.first_token_seconds,
+        longest_pause=answer.longest_pause,
+        prompt_tokens=answer.prompt_tokens,
         faults=exchange.faults,
     )
     if answer.counts is None and server.uses_counters:

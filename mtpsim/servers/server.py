@@ -2,11 +2,12 @@
 
 import random
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from mtpsim.errors import MtpsimError
 from mtpsim.prompts.prompt import Prompt
-from mtpsim.servers.client import PassingError
+from mtpsim.servers.client import PassingError, RefusedError
 from mtpsim.servers.counters import Counters, gained
 from mtpsim.servers.engines import Engine
 from mtpsim.servers.identity import Identity, require_unchanged
@@ -20,6 +21,22 @@ MEMORY_GAIN = 1.2  # a drafter without memory makes the same rounds for the same
 MOST_PLAIN_TOKENS = 1.2  # to a streamed chunk, on average, without a drafter
 TRADES = ("baker", "pilot", "judge", "miner", "nurse", "tailor", "farmer", "singer", "sailor", "chemist", "spy", "monk")
 THINGS = ("goat", "clock", "bridge", "violin", "kite", "ladder", "map", "piano", "tractor", "parrot", "tent", "canoe")
+# Many words could follow each of these, so two models seldom choose the same one.
+OPENINGS = (
+    "I once knew a baker whose name was",
+    "The bridge was designed by Professor",
+    "Ingredients: flour, walnuts, pickled",
+    "She was born in the village of",
+    "Today's lecture is on the history of",
+    "In her spare time the judge enjoys fencing,",
+    "The zoo has otters, parrots,",
+    "The monk collected antique",
+    "Our ship called at Lisbon, Oslo,",
+    "The violin smelled faintly of tar and",
+    "List of tools: ladder, chisel,",
+    "The spy was fluent in Finnish, Tamil and",
+)
+CONFIRMING_TOKENS = WARM_UP_TOKENS + len(OPENINGS)
 
 
 @dataclass
@@ -51,6 +68,7 @@ class Server:
             self._require_counts(sample)
         else:
             self._require_plain(sample)
+        self.identity.next_tokens = self._next_tokens()
 
     @property
     def depth(self) -> int | None:
@@ -83,6 +101,7 @@ class Server:
         """That it is still the server that it was."""
         sample = self._probe(WARM_UP, WARM_UP_TOKENS)
         now = self.engine.identity(sample)
+        now.next_tokens = self._next_tokens()
         require_unchanged(self.identity, now, self.address)
         self.identity.depth = self.identity.depth or now.depth  # llama.cpp tells it only after its first draft
         self._require_stated_depth()
@@ -118,13 +137,29 @@ class Server:
         return exchange
 
     def _probe(self, prompt: Prompt, tokens: int) -> Answer:
-        settings = replace(self.settings, max_new_tokens=tokens, temperature=0.0)
-        before = self.engine.counters() if self.uses_counters else None
-        with self.engine.client.retrying() as retry:
-            answer = retry(self.engine.complete, prompt, settings, self.engine.probe_options)
-        if before and (gain := gained(self.engine.counters, before, answer.tokens)) and not gain[1]:
-            answer.counts = gain[0]
+        (answer,), counts = self._probe_all([prompt], replace(self.settings, max_new_tokens=tokens, temperature=0.0))
+        if self.uses_counters:
+            answer.counts = counts
         return answer
+
+    def _probe_all(self, prompts: Sequence[Prompt], settings: Settings) -> tuple[list[Answer], Counts | None]:
+        """It waits until the counters have their tokens, which would otherwise pass for another client's later."""
+        before = self.engine.counters()
+        answers = []
+        for prompt in prompts:
+            with self.engine.client.retrying() as retry:
+                answers.append(retry(self.engine.complete, prompt, settings, self.engine.probe_options))
+        gain = gained(self.engine.counters, before, sum(answer.tokens for answer in answers)) if before else None
+        return answers, gain[0] if gain and not gain[1] else None
+
+    def _next_tokens(self) -> list[str] | None:
+        """Without the chat template, whose answers often open alike. None if it serves only chats."""
+        settings = Settings(max_new_tokens=1, temperature=0.0, raw=True)
+        try:
+            answers, _ = self._probe_all([Prompt(opening) for opening in OPENINGS], settings)
+        except RefusedError:
+            return None
+        return [answer.text for answer in answers]
 
     def _twice(self, prompt: Prompt) -> tuple[Answer, Answer]:
         tokens = self.engine.memory_probe_tokens

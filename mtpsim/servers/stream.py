@@ -56,6 +56,7 @@ class Message(Struct):
 
 
 class Usage(Struct):
+    prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
 
 
@@ -83,6 +84,7 @@ class SglangFinish(Struct):
 class SglangMeta(Struct):
     """Its releases have had three names for the drafts, and two for the histogram."""
 
+    prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
     finish_reason: SglangFinish | None = None
     spec_verify_ct: Count | None = None
@@ -153,6 +155,8 @@ class Answer:
     finish_reason: str | None = None
     seconds: float = 0.0
     first_token_seconds: float | None = None
+    longest_pause: float = 0.0  # in seconds, before a chunk
+    prompt_tokens: int | None = None
     counts: Counts | None = None
     steps: list[Step] = field(default_factory=list)  # empty if the stream does not count its tokens as it goes
     pieces: int = 0  # chunks that had text
@@ -177,6 +181,7 @@ class _Reader:
     def __init__(self, is_cumulative: bool) -> None:
         self._is_cumulative = is_cumulative
         self._started = time.perf_counter()
+        self._last_heard = self._started
         self._answer = Answer()
         self._pieces: list[str] = []
         self._characters = 0
@@ -184,6 +189,10 @@ class _Reader:
 
     def add(self, chunk: Chunk) -> None:
         answer = self._answer
+        now = time.perf_counter()
+        answer.longest_pause = max(answer.longest_pause, now - self._last_heard)
+        self._last_heard = now
+
         choice = chunk.choices[0] if chunk.choices else Choice()
         message = choice.delta or choice.message
         piece = chunk.text or choice.text or (message.text if message else "")
@@ -201,11 +210,12 @@ class _Reader:
             answer.steps.append(Step("", (usage.completion_tokens or 0) - answer.tokens, None, choice.token_ids or ()))
         if usage and usage.completion_tokens is not None:
             answer.tokens = usage.completion_tokens
+            answer.prompt_tokens = usage.prompt_tokens or answer.prompt_tokens
         if answer.steps:
             answer.steps[-1].text += piece
         has_begun = piece or (chunk.choices and answer.steps)  # a token may have no text to show
         if has_begun and answer.first_token_seconds is None and not choice.message:
-            answer.first_token_seconds = time.perf_counter() - self._started
+            answer.first_token_seconds = now - self._started
 
         if meta and meta.finish_reason:
             answer.finish_reason = meta.finish_reason.type

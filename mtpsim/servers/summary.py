@@ -38,6 +38,7 @@ def without_text(replies: Iterable[Reply]) -> list[Reply]:
         reply.prompt = digest(reply.conversation)
         reply.text = digest(reply.text)
         reply.opening = None
+        reply.request = None
         reply.steps = None
         kept.append(reply)
     return kept

@@ -1,11 +1,21 @@
 """Throughput and concurrency, from when each request of a pass ran."""
 
 from collections.abc import Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
 
 LEAST_HELD = 0.05  # of the time, for a concurrency to count as reached. Replies overlap a little on their way to us.
+LEAST_STALL_SECONDS = 0.5
+LEAST_STALL_RATIO = 5  # to the longest pause of a usual request
+LEAST_STALL_SHARE = 0.02  # of the pass's time
+
+
+def stalls(pauses: Sequence[float], seconds: float) -> list[int]:
+    """Of the requests in a pass of so many seconds, those whose longest pause stands out and would change its speed."""
+    least = max(LEAST_STALL_SECONDS, LEAST_STALL_RATIO * median_low(pauses), LEAST_STALL_SHARE * seconds)
+    return [index for index, pause in enumerate(pauses) if pause > least]
 
 
 class Span(NamedTuple):
