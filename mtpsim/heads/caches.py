@@ -51,9 +51,10 @@ class Group(NamedTuple):
     starts: Tensor
     reach: int  # the verified entries that any of them sees
     cache: SequenceCache
+    layers: dict[int, KeysAndValues]  # the cache's
 
     def entries(self, layer: int) -> KeysAndValues:
-        keys, values = self.cache.layers[layer]
+        keys, values = self.layers[layer]
         return keys[: self.reach], values[: self.reach]
 
     @property
@@ -123,9 +124,12 @@ class RoundsCache:
             first = end
             end += len(list(members))
             size = most or end - first
+            cache = self._caches[sequence]
+            # Through these views a step's gradients are summed before those of other steps, which fixes their rounding.
+            layers = {layer: (keys[:], values[:]) for layer, (keys, values) in cache.layers.items()}
             for top in range(first, end, size):
                 part = slice(top, min(top + size, end))
-                yield Group(part, rows.starts[part], max(starts[part]) + 1, self._caches[sequence])
+                yield Group(part, rows.starts[part], max(starts[part]) + 1, cache, layers)
 
     def attend(
         self,
