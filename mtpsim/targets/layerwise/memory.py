@@ -11,6 +11,7 @@ FLOAT = 4
 SPARE = 250e6  # what the allocator holds on to, code that is loaded later, and the rounds of a run
 SCORED_AT_ONCE, COPIES_OF_LOGITS = 256, 5
 COPIES_OF_A_STATE = 3  # as tensors, packed, and as it is read
+DRAFTS_KEPT = 4  # on average, by a round of the MTP layer
 DRIFT = 50e6  # by which two launches may differ in what they hold
 
 
@@ -30,8 +31,8 @@ def waiting_bytes(runner: LayerwiseRunner, parts: Parts) -> int:
     return 2 * state + 4 * FLOAT * int(checkpoint.config.hidden_size) if any(runner.experts) else state
 
 
-def _pass_bytes(runner: LayerwiseRunner, positions: int) -> int:
-    """Of one chunk's pass through a layer, at the end of a text of so many positions."""
+def _pass_bytes(runner: LayerwiseRunner, rows: int, positions: int) -> int:
+    """Of some rows' pass through a layer, in which they attend to so many positions."""
     checkpoint = runner.stack.checkpoint
     config = checkpoint.config
     heads = config.num_attention_heads
@@ -44,7 +45,6 @@ def _pass_bytes(runner: LayerwiseRunner, positions: int) -> int:
     # torch's fused attention holds only a mask. Any other, and an indexer, holds the scores of each head.
     is_fused = runner.module.get_decoder().config._attn_implementation == "sdpa" and key_size == value_size
     for_each_pair = 3 * max(1 if is_fused else heads, getattr(config, "index_n_heads", None) or 0)
-    rows = min(CHUNK, positions)
     return int(FLOAT * (rows * for_each_row + positions * for_each_position + rows * positions * for_each_pair))
 
 
@@ -55,9 +55,17 @@ def needed_bytes(runner: LayerwiseRunner, longest: int, parts: Parts) -> int:
     reading = max(weights.empty[name].nbytes for names in runner.layer_names for name in names)
     expert = max((experts.bytes_each for mixtures in runner.experts for experts in mixtures), default=0)
     text = longest * COPIES_OF_A_STATE * waiting_bytes(runner, parts)
-    working = max(reading, 2 * expert + _pass_bytes(runner, longest)) + text
-    logits = COPIES_OF_LOGITS * SCORED_AT_ONCE * FLOAT * runner.stack.checkpoint.config.vocab_size
-    return int(SPARE + working + max(layer, runner.output.bytes_to_come + logits))
+    one_chunk = _pass_bytes(runner, min(CHUNK, longest), longest)
+    running = layer + max(reading, 2 * expert + one_chunk)
+
+    checkpoint = runner.stack.checkpoint
+    logits = COPIES_OF_LOGITS * SCORED_AT_ONCE * FLOAT * checkpoint.config.vocab_size
+    drafting = one_chunk
+    if checkpoint.has_mtp_layer:  # it takes a chunk of rounds with a chunk of the prompt, and attends to drafts too
+        rounds = min(CHUNK, longest)
+        drafting = 2 * expert + _pass_bytes(runner, min(2 * CHUNK, longest), longest + DRAFTS_KEPT * rounds)
+    replaying = runner.output.bytes_to_come + logits + drafting
+    return int(SPARE + text + max(running, replaying))
 
 
 def require_room(name: str, needed: int, most_bytes: int, is_cap: bool) -> None:
