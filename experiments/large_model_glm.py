@@ -90,7 +90,7 @@ def stored_shapes() -> Iterator[tuple[str, tuple[int, ...]]]:
 def random_tensors() -> Iterator[dict[str, Tensor]]:
     """Drawing 22 billion values would take minutes, so a matrix is made of stretches of one pool, at random places.
 
-    Layers add little to a token's embedding. So tokens stay unlike, and spread over the experts as a trained model's do.
+    Layers add little to a token's embedding. So tokens stay unlike, and spread over the experts as trained ones do.
     """
     torch.manual_seed(0)
     normal = torch.randn(POOL)

@@ -1,6 +1,7 @@
 """A model that runs a layer at a time, against the whole model in memory."""
 
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -9,9 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from test_models import LATENT, SLIDING, SPARSE
-from test_native import EXPERTS, HYBRID, MROPE
+from test_native import EXPERTS, HYBRID, MROPE, three_steps, with_mtp_layer
 from test_published_models import GEMMA4, TEXT
-from tiny import Killed, edited, kill_at, make_model, with_weights
+from tiny import Killed, build_drafters, edited, kill_at, make_model, with_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.llama import modeling_llama
 
@@ -154,6 +155,29 @@ def test_every_fp8_code_has_the_value_that_torch_gives_it(tmp_path):
     values = StoredTensors(Model(folder).checkpoint).values("codes", torch.float32, torch.device("cpu"))
     is_number = ~codes.float().isnan()
     assert values[is_number].equal(3 * codes.float()[is_number])
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_next", "qwen2"])
+def test_its_mtp_layer_drafts_as_in_memory_and_holds_one_expert(tmp_path, monkeypatch, family):
+    whole = with_mtp_layer(tmp_path, family)[0]
+    folder = shutil.copytree(whole.name, tmp_path / "fp8")
+    save_file(as_fp8(folder), Path(whole.name, "model.safetensors"), {"format": "pt"})
+    whole = Model(whole.name)
+    monkeypatch.setattr("mtpsim.drafters.conventions.Published.convention", property(lambda self: self._stated))
+    (in_memory,) = build_drafters(["native"], whole)
+    (drafter,) = build_drafters(["native"], LayerwiseModel(Model(folder)))
+    ends = range(3, 12)
+    torch.testing.assert_close(
+        three_steps(drafter, whole, ends), three_steps(in_memory, whole, ends), atol=1e-3, rtol=1e-3
+    )
+    weights = drafter.head.source.loaded.outline.named_parameters()
+    assert {len(weight) for name, weight in weights if ".experts." in name} == (set() if family == "qwen2" else {1})
+
+
+def test_a_head_is_read_as_its_files_say_and_a_doubt_is_named(tmp_path, caplog):
+    (drafter,) = build_drafters(["native"], LayerwiseModel(with_mtp_layer(tmp_path, "glm4_moe")[0]))
+    assert drafter.identity["published"]["chosen_by"] == "its files"
+    assert "is read with norm_output=true, which its files leave open" in caplog.text
 
 
 def test_each_weight_is_read_once_however_many_texts_there_are(glm, monkeypatch):

@@ -17,8 +17,9 @@ from tiny import build_drafters, edited, make_model, naive_greedy, stock
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
-from mtpsim import Model, check, compare, generate, train
+from mtpsim import Context, Model, check, compare, generate, train
 from mtpsim.drafters.choice import choose_drafters
+from mtpsim.heads.caches import SequenceCache
 
 EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 HYBRID = {
@@ -102,6 +103,18 @@ def naive_logits(family, deeper, parts, text, depth):
     return torch.stack(rows)
 
 
+def three_steps(drafter, whole, ends):
+    """[steps, rounds, vocabulary], of the rounds after each of these numbers of TOKENS. `whole` gives the states."""
+    head = drafter.head.source.loaded
+    whole.hidden_layers.add(3)
+    cache = whole.runner.new_cache(len(TOKENS))
+    states = whole.runner.forward(TOKENS[: ends[-1] - 1], cache, 0).states
+    context = Context(TOKENS[: ends[-1]], states, cache, len(TOKENS), head.target)
+    rounds = head.torch_stepper.rounds([SequenceCache()], [context], len(ends))
+    embeddings = [None, *(head.embed([TOKENS[end + step] for end in ends]) for step in range(2))]
+    return torch.stack([torch.as_tensor(head.replay_vocabulary.logits(rounds.step(each))) for each in embeddings])
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gives_the_logits_of_a_naive_implementation(families, family):
     target, deeper, parts = families[family]
@@ -137,6 +150,22 @@ def test_shared_indices_change_only_the_later_steps(families):
         for each in (*build_drafters(["native"], target), shared)
     )
     assert [torch.allclose(*pair, atol=1e-4) for pair in zip(anew, once, strict=True)] == [True, False, False]
+
+
+def test_shared_indices_replay_as_they_decode(families):
+    target = families["glm_moe_dsa"][0]
+    drafters = choose_drafters(["native"], target, options={"share_indices": True})[1]
+    assert_same_rounds(drafters, [PROMPT], model=target, depths=3, max_new_tokens=16)
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_sparse_rounds_side_by_side_give_the_logits_of_each_alone(families, shares):
+    """Rounds on a random model seldom outlast their first step, so here all are made to."""
+    target = families["glm_moe_dsa"][0]
+    (drafter,) = choose_drafters(["native"], target, options={"share_indices": shares})[1]
+    ends = range(3, len(TOKENS) - 3)
+    alone = torch.cat([three_steps(drafter, target, range(end, end + 1)) for end in ends], 1)
+    torch.testing.assert_close(three_steps(drafter, target, ends), alone, atol=1e-4, rtol=1e-4)
 
 
 def test_the_default_comparison_includes_it(families):

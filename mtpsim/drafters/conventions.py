@@ -23,6 +23,7 @@ from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.trial import MANY_TRIAL_PROMPTS, TRIAL_PROMPTS
 from mtpsim.replay.store import TraceStore
 from mtpsim.settings import HYBRID, Settings
+from mtpsim.targets.layerwise.model import LayerwiseModel
 from mtpsim.targets.model import Model
 
 TRIAL_FORMAT = 2
@@ -42,7 +43,7 @@ def native_head(target: Model, options: Mapping[str, Any]) -> TrainedHead:
     from mtpsim.heads.formats.native import NativeLoader  # transformers' models are slow to import
 
     checkpoint = target.checkpoint
-    origin = {"source": target.name, "revision": checkpoint.revision, "digest": checkpoint.digests.whole}
+    origin = {"source": target.name, "revision": checkpoint.revision, "digest": target.digests.whole}
     return TrainedHead(NativeLoader.kind, NativeLoader.kind, Published(NativeLoader(target), origin, options))
 
 
@@ -92,7 +93,10 @@ class Published:
 
     @cached_property
     def loaded(self) -> LoadedHead:
-        return self.loader.load(self.convention)
+        head = self.loader.load(self.convention)
+        if isinstance(self._target, LayerwiseModel):
+            head.torch_stepper, head.replay_vocabulary  # noqa: B018 - they count when the target checks its memory
+        return head
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -107,6 +111,14 @@ class Published:
         """The stated one, unless another does clearly better."""
         stated = self._stated
         name = self.loader.name
+        if isinstance(self._target, LayerwiseModel):  # it cannot write a text to try them on
+            if open_fields := [field for field in self.loader.doubtful if field not in self._given]:
+                usual = Convention(**{field: getattr(stated, field) for field in open_fields})
+                notice(
+                    f"{name} is read with {usual.as_flags()}, which its files leave open. No other reading is tried "
+                    "on a model that runs a layer at a time; --head-option gives one."
+                )
+            return stated
         length, _, fault = self._trials([stated], TRIAL_PROMPTS)[0]
         if fault:  # a broken head's trials say nothing of how to read it
             return stated

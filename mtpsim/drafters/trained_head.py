@@ -84,4 +84,4 @@ class TrainedHead:
 
     def replay(self, trace: Trace, deepest: int, process: LogitsProcessor) -> Propose | None:
         head = self.source.loaded
-        return chains_along(trace, head, deepest, process) if head.outline.rounds_at_once else None
+        return chains_along(trace, head, deepest, process)

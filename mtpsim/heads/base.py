@@ -197,7 +197,7 @@ class Head(nn.Module):
 
     @property
     def rounds_at_once(self) -> int:
-        """How many of one sequence a replay runs side by side. With 0, it is replayed round by round."""
+        """How many of one sequence a replay runs side by side."""
         return ROUNDS_AT_ONCE
 
     @classmethod

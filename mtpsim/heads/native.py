@@ -3,6 +3,7 @@
 The layer is transformers' own, so it takes the sequences of a batch in turn.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class NativeDesign(Design, frozen=True, kw_only=True):
     norm_output: bool
     is_sparse: bool  # whether its attention has an indexer
     share_indices: bool  # a round's later steps then attend to the positions that its first step chose
+    rounds_at_once: int | None = None  # more than usual, if each step of a replay reads the experts from disk
 
 
 class NativeLayer(nn.Module):
@@ -41,7 +43,7 @@ class NativeLayer(nn.Module):
         decoder.norm.register_forward_pre_hook(lambda _, inputs: self.watched.update(stream=inputs[0][0]))
         if is_sparse:
             indexer = decoder.layers[0].self_attn.indexer
-            watch_indexer(name, indexer, lambda indices: self.watched.setdefault("indices", indices))
+            watch_indexer(name, indexer, partial(self.watched.setdefault, "indices"), lambda: self.watched["visible"])
 
 
 class NativeHead(Head):
@@ -58,12 +60,13 @@ class NativeHead(Head):
         # For each row, where the entries of its round's drafts lie in its sequence's cache: [rows, step.index]
         drafts = step.cache.kept["drafts"] if step.index else step.positions.new_empty(len(inputs), 0)
         parts = [self._through_layer(step, group, inputs, drafts) for group in step.cache.groups(every_row=True)]
-        normed, stream, drafts = (torch.cat(column)[step.rounds] for column in zip(*parts, strict=True))
+        normed, stream, drafts, indices = (torch.cat(column)[step.rounds] for column in zip(*parts, strict=True))
         step.cache.kept["drafts"] = drafts
+        step.cache.kept["top-k indices"] = indices
         return StepOutput(normed, normed if self.design.norm_output else stream)
 
-    def _through_layer(self, step: Step, group: Group, inputs: Tensor, drafts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One sequence's rows: their output after and before the norm, and `drafts` with their own entries."""
+    def _through_layer(self, step: Step, group: Group, inputs: Tensor, drafts: Tensor) -> tuple[Tensor, ...]:
+        """One sequence's rows: outputs after and before the norm, `drafts` with their entries, and top-k indices."""
         if group.cache.foreign is None:
             group.cache.foreign = _Entries(self.layer.decoder.config if self.design.is_sparse else None)
         entries = group.cache.foreign
@@ -78,8 +81,9 @@ class NativeHead(Head):
 
         watched = self.layer.watched
         watched.clear()
+        watched["visible"] = visible
         if step.index and self.design.share_indices:
-            watched["indices"] = entries.first_indices
+            watched["indices"] = step.cache.kept["top-k indices"][None, group.rows]
         normed = self.layer.decoder(
             inputs_embeds=inputs[None, group.rows],
             attention_mask=None if self.design.is_sparse else additive_mask(visible, inputs.dtype),
@@ -87,27 +91,20 @@ class NativeHead(Head):
             use_cache=True,
             **{self.layer.cache_argument: entries.cache},
         ).last_hidden_state[0]
-        if self.design.is_sparse and not step.index:
-            entries.first_indices = watched["indices"][:, -1:]
-        return normed, watched["stream"], drafts
+        indices = watched["indices"][0] if self.design.is_sparse else drafts[:, :0]
+        return normed, watched["stream"], drafts, indices
 
     @property
     def has_own_cache(self) -> bool:
         return True
 
     @property
-    def drafts_trees(self) -> bool:
-        return not self.design.is_sparse  # an indexer takes no mask of ours
-
-    @property
     def rounds_at_once(self) -> int:
-        return 0 if self.design.is_sparse else super().rounds_at_once
+        return self.design.rounds_at_once or super().rounds_at_once
 
 
 class _Entries:
     """One sequence's cache, in transformers' form: the verified text, and then all rows of a round's later steps."""
-
-    first_indices: Tensor  # those that the indexer chose at step 0
 
     def __init__(self, config: Any) -> None:
         from transformers import DynamicCache

@@ -79,7 +79,11 @@ def save_head(folder: Path, head: Head, about: dict[str, Any], architecture: Arc
 
 def is_trained_for(record: dict[str, Any], target: Model) -> bool:
     """Heads before format 3 recorded only a sample of their target's weights."""
-    trained, digests = record["target"], target.checkpoint.digests
+    trained = record["target"]
+    width = trained.get("config", {}).get("hidden_size")
+    if width not in (None, target.checkpoint.config.hidden_size):
+        return False  # without reading every weight of a large model
+    digests = target.checkpoint.digests
     return bool(
         trained["weights"] == digests.whole if "weights" in trained else trained["fingerprint"] == digests.sampled
     )

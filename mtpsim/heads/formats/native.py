@@ -11,6 +11,9 @@ from mtpsim.heads.formats.base import EMBEDDINGS, OUTPUT, Convention, Loader
 from mtpsim.heads.native import NativeDesign, NativeHead, NativeLayer
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.hf.modules import load_from_tensors
+from mtpsim.targets.layerwise.model import LayerwiseModel
+from mtpsim.targets.layerwise.mtp_layer import load_leaving_experts
+from mtpsim.targets.layerwise.stack import CHUNK
 from mtpsim.targets.model import Model
 from mtpsim.targets.support import INDEXED
 
@@ -112,16 +115,23 @@ class NativeLoader(Loader):
             f"{layout.projection}.weight": "layer.projection.weight",
         }
         around = {}  # the layer
-        inside = {"embed_tokens.weight": torch.zeros(1, width)}
+        inside = {}  # the key in the checkpoint of each of its tensors
         for key in (key.removeprefix(prefix) for key in checkpoint.dtypes if key.startswith(prefix)):
-            tensor = checkpoint.tensor(prefix + key)
             if key in renamed:
-                around[renamed[key]] = tensor
+                around[renamed[key]] = checkpoint.tensor(prefix + key)
             elif key == f"{layout.norm}.weight":
-                inside["norm.weight"] = tensor
+                inside["norm.weight"] = prefix + key
             elif key.startswith(layout.layer):
-                inside[f"layers.0.{key.removeprefix(layout.layer)}"] = tensor
-        decoder = load_from_tensors(self.name, MODEL_MAPPING[type(config)], config, inside, target.dtype)
+                inside[f"layers.0.{key.removeprefix(layout.layer)}"] = prefix + key
+        decoder_class = MODEL_MAPPING[type(config)]
+        self._rounds_at_once = None
+        if isinstance(target, LayerwiseModel):
+            decoder = load_leaving_experts(target.runner, decoder_class, config, inside)
+            self._rounds_at_once = CHUNK
+        else:
+            tensors = {name: checkpoint.tensor(key) for name, key in inside.items()}
+            tensors["embed_tokens.weight"] = torch.zeros(1, width)
+            decoder = load_from_tensors(self.name, decoder_class, config, tensors, target.dtype)
         self._layer = NativeLayer(decoder, self._is_sparse, target.name)
         shapes = {
             "layer.token_norm.weight": [width],
@@ -138,5 +148,6 @@ class NativeLoader(Loader):
             norm_output=bool(convention.norm_output),
             is_sparse=self._is_sparse,
             share_indices=bool(convention.share_indices),
+            rounds_at_once=self._rounds_at_once,
         )
         return NativeHead(design, self._layer)

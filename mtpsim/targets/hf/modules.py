@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -86,19 +85,30 @@ def weight_of(module: Any) -> Iterator[Tensor]:
         yield module.weight
 
 
-def watch_indexer(name: str, indexer: Any, on_choice: Callable[[Tensor], Tensor | None]) -> None:
+def watch_indexer(
+    name: str,
+    indexer: Any,
+    on_choice: Callable[[Tensor], Tensor | None],
+    visible: Callable[[], Tensor] | None = None,
+) -> None:
     """Make it break ties by position. `on_choice` is shown the positions that it chooses, and may return others.
 
     Its scores often tie at 0, and torch's top k breaks a tie by the length of the pass, so drafting would change
     the output. transformers has a stable choice, but no setting for it.
+    Nor does an indexer take a mask. `visible` gives one, [rows, positions], of what each row may choose from.
     """
     home: Any = inspect.getmodule(indexer)
     select = getattr(home, "select_topk_indices", None)
     if select is None or "deterministic" not in inspect.signature(select).parameters:
         raise MtpsimError(f"{name} has an indexer whose ties cannot be made stable; give another model")
 
+    def select_stably(scores: Tensor, budget: int) -> Any:
+        if visible is not None:
+            scores = scores.masked_fill(~visible(), -torch.inf)
+        return select(scores, budget, deterministic=True)
+
     def before(*_: Any) -> None:
-        home.select_topk_indices = partial(select, deterministic=True)
+        home.select_topk_indices = select_stably
 
     def after(_indexer: Any, _inputs: Any, chosen: Tensor | None) -> Tensor | None:
         home.select_topk_indices = select

@@ -30,11 +30,14 @@ class Experts:
         module.num_experts = 1
         module.forward = self._mixture
 
-    def weighted_outputs(self, expert: int, states: Tensor, shares: Tensor) -> Tensor:
+    def hold(self, expert: int) -> None:
         if expert != self._held:
             self._held = None
             self._weights.load_expert(self.names, expert)
             self._held = expert
+
+    def weighted_outputs(self, expert: int, states: Tensor, shares: Tensor) -> Tensor:
+        self.hold(expert)
         with FastProducts():
             outputs: Tensor = self._forward(states, shares.new_zeros(len(states), 1, dtype=torch.long), shares[:, None])
         return outputs

@@ -16,7 +16,8 @@ from mtpsim.progress import progress_bar
 from mtpsim.targets.layerwise.experts import ExpertQueue, Experts
 from mtpsim.targets.layerwise.runner import LayerwiseRunner
 from mtpsim.targets.layerwise.spill import TextState, TextStates, ValueFile
-from mtpsim.targets.layerwise.stack import HOST, Parts, Stop, moved, replacing_forward
+from mtpsim.targets.layerwise.stack import Parts, Stop, moved, replacing_forward
+from mtpsim.targets.layerwise.tensors import HOST
 
 
 class Passes:

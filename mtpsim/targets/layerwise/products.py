@@ -15,8 +15,8 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     suits = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() and weight.numel() >= LEAST_WEIGHTS
     if not (suits and torch.backends.mkldnn.is_available()):
         return linear(inputs, weight, bias)
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    return linear(rows.to_mkldnn(), weight, bias).to_dense().view(*inputs.shape[:-1], -1)
+    products: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")  # with no activation
+    return products
 
 
 class FastProducts(TorchFunctionMode):

@@ -24,10 +24,10 @@ from mtpsim.targets.hf.kv_cache import TransformersCache
 from mtpsim.targets.hf.modules import cache_argument, watch_indexer
 from mtpsim.targets.layerwise.products import FastProducts
 from mtpsim.targets.layerwise.spill import TextState
+from mtpsim.targets.layerwise.tensors import HOST
 
 CHUNK = 512  # tokens in a pass. It keeps the memory of attention linear in the length of a text.
 SHARED_KV = "shared_kv_states"  # the argument in which Gemma's layers leave keys and values for later ones
-HOST = torch.device("cpu")
 
 
 class Stop(Exception):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -17,6 +18,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.hub import weight_files
 
+HOST = torch.device("cpu")
 FP8 = "F8_E4M3"
 DTYPES = {
     FP8: torch.float8_e4m3fn,
@@ -43,6 +45,13 @@ class _Place(NamedTuple):
 def as_bytes(tensor: Tensor) -> memoryview:
     """The memory of a contiguous tensor on the host."""
     return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the host it comes from numpy, which asks for huge pages. Faulting in small ones takes longer than reading."""
+    if device != HOST or not math.prod(shape):
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 def require_layerwise_format(checkpoint: Checkpoint) -> None:
@@ -112,7 +121,7 @@ class StoredTensors:
         """The tensor as it is stored, or some indices of its first dimension."""
         place = self._places[key]
         shape = place.shape if rows is None else (len(rows), *place.shape[1:])
-        tensor = torch.empty(shape, dtype=DTYPES[place.dtype])
+        tensor = allocate(shape, DTYPES[place.dtype], HOST)
         parts = [(0, tensor)] if rows is None else zip(rows, tensor, strict=True)
         with place.file.open("rb") as file:
             for row, part in parts:
@@ -124,7 +133,7 @@ class StoredTensors:
     def values(self, key: str, dtype: torch.dtype, device: torch.device, row: int | None = None) -> Tensor:
         """With its scales applied. `row` is one index of the first dimension, such as an expert, which is kept."""
         shape = self.shape(key) if row is None else (1, *self.shape(key)[1:])
-        out = torch.empty(shape, dtype=dtype, device=device)
+        out = allocate(shape, dtype, device)
         self.read_into(out, key, row)
         return out
 

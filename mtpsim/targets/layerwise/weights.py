@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
 )
 
 from mtpsim.errors import MtpsimError
-from mtpsim.targets.layerwise.tensors import StoredTensors
+from mtpsim.targets.layerwise.tensors import StoredTensors, allocate
 
 
 @dataclass
@@ -150,7 +150,7 @@ class Weights:
             source = self.sources[name]
             held = self.module.get_parameter(name)
             if held.is_meta:
-                held = torch.empty(1, *held.shape[1:], dtype=self.empty[name].dtype, device=self.device)
+                held = allocate((1, *held.shape[1:]), self.empty[name].dtype, self.device)
                 _place(self.module, name, held)
             if source.only_stacks:  # transformers' converter would copy it twice more
                 keys = [source.keys[pattern][expert] for pattern in source.converter.source_patterns]
