@@ -77,6 +77,15 @@ def test_a_speed_beside_other_traffic_is_left_empty():
     assert "other requests" in row["untimed"]
 
 
+def test_other_traffic_before_a_stop_still_counts_when_the_run_goes_on():
+    with stand_in("vllm", other_traffic=5, faults={"13": [400]}) as server:
+        with pytest.raises(MtpsimError, match="goes on"):
+            measure(server.url, PROMPTS, out="run")
+        server.other_traffic = 0
+        (row,) = measure(server.url, PROMPTS, out="run").summary["load"]
+    assert (row["tokens_per_second"], row["untimed"]) == (None, "other requests reached it meanwhile")
+
+
 def test_a_speed_that_the_client_holds_down_is_left_empty(monkeypatch):
     """One request waits until this process has overslept, by its own clock, a dozen times."""
     ticks = threading.Semaphore(0)

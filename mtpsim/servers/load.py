@@ -16,7 +16,7 @@ import psutil
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest, read_versioned, replacing, write_bytes, write_json
 from mtpsim.prompts.prompt import Prompt, copies_before
-from mtpsim.servers.counters import gained
+from mtpsim.servers.counters import Counters, gained
 from mtpsim.servers.engines import request_for
 from mtpsim.servers.identity import ChangedError
 from mtpsim.servers.replies import Reply, replies_in, reply_of
@@ -30,6 +30,7 @@ MOST_PASSES = 3
 CLEAN_SHARE = 0.98  # of a pass's tokens. With fewer undisturbed, it is made again.
 LEAST_CLEAN_SHARE = 0.25  # with fewer, it gives no speed
 MOST_OTHER_TRAFFIC = 0.1  # of our own tokens
+SHARED = "other requests reached it meanwhile"
 TICK_SECONDS = 0.01
 LEAST_TICKS = 10  # to judge by
 # If our threads wake this late on average, in seconds and as a share of a request's time, replies wait for us and
@@ -164,12 +165,13 @@ class Sender:
 
         replies = list(replies_in(path))
         seconds = sum(reply.seconds for reply in replies)
-        untimed = self._why_untimed(sent, 1)
+        tokens = sum(reply.new_tokens for reply in replies)
+        is_shared = sum(reply.other_tokens for reply in replies) > MOST_OTHER_TRAFFIC * tokens
         return Level(
             concurrency=1,
             seconds=seconds,
-            tokens_per_second=None if untimed else sum(reply.new_tokens for reply in replies) / seconds,
-            untimed=untimed,
+            tokens_per_second=None if is_shared else tokens / seconds,
+            untimed=SHARED if is_shared else None,
             concurrency_reached=1,
             resent=[Resent(reply.prompt_index, cause) for reply in replies for cause in reply.faults],
             counts=None if kept else sent.counts,
@@ -184,6 +186,7 @@ class Sender:
             second, _ = self._reply(first.prompt_index, 1)
             if second.longest_pause < first.longest_pause / 2:
                 second.faults = [*first.faults, _stall(first.longest_pause), *second.faults]
+                second.other_tokens = first.other_tokens
                 replies[line] = second
         write_bytes(path, msgspec.json.Encoder().encode_lines(replies))
 
@@ -211,7 +214,7 @@ class Sender:
         if self._server.uses_counters and not sent.counts:
             cause = "include attempts that failed" if sent.resent else "do not hold our requests alone"
             notice(f"The server's counters {cause}, so acceptance at concurrency {concurrency} is left empty.")
-        untimed = self._why_untimed(sent, concurrency)
+        untimed = self._why_untimed(sent)
         limits = (concurrency, timeline.concurrency_reached, self._server.identity.most_running)
         return Level(
             concurrency=concurrency,
@@ -224,11 +227,9 @@ class Sender:
             counts=sent.counts,
         )
 
-    def _why_untimed(self, sent: Pass, concurrency: int) -> str | None:
+    def _why_untimed(self, sent: Pass) -> str | None:
         if sent.other_tokens > MOST_OTHER_TRAFFIC * sent.tokens:
-            return "other requests reached it meanwhile"
-        if concurrency == 1:
-            return None
+            return SHARED
         if sent.clean_share < LEAST_CLEAN_SHARE:
             return "requests kept failing"
         request_seconds = fmean(span.end - span.last_sent for span in sent.spans)
@@ -248,21 +249,35 @@ class Sender:
         sent = Pass()
         with path.open("ab") as file:
             for reply, span in self._replies(concurrency, indices, sent.lags):
-                if reply.faults and concurrency == 1:  # it may have come back as another server
-                    server.confirm()
-                file.write(msgspec.json.encode(reply) + b"\n")
-                file.flush()
                 sent.spans.append(span)
                 sent.pauses.append((reply.prompt_index, reply.longest_pause))
                 sent.resent += [Resent(reply.prompt_index, cause) for cause in reply.faults]
+                if reply.faults and concurrency == 1:  # it may have come back as another server
+                    server.confirm()
+                if concurrency == 1 and before is not None:  # now, so that it is still known after a kill
+                    earlier = sent.other_tokens
+                    if not self._read_counters(sent, before):  # they have stopped, or started anew
+                        before = None
+                    reply.other_tokens = max(0, sent.other_tokens - earlier)
+                file.write(msgspec.json.encode(reply) + b"\n")
+                file.flush()
                 if is_first:
                     self._on_reply()
-        if before is not None and (gain := gained(server.engine.counters, before, sent.tokens)):
-            counts, surplus = gain
-            sent.counts = None if surplus or not counts.proposed else counts
-            ours_too = len(sent.resent) * (server.settings.max_new_tokens + CONFIRMING_TOKENS)  # at most
-            sent.other_tokens = max(0, surplus - ours_too)
+        if concurrency > 1 and before is not None:
+            self._read_counters(sent, before)
         return sent
+
+    def _read_counters(self, sent: Pass, before: Counters) -> bool:
+        """Note what they have gained in the pass so far, if they tell."""
+        sent.counts = None
+        if not (gain := gained(self._server.engine.counters, before, sent.tokens)):
+            return False
+        counts, surplus = gain
+        if counts.proposed and not surplus:
+            sent.counts = counts
+        ours_too = len(sent.resent) * (self._server.settings.max_new_tokens + CONFIRMING_TOKENS)  # at most
+        sent.other_tokens = max(0, surplus - ours_too)
+        return True
 
     def _finish(self, path: Path, disturbed: set[int]) -> None:
         try:

@@ -35,6 +35,7 @@ class Reply(msgspec.Struct, kw_only=True):
     first_token_seconds: float | None
     longest_pause: float = 0.0  # in seconds, before or within its stream
     faults: list[str] = []  # why it was sent again
+    other_tokens: int = 0  # that the server wrote for other clients meanwhile; only at concurrency 1
     disturbed: bool = False  # it ran while a request was failing, so its times are not used
     rounds: int | None = None
     proposed: int | None = None
