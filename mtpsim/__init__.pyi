@@ -9,8 +9,8 @@ from .api.decoding import sweep as sweep
 from .api.export import export as export
 from .api.import_log import import_log as import_log
 from .api.measure import measure as measure
-from .api.plot import plot as plot
 from .api.project import project as project
+from .api.report import plot as plot
 from .api.report import write_report as write_report
 from .api.theory import theory as theory
 from .api.train import train as train

@@ -1,12 +1,12 @@
 """`import_log`: from another engine's file to a run folder."""
 
-import os
 from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
 
 import msgspec
 
+from mtpsim.api.requests import ImportRequest, takes
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, owning
 from mtpsim.importing.figures import Figures
@@ -19,38 +19,32 @@ from mtpsim.results.schema import ResultRow, Summary
 from mtpsim.settings import HYBRID, PLAIN, temperature_list, whole_number
 
 
-def import_log(
-    file: str | os.PathLike[str],
-    out: str | os.PathLike[str] | None = None,
-    *,
-    drafter: str | None = None,
-    model: str | None = None,
-    depth: int | None = None,
-    temperature: float | None = None,
-) -> Run:
+@takes(ImportRequest)
+def import_log(request: ImportRequest) -> Run:
     """Read an engine's log or Prometheus dump into a run folder. The keywords add what the file does not say."""
-    path = Path(file).expanduser()
-    if drafter is not None and drafter.strip() in ("", PLAIN):
-        raise MtpsimError(f"--drafter is {drafter!r}; give a label such as mtp")
-    temperature = None if temperature is None else temperature_list(temperature)[0]
-    require_room(out)
-    depth = None if depth is None else whole_number("--depth", depth, 1, 1000)
+    path = Path(request.file).expanduser()
+    if request.drafter is not None and request.drafter.strip() in ("", PLAIN):
+        raise MtpsimError(f"--drafter is {request.drafter!r}; give a label such as mtp")
+    temperature = None if request.temperature is None else temperature_list(request.temperature)[0]
+    depth = None if request.depth is None else whole_number("--depth", request.depth, 1, 1000)
+    require_room(request.out)
+
     source, found = read_figures(path, depth)
-    model, found = _of_one_model(path, found, model)
+    model, found = _of_one_model(path, found, request.model)
     if depth is not None:
         found = _at_depth(path, found, depth)
-    name = drafter or SOURCES[source].engine
-    rows = [_row(figures, label, temperature) for figures, label in zip(found, labels_for(found, name), strict=True)]
-    request = {
+    labels = labels_for(found, request.drafter or SOURCES[source].engine)
+    rows = [_row(figures, label, temperature) for figures, label in zip(found, labels, strict=True)]
+    recorded = {
         "mode": "import",
         "source": source,
         "model": {"name": model},
         "digest": digest(msgspec.to_builtins(rows)),
     }
 
-    folder = RunFolder(folder_for(out))
+    folder = RunFolder(folder_for(request.out))
     with owning(folder.path):
-        folder.claim(request, None, path.name)
+        folder.claim(recorded, None, path.name)
         if folder.finished:
             return load_run(folder.path)
         from mtpsim.report.quick import draw_quick_charts

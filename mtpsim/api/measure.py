@@ -3,17 +3,18 @@
 import os
 import shlex
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
+from mtpsim.api.requests import MeasureRequest, takes
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest, owning, read_versioned, replacing, write_json
 from mtpsim.progress import progress_bar
 from mtpsim.prompts.prompt import Prompt
-from mtpsim.prompts.sources import Prompts, describe_source, gather_prompts
+from mtpsim.prompts.sources import describe_source, gather_prompts
 from mtpsim.results.folder import PROGRESS, RunFolder, folder_for, require_room
 from mtpsim.results.run import OUTPUTS, Run, load_run
 from mtpsim.results.schema import ResentRequest, Row, ServedSummary
@@ -25,7 +26,7 @@ from mtpsim.servers.load import FORMAT, Level, Sender, require_connections, sche
 from mtpsim.servers.replies import replies_in
 from mtpsim.servers.server import Server
 from mtpsim.servers.summary import Measured, load_row, summarise, without_text
-from mtpsim.settings import COMPARE_TOKENS, PLAIN, Settings, as_real, names_in, template_options, whole_number
+from mtpsim.settings import PLAIN, as_real, names_in, whole_number
 
 KEY = "MTPSIM_API_KEY"
 BASELINE_KEY = "MTPSIM_BASELINE_API_KEY"
@@ -38,67 +39,43 @@ FULL_LOAD = 0.75  # of the concurrency. Some requests are always in their prefil
 SENT = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "raw", "system", "template_kwargs")
 
 
-def measure(
-    server: str,
-    prompts: Prompts | None = None,
-    *,
-    concurrency: str | int | Iterable[int] = 1,
-    baseline: str | os.PathLike[str] | None = None,
-    model: str | None = None,
-    drafter: str | None = None,
-    depth: int | None = None,
-    limit: int | None = None,
-    every: int = 1,
-    prompt_field: str | None = None,
-    max_new_tokens: int = COMPARE_TOKENS,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    top_k: int = 0,
-    seed: int = 0,
-    raw: bool = False,
-    system: str | None = None,
-    template_kwargs: str | Mapping[str, Any] | None = None,
-    timeout: float = 300,
-    out: str | os.PathLike[str] | None = None,
-    progress: bool = False,
-) -> Run:
-    """Each argument is the flag of the same name. The same call with the same `out` goes on after a kill."""
-    sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed, "raw": raw}
-    settings = Settings(
-        max_new_tokens=max_new_tokens, system=system, template_kwargs=template_options(template_kwargs), **sampling
-    )
-    levels = _levels(concurrency)
-    chosen = gather_prompts(prompts, limit, every, prompt_field)
-    if not 0 < as_real(timeout) < 1e6:
-        raise MtpsimError(f"--timeout is {timeout!r}; give a positive number of seconds")
-    if drafter is not None and not drafter.strip():
+@takes(MeasureRequest)
+def measure(request: MeasureRequest) -> Run:
+    """Measure a running server. The same call with the same `out` goes on after a kill."""
+    settings = request.settings
+    levels = _levels(request.concurrency)
+    prompts = gather_prompts(request.prompts, request.limit, request.every, request.prompt_field)
+    if not 0 < as_real(request.timeout) < 1e6:
+        raise MtpsimError(f"--timeout is {request.timeout!r}; give a positive number of seconds")
+    if request.drafter is not None and not request.drafter.strip():
         raise MtpsimError("--drafter is empty; give a label such as mtp")
-    depth = 0 if drafter == PLAIN else None if depth is None else whole_number("--depth", depth, 1, 1000)
-    require_room(out)
+    depth = _stated_depth(request)
+    require_room(request.out)
     require_connections(max(levels))
-    if later := sum(bool(prompt.later) for prompt in chosen):
+    if later := sum(bool(prompt.later) for prompt in prompts):
         notice(f"Only first turns are sent. {later} of the prompts have later ones.")
     asked = {
-        "prompts": {"count": len(chosen), "digest": digest([_parts(prompt) for prompt in chosen])},
+        "prompts": {"count": len(prompts), "digest": digest([_parts(prompt) for prompt in prompts])},
         "settings": {name: getattr(settings, name) for name in SENT},
     }
 
+    baseline = request.baseline
     is_address = isinstance(baseline, str) and ADDRESS.fullmatch(baseline) and not os.path.exists(baseline)
     saved = None if baseline is None or is_address else SavedBaseline(baseline, asked, levels)
-    engine = connect(Client(server, KEY, timeout), model)
+    engine = connect(Client(request.server, KEY, request.timeout), request.model)
     servers: dict[str, Server] = {}
     if is_address:  # first, so that a bad one leaves no trace in a drafter that remembers
-        plain = connect(Client(str(baseline), BASELINE_KEY, timeout), None, engine.card)
+        plain = connect(Client(str(baseline), BASELINE_KEY, request.timeout), None, engine.card)
         servers[BASELINE] = Server(plain, settings, should_draft=False)
-    ours = Server(engine, settings, should_draft=drafter != PLAIN, depth=depth)
+    ours = Server(engine, settings, should_draft=request.drafter != PLAIN, depth=depth)
     servers = {SERVER: ours, **servers}
-    identities = {role: each.identity for role, each in servers.items()}
+    identities = {role: server.identity for role, server in servers.items()}
     if saved:
         identities[BASELINE] = saved.identity
     if baseline is not None:
         require_same_target(ours.identity, identities[BASELINE], str(baseline))
-    label = drafter or ours.identity.drafter or engine.name
-    request = {
+    label = request.drafter or ours.identity.drafter or engine.name
+    recorded = {
         "mode": "measure",
         "source": engine.name,
         "version": ours.identity.version,
@@ -111,46 +88,61 @@ def measure(
         "baseline": servers[BASELINE].address if is_address else baseline and Path(baseline).name,
     }
 
-    if out is not None and RunFolder(folder_for(out)).finished:
-        return _finished(RunFolder(folder_for(out)), request, servers)
+    if request.out is not None and RunFolder(folder_for(request.out)).finished:
+        return _finished(RunFolder(folder_for(request.out)), recorded, servers)
     if ours.should_draft:
         ours.study_drafter()
-    indices = schedule(chosen, levels, ours)
+    indices = schedule(prompts, levels, ours)
     if saved:
         saved.require_same_requests(indices)
 
-    folder = RunFolder(folder_for(out))
+    folder = RunFolder(folder_for(request.out))
     with owning(folder.path):
-        folder.claim(request, None, describe_source(prompts))
+        folder.claim(recorded, None, describe_source(request.prompts))
         _claim_servers(folder.path / PROGRESS, servers)
-        go_on = f"the same command with --out {shlex.quote(str(folder.path))} goes on"
-        try:
-            measured = _send(servers, chosen, indices, folder.path, progress)
-        except MtpsimError as error:
-            raise MtpsimError(f"{error}; {go_on}") from error
-        except KeyboardInterrupt:
-            notice(f"The run has stopped, and {go_on}.")
-            raise
+        with _saying_how_to_go_on(folder.path):
+            measured = _send(servers, prompts, indices, folder.path, request.progress)
         baselines = saved.measured if saved else measured.get(BASELINE, {})
-        load = [load_row(measured[SERVER][level], baselines.get(level), not temperature) for level in levels]
+        load = [load_row(measured[SERVER][level], baselines.get(level), not settings.temperature) for level in levels]
         first = measured[SERVER][levels[0]]
         summary = summarise(first, load, label, ours.depth, ours.identity.tree or 0, settings.temperature)
-        resent = [
-            ResentRequest(role, level, each.level.passes, attempt.prompt_index, attempt.cause)
-            for role, by_level in measured.items()
-            for level, each in by_level.items()
-            for attempt in each.level.resent
-        ]
-        summary = msgspec.structs.replace(summary, servers=msgspec.to_builtins(identities), resent=resent)
+        summary = msgspec.structs.replace(summary, servers=msgspec.to_builtins(identities), resent=_resent(measured))
         from mtpsim.report.quick import draw_quick_charts
 
         run = folder.with_summary(summary)
         draw_quick_charts(run)
         folder.finish(run)
     for role, by_level in measured.items():
-        for each in by_level.values():
-            _remark_on(each.level, role)
+        for at_level in by_level.values():
+            _remark_on(at_level.level, role)
     return run
+
+
+def _stated_depth(request: MeasureRequest) -> int | None:
+    if request.drafter == PLAIN:
+        return 0
+    return None if request.depth is None else whole_number("--depth", request.depth, 1, 1000)
+
+
+@contextmanager
+def _saying_how_to_go_on(folder: Path) -> Iterator[None]:
+    go_on = f"the same command with --out {shlex.quote(str(folder))} goes on"
+    try:
+        yield
+    except MtpsimError as error:
+        raise MtpsimError(f"{error}; {go_on}") from error
+    except KeyboardInterrupt:
+        notice(f"The run has stopped, and {go_on}.")
+        raise
+
+
+def _resent(measured: Mapping[str, Mapping[int, Measured]]) -> list[ResentRequest]:
+    return [
+        ResentRequest(role, level.concurrency, level.passes, attempt.prompt_index, attempt.cause)
+        for role, by_level in measured.items()
+        for level, _ in by_level.values()
+        for attempt in level.resent
+    ]
 
 
 def _parts(prompt: Prompt) -> list[object]:
@@ -160,16 +152,16 @@ def _parts(prompt: Prompt) -> list[object]:
     return [*parts, prompt.prefill, *more]
 
 
-def _finished(folder: RunFolder, request: Row, servers: Mapping[str, Server]) -> Run:
+def _finished(folder: RunFolder, recorded: Row, servers: Mapping[str, Server]) -> Run:
     run = load_run(folder.path)
     if (
         isinstance(run.figures, ServedSummary)
         and run.figures.servers
-        and digest(run.about["request"]) == digest(request)
+        and digest(run.about["request"]) == digest(recorded)
     ):
         for role, server in servers.items():
             require_unchanged(identity_in(run, role), server.identity, server.address)
-    folder.claim(request, None, None)
+    folder.claim(recorded, None, None)
     return run
 
 
@@ -224,9 +216,8 @@ def _remark_on(level: Level, role: str) -> None:
 
 
 def _levels(given: str | int | Iterable[int]) -> list[int]:
-    values: list[Any] = (
-        [*names_in(given)] if isinstance(given, str) else [*given] if isinstance(given, Iterable) else [given]
-    )
+    listed = names_in(given) if isinstance(given, str) else given
+    values: list[object] = list(listed) if isinstance(listed, Iterable) else [listed]
     numbers = (
         int(value) if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 9 else value
         for value in values or [None]

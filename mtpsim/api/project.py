@@ -1,17 +1,20 @@
 """`project`: check a request, and answer it."""
 
-import os
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from mtpsim.api.requests import Folder, ProjectRequest, takes
 from mtpsim.errors import MtpsimError
 from mtpsim.files import require_writable
 from mtpsim.policy import DEFAULT_DEPTH, MAX_DEPTH
 from mtpsim.projection import acceptance as sources
 from mtpsim.projection.acceptance import Acceptance
+from mtpsim.projection.answer import Answer, CalibrationPoint, ModelSize, Setup
 from mtpsim.projection.architecture import Architecture
 from mtpsim.projection.calibration import calibrated, points_of, require_served, with_constants
 from mtpsim.projection.configs import load_architecture
@@ -19,7 +22,7 @@ from mtpsim.projection.hardware import load_gpu
 from mtpsim.projection.passes import Placed, fitted_constants
 from mtpsim.projection.results import LARGEST_BATCH, Projection
 from mtpsim.projection.rollouts import time_rollouts
-from mtpsim.projection.schedules import schedule
+from mtpsim.projection.schedules import schedules_for
 from mtpsim.projection.server import MOST_GPUS, Server
 from mtpsim.projection.text import notes_on, why_no_room
 from mtpsim.results.run import Run, load_run
@@ -34,144 +37,152 @@ from mtpsim.settings import (
     whole_number,
 )
 
-FORMAT = 1
 COSTED_AS = {"eagle3": "eagle", "native": "nextn", "assistant": "mtp", "draft-int8": "draft"}
 UNCOSTED = ("dflash", "medusa")
 DEFAULT_PRESET = "glm-5"
 DEFAULT_CURVE = "glm-5.2"
 LONGEST_CONTEXT, MOST_ROLLOUTS, MOST_ROWS = 2**24, 100_000, 5_000
 
-PathLike = str | os.PathLike[str]
-Numbers = str | int | Iterable[int]
+
+@takes(ProjectRequest)
+def project(request: ProjectRequest) -> dict[str, Any]:
+    """What `mtpsim project --json` prints. `out` asks for charts."""
+    batches = _numbers("--batch", request.batch, LARGEST_BATCH)
+    contexts = _numbers("--context", request.context, LONGEST_CONTEXT)
+    depths = depth_list(request.depths)
+    _check(request, depths, grid_rows=len(batches) * len(contexts) * len(depths))
+    measured = _opened(request.calibrate)
+    measured_points = points_of(measured) if measured else []
+    if measured and request.gpus is None:
+        raise MtpsimError("--calibrate needs the number of the measured server's GPUs; give --gpus")
+    acceptances = _acceptances(request, depths, measured)
+
+    servers = _servers(request, list(acceptances), depths)
+    servers = _on_gpus(servers, request.gpus, batches, contexts)
+    points: list[CalibrationPoint] = []
+    if measured:
+        served = _measured_server(request, measured, dict(zip(acceptances, servers, strict=True)))
+        constants, points = calibrated(served, measured_points, contexts[0])
+        servers = [with_constants(server, constants) for server in servers]
+    projections = {
+        name or server.kind: Projection(server, acceptance, contexts, batches, depths, request.tree, request.gpu_price)
+        for server, (name, acceptance) in zip(servers, acceptances.items(), strict=True)
+    }
+
+    answers = {name: _answer(projection) for name, projection in projections.items()}
+    first_name, first = next(iter(projections.items()))
+    answer = answers[first_name]
+    if len(answers) > 1:
+        answer = msgspec.structs.replace(answer, drafters=answers)
+    if points:
+        answer = msgspec.structs.replace(answer, calibration=points)
+    if request.rollouts is not None:
+        count = whole_number("--rollouts", request.rollouts, 1, MOST_ROLLOUTS)
+        median = whole_number("--rollout-length", request.rollout_length, 1, LONGEST_CONTEXT)
+        rollouts = time_rollouts(first.server, first.lengths, first.tree, count, median, contexts[0])
+        answer = msgspec.structs.replace(answer, rollouts=rollouts)
+    if request.out is not None:
+        from mtpsim.projection.figures import write_figures
+
+        write_figures(first, answer, Path(request.out).expanduser(), request.size)
+    return dict(msgspec.to_builtins(answer))
 
 
-def project(
-    run: Run | PathLike | None = None,
-    *,
-    model: PathLike | None = None,
-    gpu: PathLike = "gb300",
-    gpus: int | None = None,
-    weights: str | None = None,
-    kv_cache: str = "bf16",
-    batch: Numbers = "1,8,32",
-    context: Numbers = 2048,
-    depths: Numbers = "1-8",
-    drafter: str | None = None,
-    temperature: float | None = None,
-    acceptance_length: float | None = None,
-    at_depth: int | None = None,
-    position_acceptance: str | Iterable[float] | None = None,
-    curve: str | None = None,
-    cost_as: str | None = None,
-    draft_model: PathLike | None = None,
-    tree: int | None = None,
-    gpu_price: float | None = None,
-    calibrate: Run | PathLike | None = None,
-    rollouts: int | None = None,
-    rollout_length: int = 4096,
-    out: PathLike | None = None,
-    size: str = "column",
-) -> dict[str, Any]:
-    """What `mtpsim project --json` prints. Each argument is the flag of the same name; `out` asks for charts."""
-    batches, contexts = _numbers("--batch", batch, LARGEST_BATCH), _numbers("--context", context, LONGEST_CONTEXT)
-    swept = depth_list(depths)
-    if (size_of_grid := len(batches) * len(contexts) * len(swept)) > MOST_ROWS:
+def _check(request: ProjectRequest, depths: list[int], grid_rows: int) -> None:
+    if grid_rows > MOST_ROWS:
         raise MtpsimError(
-            f"that grid has {size_of_grid:,} rows, and the most is {MOST_ROWS:,}; give fewer batches, "
-            "contexts or depths"
+            f"that grid has {grid_rows:,} rows, and the most is {MOST_ROWS:,}; give fewer batches, contexts or depths"
         )
-    if gpu_price is not None and not 0 < as_real(gpu_price) < 1e9:
-        raise MtpsimError(f"--gpu-price is {gpu_price!r}; give the price of one GPU for an hour")
-    if at_depth is not None:
-        whole_number("--at-depth", at_depth, 1, MAX_DEPTH)
-    if sum(source is not None for source in (run, acceptance_length, position_acceptance, curve)) > 1:
+    if request.gpu_price is not None and not 0 < as_real(request.gpu_price) < 1e9:
+        raise MtpsimError(f"--gpu-price is {request.gpu_price!r}; give the price of one GPU for an hour")
+    if request.at_depth is not None:
+        whole_number("--at-depth", request.at_depth, 1, MAX_DEPTH)
+    if _sources_given(request) > 1:
         raise MtpsimError(
             "acceptance has two sources; give one of RUN, --acceptance-length, --position-acceptance, --curve"
         )
-    measured = None if calibrate is None else calibrate if isinstance(calibrate, Run) else load_run(calibrate)
-    points_measured = [] if measured is None else points_of(measured)
-    if measured is not None and gpus is None:
-        raise MtpsimError("--calibrate needs the number of the measured server's GPUs; give --gpus")
-    if measured is not None and all(source is None for source in (run, acceptance_length, position_acceptance, curve)):
-        run = measured
-    loaded = run if run is None or isinstance(run, Run) else load_run(run)
-    held = set() if loaded is None else {row.drafter for row in loaded.rows}
-    names: list[str | None] = [None]
-    if drafter is not None:
-        names = [*dict.fromkeys(names_in(drafter, lambda name: name in held))]
-    if loaded is not None:
-        found = (sources.rows_for(loaded, name, temperature) for name in names)
-        acceptances: dict[str | None, Acceptance] = {
-            rows[0].drafter: sources.from_rows(loaded, rows, at_depth) for rows in found
-        }
-    else:
-        if temperature is not None:
-            raise MtpsimError("--temperature picks among a run's rows; give a RUN, or leave it out")
-        depth = at_depth or (swept[0] if len(swept) == 1 else DEFAULT_DEPTH)
-        given = _given(acceptance_length, depth, position_acceptance, curve)
-        acceptances = {name and one_of("--drafter", name, COST_KINDS): given for name in names}
-    costs: list[str | None] = [None] * len(names) if cost_as is None else [*names_in(cost_as)]
-    if len(costs) != len(names):
-        raise MtpsimError(f"--cost-as names {len(costs)} designs for {len(names)} drafters; give one for each")
-    if tree is not None and (len(swept) > 1 or whole_number("--tree", tree, 2, 1024) <= swept[0]):
+    if request.tree is not None and (len(depths) > 1 or whole_number("--tree", request.tree, 2, 1024) <= depths[0]):
         raise MtpsimError("--tree needs one depth in --depths, and more tokens than that depth; correct either")
-    if out is not None:
-        require_writable(Path(out).expanduser())
-
-    target = load_architecture(DEFAULT_PRESET if model is None else model)
-    weights = one_of("--weights", weights or ("fp8" if target.experts.layers else "bf16"), PRECISIONS)
-    placed = Placed(
-        target, load_gpu(gpu), 1, weights, one_of("--kv-cache", kv_cache, PRECISIONS[:2]), fitted_constants()
-    )
-    small, most_rows = None if draft_model is None else load_architecture(draft_model), tree or swept[-1] + 1
-    kinds = [_kind(cost, name, target, small) for cost, name in zip(costs, acceptances, strict=True)]
-    if small is not None and "draft" not in kinds:
-        raise MtpsimError(f"--draft-model is given but the drafter is {kinds[0]}; add --cost-as draft, or leave it out")
-    servers = _spread(
-        [Server(placed, kind, small if kind == "draft" else None, most_rows) for kind in kinds], gpus, batches, contexts
-    )
-    points = None
-    if measured is not None:
-        if model is None:
-            require_served(measured, DEFAULT_PRESET)
-        name = measured.rows[0].drafter
-        kind = dict(zip(acceptances, kinds, strict=True)).get(name) or _kind(None, name, target, small)
-        served = replace(servers[0], kind=kind, draft_model=small if kind == "draft" else None)
-        constants, points = calibrated(served, points_measured, contexts[0])
-        servers = [with_constants(server, constants) for server in servers]
-    projections = {
-        name or server.kind: Projection(server, acceptance, contexts, batches, swept, tree, gpu_price)
-        for server, (name, acceptance) in zip(servers, acceptances.items(), strict=True)
-    }
-    answers, projection = {name: _answer(each) for name, each in projections.items()}, next(iter(projections.values()))
-    answer = next(iter(answers.values())) | ({"drafters": answers} if len(answers) > 1 else {})
-    answer |= {"calibration": points} if points else {}
-    if rollouts is not None:
-        count = whole_number("--rollouts", rollouts, 1, MOST_ROLLOUTS)
-        median = whole_number("--rollout-length", rollout_length, 1, LONGEST_CONTEXT)
-        answer["rollouts"] = time_rollouts(projection.server, projection.lengths, tree, count, median, contexts[0])
-    if out is not None:
-        from mtpsim.projection.figures import write_figures
-
-        write_figures(projection, answer, Path(out).expanduser(), size)
-    return answer
+    if request.out is not None:
+        require_writable(Path(request.out).expanduser())
 
 
-def _numbers(flag: str, given: Numbers, most: int) -> list[int]:
+def _sources_given(request: ProjectRequest) -> int:
+    given = (request.run, request.acceptance_length, request.position_acceptance, request.curve)
+    return sum(source is not None for source in given)
+
+
+def _opened(run: Run | Folder | None) -> Run | None:
+    return run if run is None or isinstance(run, Run) else load_run(run)
+
+
+def _numbers(flag: str, given: str | int | Iterable[int], most: int) -> list[int]:
     """Ascending. "8k" is 8,192."""
-    values: list[Any] = (
-        [*names_in(given)] if isinstance(given, str) else [*given] if isinstance(given, Iterable) else [given]
-    )
+    listed = names_in(given) if isinstance(given, str) else given
+    values: list[object] = list(listed) if isinstance(listed, Iterable) else [listed]
     for index, value in enumerate(values):
         if isinstance(value, str) and (match := re.fullmatch(r"(0|[1-9]\d{0,11})([kK]?)", value)):
             values[index] = int(match[1]) * (1024 if match[2] else 1)
     return sorted({whole_number(f"a number in {flag}", value, 1, most) for value in values or [None]})
 
 
-def _given(length: float | None, depth: int, positions: str | Iterable[float] | None, curve: str | None) -> Acceptance:
-    if length is not None:
-        return sources.from_length(length, depth)
-    return sources.from_curve(curve or DEFAULT_CURVE) if positions is None else sources.from_positions(positions)
+def _acceptances(request: ProjectRequest, depths: list[int], measured: Run | None) -> dict[str | None, Acceptance]:
+    """By the drafter's name, which is None if neither a run nor --drafter gives one."""
+    run = _opened(request.run) if _sources_given(request) else measured
+    in_run = {row.drafter for row in run.rows} if run else set()
+    names: list[str | None] = [None]
+    if request.drafter is not None:
+        names = [*dict.fromkeys(names_in(request.drafter, lambda name: name in in_run))]
+    if run:
+        found = (sources.rows_for(run, name, request.temperature) for name in names)
+        return {rows[0].drafter: sources.from_rows(run, rows, request.at_depth) for rows in found}
+
+    if request.temperature is not None:
+        raise MtpsimError("--temperature picks among a run's rows; give a RUN, or leave it out")
+    if request.acceptance_length is not None:
+        depth = request.at_depth or (depths[0] if len(depths) == 1 else DEFAULT_DEPTH)
+        acceptance = sources.from_length(request.acceptance_length, depth)
+    elif request.position_acceptance is not None:
+        acceptance = sources.from_positions(request.position_acceptance)
+    else:
+        acceptance = sources.from_curve(request.curve or DEFAULT_CURVE)
+    return {name and one_of("--drafter", name, COST_KINDS): acceptance for name in names}
+
+
+def _draft_model(request: ProjectRequest) -> Architecture | None:
+    return None if request.draft_model is None else load_architecture(request.draft_model)
+
+
+def _servers(request: ProjectRequest, drafters: list[str | None], depths: list[int]) -> list[Server]:
+    """One for each drafter, as yet on one GPU."""
+    costs: list[str | None] = [None] * len(drafters) if request.cost_as is None else [*names_in(request.cost_as)]
+    if len(costs) != len(drafters):
+        raise MtpsimError(f"--cost-as names {len(costs)} designs for {len(drafters)} drafters; give one for each")
+    target = load_architecture(DEFAULT_PRESET if request.model is None else request.model)
+    weights = one_of("--weights", request.weights or ("fp8" if target.experts.layers else "bf16"), PRECISIONS)
+    gpu = load_gpu(request.gpu)
+    kv_cache = one_of("--kv-cache", request.kv_cache, PRECISIONS[:2])
+    placed = Placed(target, gpu, 1, weights, kv_cache, fitted_constants())
+
+    draft_model = _draft_model(request)
+    kinds = [_kind(cost, name, target, draft_model) for cost, name in zip(costs, drafters, strict=True)]
+    if draft_model is not None and "draft" not in kinds:
+        raise MtpsimError(f"--draft-model is given but the drafter is {kinds[0]}; add --cost-as draft, or leave it out")
+    most_rows = request.tree or depths[-1] + 1
+    return [Server(placed, kind, draft_model if kind == "draft" else None, most_rows) for kind in kinds]
+
+
+def _measured_server(request: ProjectRequest, measured: Run, servers: dict[str | None, Server]) -> Server:
+    """The server that --calibrate measured. Its drafter need not be one of those that are projected."""
+    if request.model is None:
+        require_served(measured, DEFAULT_PRESET)
+    name = measured.rows[0].drafter
+    if name in servers:
+        return servers[name]
+    other = next(iter(servers.values()))
+    draft_model = _draft_model(request)
+    kind = _kind(None, name, other.target.model, draft_model)
+    return replace(other, kind=kind, draft_model=draft_model if kind == "draft" else None)
 
 
 def _kind(cost_as: str | None, drafter: str | None, target: Architecture, draft_model: Architecture | None) -> str:
@@ -188,34 +199,40 @@ def _kind(cost_as: str | None, drafter: str | None, target: Architecture, draft_
     return kind
 
 
-def _spread(servers: list[Server], gpus: int | None, batches: list[int], contexts: list[int]) -> list[Server]:
-    """All on the GPUs asked for, or on the fewest that hold every row that any number would."""
+def _on_gpus(servers: list[Server], gpus: int | None, batches: list[int], contexts: list[int]) -> list[Server]:
+    """On the GPUs asked for, or on the fewest, as a power of two, that hold every configuration that can be held."""
     if gpus is None:
         gpus = max(
-            each.gpus_needed(batch, context) or 1 for each in servers for batch in batches for context in contexts
+            server.gpus_needed(batch, context) or 1 for server in servers for batch in batches for context in contexts
         )
     servers = [server.on(whole_number("--gpus", gpus, 1, MOST_GPUS)) for server in servers]
-    if full := next((server for server in servers if server.largest_batch(contexts[0]) < batches[0]), None):
-        raise MtpsimError(why_no_room(full, batches[0], contexts[0]))
+    for server in servers:
+        if server.largest_batch(contexts[0]) < batches[0]:
+            raise MtpsimError(why_no_room(server, batches[0], contexts[0]))
     if gpus > 1 and not servers[0].target.gpu.link_gb_s:
         raise MtpsimError(f"{gpus} GPUs need the speed of their link; add link_gb_s to the GPU's file")
     return servers
 
 
-def _answer(projection: Projection) -> dict[str, Any]:
-    server, target = projection.server, projection.server.target
-    return {
-        "format": FORMAT,
-        "model": {name: getattr(target.model, name) for name in ("name", "parameters", "active_parameters")},
-        "setup": {
-            **{"gpu": asdict(target.gpu), "gpus": target.gpus, "weights": target.weights, "kv_cache": target.cache},
-            **{"drafter": server.kind, "tree": projection.tree, "weights_gb_per_gpu": server.weight_bytes() / 1e9},
-            "constants": asdict(target.constants),
-        },
-        "acceptance_source": projection.acceptance.source,
-        "results": projection.rows,
-        "best_depths": projection.best_depths(),
-        "break_even": [projection.break_even(context) for context in projection.contexts],
-        "schedules": [schedule(projection, context) for context in projection.contexts],
-        "notes": notes_on(projection),
-    }
+def _answer(projection: Projection) -> Answer:
+    server = projection.server
+    target = server.target
+    return Answer(
+        model=ModelSize(target.model.name, target.model.parameters, target.model.active_parameters),
+        setup=Setup(
+            gpu=target.gpu,
+            gpus=target.gpus,
+            weights=target.weights,
+            kv_cache=target.cache,
+            drafter=server.kind,
+            tree=projection.tree,
+            weights_gb_per_gpu=server.weight_bytes() / 1e9,
+            constants=target.constants,
+        ),
+        acceptance_source=projection.acceptance.source,
+        results=projection.rows,
+        best_depths=projection.best_depths(),
+        break_even=[projection.break_even(context) for context in projection.contexts],
+        schedules=[schedules_for(projection, context) for context in projection.contexts],
+        notes=notes_on(projection),
+    )

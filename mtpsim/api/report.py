@@ -1,75 +1,55 @@
-"""`write_report`: from saved runs to a folder of figures, tables and one HTML page."""
+"""`write_report` and `plot`: from saved runs to a folder of figures, tables and a page, or to the caller's axes."""
 
 import json
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
-from mtpsim.errors import notice
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+
+from mtpsim.api.requests import FigureChoice, PlotRequest, ReportRequest, takes
+from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import require_writable
-from mtpsim.report.canvas import Canvas
+from mtpsim.report.canvas import PLAIN_TEXT, Canvas
 from mtpsim.report.destination import write_files
-from mtpsim.report.figures import FIGURES, Material, Source, draw_figure
+from mtpsim.report.figures import FIGURES, Material, draw_figure
 from mtpsim.report.markup import table_files
 from mtpsim.report.overlay import Overlay, by_series
+from mtpsim.report.own_axes import OwnAxes
 from mtpsim.report.page import render_page
 from mtpsim.report.style import blaming, read_style
 from mtpsim.report.tables import diagnosis_tables, summary_tables
 from mtpsim.report.words import describe_depths, describe_temperatures, listed
 from mtpsim.results.folder import RUNS, new_folder
 from mtpsim.results.schema import Row
-from mtpsim.settings import FIGURE_FORMATS, FIGURE_SIZES, SHOWN_ROUNDS, names_in, one_of
+from mtpsim.settings import FIGURE_FORMATS, FIGURE_SIZES, names_in, one_of
 
 PAGE, SYNTHETIC = "report.html", "vllm_synthetic_acceptance.json"
 
 
-def write_report(
-    runs: Source | Iterable[Source],
-    out: str | os.PathLike[str] | None = None,
-    *,
-    labels: str | Sequence[str] | None = None,
-    depth: int | None = None,
-    temperature: float | None = None,
-    batch: int | None = None,
-    drafters: str | Sequence[str] | None = None,
-    names: Mapping[str, str] | None = None,
-    figures: str | Sequence[str] | None = None,
-    length: str | None = None,
-    published: bool = False,
-    theory: bool = False,
-    prompt: int = 1,
-    rounds: int = SHOWN_ROUNDS,
-    size: str = "column",
-    style: str | os.PathLike[str] | None = None,
-    formats: str | Sequence[str] = FIGURE_FORMATS,
-) -> Path:
+@takes(ReportRequest)
+def write_report(request: ReportRequest) -> Path:
     """Draw one or more finished runs, and return the report's folder."""
-    kinds = [one_of("a format in --formats", kind, FIGURE_FORMATS) for kind in names_in(formats)]
-    asked = [one_of("a figure in --figures", name, list(FIGURES)) for name in names_in(figures or [])]
-    material = Material(
-        runs,
-        labels=labels,
-        depth=depth,
-        temperature=temperature,
-        batch=batch,
-        drafters=drafters,
-        names=names,
-        length=length,
-        published=published,
-        theory=theory,
-        prompt=prompt,
-        rounds=rounds,
-    )
-    canvas = Canvas(
-        one_of("--size", size, FIGURE_SIZES), material.drafters, None if style is None else read_style(style)
-    )
-    overlay, files, drawings = material.overlay, dict[str, bytes](), {}
-    inside = overlay.runs[0].folder / "report" if len(overlay.runs) == 1 else None
-    require_writable((folder := inside if out is None else Path(out).expanduser()) or RUNS)
+    kinds = [one_of("a format in --formats", kind, FIGURE_FORMATS) for kind in names_in(request.formats)]
+    asked = [one_of("a figure in --figures", name, list(FIGURES)) for name in names_in(request.figures or [])]
+    material = _material(request)
+    overlay = material.overlay
+    size = one_of("--size", request.size, FIGURE_SIZES)
+    canvas = Canvas(size, material.drafters, None if request.style is None else read_style(request.style))
+    folder = None  # several runs get a new one, once there is something to write
+    if request.out is not None:
+        folder = Path(request.out).expanduser()
+    elif len(overlay.runs) == 1:
+        folder = overlay.runs[0].folder / "report"
+    require_writable(folder or RUNS)
 
     diagnoses, _, viewer = material.outputs
-    with blaming(style), canvas.in_style():
-        if figures is None:
+    files: dict[str, bytes] = {}
+    drawings: dict[str, bytes] = {}
+    with blaming(request.style), canvas.in_style():
+        if request.figures is None:
             charts = [chart for figure in FIGURES.values() if (chart := figure.draw(canvas, material))]
         else:
             charts = [draw_figure(name, canvas, material) for name in dict.fromkeys(asked)]
@@ -85,6 +65,26 @@ def write_report(
     folder = folder or new_folder("report-")
     write_files(folder, files)
     return folder
+
+
+@takes(PlotRequest)
+def plot(request: PlotRequest) -> Any:
+    """Draw in matplotlib's current settings, and return `ax`. Without one, it returns those of a new figure."""
+    name = one_of("the figure", request.name, list(FIGURES))
+    panels = [] if request.ax is None else list(np.ravel([request.ax]))
+    if not all(isinstance(panel, Axes) for panel in panels):
+        raise MtpsimError(f"ax is of type {type(request.ax).__name__}; give matplotlib's axes")
+    material = _material(request)
+    canvas = OwnAxes(panels, material.drafters, request.legend)
+    with rc_context(PLAIN_TEXT):
+        draw_figure(name, canvas, material)
+    if request.ax is not None:
+        return request.ax
+    return canvas.panels[0] if len(canvas.panels) == 1 else canvas.panels
+
+
+def _material(request: ReportRequest | PlotRequest) -> Material:
+    return Material(request.runs, **{field.name: getattr(request, field.name) for field in fields(FigureChoice)})
 
 
 def _synthetic_rates(overlay: Overlay) -> list[Row]:

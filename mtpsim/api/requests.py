@@ -24,17 +24,22 @@ from mtpsim.settings import (
     DEFAULT_DEPTHS,
     DEFAULT_MODEL,
     DEFAULT_VERIFIER,
+    FIGURE_FORMATS,
     FIGURE_SIZES,
     GENERATE_TOKENS,
+    SHOWN_ROUNDS,
     THEORY_DEPTHS,
     Settings,
 )
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from mtpsim.drafters.choice import Choice
     from mtpsim.drafters.user import DrafterOptions
     from mtpsim.engine.answer import Listener
     from mtpsim.prompts.sources import PromptRow, Prompts
+    from mtpsim.results.run import Run
     from mtpsim.targets.model import Model
     from mtpsim.training.documents import Documents
     from mtpsim.training.spec import Drafters
@@ -241,3 +246,96 @@ class TheoryRequest:
     depths: str | int | Iterable[int] = THEORY_DEPTHS
     out: Folder | None = None
     size: str = FIGURE_SIZES[0]
+
+
+@dataclass(frozen=True)
+class MeasureRequest(Sampling, PromptChoice):
+    server: str
+    prompts: "Prompts | None" = None
+    _: KW_ONLY
+    concurrency: str | int | Iterable[int] = 1
+    baseline: Folder | None = None
+    model: str | None = None
+    drafter: str | None = None
+    depth: int | None = None
+    temperature: float = 0.0
+    timeout: float = 300
+    out: Folder | None = None
+    progress: bool = False
+
+
+@dataclass(frozen=True)
+class ImportRequest:
+    file: str | os.PathLike[str]
+    out: Folder | None = None
+    _: KW_ONLY
+    drafter: str | None = None
+    model: str | None = None
+    depth: int | None = None
+    temperature: float | None = None
+
+
+@dataclass(frozen=True)
+class ProjectRequest:
+    run: "Run | Folder | None" = None
+    _: KW_ONLY
+    model: str | os.PathLike[str] | None = None
+    gpu: str | os.PathLike[str] = "gb300"
+    gpus: int | None = None
+    weights: str | None = None
+    kv_cache: str = "bf16"
+    gpu_price: float | None = None
+    calibrate: "Run | Folder | None" = None
+    cost_as: str | None = None
+    draft_model: str | os.PathLike[str] | None = None
+    batch: str | int | Iterable[int] = "1,8,32"
+    context: str | int | Iterable[int] = 2048
+    depths: str | int | Iterable[int] = "1-8"
+    tree: int | None = None
+    rollouts: int | None = None
+    rollout_length: int = 4096
+    drafter: str | None = None
+    temperature: float | None = None
+    acceptance_length: float | None = None
+    at_depth: int | None = None
+    position_acceptance: str | Iterable[float] | None = None
+    curve: str | None = None
+    out: Folder | None = None
+    size: str = FIGURE_SIZES[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FigureChoice:
+    """What the figures show of their runs."""
+
+    labels: str | Sequence[str] | None = None
+    depth: int | None = None
+    temperature: float | None = None
+    batch: int | None = None
+    drafters: str | Sequence[str] | None = None
+    names: Mapping[str, str] | None = None
+    length: str | None = None
+    published: bool = False
+    theory: bool = False
+    prompt: int = 1
+    rounds: int = SHOWN_ROUNDS
+
+
+@dataclass(frozen=True)
+class ReportRequest(FigureChoice):
+    runs: "Run | Folder | Iterable[Run | Folder]"
+    out: Folder | None = None
+    _: KW_ONLY
+    figures: str | Sequence[str] | None = None
+    size: str = FIGURE_SIZES[0]
+    style: str | os.PathLike[str] | None = None
+    formats: str | Sequence[str] = ",".join(FIGURE_FORMATS)
+
+
+@dataclass(frozen=True)
+class PlotRequest(FigureChoice):
+    runs: "Run | Folder | Iterable[Run | Folder]"
+    name: str
+    _: KW_ONLY
+    ax: "Axes | Iterable[Axes] | None" = None
+    legend: bool = True

@@ -6,20 +6,19 @@ from typing import Annotated
 from typer import Argument, Option
 
 import mtpsim
+from mtpsim.api.requests import ImportRequest
 from mtpsim.cli import options
 from mtpsim.cli.summary import print_summary
 
 
-def import_log(
-    file: Annotated[Path, Argument(help="A log or Prometheus dump of vLLM, SGLang, llama.cpp or TensorRT-LLM.")],
-    drafter: Annotated[str | None, Option(help="Its label in charts.", show_default="the engine's name")] = None,
-    model: Annotated[str | None, Option(help="The model's name. In a dump of several, the one to take.")] = None,
-    depth: Annotated[int | None, Option(help="Drafts per round, where the file does not say.")] = None,
-    temperature: Annotated[float | None, Option(help="The requests' temperature, if you know it.")] = None,
-    out: options.RunFolder = None,
-    as_json: options.Json = False,
-) -> None:
+@options.flags_of(
+    ImportRequest,
+    file=Annotated[Path, Argument(help="A log or Prometheus dump of vLLM, SGLang, llama.cpp or TensorRT-LLM.")],
+    drafter=Annotated[str | None, Option(help="Its label in charts.", show_default="the engine's name")],
+    model=Annotated[str | None, Option(help="The model's name. In a dump of several, the one to take.")],
+    depth=Annotated[int | None, Option(help="Drafts per round, where the file does not say.")],
+    temperature=Annotated[float | None, Option(help="The requests' temperature, if you know it.")],
+)
+def import_log(request: ImportRequest, as_json: bool) -> None:
     """Read another engine's speculative-decoding figures into a run folder."""
-    print_summary(
-        mtpsim.import_log(file, out, drafter=drafter, model=model, depth=depth, temperature=temperature), as_json
-    )
+    print_summary(mtpsim.import_log(**vars(request)), as_json)

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import mtpsim
+from mtpsim.api.requests import ProjectRequest
 from mtpsim.cli import options
-from mtpsim.settings import COST_KINDS, FIGURE_SIZES, PRESETS
+from mtpsim.settings import COST_KINDS, PRESETS
 
 
 def _in(panel: str, text: str, default: str | bool = True) -> Any:
@@ -18,48 +19,52 @@ def _in(panel: str, text: str, default: str | bool = True) -> Any:
 SERVER, LOAD, ACCEPTANCE = "Model and GPUs", "Load", "Acceptance"
 
 
-def project(
-    run: Annotated[Path | None, Argument(help="A run folder to take acceptance from.")] = None,
-    model: Annotated[str | None, _in(SERVER, f"{', '.join(PRESETS)}, or a config.json.", PRESETS[0])] = None,
-    gpu: Annotated[str, _in(SERVER, "a100, h100, h200, b200, gb300, l40s, rtx4090, or a file of figures.")] = "gb300",
-    gpus: Annotated[int | None, _in(SERVER, "In tensor parallel.", "the fewest that do")] = None,
-    weights: Annotated[str | None, _in(SERVER, "bf16, fp8, fp4 or int4.", "fp8 with experts, else bf16")] = None,
-    gpu_price: Annotated[float | None, _in(SERVER, "Of one GPU for an hour, to give the cost of tokens.")] = None,
-    calibrate: Annotated[Path | None, _in(SERVER, "Fit the overheads to this run of `mtpsim measure`.")] = None,
-    kv_cache: Annotated[str, _in(SERVER, "bf16 or fp8.")] = "bf16",
-    cost_as: Annotated[
+@options.flags_of(
+    ProjectRequest,
+    run=Annotated[Path | None, Argument(help="A run folder to take acceptance from.")],
+    model=Annotated[str | None, _in(SERVER, f"{', '.join(PRESETS)}, or a config.json.", PRESETS[0])],
+    gpu=Annotated[str, _in(SERVER, "a100, h100, h200, b200, gb300, l40s, rtx4090, or a file of figures.")],
+    gpus=Annotated[int | None, _in(SERVER, "In tensor parallel.", "the fewest that do")],
+    weights=Annotated[str | None, _in(SERVER, "bf16, fp8, fp4 or int4.", "fp8 with experts, else bf16")],
+    gpu_price=Annotated[float | None, _in(SERVER, "Of one GPU for an hour, to give the cost of tokens.")],
+    calibrate=Annotated[Path | None, _in(SERVER, "Fit the overheads to this run of `mtpsim measure`.")],
+    kv_cache=Annotated[str, _in(SERVER, "bf16 or fp8.")],
+    cost_as=Annotated[
         str | None, _in(SERVER, f"The drafter's design: {', '.join(COST_KINDS)}.", "by its name, or the model's own")
-    ] = None,
-    draft_model: Annotated[str | None, _in(SERVER, "A separate draft: a preset or a config.json.")] = None,
-    batch: Annotated[str, _in(LOAD, "Sequences at once, separated by commas.")] = "1,8,32",
-    context: Annotated[str, _in(LOAD, "Tokens in each, such as 2048 or 8k,128k.")] = "2048",
-    depths: Annotated[str, Option("--depths", "--depth", help="Such as 1-8 or 1,3,8.", rich_help_panel=LOAD)] = "1-8",
-    tree: Annotated[int | None, _in(LOAD, "Tokens verified a round, if acceptance was measured on a tree.")] = None,
-    rollouts: Annotated[int | None, _in(LOAD, "Also time a draining batch of this many generations.")] = None,
-    rollout_length: Annotated[int, _in(LOAD, "Their median length.")] = 4096,
-    drafter: Annotated[
+    ],
+    draft_model=Annotated[str | None, _in(SERVER, "A separate draft: a preset or a config.json.")],
+    batch=Annotated[str, _in(LOAD, "Sequences at once, separated by commas.")],
+    context=Annotated[str, _in(LOAD, "Tokens in each, such as 2048 or 8k,128k.")],
+    depths=Annotated[str, Option("--depths", "--depth", help="Such as 1-8 or 1,3,8.", rich_help_panel=LOAD)],
+    tree=Annotated[int | None, _in(LOAD, "Tokens verified a round, if acceptance was measured on a tree.")],
+    rollouts=Annotated[int | None, _in(LOAD, "Also time a draining batch of this many generations.")],
+    rollout_length=Annotated[int, _in(LOAD, "Their median length.")],
+    drafter=Annotated[
         str | None, _in(ACCEPTANCE, "Which of the run's drafters; several between commas.", "mtp, or its first")
-    ] = None,
-    temperature: Annotated[float | None, _in(ACCEPTANCE, "Which of the run's temperatures.", "its lowest")] = None,
-    acceptance_length: Annotated[float | None, _in(ACCEPTANCE, "The acceptance length at one depth.")] = None,
-    at_depth: Annotated[int | None, _in(ACCEPTANCE, "That depth.", "the only one in --depths, or 5")] = None,
-    position_acceptance: Annotated[str | None, _in(ACCEPTANCE, "Shares of all rounds, such as 0.8,0.6,0.4.")] = None,
-    curve: Annotated[
+    ],
+    temperature=Annotated[float | None, _in(ACCEPTANCE, "Which of the run's temperatures.", "its lowest")],
+    acceptance_length=Annotated[float | None, _in(ACCEPTANCE, "The acceptance length at one depth.")],
+    at_depth=Annotated[int | None, _in(ACCEPTANCE, "That depth.", "the only one in --depths, or 5")],
+    position_acceptance=Annotated[str | None, _in(ACCEPTANCE, "Shares of all rounds, such as 0.8,0.6,0.4.")],
+    curve=Annotated[
         str | None,
         _in(ACCEPTANCE, "glm-5.2, glm-5.3, deepseek-v4-pro or qwen3.5-397b.", "glm-5.2, if nothing else is given"),
-    ] = None,
-    out: Annotated[Path | None, _in(options.OUTPUT, "Also write charts and tables here.")] = None,
-    size: options.ChartSize = FIGURE_SIZES[0],
-    as_json: options.Json = False,
-) -> None:
+    ],
+    out=Annotated[Path | None, _in(options.OUTPUT, "Also write charts and tables here.")],
+)
+def project(request: ProjectRequest, as_json: bool) -> None:
     """Project acceptance to a large model on real GPUs: throughput, best depth and memory."""
-    answer = mtpsim.project(**{name: value for name, value in locals().items() if name != "as_json"})
+    plain = mtpsim.project(**vars(request))
     if as_json:
-        print(json.dumps(answer))
+        print(json.dumps(plain))
         return
+    import msgspec
+
+    from mtpsim.projection.answer import Answer
     from mtpsim.projection.text import conclusions, cost_notes, describe_schedules, describe_setup, tables_of
     from mtpsim.report.markup import print_table
 
+    answer = msgspec.convert(plain, Answer)
     print(describe_setup(answer))
     throughput, *others = tables_of(answer)
     print()
@@ -68,10 +73,5 @@ def project(
     for table in others:
         print(f"\n{table.title}\n")
         print_table(table)
-    print(
-        "",
-        *answer["notes"],
-        *cost_notes(answer),
-        f"Charts and tables: {out}" if out else "--out DIR draws charts.",
-        sep="\n",
-    )
+    print("", *answer.notes, *cost_notes(answer), sep="\n")
+    print(f"Charts and tables: {request.out}" if request.out else "--out DIR draws charts.")

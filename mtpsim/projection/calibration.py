@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mtpsim.errors import MtpsimError
+from mtpsim.projection.answer import CalibrationPoint
 from mtpsim.projection.passes import Constants
 from mtpsim.projection.server import Server
 from mtpsim.results.run import Run
-from mtpsim.results.schema import Row
 
 OVERHEADS = ("layer_seconds", "logit_seconds", "draft_step_seconds")
 PULL, STEPS = 0.03, 60  # toward the published fit, which decides only what the run cannot
@@ -50,7 +50,7 @@ def with_constants(server: Server, constants: Constants) -> Server:
     return replace(server, target=replace(server.target, constants=constants))
 
 
-def calibrated(server: Server, points: list[Point], context: int) -> tuple[Constants, list[Row]]:
+def calibrated(server: Server, points: list[Point], context: int) -> tuple[Constants, list[CalibrationPoint]]:
     """The constants, and each point with its prediction before and after. Gauss-Newton, on logarithms."""
     usual = server.target.constants
     prior = np.log([getattr(usual, name) for name in OVERHEADS])
@@ -71,9 +71,7 @@ def calibrated(server: Server, points: list[Point], context: int) -> tuple[Const
         logs = logs - 0.5 * np.clip(np.linalg.lstsq(slopes, residuals(logs))[0], -1, 1)
     _require_fit(points, predicted(logs), float(np.exp(logs - prior).max()))
     both = zip(points, predicted(prior), predicted(logs), strict=True)
-    return constants(logs), [
-        {**point._asdict(), "uncalibrated": before, "predicted": after} for point, before, after in both
-    ]
+    return constants(logs), [CalibrationPoint(*point, before, after) for point, before, after in both]
 
 
 def _require_fit(points: list[Point], predicted: list[float], overhead: float) -> None:

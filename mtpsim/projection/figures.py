@@ -5,20 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator, PercentFormatter
 
+from mtpsim.projection.answer import Answer, ProjectedRow
 from mtpsim.projection.architecture import Attention, Indexer
 from mtpsim.projection.results import Projection
 from mtpsim.projection.schedules import schedule_files
-from mtpsim.projection.text import Answer, cost_notes, describe_setup, tables_of
+from mtpsim.projection.text import cost_notes, describe_setup, describe_target, tables_of
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.destination import write_files
 from mtpsim.report.markup import table_files
 from mtpsim.report.overlay import Series
+from mtpsim.results.schema import Row, known
 from mtpsim.settings import FIGURE_FORMATS, FIGURE_SIZES, one_of
 
 CONTEXTS = [2**power for power in range(10, 18)]
@@ -35,17 +38,23 @@ PART_LOOKS = {
 
 
 def write_figures(projection: Projection, answer: Answer, folder: Path, size: str) -> None:
-    canvas = Canvas(one_of("--size", size, FIGURE_SIZES), answer.get("drafters", []))
+    canvas = Canvas(one_of("--size", size, FIGURE_SIZES), answer.drafters or [])
     files = table_files(tables_of(answer))
     with canvas.in_style():
-        for draw in (_speedup, _context_cost, _round_time, *([_drafters] if "drafters" in answer else [])):
-            files |= draw(canvas, projection, answer).files(FIGURE_FORMATS)
-    files |= {name: f"{text}\n".encode() for name, text in schedule_files(answer["schedules"][0]).items()}
-    write_files(folder, files | {"projection.json": (json.dumps(answer, indent=2) + "\n").encode()})
+        charts = [draw(canvas, projection, answer) for draw in (_speedup, _context_cost, _round_time)]
+        if answer.drafters:
+            charts.append(_drafters(canvas, projection, answer, answer.drafters))
+        for chart in charts:
+            files |= chart.files(FIGURE_FORMATS)
+    for file in schedule_files(answer.schedules[0]):
+        files[file.name] = f"{file.text}\n".encode()
+    files["projection.json"] = (json.dumps(msgspec.to_builtins(answer), indent=2) + "\n").encode()
+    write_files(folder, files)
 
 
 def _settings(answer: Answer, where: str, acceptance: bool = True) -> list[str]:
-    return [f"{describe_setup(answer)}, {where}", *(note.rstrip(".") for note in answer["notes"][: 2 * acceptance])]
+    notes = answer.notes[:2] if acceptance else []  # the first two are on acceptance
+    return [f"{describe_setup(answer)}, {where}", *(note.rstrip(".") for note in notes)]
 
 
 def _line(axes: Axes, xs: list[int], ys: list[float], hollow: list[bool], look: dict[str, Any]) -> Line2D:
@@ -55,58 +64,65 @@ def _line(axes: Axes, xs: list[int], ys: list[float], hollow: list[bool], look: 
     return Line2D([], [], **look)
 
 
+def _speedup_line(axes: Axes, rows: list[ProjectedRow], look: dict[str, Any]) -> Line2D:
+    depths = [row.depth for row in rows]
+    return _line(axes, depths, [known(row.speedup) for row in rows], [row.extrapolated for row in rows], look)
+
+
+def _label_speedups(canvas: Canvas, axes: Axes, rows: list[ProjectedRow]) -> dict[str, Any]:
+    """Set up axes of speedup against depth, and return what that adds to the legend."""
+    key = {}
+    if any(row.extrapolated for row in rows):
+        key["extrapolated"] = Line2D([], [], ls="", marker="o", color="grey", mfc="white")
+    key["plain"] = axes.axhline(1, **canvas.guide())
+    axes.set(xlabel="Draft depth", ylabel="Projected speedup")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter("{x:.3g}x")
+    return key
+
+
 def _speedup(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
-    (axes,), context, key = canvas.axes(), projection.contexts[0], {}
-    rows = [_flat(row) for row in projection.rows if row["fits"] and row["context"] == context]
-    batches = list(dict.fromkeys(row["batch"] for row in rows))
+    (axes,) = canvas.axes()
+    context = projection.contexts[0]
+    shown = [row for row in projection.rows if row.fits and row.context == context]
+    batches = list(dict.fromkeys(row.batch for row in shown))
+    key = {}
     for index, batch in enumerate(batches):
-        at_batch = [row for row in rows if row["batch"] == batch]
         look = {
             "color": colormaps["viridis"](0.8 * index / max(1, len(batches) - 1)),
             "marker": MARKERS[index % len(MARKERS)],
         }
-        depths, speedups, beyond = ([row[name] for row in at_batch] for name in ("depth", "speedup", "extrapolated"))
-        key[f"batch {batch}"] = _line(axes, depths, speedups, beyond, look)
-    best = [row for row in answer["best_depths"] if row["depth"] and row["context"] == context]
-    key |= canvas.ring(axes, [(row["depth"], row["speedup"]) for row in best])
-    if any(row["extrapolated"] for row in rows):
-        key["extrapolated"] = Line2D([], [], ls="", marker="o", color="grey", mfc="white")
-    key["plain"] = axes.axhline(1, **canvas.guide())
-    axes.set(xlabel="Draft depth", ylabel="Projected speedup")
+        key[f"batch {batch}"] = _speedup_line(axes, [row for row in shown if row.batch == batch], look)
+    best = [row for row in answer.best_depths if row.depth and row.context == context]
+    key |= canvas.ring(axes, [(row.depth, row.speedup) for row in best])
+    key |= _label_speedups(canvas, axes, shown)
     axes.margins(y=0.1)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_formatter("{x:.3g}x")
     title = "Projected speedup over depth and batch"
     explanation = "Throughput relative to plain decoding at the same batch."
     settings = _settings(answer, f"context {context:,}")
+    rows = [_csv_columns(row) for row in shown]
     return canvas.finish(axes, "projected_speedup", title, explanation, settings, rows, key)
 
 
-def _drafters(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
-    (axes,), where, rows, key = canvas.axes(), (projection.contexts[0], projection.batches[0]), [], {}
-    for name, own in answer["drafters"].items():
-        shown = [{"drafter": name, **_flat(row)} for row in own["results"] if (row["context"], row["batch"]) == where]
-        series, look = Series(name, 0, ""), canvas.line_style(Series(name, 0, ""))
-        depths, speedups, beyond = ([row[field] for row in shown] for field in ("depth", "speedup", "extrapolated"))
-        key[series.name] = _line(axes, depths, speedups, beyond, {"color": look["color"], "marker": look["marker"]})
-        rows += shown
-    if any(row["extrapolated"] for row in rows):
-        key["extrapolated"] = Line2D([], [], ls="", marker="o", color="grey", mfc="white")
-    key["plain"] = axes.axhline(1, **canvas.guide())
-    axes.set(xlabel="Draft depth", ylabel="Projected speedup")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_formatter("{x:.3g}x")
-    setup = f"{describe_setup(answer).partition(', drafting with')[0]}, context {where[0]:,}, batch {where[1]:,}"
+def _drafters(canvas: Canvas, projection: Projection, answer: Answer, drafters: dict[str, Answer]) -> Chart:
+    (axes,) = canvas.axes()
+    context = projection.contexts[0]
+    batch = projection.batches[0]
+    shown = {
+        name: [row for row in own.results if row.context == context and row.batch == batch]
+        for name, own in drafters.items()
+    }
+    key = {}
+    for name, own in shown.items():
+        series = Series(name, 0, "")
+        look = canvas.line_style(series)
+        key[series.name] = _speedup_line(axes, own, {"color": look["color"], "marker": look["marker"]})
+    key |= _label_speedups(canvas, axes, [row for own in shown.values() for row in own])
+    setup = f"{describe_target(answer)}, context {context:,}, batch {batch:,}"
     settings = [setup, *(note.rstrip(".") for note in cost_notes(answer))]
-    return canvas.finish(
-        axes,
-        "drafters",
-        "Projected speedup of each drafter",
-        "Each has its own acceptance and cost.",
-        settings,
-        rows,
-        key,
-    )
+    rows = [{"drafter": name, **_csv_columns(row)} for name, own in shown.items() for row in own]
+    title = "Projected speedup of each drafter"
+    return canvas.finish(axes, "drafters", title, "Each has its own acceptance and cost.", settings, rows, key)
 
 
 def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
@@ -127,10 +143,11 @@ def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Cha
         "latent": (latent, None, "#009E73"),
         "latent and sparse": (latent, model.indexer or Indexer(model.layers, 32, 128, 2048, 0), "#0072B2"),
     }
-    own = (
-        ("latent and sparse" if model.indexer else "latent") if is_latent else "grouped" if built is grouped else "full"
-    )
-    batch = max(row["batch"] for row in projection.rows if row["fits"])
+    if is_latent:
+        own = "latent and sparse" if model.indexer else "latent"
+    else:
+        own = "grouped" if built is grouped else "full"
+    batch = max(row.batch for row in projection.rows if row.fits)
     (axes,), rows, key = canvas.axes(), [], {}
     for marker, (name, (attention, indexer, colour)) in zip(MARKERS, variants.items(), strict=False):
         changed = replace(model, attention=attention, indexer=indexer, sliding_layers=0, linear=None)
@@ -170,8 +187,9 @@ def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Cha
 
 def _round_time(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
     server, context, rows = projection.server, projection.contexts[0], []
-    for best in (row for row in answer["best_depths"] if row["context"] == context):
-        batch, drafting = best["batch"], best["depth"] or projection.depths[0]
+    for best in (row for row in answer.best_depths if row.context == context):
+        batch = best.batch
+        drafting = best.depth or projection.depths[0]
         for depth, length, tree in ((0, 1.0, None), (drafting, projection.lengths[drafting], projection.tree)):
             rows.append({"batch": batch, "depth": depth, **server.round_seconds(batch, context, depth, length, tree)})
     (axes,), key, ends = canvas.axes(height=len(rows) / (12 if canvas.size.titled else 7)), {}, [0.0] * len(rows)
@@ -199,5 +217,5 @@ def _round_time(canvas: Canvas, projection: Projection, answer: Answer) -> Chart
     return canvas.finish(axes, "round_time", "Where a round's time goes", explanation, settings, rows, key)
 
 
-def _flat(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if name != "round_seconds"}
+def _csv_columns(row: ProjectedRow) -> Row:
+    return {name: value for name, value in msgspec.structs.asdict(row).items() if name != "round_seconds"}

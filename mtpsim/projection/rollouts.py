@@ -6,9 +6,9 @@ import random
 from collections import Counter, deque
 from collections.abc import Mapping
 from statistics import NormalDist
-from typing import Any
 
 from mtpsim.errors import MtpsimError
+from mtpsim.projection.answer import DepthTokens, RolloutRow, Rollouts
 from mtpsim.projection.server import Server
 
 SPREAD, LONGEST = 1.0, 8  # the deviation of the lengths' logarithm; the cap, in medians
@@ -47,29 +47,35 @@ def schedule(server: Server, lengths: list[int], prompt: int) -> Counter[tuple[i
 
 def time_rollouts(
     server: Server, lengths_by_depth: Mapping[int, float], tree: int | None, count: int, median: int, prompt: int
-) -> dict[str, Any]:
-    lengths, ways = rollout_lengths(count, median), {0: 1.0, **lengths_by_depth}
-    seconds, adaptive, plan = dict.fromkeys(ways, 0.0), 0.0, schedule(server, lengths, prompt)
-    chosen: Counter[int] = Counter()
+) -> Rollouts:
+    lengths = rollout_lengths(count, median)
+    plan = schedule(server, lengths, prompt)
+    acceptance_lengths = {0: 1.0, **lengths_by_depth}
+    fixed_seconds = dict.fromkeys(acceptance_lengths, 0.0)
+    adaptive_seconds = 0.0
+    tokens_by_best_depth: Counter[int] = Counter()
     for (batch, context), tokens in plan.items():
         times = {
             depth: tokens / server.tokens_per_second(batch, context, depth, length, tree if depth else None)
-            for depth, length in ways.items()
+            for depth, length in acceptance_lengths.items()
         }
+        for depth, seconds in times.items():
+            fixed_seconds[depth] += seconds
         best = min(times, key=times.__getitem__)
-        seconds = {depth: total + times[depth] for depth, total in seconds.items()}
-        adaptive, chosen[best] = adaptive + times[best], chosen[best] + tokens
+        adaptive_seconds += times[best]
+        tokens_by_best_depth[best] += tokens
 
-    def row(strategy: str, depth: int | None, time: float) -> dict[str, Any]:
-        speeds = {"tokens_per_second": sum(lengths) / time, "speedup": seconds[0] / time}
-        return {"strategy": strategy, "depth": depth, "seconds": time, **speeds}
+    def row(strategy: str, depth: int | None, seconds: float) -> RolloutRow:
+        return RolloutRow(strategy, depth, seconds, sum(lengths) / seconds, fixed_seconds[0] / seconds)
 
-    return {
-        **{"count": count, "median_length": median, "longest": max(lengths), "tokens": sum(lengths), "prompt": prompt},
-        "largest_batch": min(count, max(batch for batch, _ in plan)),
-        "results": [
-            *(row("fixed" if depth else "plain", depth, time) for depth, time in seconds.items()),
-            row("adaptive", None, adaptive),
-        ],
-        "adaptive_tokens_by_depth": [{"depth": depth, "tokens": tokens} for depth, tokens in sorted(chosen.items())],
-    }
+    fixed = [row("fixed" if depth else "plain", depth, seconds) for depth, seconds in fixed_seconds.items()]
+    return Rollouts(
+        count=count,
+        median_length=median,
+        longest=max(lengths),
+        tokens=sum(lengths),
+        prompt=prompt,
+        largest_batch=min(count, max(batch for batch, _ in plan)),
+        results=[*fixed, row("adaptive", None, adaptive_seconds)],
+        adaptive_tokens_by_depth=[DepthTokens(*pair) for pair in sorted(tokens_by_best_depth.items())],
+    )

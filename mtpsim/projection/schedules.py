@@ -2,14 +2,17 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mtpsim.projection.results import LARGEST_BATCH, Projection
+import msgspec
+
+from mtpsim.projection.answer import Schedules, TensorRtLlmSchedule, VllmSchedule
+from mtpsim.projection.results import Projection
 
 
-class Stretch(NamedTuple):
+class BatchRange(NamedTuple):
     """The batch sizes from `first` to `last`, which share their best depth. 0 is no drafting."""
 
     first: int
@@ -17,38 +20,48 @@ class Stretch(NamedTuple):
     depth: int
 
 
-def schedule(projection: Projection, context: int) -> dict[str, Any]:
-    """Each engine's settings, or None if there is no schedule to give it."""
-    stretches = [] if projection.tree else best_stretches(projection, context, projection.depths)
-    deepest = max((stretch.depth for stretch in stretches), default=0)
-    vllm = None
-    tensorrt_llm = None
-    if deepest:
-        vllm = {
-            "num_speculative_tokens": deepest,
-            "num_speculative_tokens_per_batch_size": [list(stretch) for stretch in stretches],
-        }
-    if deepest and (opening := stretches[0].depth):
-        # It refuses a schedule whose first depth is not its deepest, and drafts nothing above its last key.
-        if deepest > opening:
-            stretches = best_stretches(projection, context, [depth for depth in projection.depths if depth <= opening])
-        if not stretches[-1].depth:
-            stretches = stretches[:-1]
-        tensorrt_llm = {
-            "max_draft_len": opening,
-            "draft_len_schedule": {str(stretch.last): stretch.depth for stretch in stretches},
-        }
-    return {"context": context, "vllm": vllm, "tensorrt_llm": tensorrt_llm}
+class ScheduleFile(NamedTuple):
+    engine: str
+    name: str
+    text: str
 
 
-def best_stretches(projection: Projection, context: int, depths: Sequence[int]) -> list[Stretch]:
+def schedules_for(projection: Projection, context: int) -> Schedules:
+    """An engine gets None if there is no schedule to give it."""
+    ranges = [] if projection.tree else _best_ranges(projection, context, projection.depths)
+    if not any(batches.depth for batches in ranges):
+        return Schedules(context, None, None)
+    return Schedules(context, _for_vllm(ranges), _for_tensorrt_llm(projection, context, ranges))
+
+
+def _for_vllm(ranges: list[BatchRange]) -> VllmSchedule:
+    """As its vllm/v1/spec_decode/dynamic/utils.py reads one: inclusive ranges from batch 1, where a depth may be 0."""
+    return VllmSchedule(max(batches.depth for batches in ranges), [list(batches) for batches in ranges])
+
+
+def _for_tensorrt_llm(projection: Projection, context: int, ranges: list[BatchRange]) -> TensorRtLlmSchedule | None:
+    """Its `validate_draft_len_schedule_and_sort` requires the first depth to be `max_draft_len`.
+
+    Its `get_draft_len_for_batch_size` takes a key for the last batch size of a range, and drafts nothing above them.
+    """
+    first_depth = ranges[0].depth
+    if not first_depth:
+        return None
+    if any(batches.depth > first_depth for batches in ranges):
+        ranges = _best_ranges(projection, context, [depth for depth in projection.depths if depth <= first_depth])
+    if not ranges[-1].depth:
+        ranges = ranges[:-1]
+    return TensorRtLlmSchedule(first_depth, {str(batches.last): batches.depth for batches in ranges})
+
+
+def _best_ranges(projection: Projection, context: int, depths: Sequence[int]) -> list[BatchRange]:
     """Up to the largest batch that fits. Sizes an eighth apart are tried, and each change is then found exactly."""
+    largest = projection.largest_batch(context)
 
     @cache
     def best_at(batch: int) -> int:
-        return max((0, *depths), key=lambda depth: projection.speedup(context, batch, depth) if depth else 1.0)
-
-    largest = min(LARGEST_BATCH, projection.server.largest_batch(context))
+        depth, _ = projection.fastest(context, batch, depths)
+        return depth
 
     def last_like(first: int) -> int:
         last = first
@@ -60,21 +73,21 @@ def best_stretches(projection: Projection, context: int, depths: Sequence[int]) 
             last = probe
         return last
 
-    stretches = []
+    ranges = []
     first = 1
     while first <= largest:
-        stretches.append(Stretch(first, last_like(first), best_at(first)))
-        first = stretches[-1].last + 1
-    return stretches
+        ranges.append(BatchRange(first, last_like(first), best_at(first)))
+        first = ranges[-1].last + 1
+    return ranges
 
 
-def schedule_files(found: Mapping[str, Any]) -> dict[str, str]:
-    """By name. TensorRT-LLM's is YAML, whose keys can be numbers."""
-    files = {}
-    if vllm := found["vllm"]:
-        files["vllm_schedule.json"] = json.dumps(vllm)
-    if tensorrt_llm := found["tensorrt_llm"]:
-        pairs = ", ".join(f"{batch}: {depth}" for batch, depth in tensorrt_llm["draft_len_schedule"].items())
-        deepest = tensorrt_llm["max_draft_len"]
-        files["tensorrt_llm_schedule.yaml"] = f"{{max_draft_len: {deepest}, draft_len_schedule: {{{pairs}}}}}"
+def schedule_files(schedules: Schedules) -> list[ScheduleFile]:
+    """TensorRT-LLM's is YAML, whose keys can be numbers."""
+    files = []
+    if schedules.vllm:
+        files.append(ScheduleFile("vLLM", "vllm_schedule.json", json.dumps(msgspec.to_builtins(schedules.vllm))))
+    if schedule := schedules.tensorrt_llm:
+        pairs = ", ".join(f"{batch}: {depth}" for batch, depth in schedule.draft_len_schedule.items())
+        text = f"{{max_draft_len: {schedule.max_draft_len}, draft_len_schedule: {{{pairs}}}}}"
+        files.append(ScheduleFile("TensorRT-LLM", "tensorrt_llm_schedule.yaml", text))
     return files

@@ -76,7 +76,10 @@ class Server:
         return replace(self, target=replace(self.target, gpus=gpus))
 
     def gpus_needed(self, batch: int, context: float) -> int | None:
-        """The smallest power of two that would do. None may: a latent cache is copied to every GPU."""
+        """The fewest GPUs, as a power of two, that hold this batch.
+
+        It is None if no number does, which can happen because every GPU keeps the whole of a latent cache.
+        """
         counts = (2**power for power in range(MOST_GPUS.bit_length()))
         return next((gpus for gpus in counts if self.on(gpus).largest_batch(context) >= batch), None)
 

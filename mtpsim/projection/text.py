@@ -1,7 +1,8 @@
 """A projection in sentences and tables."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
 
+from mtpsim.projection.answer import Answer, CalibrationPoint, ProjectedRow, Rollouts
 from mtpsim.projection.passes import error_factors
 from mtpsim.projection.results import Projection
 from mtpsim.projection.schedules import schedule_files
@@ -25,8 +26,6 @@ COSTS = {
     "draft": "A draft step is costed as a pass of the draft model, on the same GPUs.",
     "lookup": "Drafting is taken to be free, and every round to verify the full depth.",
 }
-
-Answer = dict[str, Any]
 
 
 def why_no_room(server: Server, batch: int, context: int) -> str:
@@ -53,7 +52,7 @@ def notes_on(projection: Projection) -> list[str]:
     ]
     if beyond := [depth for depth in projection.depths if acceptance.extrapolated(depth)]:
         notes.append(f"Acceptance is extrapolated (*) at {describe_depths(beyond)}.")
-    full = dict.fromkeys((row["batch"], row["context"]) for row in projection.rows if not row["fits"])
+    full = dict.fromkeys((row.batch, row.context) for row in projection.rows if not row.fits)
     notes += [f"{why_no_room(server, batch, context)}." for batch, context in full]
     outside = {
         "this GPU": target.gpu.name not in CALIBRATED_ON,
@@ -69,120 +68,116 @@ def notes_on(projection: Projection) -> list[str]:
     return [one_line(note) for note in notes]
 
 
-def describe_setup(answer: Answer) -> str:
-    model, setup = answer["model"], answer["setup"]
-    size = f"{model['parameters'] / 1e9:,.1f}B parameters, {model['active_parameters'] / 1e9:,.1f}B active"
-    tree = f", a tree of {setup['tree']} tokens" if setup["tree"] else ""
+def describe_target(answer: Answer) -> str:
+    model = answer.model
+    setup = answer.setup
+    size = f"{model.parameters / 1e9:,.1f}B parameters, {model.active_parameters / 1e9:,.1f}B active"
     return one_line(
-        f"Projected, not measured: {model['name']} ({size}) on {setup['gpus']} x {setup['gpu']['name']}, "
-        f"{setup['weights']} weights, {setup['kv_cache']} cache, drafting with {KINDS[setup['drafter']]}{tree}"
+        f"Projected, not measured: {model.name} ({size}) on {setup.gpus} x {setup.gpu.name}, "
+        f"{setup.weights} weights, {setup.kv_cache} cache"
     )
+
+
+def describe_setup(answer: Answer) -> str:
+    tree = f", a tree of {answer.setup.tree} tokens" if answer.setup.tree else ""
+    return f"{describe_target(answer)}, drafting with {KINDS[answer.setup.drafter]}{tree}"
 
 
 def conclusions(answer: Answer) -> list[str]:
     sentences = []
-    for limit in (limit for limit in answer["break_even"] if limit["largest_batch"]):
-        where = f"At context {limit['context']:,}"
-        for row in (row for row in answer["best_depths"] if row["context"] == limit["context"]):
-            best = f"the best depth is {row['depth']}{'*' if row['extrapolated'] else ''}: {row['speedup']:.2f}x"
-            edge = " A depth outside --depths does better." if row["at_edge"] else ""
-            sentences.append(f"{where} and batch {row['batch']:,}, {best if row['depth'] else 'no depth pays'}.{edge}")
-        if limit["batch"]:
+    for limit in answer.break_even:
+        if not limit.largest_batch:
+            continue
+        where = f"At context {limit.context:,}"
+        for row in answer.best_depths:
+            if row.context == limit.context:
+                best = f"the best depth is {row.depth}{'*' if row.extrapolated else ''}: {row.speedup:.2f}x"
+                edge = " A depth outside --depths does better." if row.at_edge else ""
+                sentences.append(f"{where} and batch {row.batch:,}, {best if row.depth else 'no depth pays'}.{edge}")
+        if limit.batch:
             sentences.append(
-                f"{where}, drafting stops paying from batch {limit['batch']:,}, of {limit['largest_batch']:,} that fit."
-                + (" A depth outside --depths still pays there." if limit["at_edge"] else "")
+                f"{where}, drafting stops paying from batch {limit.batch:,}, of {limit.largest_batch:,} that fit."
+                + (" A depth outside --depths still pays there." if limit.at_edge else "")
             )
         else:
-            sentences.append(
-                f"{where}, drafting still pays at batch {limit['largest_batch']:,}, the largest that fits."
-            )
+            sentences.append(f"{where}, drafting still pays at batch {limit.largest_batch:,}, the largest that fits.")
     return sentences
 
 
 def describe_schedules(answer: Answer) -> list[str]:
     """Those of the first context, as each engine's speculative config takes them."""
-    first = answer["schedules"][0]
-    settings = zip(("vLLM", "TensorRT-LLM"), schedule_files(first).values(), strict=False)
-    return [f"The schedule for {engine} at context {first['context']:,}: {text}" for engine, text in settings]
+    first = answer.schedules[0]
+    return [
+        f"The schedule for {file.engine} at context {first.context:,}: {file.text}" for file in schedule_files(first)
+    ]
 
 
 def cost_notes(answer: Answer) -> list[str]:
     """The assumptions that set several drafters apart."""
-    return [one_line(f"{name}: {COSTS[own['setup']['drafter']]}") for name, own in answer.get("drafters", {}).items()]
+    return [one_line(f"{name}: {COSTS[own.setup.drafter]}") for name, own in (answer.drafters or {}).items()]
 
 
 def tables_of(answer: Answer) -> list[Table]:
-    caption = " ".join([f"{describe_setup(answer)}.", *answer["notes"]])
-    is_priced = any(row["cost_per_million_tokens"] for row in answer["results"])
-    rows = [
-        [
-            *(f"{row['context']:,}", f"{row['batch']:,}", str(row["depth"])),
-            figure(row["acceptance_length"]) + ("*" if row["extrapolated"] else ""),
-            *(figure(row[name], "{:,.0f}") for name in ("plain_tokens_per_second", "tokens_per_second")),
-            figure(row["speedup"], "{:.2f}x") if row["fits"] else "no room",
-            figure(row["ms_per_token"], "{:.1f}"),
-            *([figure(row["cost_per_million_tokens"])] if is_priced else []),
-            figure(row["cache_gb_per_gpu"]),
-        ]
-        for row in answer["results"]
-    ]
-    headings = [
-        "context",
-        "batch",
-        "depth",
-        "accept. length",
-        "plain tokens/s",
-        "drafting tokens/s",
-        "speedup",
-        "request ms/token",
-        *(["cost per 1M"] if is_priced else []),
-        "cache GB/GPU",
-    ]
-    tables = [Table("projection", "Projected throughput", caption, headings, rows, names=0)]
-    if drafters := answer.get("drafters"):
-        rows = [
-            [
-                one_line(name),
-                own["setup"]["drafter"],
-                f"{row['context']:,}",
-                f"{row['batch']:,}",
-                str(row["depth"]),
-                f"{row['speedup']:.2f}x",
-            ]
-            for name, own in drafters.items()
-            for row in own["best_depths"]
-        ]
-        headings = ["drafter", "costed as", "context", "batch", "best depth", "speedup"]
-        tables.append(
-            Table("drafters", "Each drafter at its best depth", " ".join(cost_notes(answer)), headings, rows, names=2)
-        )
-    if points := answer.get("calibration"):
-        speeds = ("measured", "uncalibrated", "predicted")
-        rows = [
-            [str(point["batch"]), str(point["depth"]), *(f"{point[name]:,.1f}" for name in speeds)] for point in points
-        ]
-        title = "A request's tokens a second, as measured and as predicted before and after the fit"
-        tables.append(
-            Table("calibration", title, f"{title}.", ["batch", "depth", "measured", "before", "after"], rows, names=0)
-        )
-    if batch := answer.get("rollouts"):
-        plain, *fixed, adaptive = batch["results"]
-        best = min(fixed, key=lambda row: row["seconds"])
-        named = {
-            "plain": plain,
-            f"depth {best['depth']}, the best fixed one": best,
-            "the best depth at each moment": adaptive,
-        }
-        rows = [
-            [name, f"{row['seconds']:,.0f}", f"{row['tokens_per_second']:,.0f}", f"{row['speedup']:.2f}x"]
-            for name, row in named.items()
-        ]
-        title = (
-            f"{batch['count']:,} rollouts after prompts of {batch['prompt']:,} tokens: "
-            f"median {batch['median_length']:,}, longest {batch['longest']:,}, "
-            f"up to about {batch['largest_batch']:,} at once"
-        )
-        tables.append(
-            Table("rollouts", title, f"{title}. {caption}", ["decoding", "seconds", "tokens/s", "speedup"], rows)
-        )
+    caption = " ".join([f"{describe_setup(answer)}.", *answer.notes])
+    tables = [_throughput_table(answer, caption)]
+    if answer.drafters:
+        tables.append(_drafters_table(answer.drafters, " ".join(cost_notes(answer))))
+    if answer.calibration:
+        tables.append(_calibration_table(answer.calibration))
+    if answer.rollouts:
+        tables.append(_rollouts_table(answer.rollouts, caption))
     return tables
+
+
+def _throughput_table(answer: Answer, caption: str) -> Table:
+    columns: dict[str, Callable[[ProjectedRow], str]] = {
+        "context": lambda row: f"{row.context:,}",
+        "batch": lambda row: f"{row.batch:,}",
+        "depth": lambda row: str(row.depth),
+        "accept. length": lambda row: figure(row.acceptance_length) + ("*" if row.extrapolated else ""),
+        "plain tokens/s": lambda row: figure(row.plain_tokens_per_second, "{:,.0f}"),
+        "drafting tokens/s": lambda row: figure(row.tokens_per_second, "{:,.0f}"),
+        "speedup": lambda row: figure(row.speedup, "{:.2f}x") if row.fits else "no room",
+        "request ms/token": lambda row: figure(row.ms_per_token, "{:.1f}"),
+        "cost per 1M": lambda row: figure(row.cost_per_million_tokens),
+        "cache GB/GPU": lambda row: figure(row.cache_gb_per_gpu),
+    }
+    if not any(row.cost_per_million_tokens for row in answer.results):
+        del columns["cost per 1M"]
+    rows = [[column(row) for column in columns.values()] for row in answer.results]
+    return Table("projection", "Projected throughput", caption, list(columns), rows, names=0)
+
+
+def _drafters_table(drafters: Mapping[str, Answer], caption: str) -> Table:
+    rows = [
+        [one_line(name), own.setup.drafter, f"{row.context:,}", f"{row.batch:,}", str(row.depth), f"{row.speedup:.2f}x"]
+        for name, own in drafters.items()
+        for row in own.best_depths
+    ]
+    headings = ["drafter", "costed as", "context", "batch", "best depth", "speedup"]
+    return Table("drafters", "Each drafter at its best depth", caption, headings, rows, names=2)
+
+
+def _calibration_table(points: list[CalibrationPoint]) -> Table:
+    rows = []
+    for point in points:
+        speeds = (point.measured, point.uncalibrated, point.predicted)
+        rows.append([str(point.batch), str(point.depth), *(f"{speed:,.1f}" for speed in speeds)])
+    title = "A request's tokens a second, as measured and as predicted before and after the fit"
+    return Table("calibration", title, f"{title}.", ["batch", "depth", "measured", "before", "after"], rows, names=0)
+
+
+def _rollouts_table(rollouts: Rollouts, caption: str) -> Table:
+    plain, *fixed, adaptive = rollouts.results
+    best = min(fixed, key=lambda row: row.seconds)
+    named = {"plain": plain, f"depth {best.depth}, the best fixed one": best, "the best depth at each moment": adaptive}
+    rows = [
+        [name, f"{row.seconds:,.0f}", f"{row.tokens_per_second:,.0f}", f"{row.speedup:.2f}x"]
+        for name, row in named.items()
+    ]
+    title = (
+        f"{rollouts.count:,} rollouts after prompts of {rollouts.prompt:,} tokens: "
+        f"median {rollouts.median_length:,}, longest {rollouts.longest:,}, "
+        f"up to about {rollouts.largest_batch:,} at once"
+    )
+    return Table("rollouts", title, f"{title}. {caption}", ["decoding", "seconds", "tokens/s", "speedup"], rows)

@@ -1,17 +1,16 @@
 """A run as pandas tables, with one number or text in each cell."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import pandas as pd
 
 from mtpsim.errors import MtpsimError
+from mtpsim.results.records import Output
 from mtpsim.results.schema import Row
 from mtpsim.results.spreadsheet import with_interval_ends
 from mtpsim.settings import one_of
-
-if TYPE_CHECKING:
-    from mtpsim.results.run import Run
 
 BY_POSITION = ("position_acceptance", "conditional_acceptance", "round_length_histogram")
 DERIVED = ("acceptance_length", "acceptance_length_new_text", "copied_share", "seconds", "tokens_per_second")
@@ -25,7 +24,27 @@ OVERVIEW = (
 )
 
 
-def frame_of(run: "Run", what: str) -> pd.DataFrame:
+class SavedRun(Protocol):
+    """What the tables read of a `Run`."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def results(self) -> list[Row]: ...
+
+    @property
+    def served(self) -> bool: ...
+
+    @property
+    def has_outputs(self) -> bool: ...
+
+    def read_outputs(self) -> Iterator[Output]: ...
+
+    def read_requests(self) -> Iterator[Row]: ...
+
+
+def frame_of(run: SavedRun, what: str) -> pd.DataFrame:
     tables = {"summary": _summary, "categories": _categories, "outputs": _outputs, "rounds": _rounds}
     what = one_of("the table", what, list(tables))
     if what in ("outputs", "rounds") and not (run.has_outputs or (run.served and what == "outputs")):
@@ -34,7 +53,7 @@ def frame_of(run: "Run", what: str) -> pd.DataFrame:
     return frame.astype({name: float for name in frame if frame[name].isna().all()})
 
 
-def overview_in_html(run: "Run") -> str:
+def overview_in_html(run: SavedRun) -> str:
     """The summary's main columns, for a notebook."""
     frame = frame_of(run, "summary")[list(OVERVIEW)].dropna(axis="columns", how="all")
     return str(frame.to_html(index=False, na_rep="-", float_format="{:.2f}".format))
@@ -48,15 +67,15 @@ def _flat(row: Mapping[str, Any]) -> Row:
     return flat | {f"{name}_{at}": value for name in BY_POSITION for at, value in enumerate(row.get(name) or [], 1)}
 
 
-def _summary(run: "Run") -> Iterator[Row]:
+def _summary(run: SavedRun) -> Iterator[Row]:
     return ({name: row[name] for name in (*NAMING, *row)} for row in run.results)
 
 
-def _categories(run: "Run") -> Iterator[Row]:
+def _categories(run: SavedRun) -> Iterator[Row]:
     return ({name: row[name] for name in NAMING} | own for row in run.results for own in row["by_category"])
 
 
-def _outputs(run: "Run") -> Iterator[Row]:
+def _outputs(run: SavedRun) -> Iterator[Row]:
     if run.served:
         yield from run.read_requests()
     for output in run.read_outputs():
@@ -71,7 +90,7 @@ def _outputs(run: "Run") -> Iterator[Row]:
         }
 
 
-def _rounds(run: "Run") -> Iterator[Row]:
+def _rounds(run: SavedRun) -> Iterator[Row]:
     for output in run.read_outputs():
         whose = {**output.combination.fields, "prompt_index": output.prompt_index, "category": output.category}
         context = output.prompt_tokens + 1
