@@ -24,9 +24,3 @@ class Published(msgspec.Struct, frozen=True):
 
 def published() -> Published:
     return msgspec.json.decode(FILE.read_bytes(), type=Published)
-
-
-def published_curves() -> tuple[str, dict[str, list[float]]]:
-    """Their source, and the curves."""
-    figures = published()
-    return figures.source, figures.curves_by_depth

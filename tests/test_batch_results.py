@@ -13,6 +13,7 @@ from msgspec.structs import replace as with_fields
 from mtpsim import MtpsimError, load_run, plot, project, write_report
 from mtpsim.cli.summary import print_summary
 from mtpsim.report.batches import batch_curves
+from mtpsim.report.findings import findings
 from mtpsim.report.opening import key_findings
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.quick import draw_quick_charts
@@ -95,6 +96,12 @@ def test_the_break_even_says_no_more_than_the_intervals_do(capsys, speedups, ver
     assert [row["verdict"] for row in run.summary["break_even"]] == [verdict]
     print_summary(run, as_json=False)
     assert said in capsys.readouterr().out
+
+
+def test_answers_that_differ_from_plain_decodings_get_one_sentence_for_each_drafter():
+    said = [sentence for sentence in findings(Overlay([batched_run()])) if "equal plain" in sentence]
+    where = "at depths 1, 3 and batches 1, 4 and 16"
+    assert said == [f"With {name} {where}, only 0 of 8 greedy outputs equal plain decoding's." for name in SPEEDUPS]
 
 
 def test_a_few_prompts_tell_no_break_even():

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import MAX_DEPTH
-from mtpsim.published import published_curves
+from mtpsim.published import published
 from mtpsim.report import words
 from mtpsim.results.alpha import alpha_for, expected_length
 from mtpsim.results.run import Run
@@ -28,8 +28,8 @@ class Acceptance:
             return self.lengths[depth]
         deepest = max(self.lengths)
         if depth < deepest:
-            below = max((known for known in self.lengths if known < depth), default=0)
-            above = min(known for known in self.lengths if known > depth)
+            below = max((at for at in self.lengths if at < depth), default=0)
+            above = min(at for at in self.lengths if at > depth)
             low, high = self.lengths.get(below, 1.0), self.lengths[above]
             # Between two depths, follow the curve of a drafter that is equally good at every position.
             rate = alpha_for(high, above)
@@ -68,11 +68,13 @@ def from_positions(shares: str | Iterable[float]) -> Acceptance:
 
 
 def from_curve(name: str) -> Acceptance:
-    source, curves = published_curves()
+    figures = published()
+    curves = figures.curves_by_depth
     short = {full.split()[0].lower(): full for full in curves}
-    if (full := short.get(name.lower())) is None:
+    full = short.get(name.lower())
+    if full is None:
         raise MtpsimError(f"unknown --curve {name!r}; choose from {', '.join(short)}")
-    return Acceptance(f"the published curve of {full}, from {source}", dict(enumerate(curves[full], start=1)))
+    return Acceptance(f"the published curve of {full}, from {figures.source}", dict(enumerate(curves[full], start=1)))
 
 
 def rows_for(run: Run, drafter: str | None, temperature: float | None) -> list[ResultRow]:

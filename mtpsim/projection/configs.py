@@ -18,7 +18,9 @@ UNGATED = (
 FULL, SLIDING, LINEAR = "full", "sliding", "linear"
 LAYER_KINDS = {
     **dict.fromkeys(("full_attention", "attention", "indexed_attention", "deepseek_sparse_attention"), FULL),
-    **{"sliding_attention": SLIDING, "chunked_attention": SLIDING, "linear_attention": LINEAR},
+    "sliding_attention": SLIDING,
+    "chunked_attention": SLIDING,
+    "linear_attention": LINEAR,
 }
 # Fields that, if set, mean parts that the cost model lacks.
 OBSTACLES = {
@@ -77,7 +79,9 @@ def load_architecture(model: str | os.PathLike[str]) -> Architecture:
     path, name = Path(model).expanduser(), str(model).lower()
     if name in PRESETS and not path.is_file():
         path = FOLDER / f"{name}.json"
-    elif not (path := path / "config.json" if path.is_dir() else path).is_file():
+    elif path.is_dir():
+        path = path / "config.json"
+    if not path.is_file():
         raise MtpsimError(f"unknown model {str(model)!r}; give one of {', '.join(PRESETS)}, or a config.json")
     values = read_user_object(path)
     inner = values.get("text_config")

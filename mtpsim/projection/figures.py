@@ -187,7 +187,9 @@ def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Cha
 
 def _round_time(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
     server, context, rows = projection.server, projection.contexts[0], []
-    for best in (row for row in answer.best_depths if row.context == context):
+    for best in answer.best_depths:
+        if best.context != context:
+            continue
         batch = best.batch
         drafting = best.depth or projection.depths[0]
         for depth, length, tree in ((0, 1.0, None), (drafting, projection.lengths[drafting], projection.tree)):

@@ -77,7 +77,8 @@ def _design(head: dict[str, Any]) -> Iterator[str]:
 
 def _training(head: dict[str, Any]) -> Iterator[str]:
     lineage = lineage_of(head)
-    if not (stages := [record for record in lineage if record.get("training")]):
+    stages = [record for record in lineage if record.get("training")]
+    if not stages:
         yield "Its training is not on record."
         return
     tokens = sum(stage["data"]["tokens"] for stage in stages)

@@ -6,7 +6,15 @@ from itertools import combinations, pairwise
 
 from mtpsim.report.batches import batch_curves, describe_curve
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
-from mtpsim.report.overlay import Overlay, Result, by_group, fastest_by_series, ranked_by_length, within_noise_of
+from mtpsim.report.overlay import (
+    Overlay,
+    Result,
+    by_group,
+    by_series,
+    fastest_by_series,
+    ranked_by_length,
+    within_noise_of,
+)
 from mtpsim.report.predictions import departures
 from mtpsim.report.words import (
     NOISY,
@@ -71,7 +79,8 @@ def reasons(diagnoses: Mapping[Result, Diagnosis]) -> list[str]:
     """For each drafter, where its misses fall."""
     sentences = []
     for result, diagnosis in diagnoses.items():
-        if not (misses := diagnosis.misses.total()):
+        misses = diagnosis.misses.total()
+        if not misses:
             continue
         missed = {
             group: sum(tested - accepted for accepted, tested in diagnosis.drafts(group).values()) / misses
@@ -204,12 +213,16 @@ def _loops(ranked: list[Result]) -> Iterator[str]:
     if not looping:
         return
     counts = sorted({known(result.row.looping_outputs) for result in looping})
-    amount = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else str(counts[0])
+    amount = _from_least_to_most(counts)
     verb = "loops" if counts == [1] else "loop"
     opening = f"{amount} of {counted(known(looping[0].row.prompts), 'output')} {verb}, which makes drafting easy."
     lengths = {result.drafter: result.row.acceptance_length_without_loops for result in looping}
     clean = [f"{length:.2f} for {name}" for name, length in lengths.items() if length is not None]
     yield opening + (f" Without loops, the length at {where_all(ranked)} is {listed(clean)}." if clean else "")
+
+
+def _from_least_to_most(ascending: list[int]) -> str:
+    return f"{ascending[0]} to {ascending[-1]}" if len(ascending) > 1 else str(ascending[0])
 
 
 def _too_fast(results: list[Result]) -> Iterator[str]:
@@ -229,11 +242,14 @@ def _too_fast(results: list[Result]) -> Iterator[str]:
 def _sameness(results: list[Result]) -> Iterator[str]:
     checked = [result for result in results if result.depth != 0 and result.row.same_as_plain is not None]
     differing = [result for result in checked if known(result.row.same_as_plain) < known(result.row.prompts)]
-    for result in differing:
+    for group in by_series(differing).values():
+        counts = sorted({known(result.row.same_as_plain) for result in group})
+        where = describe_depths(result.depth for result in group)
+        if batches := [result.named_batch for result in group if result.named_batch]:
+            where += f" and {describe_batches(batches)}"
         yield (
-            f"With {result.drafter} at {describe_depths([result.depth])}{result.at_batch}, only "
-            f"{result.row.same_as_plain} of {counted(known(result.row.prompts), 'greedy output')} "
-            "equal plain decoding's."
+            f"With {group[0].drafter} at {where}, only {_from_least_to_most(counts)} of "
+            f"{counted(known(group[0].row.prompts), 'greedy output')} equal plain decoding's."
         )
     if checked and not differing:
         yield "Every greedy output equals plain decoding's, token for token."

@@ -41,15 +41,18 @@ class Token(NamedTuple):
 
 def tokens_by_round(output: Output) -> Iterator[list[Token]]:
     at = 1
-    for latest, rejected in zip(output.rounds, output.rejected, strict=True):
-        *accepted, own = output.pieces[at : (at := at + len(latest.tokens))]
+    for round_, rejected in zip(output.rounds, output.rejected, strict=True):
+        *accepted, bonus = output.pieces[at : at + len(round_.tokens)]
+        at += len(round_.tokens)
         lost = [] if rejected is None else [Token(REJECTED, rejected)]
-        lost += [Token(UNTESTED, "")] * (0 if output.tree else latest.proposed - latest.accepted - len(lost))
-        yield [*(Token(ACCEPTED, piece) for piece in accepted), *lost, Token(OWN, own)]
+        if not output.tree:
+            lost += [Token(UNTESTED, "")] * (round_.proposed - round_.accepted - len(lost))
+        yield [*(Token(ACCEPTED, piece) for piece in accepted), *lost, Token(OWN, bonus)]
 
 
 def rounds_picture(canvas: Canvas, outputs: Mapping[Result, Output], count: int) -> Chart | None:
-    if not (shown := {result: list(tokens_by_round(one))[:count] for result, one in outputs.items() if one.rounds}):
+    shown = {result: list(tokens_by_round(output))[:count] for result, output in outputs.items() if output.rounds}
+    if not shown:
         return None
     every = [tokens for rounds in shown.values() for tokens in rounds]
     columns = 2 if canvas.size.titled and len(shown) > 3 else 1

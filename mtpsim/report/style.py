@@ -42,12 +42,12 @@ def read_style(style: str | os.PathLike[str]) -> dict[str, Any]:
     logger.addHandler(complaints)  # it only logs the lines that it cannot read
     try:
         with path.open("rb") as file, tempfile.TemporaryDirectory() as scratch:
-            (clean := Path(scratch, path.name)).write_bytes(
-                decode_text(file.read(MOST_SETTINGS_BYTES), str(path)).encode()
-            )
+            clean = Path(scratch, path.name)
+            clean.write_bytes(decode_text(file.read(MOST_SETTINGS_BYTES), str(path)).encode())
             settings = dict(matplotlib.rc_params_from_file(clean, fail_on_error=True, use_default_template=False))
-        for record in (record for record in complaints.buffer if "Duplicate key" not in record.msg):
-            raise ValueError(record.getMessage().strip().replace(str(clean), path.name))
+        for record in complaints.buffer:
+            if "Duplicate key" not in record.msg:
+                raise ValueError(record.getMessage().strip().replace(str(clean), path.name))
     except (OSError, ValueError) as error:
         remedy = "give a matplotlib style file, or a style's name such as default or ggplot"
         raise MtpsimError(f"cannot read the style {path}: {first_line(error)}; {remedy}") from error
@@ -95,11 +95,12 @@ def blaming(style: str | os.PathLike[str] | None) -> Iterator[None]:
 
 def use_fonts_that_have_the_letters(drawing: Artist) -> None:
     for text in drawing.findobj(Text):
-        if not (letters := text.get_text()).isascii():
+        letters = text.get_text()
+        if not letters.isascii():
             own = font_manager.get_font(font_manager.findfont(text.get_fontproperties()))
             # Symbols are left out, since fonts of emoji cannot be used.
-            written = (each for each in letters if unicodedata.category(each)[0] in "LMNP")
-            if missing := frozenset(each for each in written if not own.get_char_index(ord(each))):
+            written = (letter for letter in letters if unicodedata.category(letter)[0] in "LMNP")
+            if missing := frozenset(letter for letter in written if not own.get_char_index(ord(letter))):
                 text.set_fontfamily([*text.get_fontfamily(), *_families_with(missing)])
 
 

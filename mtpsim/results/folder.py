@@ -162,8 +162,8 @@ class RunFolder:
                     whose = {**output.combination.fields, "replayed": output.replayed, "prompt_index": index}
                     rounds.write(
                         _lines(
-                            {**whose, "round": number, "accepted": latest.accepted, **vars(latest)}
-                            for number, latest in enumerate(output.rounds)
+                            {**whose, "round": number, "accepted": round_.accepted, **vars(round_)}
+                            for number, round_ in enumerate(output.rounds)
                         )
                     )
                     yield output

@@ -53,7 +53,7 @@ class Work(NamedTuple):
 class Round:
     # Less any that an end token cut off. Past the first rejected one, a replay or a tree may know none.
     drafts: list[int]
-    tokens: list[int]  # emitted: the accepted drafts, then one of the target's own
+    tokens: list[int]  # emitted: the accepted drafts, then the target's own (the bonus token)
     proposed: int
     draft_seconds: float
     verify_seconds: float
@@ -86,11 +86,11 @@ class Round:
 
 @dataclass(frozen=True)
 class Decoded:
-    token_ids: list[int]  # the new tokens. The first comes from the prompt pass, the rest from rounds.
+    token_ids: list[int]  # the new tokens. The first comes from the prefill (the prompt pass), the rest from rounds.
     confidence: list[float]  # at each of them, the target's largest probability at temperature 1
     rounds: list[Round]
     stop: str  # "end", "limit" or "window"
-    first_token_seconds: float | None  # a replay has none
+    first_token_seconds: float | None  # the time to the first token, which a replay does not have
 
     @property
     def acceptance_length(self) -> float | None:
@@ -98,12 +98,12 @@ class Decoded:
 
     @property
     def fault(self) -> str | None:
-        return next((latest.fault for latest in self.rounds if latest.fault), None)
+        return next((round_.fault for round_ in self.rounds if round_.fault), None)
 
     @property
     def round_starts(self) -> list[int]:
         """Where in `token_ids` each round's first token stands."""
-        return list(accumulate((len(latest.tokens) for latest in self.rounds), initial=1))[:-1]
+        return list(accumulate((len(round_.tokens) for round_ in self.rounds), initial=1))[:-1]
 
     @property
     def misses(self) -> list[int]:
@@ -111,13 +111,13 @@ class Decoded:
 
         An accepted end token stands as the target's own, so counting the missed ones would show only misses.
         """
-        ends = accumulate(len(latest.tokens) for latest in self.rounds)
-        missed = (at for at, latest in zip(ends, self.rounds, strict=True) if latest.rejected is not None)
+        ends = accumulate(len(round_.tokens) for round_ in self.rounds)
+        missed = (at for at, round_ in zip(ends, self.rounds, strict=True) if round_.rejected is not None)
         return [at for at in missed if not (self.stop == "end" and at == len(self.token_ids) - 1)]
 
     @property
     def seconds(self) -> float:
-        return sum(latest.seconds for latest in self.rounds)
+        return sum(round_.seconds for round_ in self.rounds)
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -185,7 +185,7 @@ class Output(Decoded):
     @property
     def acceptance_length_new_text(self) -> float | None:
         rounds = self.new_text_rounds
-        return ratio(sum(len(latest.tokens) for latest in rounds), len(rounds))
+        return ratio(sum(len(round_.tokens) for round_ in rounds), len(rounds))
 
     @property
     def conversation(self) -> str:

@@ -30,7 +30,7 @@ class Tally:
 
     @classmethod
     def of(cls, output: Output) -> "Tally":
-        accepted = Counter(latest.accepted for latest in output.rounds)
+        accepted = Counter(round_.accepted for round_ in output.rounds)
         on_new_text = output.new_text_rounds
         return cls(
             prompt=digest(output.conversation),
@@ -40,13 +40,13 @@ class Tally:
             prompt_tokens=output.prompt_tokens,
             copied_tokens=output.copied_tokens,
             new_text_rounds=len(on_new_text),
-            new_text_tokens=sum(len(latest.tokens) for latest in on_new_text),
-            rejected=sum(latest.rejected is not None for latest in output.rounds),
+            new_text_tokens=sum(len(round_.tokens) for round_ in on_new_text),
+            rejected=sum(round_.rejected is not None for round_ in output.rounds),
             lengths=[accepted[count] for count in range(output.depth + 1)],
-            proposed=sum(latest.proposed for latest in output.rounds),
-            work=Counter(latest.work for latest in output.rounds if output.replayed),
-            draft_seconds=sum(latest.draft_seconds for latest in output.rounds),
-            verify_seconds=sum(latest.verify_seconds for latest in output.rounds),
+            proposed=sum(round_.proposed for round_ in output.rounds),
+            work=Counter(round_.work for round_ in output.rounds if output.replayed),
+            draft_seconds=sum(round_.draft_seconds for round_ in output.rounds),
+            verify_seconds=sum(round_.verify_seconds for round_ in output.rounds),
             first_token_seconds=output.first_token_seconds,
             contention=output.contention,
             fault=output.fault,

@@ -58,7 +58,7 @@ class SavedBaseline:
         self.measured = {
             level: Measured(
                 msgspec.convert(load[level], Level, from_attributes=True),
-                [each for each in replies if each.concurrency == level],
+                [reply for reply in replies if reply.concurrency == level],
             )
             for level in levels
         }
