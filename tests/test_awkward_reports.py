@@ -136,3 +136,22 @@ def test_served_runs_form_one_curve_only_at_one_concurrency():
         assert "depths 3-4, concurrency 1," in caption
         assert "depth 5, concurrency 8," in caption
     assert "concurrency 8," not in (folder / "throughput.txt").read_text()
+
+
+def test_a_baseline_that_queued_its_requests_is_named_wherever_that_speedup_stands(capsys):
+    run = served("run", 3, 4)
+    load = [
+        structs.replace(row, concurrency_reached=row.concurrency, baseline_concurrency_reached=1) for row in run.load
+    ]
+    run = replace(run, figures=structs.replace(run.figures, load=load))
+    lowest, highest = (
+        f"Of {level} requests at once, the baseline decoded at most 1, so that speedup is not the drafter's alone"
+        for level in (4, 8)
+    )
+    folder = write_report(run, figures="speedup,throughput", formats="svg")
+    print_summary(run, as_json=False)
+    for text in (capsys.readouterr().out, (folder / "throughput.txt").read_text()):
+        assert lowest in text
+        assert highest in text
+    assert lowest in (folder / "speedup.txt").read_text()
+    assert highest not in (folder / "speedup.txt").read_text()

@@ -16,6 +16,7 @@ from mtpsim.progress import progress_bar
 from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.sources import describe_source, gather_prompts
 from mtpsim.results.folder import PROGRESS, RunFolder, folder_for, require_room
+from mtpsim.results.records import falls_short
 from mtpsim.results.run import OUTPUTS, Run, load_run
 from mtpsim.results.schema import ResentRequest, Row, ServedSummary
 from mtpsim.servers.baseline import SavedBaseline, identity_in
@@ -35,7 +36,6 @@ BASELINE = "baseline"
 FILES = {SERVER: OUTPUTS, BASELINE: "baseline_outputs.jsonl"}
 IDENTITIES = "0.json"  # beside the files of each concurrency, while the run is unfinished
 MOST_CONCURRENCY = 1024
-FULL_LOAD = 0.75  # of the concurrency. Some requests are always in their prefill, or on their way.
 SENT = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "raw", "system", "template_kwargs")
 
 
@@ -211,7 +211,7 @@ def _remark_on(level: Level, role: str) -> None:
         )
     if level.untimed:
         notice(f"{where} the {role}'s speed is left empty, since {level.untimed}.")
-    if (level.concurrency_reached or level.concurrency) < FULL_LOAD * level.concurrency:
+    if falls_short(level.concurrency_reached, level.concurrency):
         notice(f"{where} the {role} decoded no more than {level.concurrency_reached} at once.")
 
 

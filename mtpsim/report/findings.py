@@ -11,6 +11,7 @@ from mtpsim.report.overlay import (
     Result,
     by_group,
     by_series,
+    describe_queue,
     fastest_by_series,
     ranked_by_length,
     within_noise_of,
@@ -260,6 +261,9 @@ def _of_a_server(result: Result) -> Iterator[str]:
     summary = result.run.figures
     if not isinstance(summary, ServedSummary):
         return
+    for load in summary.load[1:]:  # the settings have that of the lowest concurrency
+        if queue := describe_queue(load):
+            yield f"{queue}."
     if summary.shallower_depths:
         lengths = listed(f"{row.acceptance_length:.2f} at depth {row.depth}" for row in summary.shallower_depths)
         yield f"From the rates by position, shallower depths would give an estimated {lengths}."

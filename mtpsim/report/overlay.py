@@ -10,8 +10,9 @@ from mtpsim.errors import MtpsimError
 from mtpsim.policy import AUTO, DEFAULT_DEPTH, FASTEST, DraftPolicy
 from mtpsim.report import words
 from mtpsim.report.lengths import ALL_TEXT, Estimate, Length
+from mtpsim.results.records import falls_short
 from mtpsim.results.run import Run
-from mtpsim.results.schema import DecodedAbout, ResultRow, Row, columns, known
+from mtpsim.results.schema import DecodedAbout, LoadRow, ResultRow, Row, columns, known
 from mtpsim.settings import PLAIN
 
 Setting = TypeVar("Setting", int, float)
@@ -340,12 +341,28 @@ def describe(results: Iterable[Result], timed: bool = False, every_load: bool = 
         faults = dict.fromkeys(
             f"{result.drafter} is broken: {words.one_line(result.row.fault)}" for result in group if result.row.fault
         )
-        said = [settings, *faults, copying, _describe_requests(group) if timed else ""]
+        loads = (load for result in group for load in (result.run.load if every_load else result.run.load[:1]))
+        queues = dict.fromkeys(map(describe_queue, loads))
+        said = [settings, *faults, *queues, copying, _describe_requests(group) if timed else ""]
         lines += [f"{label}: {line}" if label else line for line in said if line]
         if timed and not run.imported:
             clocked = (result for result in group if result.row.tokens_per_second or result.row.first_token_seconds)
             lines += dict.fromkeys(words.describe_hardware(result.run) for result in clocked)
     return lines
+
+
+def describe_queue(load: LoadRow) -> str:
+    """Empty unless the server or its baseline kept many of its requests waiting."""
+    reached = {"server": load.concurrency_reached, "baseline": load.baseline_concurrency_reached}
+    short = [
+        f"the {role} decoded at most {most}" for role, most in reached.items() if falls_short(most, load.concurrency)
+    ]
+    if not short:
+        return ""
+    sentence = f"Of {load.concurrency} requests at once, {words.listed(short)}"
+    if load.speedup and load.concurrency_reached != load.baseline_concurrency_reached:
+        sentence += ", so that speedup is not the drafter's alone"
+    return sentence
 
 
 def _describe_requests(results: Sequence[Result]) -> str:

@@ -12,6 +12,7 @@ MOST_CONTENTION = 0.15  # of our threads' cores. If other processes take more, t
 # A round of n tokens takes at least a plain step, so no speedup passes the acceptance length. By more than this
 # factor it is no longer the usual scatter.
 IMPOSSIBLE_SPEEDUP = 1.1
+FULL_LOAD = 0.75  # of a server's concurrency. Some requests are always in their prefill, or on their way.
 
 
 class Combination(NamedTuple):
@@ -195,6 +196,11 @@ class Output(Decoded):
     @property
     def combination(self) -> Combination:
         return Combination(self.drafter, self.policy, self.temperature, self.batch)
+
+
+def falls_short(reached: int | None, concurrency: int) -> bool:
+    """Whether a server is known to have decoded clearly fewer requests at once than it was sent."""
+    return reached is not None and reached < FULL_LOAD * concurrency
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:
