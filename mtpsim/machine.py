@@ -51,6 +51,8 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the system, and faulting the next one in costs more than filling it."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        trim_threshold = -1
+        mmap_max = -4
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, 2**31 - 1)

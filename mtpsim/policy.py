@@ -5,8 +5,13 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-AUTO, CHAIN, FASTEST = "auto", "chain", "fastest"
-DEFAULT_DEPTH, AUTO_DEPTH, MAX_DEPTH, MAX_TREE = 5, 8, 16, 32
+AUTO = "auto"
+CHAIN = "chain"
+FASTEST = "fastest"
+DEFAULT_DEPTH = 5
+AUTO_DEPTH = 8
+MAX_DEPTH = 16
+MAX_TREE = 32
 MAX_BATCH = 256
 # Of a draft that is not yet made, if all before it are accepted: equally likely confidences, and their mean.
 USUAL_CONFIDENCES = (0.2, 0.4, 0.55, 0.85, 1.0)

@@ -25,12 +25,20 @@ RUNNERS = ("auto", "tuned", "transformers")
 PLAIN = "plain"
 RECORDS_GB = 2
 DEFAULT_DEPTHS = "1-5"
-GENERATE_TOKENS, COMPARE_TOKENS = 256, 64
-CHECK_PROMPTS, CHECK_TOKENS, CHECK_SAMPLES = 3, 32, 192
-BENCH_CONTEXT, BENCH_LONG_CONTEXT, BENCH_LAPS, BENCH_PROMPTS = 256, 4096, 20, 6
+GENERATE_TOKENS = 256
+COMPARE_TOKENS = 64
+CHECK_PROMPTS = 3
+CHECK_TOKENS = 32
+CHECK_SAMPLES = 192
+BENCH_CONTEXT = 256
+BENCH_LONG_CONTEXT = 4096
+BENCH_LAPS = 20
+BENCH_PROMPTS = 6
 TURNS = ("first", "all")
-FIGURE_FORMATS, FIGURE_SIZES = ("png", "svg", "pdf"), ("column", "slide")
-THEORY_DEPTHS, SHOWN_ROUNDS = "1-16", 4
+FIGURE_FORMATS = ("png", "svg", "pdf")
+FIGURE_SIZES = ("column", "slide")
+THEORY_DEPTHS = "1-16"
+SHOWN_ROUNDS = 4
 PRESETS = (
     *("glm-5", "glm-5.2", "glm-5.3", "deepseek-r1", "llama-3.1-8b", "llama-3.3-70b"),
     *("qwen3-0.6b", "qwen3-8b", "qwen3-235b", "qwen3.5-397b"),
@@ -43,7 +51,8 @@ CORPUS_MIX = {
     **{"chat": 26, "fact": 10, "code": 12, "function": 6, "math": 20, "translation": 10, "passage": 16},
     **{"language": 4, "document": 30},
 }
-PRECISIONS, COST_KINDS = ("bf16", "fp8", "fp4", "int4"), ("mtp", "nextn", "eagle", "draft", "lookup")
+PRECISIONS = ("bf16", "fp8", "fp4", "int4")
+COST_KINDS = ("mtp", "nextn", "eagle", "draft", "lookup")
 
 
 def records_limit() -> int:
@@ -183,7 +192,8 @@ class Settings:
     @classmethod
     def of(cls, depth: int | str = DEFAULT_DEPTH, tree: int = 0, **others: Any) -> "Settings":
         """From the flags."""
-        adaptive, number = str(depth).lower() == AUTO, _as_number(depth)
+        adaptive = str(depth).lower() == AUTO
+        number = _as_number(depth)
         if isinstance(number, str) and not adaptive:
             raise MtpsimError(f"--depth is {depth!r}; give a whole number from 0 to {MAX_DEPTH}, or {AUTO}")
         number = AUTO_DEPTH if adaptive else whole_number("--depth", number, 0, MAX_DEPTH)

@@ -35,15 +35,18 @@ def load_class(choice: str) -> Any:
 
 def _run_file(path: Path) -> ModuleType:
     """Afresh, with the modules beside it, so that two versions of a file never stand in for each other."""
-    module, before = ModuleType(f"{path.stem}_{next(_numbers)}"), set(sys.modules)
-    module.__file__, sys.modules[module.__name__] = str(path), module
+    module = ModuleType(f"{path.stem}_{next(_numbers)}")
+    before = set(sys.modules)
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
     sys.path.insert(0, str(path.parent))
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     finally:
         sys.path.append(sys.path.pop(sys.path.index(str(path.parent))))  # it stays, for imports inside functions
         for name in sys.modules.keys() - before - {module.__name__}:
-            top, file = path.parent / name.partition(".")[0], getattr(sys.modules[name], "__file__", None)
+            top = path.parent / name.partition(".")[0]
+            file = getattr(sys.modules[name], "__file__", None)
             if file and (Path(file) == top.with_suffix(".py") or Path(file).is_relative_to(top)):
                 del sys.modules[name]
     return module

@@ -205,3 +205,12 @@ def test_what_replay_cannot_assume_is_decoded_live(model, monkeypatch):
     monkeypatch.setattr("mtpsim.engine.token_verifier.TokenVerifier.is_lossless", False)
     with pytest.raises(MtpsimError, match=r"cannot be replayed; use --live"):
         sweep(["lookup"], PROMPTS, model=model)
+
+
+def test_a_batch_drafts_nothing_unless_its_first_step_pays_for_its_start():
+    """Each of four sequences expects 0.28 tokens more than its row costs."""
+    passes = tuple(4 + 0.35 * drafts for drafts in range(9))
+    for start, drafting in ((0.0, [0, 1, 2, 3]), (1.0, [0, 1, 2, 3]), (1.2, [])):
+        budget = DraftBudget(CostModel(passes, step=0.0, start=start), 4)
+        assert budget.worth_a_step(range(4)) == drafting
+        assert budget.worth_a_step(range(4)) == [0, 1, 2, 3]  # a later step has no start to pay for

@@ -24,7 +24,8 @@ TREE_SIZE = 11
 
 def fresh_logits(target: Model, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:
     """Those behind each token of the answer, from one pass with no rollback."""
-    text, runner = [*prompt, *answer[:-1]], target.runner
+    text = [*prompt, *answer[:-1]]
+    runner = target.runner
     logits = runner.forward(text, runner.new_cache(len(text)), scored=len(answer)).logits
     return on_host(target.generation.adjusted(logits, text, len(prompt)))[:, : target.tokenizer.size]
 
@@ -42,7 +43,9 @@ class Case:
     def __init__(
         self, target: Model, origin: str, prompt: list[int], settings: Settings, stop: tuple[str, ...] = ()
     ) -> None:
-        self.target, self.origin, self.settings = target, origin, settings
+        self.target = target
+        self.origin = origin
+        self.settings = settings
         self.request = Request(prompt, 0, settings, stop)
 
     @cached_property
@@ -84,7 +87,8 @@ def _worst(outcomes: Sequence[Outcome | None], otherwise: Outcome) -> Outcome:
 
 def check_verifier(cases: Sequence[Case]) -> Iterator[Outcome]:
     case = max(cases, key=lambda case: len(case.plain))
-    depth, left = case.settings.policy.depth, len(case.plain) - 1
+    depth = case.settings.policy.depth
+    left = len(case.plain) - 1
     name = "plain decoding equals one fresh pass"
     yield _worst(
         [case.difference(name, None, case.logits.argmax(1).tolist()) or _overrun(name, case) for case in cases],
@@ -107,7 +111,7 @@ def _trial(name: str, case: Case, right: int | None) -> Outcome | None:
     except (ValueError, IndexError) as error:  # the cache's own guards
         return Outcome(name, None, FAILED, f"decoding broke: {first_line(error)}")
     whole, rest = divmod(len(case.plain) - 1, (right or 0) + 1)
-    accepted = [latest.accepted for latest in decoded.rounds]
+    accepted = [round_.accepted for round_ in decoded.rounds]
     expected = [right or 0] * whole + ([rest - 1] if rest else [])
     miscounted = Outcome(name, None, FAILED, f"rounds accepted {accepted}, not {expected}")
     return case.difference(name, None, decoded.token_ids) or (miscounted if accepted != expected else None)
@@ -122,7 +126,8 @@ def _overrun(name: str, case: Case) -> Outcome | None:
 
 
 def check_greedy(drafter: BaseDrafter, cases: Sequence[Case], traces: Sequence[Trace]) -> Iterator[Outcome]:
-    same, replayed = "greedy output equals plain decoding", "replay gives the live rounds"
+    same = "greedy output equals plain decoding"
+    replayed = "replay gives the live rounds"
     rounds = 0
     differences: list[Outcome | None] = []
     disagreements: list[Outcome | None] = []
@@ -134,7 +139,8 @@ def check_greedy(drafter: BaseDrafter, cases: Sequence[Case], traces: Sequence[T
             disagreements.append(Outcome(replayed, drafter.name, SKIPPED, f"{case.origin} has another text live"))
             continue
         (replay,) = replay_rounds(drafter, trace, [case.settings.policy])
-        disagreement, at = case.difference(replayed, drafter.name, trace.tokens), 1
+        disagreement = case.difference(replayed, drafter.name, trace.tokens)
+        at = 1
         for ours, real in zip(replay, live.rounds, strict=False):
             if not disagreement and (ours.accepted, ours.proposed) != (real.accepted, real.proposed):
                 at += min(ours.accepted, real.accepted)

@@ -21,8 +21,10 @@ SPARE_MEMORY = 1.3  # times the weights, for activations and loading
 @torch.no_grad()
 def check_loading(cases: Sequence[Case]) -> Outcome:
     """By the logits of every case, and by the greedy text of the first, which also shows the generation config."""
-    target, checkpoint = cases[0].target, cases[0].target.checkpoint
-    answers, needed = [case.plain for case in cases], SPARE_MEMORY * target.dtype.itemsize * checkpoint.parameters
+    target = cases[0].target
+    checkpoint = cases[0].target.checkpoint
+    answers = [case.plain for case in cases]
+    needed = SPARE_MEMORY * target.dtype.itemsize * checkpoint.parameters
     # Another device rounds in its own way, which in 16 bits takes up much of the tolerance.
     fits_beside = target.device.type == "cuda" and needed < torch.cuda.mem_get_info(target.device)[0]
     if not fits_beside and needed > min(
@@ -34,7 +36,9 @@ def check_loading(cases: Sequence[Case]) -> Outcome:
         module = load_module(checkpoint, dtype=target.dtype, device_map=target.device if fits_beside else None)
     tensor = partial(torch.tensor, device=module.device)
     # Past an indexer's top k, transformers breaks ties in its own way.
-    reach, size, worst = getattr(checkpoint.config, "index_topk", None), target.tokenizer.size, 0.0
+    reach = getattr(checkpoint.config, "index_topk", None)
+    size = target.tokenizer.size
+    worst = 0.0
     for case, answer in zip(cases, answers, strict=True):
         text = [*case.request.prompt, *answer][:-1][:reach]
         scored = min(len(text), len(answer))
@@ -44,10 +48,12 @@ def check_loading(cases: Sequence[Case]) -> Outcome:
         if not error <= max(10 * TOLERANCE, tolerance(target.dtype)) * max(1.0, np.abs(theirs).max()):
             return Outcome(NAME, None, FAILED, f"{case.origin}: a logit differs by {error:.2g}", margin=error)
 
-    case, detail = cases[0], f"logits differ by at most {worst:.1g}"
+    case = cases[0]
+    detail = f"logits differ by at most {worst:.1g}"
     if reach or target.generation.left_out:
         return Outcome(NAME, None, PASSED, detail)
-    prompt, padding = tensor([case.request.prompt]), list(range(size, checkpoint.config.vocab_size))
+    prompt = tensor([case.request.prompt])
+    padding = list(range(size, checkpoint.config.vocab_size))
     banned = {"suppress_tokens": padding + target.generation.record.get("suppress_tokens", [])} if padding else {}
     ending = {"max_new_tokens": len(case.plain), "eos_token_id": sorted(target.generation.end_tokens) or None}
     written = module.generate(

@@ -18,7 +18,8 @@ class OracleDrafter(BaseDrafter):
 
     def __init__(self, text: Sequence[int], right: int | None) -> None:
         """With `right` None, it proposes nothing."""
-        self._text, self._right = text, right
+        self._text = text
+        self._right = right
 
     def chains(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Chain]:
         return [self._chain(len(request.context.tokens), request.depth) for request in requests]
@@ -36,7 +37,8 @@ class RecordingDrafter(BaseDrafter):
     """
 
     def __init__(self, drafter: BaseDrafter) -> None:
-        self.name, self._drafter = drafter.name, drafter
+        self.name = drafter.name
+        self._drafter = drafter
         self.drafts: dict[int, Draft] = {}
         self.best_logits: dict[int, list[float]] = {}
 

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-PASSED, ROUNDING, FAILED, SKIPPED = "passed", "rounding", "failed", "skipped"
+PASSED = "passed"
+ROUNDING = "rounding"
+FAILED = "failed"
+SKIPPED = "skipped"
 # Of the larger logit. Float32 sums in another order move a logit by about a hundredth of this.
 TOLERANCE = 2e-4
 

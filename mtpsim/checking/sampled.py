@@ -23,7 +23,8 @@ from mtpsim.settings import Settings
 
 LARGEST_Z = 4.0  # a sound run passes it about once in 16,000 tests
 LEAST_VARIANCE = 4.0  # below it, a sum is too far from normal to judge
-RULE_ROUNDS, RULE_TOKENS = 6000, 5
+RULE_ROUNDS = 6000
+RULE_TOKENS = 5
 
 
 class _Tally:
@@ -44,12 +45,15 @@ class _Tally:
 
 def check_rule(rule: str, seed: int) -> Outcome:
     """The accept rule alone, on made-up logits, where rounds are cheap enough to count every pair of tokens."""
-    name, rng, worst = "the accept rule keeps the distribution", np.random.default_rng(seed), 0.0
+    name = "the accept rule keeps the distribution"
+    rng = np.random.default_rng(seed)
+    worst = 0.0
     verifier = verifier_named(rule)
     target_logits, draft_logits = np.random.default_rng(0).normal(size=(2, 3, RULE_TOKENS))
     for greedy_drafts in (False, True):
         settings = Settings(max_new_tokens=3, temperature=0.8, greedy_drafts=greedy_drafts)
-        sampler, counts = Sampler(settings, RULE_TOKENS, rng), np.zeros((3, RULE_TOKENS))
+        sampler = Sampler(settings, RULE_TOKENS, rng)
+        counts = np.zeros((3, RULE_TOKENS))
         for _ in range(RULE_ROUNDS):
             emitted = verifier.verify(target_logits, [sampler.draft(row) for row in draft_logits[:2]], sampler)
             counts[range(len(emitted)), emitted] += 1
@@ -62,7 +66,9 @@ def check_rule(rule: str, seed: int) -> Outcome:
 
 
 def check_sampled(drafter: BaseDrafter, cases: Sequence[Case], settings: Settings, tokens: int) -> Outcome:
-    name, target, seen = "sampled output follows the target", cases[0].target, 0
+    name = "sampled output follows the target"
+    target = cases[0].target
+    seen = 0
     tallies = {"the drafter's favourites": _Tally(), "surprise": _Tally()}
     for repeat, case in enumerate(islice(cycle(cases), tokens)):
         if seen >= tokens:
@@ -74,7 +80,8 @@ def check_sampled(drafter: BaseDrafter, cases: Sequence[Case], settings: Setting
         require_sound(watched, decoded, case.origin)
         logits = fresh_logits(target, prompt, decoded.token_ids)
         for at, token in list(enumerate(decoded.token_ids))[1:]:
-            probs, seen = distribution(logits[at], settings), seen + 1
+            probs = distribution(logits[at], settings)
+            seen = seen + 1
             if not probs[token]:
                 detail = (
                     f"{case.origin}, position {at}: {target.tokenizer.label(token)!r}, which the target never draws"

@@ -31,8 +31,9 @@ class _BareSwitches(TyperCommand):
 
     def get_params(self, ctx: Any) -> list[Any]:
         parameters = super().get_params(ctx)
-        for switch in (each for each in parameters if getattr(each, "is_flag", False)):
-            switch.metavar = ""
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
         return parameters
 
 

@@ -112,9 +112,9 @@ class Answer(Sequence):
     def ends_after(self, drafts: list[int]) -> bool:
         return self.target.generation.ends(self.new_tokens + drafts, self._prefill.stop_strings)
 
-    def record(self, latest: Round, logits: Logits) -> None:
-        self._rounds.append(latest)
-        self._note(latest.tokens, logits)
+    def record(self, round_: Round, logits: Logits) -> None:
+        self._rounds.append(round_)
+        self._note(round_.tokens, logits)
 
     def close(self) -> Decoded:
         """Once it has finished. Its cache may then go to another answer."""

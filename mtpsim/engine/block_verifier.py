@@ -18,7 +18,8 @@ from mtpsim.engine.verifier import Coupling, ReplayableVerifier, accept_ratio, r
 
 class BlockVerifier(ReplayableVerifier):
     def verify_sampled(self, logits: np.ndarray, drafts: Sequence[Draft], sampler: Sampler) -> list[int]:
-        tokens, weights = [draft.token for draft in drafts], [1.0]
+        tokens = [draft.token for draft in drafts]
+        weights = [1.0]
         target_probs = [sampler.target_probs(row) for row in logits[:-1]]
         for draft, probs in zip(drafts, target_probs, strict=True):
             weights.append(min(1.0, weights[-1] * accept_ratio(probs, draft)))
@@ -35,7 +36,8 @@ class BlockVerifier(ReplayableVerifier):
 
     def couple(self, target_probs: np.ndarray, draft_probs: np.ndarray, index: int, carry: float) -> Coupling:
         """Tokens x[1..i] are emitted with probability p(x[1..i]), and as accepted drafts with q(x[1..i]) * w[i]."""
-        weighted, drafted = carry * float(target_probs[index]), float(draft_probs[index])
+        weighted = carry * float(target_probs[index])
+        drafted = float(draft_probs[index])
         rejected = np.maximum(draft_probs - carry * target_probs, 0)
         return (
             Coupling(1.0, rejected, weighted / drafted)

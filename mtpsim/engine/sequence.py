@@ -74,5 +74,5 @@ class Sequence(ABC):
         return False
 
     @abstractmethod
-    def record(self, latest: Round, logits: Logits) -> None:
+    def record(self, round_: Round, logits: Logits) -> None:
         """Note a round whose tokens have been added. It may finish the sequence, or change its pending tokens."""

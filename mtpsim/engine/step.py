@@ -54,7 +54,7 @@ def step(
     ]
     shared = Work.together(works) if len(batch) > 1 else None
     for sequence, verdict, work in zip(batch, verdicts, works, strict=True):
-        latest = Round(
+        round_ = Round(
             drafts=verdict.drafts,
             tokens=verdict.emitted,
             proposed=verdict.proposed,
@@ -65,7 +65,7 @@ def step(
             fault=sequence.sampler.take_fault(),
             batch_work=shared,
         )
-        sequence.record(latest, verdict.logits[verdict.rows])
+        sequence.record(round_, verdict.logits[verdict.rows])
 
 
 def _draft(batch: abc.Sequence[Sequence], drafter: BaseDrafter | None, policy: DraftPolicy) -> abc.Sequence[Proposal]:

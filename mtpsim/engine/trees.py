@@ -32,7 +32,8 @@ class Tree(NamedTuple):
         `choose` gets the row, and the tokens on the path to it.
         Returns the rows passed, the tokens chosen, and the path's drafts with the likeliest of any that were rejected.
         """
-        rows, emitted = [0], list[int]()
+        rows = [0]
+        emitted = list[int]()
         while True:
             emitted.append(choose(rows[-1], emitted))
             children = {self.tokens[at]: at + 1 for at, parent in enumerate(self.parents) if parent == rows[-1]}

@@ -32,7 +32,10 @@ class Verifier(ABC):
     is_lossless = True  # a rule that is not changes the text, so it cannot be replayed against the target's own
 
     def verify(self, logits: Logits, drafts: Sequence[Draft], sampler: Sampler) -> list[int]:
-        """The accepted drafts, then one token of the target's own. `logits` has a row for each draft and one more."""
+        """The accepted drafts, then the bonus token, which is the target's own.
+
+        `logits` has a row for each draft and one more.
+        """
         if sampler.settings.temperature and drafts:
             return self.verify_sampled(on_host(logits), drafts, sampler)
         emitted = [sampler.choose(logits[0])]

@@ -54,8 +54,8 @@ def extend_run(
         if not extension.changes_anything:
             notice(f"{path} already holds all of this. These are its saved results.")
             return old
-        for folder, own, indices in extension.parts:
-            answer_prompts(own, indices, folder, path, replayed, progress)
+        for folder, part, indices in extension.parts:
+            answer_prompts(part, indices, folder, path, replayed, progress)
         extension.write(extension.about(request, source), replayed).rename(path / EXTENDED)
         settle(path)
         _remove_scratch(path / PROGRESS)
@@ -75,15 +75,19 @@ class _Extension:
     """Every method must end with an answer to every prompt, or the figures could not be paired."""
 
     def __init__(self, old: Run, plan: Plan, scratch: Path) -> None:
-        self._old, self._plan, self._scratch = old, plan, scratch
+        self._old = old
+        self._plan = plan
+        self._scratch = scratch
         firsts = (next(outputs) for _, outputs in groupby(old.read_outputs(), _index))
         labelled = [((first.rendered_prompt, first.stop_strings), first.category) for first in firsts]
         self._had = _keys([prompt for prompt, _ in labelled])
         self._asked = _keys(list(zip(plan.rendered, (prompt.stop for prompt in plan.prompts), strict=True)))
         old_categories = {key: labelled[index][1] for key, index in self._had.items()}
         self._categories = old_categories | {key: plan.prompts[index].category for key, index in self._asked.items()}
-        had, asked = [row.combination for row in old.rows], [method.combination for method in plan.methods]
-        self._prompts, self._methods = _union(list(self._had), list(self._asked)), _union(had, asked)
+        had = [row.combination for row in old.rows]
+        asked = [method.combination for method in plan.methods]
+        self._prompts = _union(list(self._had), list(self._asked))
+        self._methods = _union(had, asked)
         new_prompts = [index for key, index in self._asked.items() if key not in self._had]
         new_methods = [method for method in asked if method not in had]
         if new_prompts and (lacking := [method for method in had if method not in asked]):
@@ -108,7 +112,8 @@ class _Extension:
 
     def about(self, asked: dict[str, Any], source: str | None) -> dict[str, Any]:
         """If the command names everything, the request is that of a run made in one go."""
-        before, earlier_source = self._old.about["request"], self._old.about["prompt_source"]
+        before = self._old.about["request"]
+        earlier_source = self._old.about["prompt_source"]
         is_whole = len(self._methods) == len(self._plan.methods)
         request = dict(asked) if is_whole else _with_methods_of(before, asked)
         if len(self._prompts) > len(self._asked):
@@ -121,7 +126,8 @@ class _Extension:
         """The whole new run, in a folder of its own."""
         from mtpsim.report.quick import draw_quick_charts
 
-        before, whole = RunFolder(self._scratch / "before"), RunFolder(self._scratch / "whole")
+        before = RunFolder(self._scratch / "before")
+        whole = RunFolder(self._scratch / "whole")
         for _, outputs in groupby(self._old.read_outputs(), _index):
             before.save_prompt(list(outputs))
         timings = {folder: saved_timings(folder.path / COSTS) for folder, _, _ in self.parts if replayed}
@@ -161,14 +167,17 @@ def _union(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
 
 
 def _with_methods_of(before: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
-    old, new = before["settings"], asked["settings"]
+    old = before["settings"]
+    new = asked["settings"]
     if "chosen" in new:
         settings = new | {"chosen": old["chosen"] | new["chosen"]}
     else:
         settings = {name: value for name, value in new.items() if name not in ("depth", "temperature")}
         for one, several in (("depth", "depths"), ("temperature", "temperatures"), ("tree", "tree")):
-            given = [each.get(several, each.get(one, 0)) for each in (old, new)]
-            values = {value for each in given for value in (each if isinstance(each, list) else [each])}
+            values = set()
+            for flags in (old, new):
+                given = flags.get(several, flags.get(one, 0))
+                values.update(given if isinstance(given, list) else [given])
             settings[several] = sorted(values, key=lambda value: (isinstance(value, str), value))
     if "batches" in old or "batches" in new:
         settings["batches"] = sorted({*old.get("batches", [1]), *new.get("batches", [1])})
@@ -191,8 +200,8 @@ def _on_the_clock_of(kept: list[Output], fresh: list[Output]) -> list[Output]:
             return output
         factor = then.seconds / now.seconds if now.seconds else 1.0
         rounds = [
-            replace(latest, draft_seconds=factor * latest.draft_seconds, verify_seconds=factor * latest.verify_seconds)
-            for latest in output.rounds
+            replace(round_, draft_seconds=factor * round_.draft_seconds, verify_seconds=factor * round_.verify_seconds)
+            for round_ in output.rounds
         ]
         first_token = output.first_token_seconds
         if first_token and then.first_token_seconds and now.first_token_seconds:

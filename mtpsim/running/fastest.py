@@ -52,7 +52,8 @@ class Tuner:
             self._cost_models = msgspec.convert((earlier or {}).get("cost_models", {}), dict[str, CostModel])
             self._chosen = msgspec.convert((earlier or {}).get("policies", {}), dict[str, DraftPolicy])
         except msgspec.ValidationError:  # the run's folder then names the difference
-            self._cost_models, self._chosen = {}, {}
+            self._cost_models = {}
+            self._chosen = {}
 
     def fit(self, methods: Sequence[Method]) -> list[Method]:
         """Each adaptive policy gets its cost model.
@@ -140,9 +141,8 @@ class Tuner:
         room = max(1, shared_window(self._target, [drafter]) // 2)
         costs = self.costs(drafter, method.batch)
         trial = Settings(max_new_tokens=min(TRIAL_TOKENS, room), **sampling)
-        candidates = [self._with_costs(method.under(policy)) for policy in self._candidates(drafter, trial)]
-        candidates = [each for each in candidates if each.policy.adaptive or _is_timed(each.policy, costs)]
-        policies = [each.policy for each in candidates]
+        candidates = [self._with_costs(method.under(policy)).policy for policy in self._candidates(drafter, trial)]
+        policies = [policy for policy in candidates if policy.adaptive or _is_timed(policy, costs)]
         path = self._entry(drafter, msgspec.to_builtins(costs), sampling, list(map(asdict, policies)))
         if (best := recall(path)) is None:
             requests = [Request(encode_text(self._target, text, room), 0, trial) for text in TRIAL_PROMPTS]
@@ -150,7 +150,7 @@ class Tuner:
             seconds = []
             for policy, answers in zip(policies, replay_at_batch(drafter, traces, policies, method.batch), strict=True):
                 price = costs.price(Combination(drafter.name, policy, 0.0, method.batch))
-                seconds.append(sum(sum(price(latest.work)) for rounds in answers for latest in rounds))
+                seconds.append(sum(sum(price(round_.work)) for rounds in answers for round_ in rounds))
             best = seconds.index(min(seconds))
             if drafter.name not in self._noisy:
                 remember(path, best)

@@ -33,8 +33,8 @@ def decode_prompts(
         for index in indices:
             for attempt in range(1, ATTEMPTS + 1):
                 _take_turns(lanes, index)
-                timed = [lane.finished[index] for lane in lanes]
-                outputs = plan.outputs(index, [each.decoded for each in timed], [each.contention for each in timed])
+                answers = [lane.finished[index].decoded for lane in lanes]
+                outputs = plan.outputs(index, answers, [lane.finished[index].contention for lane in lanes])
                 if attempt == ATTEMPTS or not _was_disturbed([output for output in outputs if output.batch == 1]):
                     break
                 for lane in alone:
@@ -128,7 +128,7 @@ class _Lane:
                 self._loads[answer] = []
             elif (answer := self._answer(next(fillers))).is_finished:  # its first token ended it, so it fills no place
                 answer.close()
-                answer = self._answer(next(index for each, index in self._asked.items() if not each.is_finished))
+                answer = self._answer(next(index for asked, index in self._asked.items() if not asked.is_finished))
             yield answer
 
     def _answer(self, index: int, listener: Listener | None = None) -> Answer:

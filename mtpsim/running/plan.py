@@ -54,15 +54,13 @@ def methods_for(
     batches: Sequence[int] = (1,),
 ) -> list[Method]:
     """At each temperature and batch size, plain decoding and then each drafter under each policy."""
-    ways = [
-        (None, NO_DRAFTS),
-        *((drafter, policy if policy.depth else NO_DRAFTS) for drafter in drafters for policy in policies),
-    ]
+    pairs: list[tuple[BaseDrafter | None, DraftPolicy]] = [(None, NO_DRAFTS)]
+    pairs += [(drafter, policy if policy.depth else NO_DRAFTS) for drafter in drafters for policy in policies]
     return [
         Method(drafter, replace(settings, policy=policy, temperature=temperature), batch)
         for temperature in temperatures
         for batch in batches
-        for drafter, policy in ways
+        for drafter, policy in pairs
     ]
 
 
@@ -73,13 +71,13 @@ def encode_for(
     encoded = encode_prompts(prompts, target, settings, quiet)
     for prompt, (_, tokens) in zip(prompts, encoded, strict=True):
         length = capacity_for(target, tokens, settings.max_new_tokens)
-        for drafter in (drafter for drafter in drafters if length > drafter.window):
-            raise MtpsimError(
-                f"{prompt.origin} is too long for drafter {drafter.name}: "
-                f"with its answer it takes {length:,} tokens, and the "
-                f"draft model's window is {drafter.window:,}; shorten it or --max-new-tokens, "
-                "or give another --draft-model"
-            )
+        for drafter in drafters:
+            if length > drafter.window:
+                raise MtpsimError(
+                    f"{prompt.origin} is too long for drafter {drafter.name}: with its answer it takes {length:,} "
+                    f"tokens, and the draft model's window is {drafter.window:,}; shorten it or --max-new-tokens, "
+                    "or give another --draft-model"
+                )
     return encoded
 
 
@@ -87,7 +85,10 @@ class Plan:
     """The methods' settings differ in policy and temperature alone, and their batch sizes may differ."""
 
     def __init__(self, target: Model, prompts: list[Prompt], methods: list[Method]) -> None:
-        self.target, self.prompts, self.methods, self.settings = target, prompts, methods, methods[0].settings
+        self.target = target
+        self.prompts = prompts
+        self.methods = methods
+        self.settings = methods[0].settings
         self.drafters = list(dict.fromkeys(method.drafter for method in methods if method.drafter is not None))
         encoded = encode_for(target, self.drafters, prompts, self.settings)
         self.rendered = [text for text, _ in encoded]
@@ -101,8 +102,10 @@ class Plan:
 
     def of(self, methods: list[Method]) -> "Plan":
         """For some of its methods, in their order."""
-        part, used = copy(self), {method.drafter for method in methods}
-        part.methods, part.drafters = methods, [drafter for drafter in self.drafters if drafter in used]
+        part = copy(self)
+        used = {method.drafter for method in methods}
+        part.methods = methods
+        part.drafters = [drafter for drafter in self.drafters if drafter in used]
         return part
 
     def request(self) -> dict[str, Any]:
@@ -131,7 +134,8 @@ class Plan:
 
         Those that were decoded live come with their `contention`.
         """
-        prompt, label = self.prompts[index], self.target.tokenizer.label
+        prompt = self.prompts[index]
+        label = self.target.tokenizer.label
         if any(answer.stop == "window" for answer in decoded):
             notice(f"The answer to {prompt.origin} stops early, at the end of the model's context window.")
         for method, answer in zip(self.methods, decoded, strict=True):
@@ -163,7 +167,7 @@ class Plan:
                 prompt_tokens=len(self.tokens[index]),
                 **self._read(tuple(answer.token_ids), answer.stop, prompt.stop),
                 misses_outside_vocabulary=_outside_vocabulary(method.drafter, self.tokens[index], answer),
-                rejected=[None if latest.rejected is None else label(latest.rejected) for latest in answer.rounds],
+                rejected=[None if round_.rejected is None else label(round_.rejected) for round_ in answer.rounds],
             )
             for turn, (method, answer) in enumerate(zip(self.methods, decoded, strict=True))
         ]

@@ -107,7 +107,7 @@ def _replay_alone(plan: Plan, traces: list[Trace]) -> Rounds:
         if drafter is None:
             rounds[asked[0]] = walk(trace, 0, None)
         elif asked:
-            rounds.update(zip(asked, replay_rounds(drafter, trace, [each.policy for each in asked]), strict=True))
+            rounds.update(zip(asked, replay_rounds(drafter, trace, [method.policy for method in asked]), strict=True))
     return rounds
 
 
@@ -128,7 +128,8 @@ def _timers(plan: Plan, traces: list[Trace]) -> list[CostTimer]:
     known = {tuple(trace.prompt): len(trace.tokens) for trace in traces}
     lengths = [known.get(tuple(prompt), usual) for prompt in plan.tokens]
     context = fmean([len(prompt) + length / 2 for prompt, length in zip(plan.tokens, lengths, strict=True)], lengths)
-    text, policies = [token for trace in traces for token in trace.text], [method.policy for method in plan.methods]
+    text = [token for trace in traces for token in trace.text]
+    policies = [method.policy for method in plan.methods]
     widest = DraftPolicy(max(policy.depth for policy in policies), max(policy.tree for policy in policies))
     settings = [method.settings for method in plan.methods if method.drafter is None]
     prompt_lengths = list(map(len, plan.tokens))

@@ -37,7 +37,8 @@ def write_run(
 ) -> Run:
     """`asked` is what run.json records beside the plan. Prompts that the folder already holds are not run again."""
     path = folder_for(out)
-    folder, request = RunFolder(path), {"mode": "replay" if replayed else "live", **asked, **plan.request()}
+    folder = RunFolder(path)
+    request = {"mode": "replay" if replayed else "live", **asked, **plan.request()}
     with owning(path):
         if folder.finished and earlier_request(path) == json.loads(json.dumps(request)):
             _require_every_method(load_run(path), plan)

@@ -27,7 +27,8 @@ def blaming(name: str, part: str) -> Iterator[None]:
     except Exception as error:
         cause = first_line(error)
         if is_out_of_memory(error):
-            cause, remedy = "out of memory", "close other programs, or choose a smaller model"
+            cause = "out of memory"
+            remedy = "close other programs, or choose a smaller model"
         elif _is_damage(error):
             remedy = "the file is damaged, so copy or download it again"
         elif isinstance(error, OSError) and error.errno:

@@ -40,7 +40,8 @@ def _read_digests(files: Sequence[Path]) -> Digests:
     for path in files:
         with safe_open(path, "pt") as weights:
             homes |= dict.fromkeys(weights.offset_keys(), path)
-    whole, sampled = xxhash.xxh3_128(), hashlib.sha256()
+    whole = xxhash.xxh3_128()
+    sampled = hashlib.sha256()
     for key in sorted(homes):
         with safe_open(homes[key], "pt") as weights:  # mapped afresh, so that its pages leave memory with the tensor
             values = weights.get_tensor(key).flatten()

@@ -37,7 +37,8 @@ def before_stop(text: str, stop_strings: Iterable[str]) -> str:
 
 class Generation:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._processors = tokenizer, lru_cache(64)(self._make_processors)
+        self._tokenizer = tokenizer
+        self._processors = lru_cache(64)(self._make_processors)
         with blaming(checkpoint.name, "generation config"):
             stated = checkpoint.read_json("generation_config.json") or checkpoint.stated
             self._applied, left_out = (
@@ -70,7 +71,8 @@ class Generation:
         """
         if not self._applied:
             return logits
-        tokens, rows = torch.tensor([text]), []
+        tokens = torch.tensor([text])
+        rows = []
         for length, row in enumerate(torch.tensor(on_host(logits)).split(1), start=len(text) - len(logits) + 1):
             for processor in self._processors(prompt_length):
                 row = processor(tokens[:, :length], row)

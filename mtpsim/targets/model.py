@@ -69,14 +69,17 @@ class Model:
             raise MtpsimError(f"unknown --runner {runner!r}; choose from {', '.join(RUNNERS)}")
         if isinstance(device_map, str):
             device_map = one_of("--device-map", device_map, DEVICE_MAPS)
-        self._dtype, self._device_map = one_of("--dtype", dtype, DTYPES), device_map
+        self._dtype = one_of("--dtype", dtype, DTYPES)
+        self._device_map = device_map
         if runner == "tuned" and (device_map or self._dtype not in ("auto", "float32")):
             raise MtpsimError("the tuned runner computes in float32 on one CPU; leave out --dtype and --device-map")
         if device_map or self._dtype not in ("auto", "float32"):
             runner = "transformers"
         if device == "auto":
             device = "cuda" if runner != "tuned" and torch.cuda.is_available() else "cpu"
-        self.name, self.device, self.runner_choice = str(name), _usable(device), runner
+        self.name = str(name)
+        self.device = _usable(device)
+        self.runner_choice = runner
         self.hidden_layers: set[int] = set()  # the layers whose incoming hidden states every new cache keeps
         self.precision: Precision = "exact"
 
@@ -140,7 +143,8 @@ class Model:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """All that decides what the model writes. `digest` sums it up, and everything that is kept is keyed on that."""
-        checkpoint, generation = self.checkpoint, self.generation
+        checkpoint = self.checkpoint
+        generation = self.generation
         parts = {
             "weights": self.digests.whole,
             "template": self.tokenizer.template_identity,

@@ -10,18 +10,21 @@ from mtpsim.errors import MtpsimError
 from mtpsim.targets.base import Runner
 from mtpsim.targets.logits import on_host
 
-PROBED_TOKENS, TOLERANCE = 256, 1e-3
+PROBED_TOKENS = 256
+TOLERANCE = 1e-3
 
 
 class OutputLayer:
     """The scale, bias and cap are found by scoring a few states, since each family spells them in its own way."""
 
     def __init__(self, name: str, runner: Runner, vocabulary_size: int, dtype: torch.dtype = torch.float32) -> None:
-        self._runner, tokens = runner, range(min(PROBED_TOKENS, vocabulary_size))
+        self._runner = runner
+        tokens = range(min(PROBED_TOKENS, vocabulary_size))
         matrix = runner.output_rows(tokens).cpu()
         direction = torch.randn(matrix.shape[1], generator=torch.Generator().manual_seed(0))
         products = matrix @ direction
-        largest, eps = min(1e7, torch.finfo(dtype).max / 16), torch.finfo(dtype).eps
+        largest = min(1e7, torch.finfo(dtype).max / 16)
+        eps = torch.finfo(dtype).eps
         sizes = torch.tensor([0, 0.5, 4, largest / 10, largest]) / products.abs().max()
         logits = torch.tensor(on_host(runner.score((sizes[:, None] * direction).to(runner.device)))).double()
         huge, huger = logits[-2:, tokens].abs().amax(1).tolist()

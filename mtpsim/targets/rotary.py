@@ -24,7 +24,9 @@ def rotated(heads: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
     `frequencies` is [KV heads, pairs].
     """
     angles = (positions[:, None, None] * frequencies)[:, :, None]
-    cos, sin, (low, high) = angles.cos(), angles.sin(), torch.unflatten(heads, 1, (len(frequencies), -1)).chunk(2, -1)
+    cos = angles.cos()
+    sin = angles.sin()
+    (low, high) = torch.unflatten(heads, 1, (len(frequencies), -1)).chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).flatten(1, 2)
 
 
@@ -33,7 +35,8 @@ def rotation_between(keys: Tensor, positions: list[int]) -> Rotation:
 
     A rotation moves weight between the two coordinates of a pair, so their squares change by opposite amounts.
     """
-    keys, size = keys.cpu().double(), keys.shape[-1]
+    keys = keys.cpu().double()
+    size = keys.shape[-1]
     lengths = keys.square().sum(-1)
     if (lengths - lengths[0]).abs().max() > 1e-3 * lengths.max():  # the position is added to the input
         return Rotation.none(size)

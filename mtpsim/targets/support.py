@@ -10,7 +10,8 @@ import torch
 from mtpsim.errors import MtpsimError, first_line
 
 TUNED_LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
-INDEXED, LINEAR = "indexed_attention", "linear_attention"
+INDEXED = "indexed_attention"
+LINEAR = "linear_attention"
 ROLLS_BACK = {"full_attention", "sliding_attention", "chunked_attention", INDEXED, LINEAR}
 UNQUANTISED = "give the unquantised model"
 

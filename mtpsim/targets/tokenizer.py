@@ -34,7 +34,8 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers import AutoTokenizer
 
-        self._name, self._folder = checkpoint.name, checkpoint.folder
+        self._name = checkpoint.name
+        self._folder = checkpoint.folder
         with blaming(checkpoint.name, "tokenizer"):
             self.inner: Any = AutoTokenizer.from_pretrained(
                 checkpoint.folder, config=checkpoint.whole_config, trust_remote_code=False
@@ -122,7 +123,8 @@ class Tokenizer:
         """The text of each token, special ones too. A character that spans several tokens goes to its last."""
         texts: list[str] = []
         for broken, group in groupby(tokens, lambda token: BROKEN in self._added_by((token,))):
-            run, shown = tuple(group), 0
+            run = tuple(group)
+            shown = 0
             if not broken:
                 texts += [self._added_by((token,)) for token in run]
                 continue
@@ -148,7 +150,8 @@ class Tokenizer:
     def difference_from(self, other: "Tokenizer") -> str | None:
         """Either may have further tokens at its end, as a chat model has beside its base model."""
         for token in range(min(self.size, other.size)):
-            ours, theirs = self.pieces.get(token), other.pieces.get(token)
+            ours = self.pieces.get(token)
+            theirs = other.pieces.get(token)
             if ours != theirs and None not in (ours, theirs):
                 return f"token {token} is {theirs!r} there and {ours!r} here"
         return None

@@ -20,7 +20,9 @@ from mtpsim.timing.costs import Costs, PrefillTime, Timing, mean_costs, sampling
 from mtpsim.timing.harness import Harness, shared_window
 from mtpsim.timing.load import LoadMeter
 
-LEAST_LAPS, MOST_LAPS, ENOUGH_SECONDS = 5, 40, 14
+LEAST_LAPS = 5
+MOST_LAPS = 40
+ENOUGH_SECONDS = 14
 ATTEMPTS = 2
 PREFILL_SHARE = 0.25  # prefills take about this much time beside the laps, though one is always timed
 LEAST_PASS_SHARE = 0.1  # of verifying. The choice of a token is timed apart, and a stall can inflate it.
@@ -39,6 +41,11 @@ class _Burst(NamedTuple):
     sampling: str
     policy: DraftPolicy
     width: int  # the drafts that each chain is verified with
+
+
+class _Lap(NamedTuple):
+    costs: Costs
+    contention: float
 
 
 class CostTimer:
@@ -65,7 +72,7 @@ class CostTimer:
         drafters = drafters if self._deepest else []
         self._drafters = [drafter.name for drafter in drafters]
         self._branching = [drafter.name for drafter in drafters if drafter.drafts_trees and widest.tree]
-        self._settings = {sampling_of(each.temperature): each for each in settings}
+        self._settings = {sampling_of(asked.temperature): asked for asked in settings}
 
         longest = window - self._widest - 1
         reach = min(STRETCH // 2, max(context // 2, self._widest + 1))
@@ -75,22 +82,26 @@ class CostTimer:
         self._rng = np.random.default_rng(0)
         self._clock = target.clock
         self._seconds = 0.0
-        self._laps: list[tuple[Costs, float]] = []  # each with its contention
+        self._laps: list[_Lap] = []
         self._prefills: list[PrefillTime] = []
         self._prompt_length = _length_at_mean_token(prompt_lengths, window)
         self._warm_up()
 
     def time_up_to(self, share: float) -> None:
         """Run laps until this share of all the timing is done."""
-        while (laps := len(self._laps)) < share * LEAST_LAPS or (
-            laps < share * MOST_LAPS and self._seconds < share * ENOUGH_SECONDS
-        ):
-            meter, started = LoadMeter(), self._clock()
-            self._laps.append((self._lap(), meter.contention()))
+        while self._needs_a_lap(share):
+            meter = LoadMeter()
+            started = self._clock()
+            self._laps.append(_Lap(self._time_lap(), meter.contention()))
             self._seconds += self._clock() - started
             spent = sum(prefill.target + sum(prefill.drafters.values()) for prefill in self._prefills)
             if self._prompt_length and spent <= PREFILL_SHARE * self._seconds:
                 self._prefills.append(self._harness.time_prefill(self._prompt_length))
+
+    def _needs_a_lap(self, share: float) -> bool:
+        if len(self._laps) < share * LEAST_LAPS:
+            return True
+        return len(self._laps) < share * MOST_LAPS and self._seconds < share * ENOUGH_SECONDS
 
     def finish(self) -> Timing:
         """Laps that other processes disturbed are left out.
@@ -99,18 +110,20 @@ class CostTimer:
         """
         self.time_up_to(1)
         for attempt in range(1, ATTEMPTS + 1):
-            quiet = [lap for lap in self._laps if lap[1] <= MOST_CONTENTION]
-            laps, contentions = zip(
-                *(quiet if len(quiet) >= max(LEAST_LAPS, len(self._laps) / 2) else self._laps), strict=True
-            )
-            costs, contention = mean_costs(laps), round(fmean(contentions), 3)
-            if not (noisy := contention > MOST_CONTENTION or not costs.is_possible) or attempt == ATTEMPTS:
+            counted = [lap for lap in self._laps if lap.contention <= MOST_CONTENTION]
+            if len(counted) < max(LEAST_LAPS, len(self._laps) / 2):
+                counted = self._laps
+            laps = [lap.costs for lap in counted]
+            costs = mean_costs(laps)
+            contention = round(fmean(lap.contention for lap in counted), 3)
+            is_noisy = contention > MOST_CONTENTION or not costs.is_possible
+            if not is_noisy or attempt == ATTEMPTS:
                 break
             self._laps.clear()
             self._prefills.clear()
             self._seconds = 0.0
             self.time_up_to(1)
-        return Timing(costs.smoothed(), list(laps), contention, noisy, self._prefills)
+        return Timing(costs.smoothed(), laps, contention, is_noisy, self._prefills)
 
     def _warm_up(self) -> None:
         for settings, name in product(self._settings.values(), [None, *self._drafters]):
@@ -133,17 +146,17 @@ class CostTimer:
         ]
         fine = range(1, min(self._widest, FINELY_TIMED_ROWS // self._batch) + 1)
         others = sorted({*fine, self._widest} - {*ends})
-        ways = list(product(self._drafters, self._settings))
-        self._rng.shuffle(ways)
+        drafters_and_samplings = list(product(self._drafters, self._settings))
+        self._rng.shuffle(drafters_and_samplings)
         bursts += [
             _Burst(name, sampling, DraftPolicy(min(width, self._deepest)), width)
-            for width, (name, sampling) in zip(others, cycle(ways))
+            for width, (name, sampling) in zip(others, cycle(drafters_and_samplings))
         ]
         bursts += [_Burst(name, next(iter(self._settings)), self._tree, 0) for name in self._branching]
         self._rng.shuffle(bursts)
         return bursts
 
-    def _lap(self) -> Costs:
+    def _time_lap(self) -> Costs:
         """Each burst counts by its ratio to the plain steps on either side, since a machine's speed can change."""
         choosing = {
             sampling: median(self._harness.time_choice(settings) for _ in range(3))
@@ -151,8 +164,8 @@ class CostTimer:
         }
 
         def pass_seconds(rounds: list[Round], sampling: str) -> float:
-            seconds = fmean(each.verify_seconds for each in rounds)
-            emitted = fmean(each.work.emitted for each in rounds)
+            seconds = fmean(round_.verify_seconds for round_ in rounds)
+            emitted = fmean(round_.work.emitted for round_ in rounds)
             return max(LEAST_PASS_SHARE * seconds, seconds - choosing[sampling] * emitted)
 
         def plain_pass(sampling: str) -> float:
@@ -170,8 +183,8 @@ class CostTimer:
         branching = {}
         for burst, rounds, neighbours in zip(bursts, timed, pairwise(plain), strict=True):
             scale = fmean(plain) / fmean(neighbours)
-            steps = sum(each.work.steps for each in rounds)
-            seconds = scale * sum(each.draft_seconds for each in rounds)
+            steps = sum(round_.work.steps for round_ in rounds)
+            seconds = scale * sum(round_.draft_seconds for round_ in rounds)
             if burst.policy.tree:
                 branching[burst.drafter] = seconds / max(1, steps)
                 continue

@@ -44,7 +44,7 @@ class Costs(msgspec.Struct, frozen=True):
         return bool((np.array(self.passes) >= WORST_INVERSION * np.maximum.accumulate(self.passes)).all())
 
     def smoothed(self) -> "Costs":
-        """No pass is cheaper than a narrower one: neighbours that are out of order share their mean."""
+        """If a wider pass was timed as faster than a narrower one, both get their average."""
         pools: list[list[float]] = []
         for seconds in self.passes:
             pools.append([seconds])
@@ -54,7 +54,8 @@ class Costs(msgspec.Struct, frozen=True):
 
     def cover(self, method: Combination) -> bool:
         """Whether all that this method does was timed."""
-        sampling, policy = sampling_of(method.temperature), method.policy
+        sampling = sampling_of(method.temperature)
+        policy = method.policy
         if method.batch != self.batch:
             return False
         if policy.tree:
@@ -152,10 +153,10 @@ class Timing(msgspec.Struct, frozen=True, dict=True):
 
     def priced(self, output: Output) -> Output:
         price = self.costs.price(output.combination)
-        pairs = ((latest, price(latest.work)) for latest in output.rounds)
+        pairs = ((round_, price(round_.work)) for round_ in output.rounds)
         rounds = [
-            replace(latest, draft_seconds=round(draft, 9), verify_seconds=round(verify, 9))
-            for latest, (draft, verify) in pairs
+            replace(round_, draft_seconds=round(draft, 9), verify_seconds=round(verify, 9))
+            for round_, (draft, verify) in pairs
         ]
         return replace(output, rounds=rounds)
 

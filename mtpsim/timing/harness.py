@@ -30,7 +30,7 @@ def shared_window(target: Model, drafters: abc.Sequence[BaseDrafter]) -> int:
 class _Timed(Sequence):
     """It never ends, and keeps a state for every drafter, which catches up when its turn comes."""
 
-    latest: Round
+    last_round: Round
 
     def __init__(self, target: Model, text: list[int], capacity: int, drafters: abc.Sequence[BaseDrafter]) -> None:
         sampler = Sampler(Settings(max_new_tokens=1), target.tokenizer.size, np.random.default_rng(0))
@@ -50,8 +50,8 @@ class _Timed(Sequence):
     def adjusted(self, logits: Logits, drafts: list[int]) -> Logits:
         return self.target.generation.adjusted(logits, self.tokens + drafts, 1)
 
-    def record(self, latest: Round, logits: Logits) -> None:
-        self.latest = latest
+    def record(self, round_: Round, logits: Logits) -> None:
+        self.last_round = round_
 
 
 class _Padded(BaseDrafter):
@@ -86,8 +86,8 @@ class Harness:
         self._rng = np.random.default_rng(0)
         self.tokens = list(islice(cycle(text), lengths[-1] + widest + 1))
         offsets = [sequence * len(text) // batch for sequence in range(batch)]
-        texts = [list(islice(cycle(text), offset, offset + lengths[0])) for offset in offsets]
-        self._batch = [_Timed(target, own, len(self.tokens), list(self._drafters.values())) for own in texts]
+        starts = [list(islice(cycle(text), offset, offset + lengths[0])) for offset in offsets]
+        self._batch = [_Timed(target, start, len(self.tokens), list(self._drafters.values())) for start in starts]
         self.cache = self._batch[0].cache
 
     def burst(
@@ -106,7 +106,7 @@ class Harness:
                 sequence.verifier = verifier_named(settings.verify)
                 sequence.draft_state = sequence.draft_states[drafter] if drafter else None
             step(self._target, self._batch, drafting, policy)
-            rounds.append(self._batch[0].latest)
+            rounds.append(self._batch[0].last_round)
         return rounds[1:]
 
     def time(self, work: Callable[[], object]) -> float:

@@ -14,7 +14,10 @@ from mtpsim.targets.model import Model
 from mtpsim.timing.harness import Harness
 
 ROWS = (2, 3, 4, 6, 8, 12, 17)
-STEP, READING, PROMPT, LONG_STEP = "plain step", "reading the weights", "prompt pass", "plain step, long context"
+STEP = "plain step"
+READING = "reading the weights"
+PROMPT = "prompt pass"
+LONG_STEP = "plain step, long context"
 ARITHMETIC = "arithmetic alone"
 PROMPT_EVERY = 4  # laps. It takes as long as all the rest of one.
 
@@ -29,7 +32,8 @@ def time_parts(
     target: Model, drafters: Sequence[BaseDrafter], text: Sequence[int], context: int, long_context: int, laps: int
 ) -> dict[str, list[tuple[float, float]]]:
     """For each part and lap: its seconds, and those of the plain step just before it."""
-    runner, harness = target.runner, Harness(target, drafters, text, range(context + 1, context + 2), max(ROWS) - 1)
+    runner = target.runner
+    harness = Harness(target, drafters, text, range(context + 1, context + 2), max(ROWS) - 1)
     greedy = Settings(max_new_tokens=1)
     sampled = Settings(max_new_tokens=1, temperature=1)
 
@@ -52,7 +56,8 @@ def time_parts(
     for lap in range(-1, laps):  # the first only warms up
         for name, part in parts.items():
             if name != PROMPT or lap % PROMPT_EVERY == 0:
-                step, seconds = harness.time_pass(0), part()
+                step = harness.time_pass(0)
+                seconds = part()
                 if lap >= 0:
                     times[name].append((seconds, step))
     return {STEP: [(step, step) for pairs in times.values() for _, step in pairs], **times}
@@ -63,9 +68,14 @@ def _kernel_parts(target: Model, cache: Any) -> dict[str, Callable[[], Any]]:
     from mtpsim.kernels.decode.bandwidth import Reader
     from mtpsim.kernels.decode.kv_cache import places_in
     from mtpsim.kernels.runtime.program import Program
+    from mtpsim.targets.cpu.runner import TunedRunner
 
-    matrices, blocks = target.runner.matrices, target.runner.blocks  # type: ignore[attr-defined]
-    products, attention = Program(), Program()
+    runner = target.runner
+    assert isinstance(runner, TunedRunner)
+    matrices = runner.matrices
+    blocks = runner.blocks
+    products = Program()
+    attention = Program()
     rows = {products.rows("x", matrix.k): np.ones((1, matrix.k), np.float32) for matrix in matrices}
     for matrix in matrices:
         matrix.times(products, products.rows("x", matrix.k), "y")

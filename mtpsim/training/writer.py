@@ -104,7 +104,7 @@ class _Conversation(Sequence):
     def text(self, length: int) -> Text:
         return Text(self.script.index, self.script.kind, self.tokens[:length], bytes(self._roles[:length]))
 
-    def record(self, latest: Round, logits: Logits) -> None:
+    def record(self, round_: Round, logits: Logits) -> None:
         gap = self.sampler.gap
         token = self.tokens[-1]
         may_stop = gap.stops and self.sampler.written >= gap.least

@@ -14,7 +14,8 @@ from mtpsim.kernels.runtime.cpu import LANES
 from mtpsim.targets.checkpoint import Checkpoint
 
 FORMAT = 2  # the panels of each matrix, in the order that they were asked for
-LEAST_BYTES, MOST_BYTES = 2**27, 2**32  # a smaller model packs at once, and a larger one would crowd the disk
+LEAST_BYTES = 2**27  # a smaller model packs at once
+MOST_BYTES = 2**32  # a larger one would crowd the disk
 
 
 class Packer:
@@ -24,7 +25,9 @@ class Packer:
         version = FORMAT, LANES, checkpoint.digests.whole, checkpoint.dtypes, checkpoint.stated
         self._model = digest(str(checkpoint.folder.resolve()))
         self._path = cache_folder() / "weights" / f"{self._model}-{digest(version)}.bin"
-        self._unread, self._matrices, self._is_kept = np.empty(0, np.uint8), list[Matrix](), True
+        self._unread = np.empty(0, np.uint8)
+        self._matrices = list[Matrix]()
+        self._is_kept = True
         with suppress(OSError, ValueError):
             if is_sound((mapped := np.asarray(np.memmap(self._path, np.uint8, "c"))).data):
                 self._unread = mapped
@@ -32,14 +35,16 @@ class Packer:
     def __call__(self, *parts: torch.Tensor) -> Matrix:
         matrix = Matrix.already_packed(self._unread, *parts)
         if matrix is None:
-            matrix, self._is_kept = Matrix.exact(*parts), False
+            matrix = Matrix.exact(*parts)
+            self._is_kept = False
         self._unread = self._unread[matrix.panels.nbytes :]
         self._matrices.append(matrix)
         return matrix
 
     def keep(self) -> None:
         """In place of any earlier file for this model. If that fails, the next launch packs again."""
-        size, folder = sum(matrix.panels.nbytes for matrix in self._matrices), self._path.parent
+        size = sum(matrix.panels.nbytes for matrix in self._matrices)
+        folder = self._path.parent
         if self._is_kept or not LEAST_BYTES <= size <= MOST_BYTES:
             return
         with suppress(OSError, MtpsimError):

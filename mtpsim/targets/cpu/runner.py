@@ -119,10 +119,13 @@ class TunedRunner(Runner):
         config = checkpoint.config
         self._hidden_layers = hidden_layers
         self._has_half_cache = precision != "exact"
-        (self._kv_heads, self._head_size), self._eps = checkpoint.kv_shape, config.rms_norm_eps
-        frequencies, heads = rotary_frequencies(config, self._head_size), config.num_attention_heads
+        (self._kv_heads, self._head_size) = checkpoint.kv_shape
+        self._eps = config.rms_norm_eps
+        frequencies = rotary_frequencies(config, self._head_size)
+        heads = config.num_attention_heads
         assert frequencies is not None
-        self._rotary, self._rotation = Rotary(frequencies.numpy()), Rotation(torch.arange(self._head_size), frequencies)
+        self._rotary = Rotary(frequencies.numpy())
+        self._rotation = Rotation(torch.arange(self._head_size), frequencies)
         unused = set(checkpoint.dtypes)
         exact = Packer(checkpoint) if precision == "exact" else Matrix.exact
         pack: Callable[..., Matrix] = exact
@@ -130,8 +133,10 @@ class TunedRunner(Runner):
             pack = _rounded
         elif precision == "int8 products" and INT8_PAYS:
             pack = Int8Matrix
-        width, ffn = config.hidden_size, config.intermediate_size
-        queries, keys = heads * self._head_size, self._kv_heads * self._head_size
+        width = config.hidden_size
+        ffn = config.intermediate_size
+        queries = heads * self._head_size
+        keys = self._kv_heads * self._head_size
 
         def stacked(shape: tuple[int, ...], *names: str, part: str = "weight") -> list[torch.Tensor]:
             """Tensors that have `shape` between them. The kernels check no bounds."""
@@ -238,13 +243,16 @@ class TunedRunner(Runner):
     def _program(self, hidden_layers: tuple[int, ...]) -> tuple[Program, dict[int, Rows], Rows]:
         """All the layers, the hidden states that enter the first and `hidden_layers`, and the final states."""
         if hidden_layers not in self._programs:
-            program, width = Program(), self.embedding.k
+            program = Program()
+            width = self.embedding.k
             hidden = {layer: program.rows(f"stream {layer}", width) for layer in (0, *hidden_layers)}
-            stream, usual = hidden[0], program.rows("stream", width)
+            stream = hidden[0]
+            usual = program.rows("stream", width)
             normed = norm(program, stream, self._first_norm, self._eps, program.rows("normed", width))
             for layer, block in enumerate(self.blocks):
                 total = hidden.get(layer + 1, usual)
-                normed, stream = block.finish(program, stream, block.project(program, normed), total), total
+                normed = block.finish(program, stream, block.project(program, normed), total)
+                stream = total
             self._programs[hidden_layers] = program, hidden, normed
         return self._programs[hidden_layers]
 

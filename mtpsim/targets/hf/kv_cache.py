@@ -16,7 +16,8 @@ class TransformersCache:
     def __init__(self, checkpoint: Checkpoint, hidden_layers: Collection[int], device: torch.device) -> None:
         """Whatever is read from it comes in float32, on `device`."""
         self._device = device
-        self._is_latent, is_sparse = checkpoint.is_latent, INDEXED in layer_types(checkpoint.config)
+        self._is_latent = checkpoint.is_latent
+        is_sparse = INDEXED in layer_types(checkpoint.config)
         # Without a config every layer keeps every position, so even a sliding window can roll back.
         self.inner: Any = DynamicCache(config=checkpoint.config if is_sparse else None)
         self.indices: dict[int, torch.Tensor] = {}  # by the layer whose indexer chose them
@@ -43,7 +44,8 @@ class TransformersCache:
     def keep_path(self, first: int, rows: Sequence[int]) -> None:
         kept = [*range(first), *(first + row for row in rows)]
         for layer in self.inner.layers:
-            layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]
+            layer.keys = layer.keys[:, :, kept]
+            layer.values = layer.values[:, :, kept]
         self._keep_hidden_states(kept)
 
     def before_pass(self, tokens: Sequence[int]) -> None:
@@ -58,7 +60,8 @@ class TransformersCache:
         if not self._is_latent:
             return keys, values
         # These are the compressed vector and the rotary key. Rotated pairs go half a head apart, as in other models.
-        (low, high), (turned_low, turned_high) = keys.chunk(2, -1), values.chunk(2, -1)
+        (low, high) = keys.chunk(2, -1)
+        (turned_low, turned_high) = values.chunk(2, -1)
         joined = torch.cat([turned_low, low, turned_high, high], -1)
         return joined, joined
 

@@ -29,9 +29,13 @@ class RecurrentCache(TransformersCache):
         rerun: Callable[[list[int], "RecurrentCache"], object],
     ) -> None:
         super().__init__(checkpoint, hidden_layers, device)
-        self._config, self._rerun, self._tokens = checkpoint.config, rerun, list[int]()
+        self._config = checkpoint.config
+        self._rerun = rerun
+        self._tokens = list[int]()
         self._linear = [index for index, kind in enumerate(self._config.layer_types) if kind == LINEAR]
-        self.inner, self._recorded, self._copies = DynamicCache(config=self._config), 0, dict[int, list[Any]]()
+        self.inner = DynamicCache(config=self._config)
+        self._recorded = 0
+        self._copies = dict[int, list[Any]]()
 
     @property
     def length(self) -> int:
@@ -62,7 +66,8 @@ class RecurrentCache(TransformersCache):
             self._settle(self.length - length)
             self._cut(length)
             return
-        start, self._recorded = max(self._copies, default=0), 0
+        start = max(self._copies, default=0)
+        self._recorded = 0
         again = self._tokens[start:length]
         fresh = DynamicCache(config=self._config).layers
         states = deepcopy(self._copies[start]) if start else [fresh[index] for index in self._linear]

@@ -23,7 +23,8 @@ from mtpsim.targets.rotary import Rotation, rotation_between
 from mtpsim.targets.support import LINEAR, layer_types, rollback_refusal
 
 PADDABLE = {"full_attention", "sliding_attention"}
-PROBED_POSITIONS, PROBED_TOKENS = (0, 1, 61, 4001), 4
+PROBED_POSITIONS = (0, 1, 61, 4001)
+PROBED_TOKENS = 4
 MOST_PADDED_ROWS = MAX_TREE + 1  # of a sequence. Any more are a prompt, which would pad all the others.
 
 
@@ -38,14 +39,17 @@ class TransformersRunner(Runner):
         dtype: torch.dtype = torch.float32,
         device_map: DeviceMap | None = None,
     ) -> None:
-        self.device, self._hidden_layers, self._dtype = device, hidden_layers, dtype
+        self.device = device
+        self._hidden_layers = hidden_layers
+        self._dtype = dtype
         self.module = load_module(
             checkpoint, dtype=dtype, device_map=device_map or (None if device.type == "cpu" else device)
         )
         self._cache_argument = cache_argument(self.module)
         self._takes_positions = "position_ids" in inspect.signature(self.module.forward).parameters
         self._can_pad = self._takes_positions and layer_types(checkpoint.config) <= PADDABLE
-        self._checkpoint, self._latest_indices = checkpoint, dict[int, torch.Tensor]()
+        self._checkpoint = checkpoint
+        self._latest_indices = dict[int, torch.Tensor]()
         self.embedding_scale = float(getattr(self.module.get_input_embeddings(), "embed_scale", 1))
         for name, part in self.module.named_modules():
             if name.endswith(".indexer"):
@@ -68,7 +72,8 @@ class TransformersRunner(Runner):
         return False
 
     def _agree(self, logits: Logits, wanted: Logits) -> bool:
-        error, size = np.abs(on_host(logits) - on_host(wanted)).max(), np.abs(on_host(wanted)).max()
+        error = np.abs(on_host(logits) - on_host(wanted)).max()
+        size = np.abs(on_host(wanted)).max()
         return bool(error <= max(1e-4, 8 * torch.finfo(self._dtype).eps) * size)
 
     def new_cache(self, capacity: int) -> TransformersCache:
@@ -169,7 +174,8 @@ class TransformersRunner(Runner):
 
     def rotations(self) -> list[Rotation]:
         """A token that stands alone attends only to itself, so its position changes nothing but its keys' rotation."""
-        shapes, size = self._checkpoint.kv_shapes, self._checkpoint.kv_shape[1]
+        shapes = self._checkpoint.kv_shapes
+        size = self._checkpoint.kv_shape[1]
         if not self._takes_positions:
             return [Rotation.none(size) for _ in shapes]
         positions = sorted({min(position, self._checkpoint.window - 2) for position in PROBED_POSITIONS})
