@@ -266,7 +266,7 @@ def test_raw_text_holds_the_calls_and_results(model):
 def test_a_files_own_answers_get_a_notice(stored, row, caplog):
     assert parse_prompts(stored([row]), "log") == [Prompt("one")]
     assert "The answers in 1 of the 1 rows are not used" in caplog.text
-    assert "mtpsim import" in caplog.text
+    assert "mtpsim score" in caplog.text
 
 
 @pytest.mark.parametrize("stored", [lambda rows: json.dumps(rows).encode(), as_parquet])

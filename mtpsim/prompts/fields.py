@@ -70,6 +70,11 @@ def parsed(value: Any) -> Any:
     return inner if is_shallow(inner) else value
 
 
+def is_token_ids(value: Any) -> bool:
+    items = parsed(value)
+    return isinstance(items, list) and bool(items) and all(type(item) is int for item in items)
+
+
 def is_python_list(value: Any) -> bool:
     return isinstance(parsed(value), str) and PYTHON_LIST.fullmatch(value) is not None
 

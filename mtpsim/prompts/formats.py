@@ -1,5 +1,6 @@
 """Tell a file's format, and read its rows."""
 
+import codecs
 import gzip
 import io
 import re
@@ -11,10 +12,12 @@ from typing import IO
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.files import decode_text
 from mtpsim.prompts.fields import MOST_ROWS, Row, Sought, too_many
-from mtpsim.prompts.json_rows import json_rows
+from mtpsim.prompts.json_rows import json_lines, json_rows
 from mtpsim.prompts.table_rows import find_header, parquet_rows, table_rows
 
 MOST_BYTES = 2**28
+BLOCK_BYTES = 2**22
+GZIP = b"\x1f\x8b"
 FORMATS = "text, JSON Lines, JSON, CSV, TSV or Parquet"
 JSON = (".json", ".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
@@ -27,9 +30,9 @@ def suffix_of(name: str | Path) -> str:
     return PurePath(str(name).lower().removesuffix(".gz")).suffix
 
 
-def read_limited(stream: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
-    if len(data := stream.read(MOST_BYTES + 1)) > MOST_BYTES:
-        raise MtpsimError(f"{name} is over {MOST_BYTES // 2**20} MiB; give a part of it")
+def read_limited(stream: IO[bytes] | gzip.GzipFile, name: str, begun: bytes = b"") -> bytes:
+    if len(data := begun + stream.read(MOST_BYTES + 1 - len(begun))) > MOST_BYTES:
+        raise _too_large(name)
     return data
 
 
@@ -41,13 +44,65 @@ def read_file(path: Path, remedy: str) -> bytes:
         raise MtpsimError(f"cannot read {path}: {error.strerror}; {remedy}") from error
 
 
+def rows_of_file(path: Path, sought: Sought, remedy: str) -> Iterator[Row]:
+    try:
+        with path.open("rb") as file:
+            yield from rows_of_stream(file, str(path), sought)
+    except OSError as error:
+        raise MtpsimError(f"cannot read {path}: {error.strerror}; {remedy}") from error
+
+
+def rows_of_stream(stream: IO[bytes], name: str, sought: Sought) -> Iterator[Row]:
+    """Long JSON Lines in UTF-8 are read a block at a time, so a log may have any size. Other files are read whole."""
+    buffered = io.BufferedReader(stream)  # type: ignore[type-var]
+    file = gzip.GzipFile(fileobj=buffered) if buffered.peek(2).startswith(GZIP) else buffered
+    try:
+        block = _whole_lines(file, name)
+        if len(block) < BLOCK_BYTES or not _opens_as_json_lines(block):
+            yield from rows_in(read_limited(file, name, block), name, sought)
+            return
+        line = 1
+        while block:
+            try:
+                text = block.decode()
+            except UnicodeError as error:
+                line += block.count(b"\n", 0, getattr(error, "start", 0))
+                raise MtpsimError(f"{name}, line {line} has a byte that is not UTF-8; mend it") from error
+            yield from json_lines(text, name, line)
+            line += text.count("\n")
+            block = _whole_lines(file, name)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise _damaged_gzip(name, error) from error
+    finally:
+        buffered.detach()  # or it would close the caller's stream
+
+
+def _whole_lines(file: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
+    if len(block := file.read(BLOCK_BYTES) + file.readline(MOST_BYTES)) > MOST_BYTES:
+        raise _too_large(name)
+    return block
+
+
+def _opens_as_json_lines(block: bytes) -> bool:
+    first, _, rest = block.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
+    return first.startswith(b'{"') and first.rstrip().endswith(b"}") and rest.lstrip().startswith(b'{"')
+
+
+def _too_large(name: str) -> MtpsimError:
+    return MtpsimError(f"{name} is over {MOST_BYTES // 2**20} MiB; give a part of it")
+
+
+def _damaged_gzip(name: str, error: Exception) -> MtpsimError:
+    return MtpsimError(f"{name} is a damaged gzip file ({first_line(error)}); copy it again")
+
+
 def unpacked(data: bytes, name: str) -> bytes:
-    if not data.startswith(b"\x1f\x8b"):
+    if not data.startswith(GZIP):
         return data
     try:
         return read_limited(gzip.GzipFile(fileobj=io.BytesIO(data)), name)
     except (OSError, EOFError, zlib.error) as error:
-        raise MtpsimError(f"{name} is a damaged gzip file ({first_line(error)}); copy it again") from error
+        raise _damaged_gzip(name, error) from error
 
 
 def rows_in(data: bytes, name: str, sought: Sought) -> Iterator[Row]:

@@ -38,8 +38,9 @@ class _Repeated(dict[str, Any]):
 class _Scanner:
     """It first finds where each row starts and keeps none of them, so that a huge file is refused at little cost."""
 
-    def __init__(self, text: str, name: str) -> None:
+    def __init__(self, text: str, name: str, first_line: int = 1) -> None:
         self._text = text
+        self._first_line = first_line
         self._name = name
         self._decode = json.JSONDecoder().raw_decode
 
@@ -58,7 +59,7 @@ class _Scanner:
 
     def rows(self, starts: Sequence[int]) -> Iterator[Row]:
         decode = json.JSONDecoder(object_pairs_hook=_Repeated).raw_decode
-        line = 1
+        line = self._first_line
         for before, start in zip(chain([0], starts), starts, strict=False):
             line += self._text.count("\n", before, start)
             try:
@@ -90,7 +91,7 @@ class _Scanner:
         except ValueError as error:
             cause = getattr(error, "msg", "a huge number").removesuffix(" at").removesuffix(" starting")
             if isinstance(error, json.JSONDecodeError) and "\n" in self._text[start : error.pos]:
-                cause += f" on line {error.lineno}"
+                cause += f" on line {self._first_line + error.lineno - 1}"
             remedy = "mend it, or save plain text as .txt"
             raise MtpsimError(f"{self._where(start)} is not JSON ({cause}); {remedy}") from error
 
@@ -99,18 +100,28 @@ class _Scanner:
         return gap.end() if gap else at
 
     def _where(self, at: int) -> str:
-        line = self._text.count("\n", 0, at) + 1
+        line = self._text.count("\n", 0, at) + self._first_line
         return f"{self._name}, line {line}"
 
     def _too_deep(self, at: int) -> MtpsimError:
         return MtpsimError(f"{self._where(at)} is nested over {DEEPEST} deep; flatten it")
 
 
-def json_rows(text: str, name: str, sought: Sought) -> Iterator[Row]:
+def _scanner(text: str, name: str, first_line: int = 1) -> _Scanner:
     # The plain count takes in the marks inside strings too, but is quicker.
     if sum(map(text.count, MARKS)) > MOST_VALUES and re.match(f"(?:{UP_TO_A_MARK}){{{MOST_VALUES}}}+", text):
         raise too_many(name, MOST_VALUES, "keys and values")
-    scanner = _Scanner(text, name)
+    return _Scanner(text, name, first_line)
+
+
+def json_lines(text: str, name: str, first_line: int) -> Iterator[Row]:
+    """Those in a block of a longer file."""
+    scanner = _scanner(text, name, first_line)
+    return scanner.rows(scanner.starts()[0])
+
+
+def json_rows(text: str, name: str, sought: Sought) -> Iterator[Row]:
+    scanner = _scanner(text, name)
     values, items = scanner.starts()
     if items is None:
         rows = scanner.rows(values)

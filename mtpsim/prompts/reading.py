@@ -5,13 +5,14 @@ import math
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from mtpsim.errors import MtpsimError, first_line, notice
-from mtpsim.prompts.fields import DEEPEST, OtherContentError, Row, is_shallow
-from mtpsim.prompts.formats import FORMATS, ROWS, read_file, read_limited, rows_in, suffix_of
+from mtpsim.prompts.fields import DEEPEST, OtherContentError, Row, Sought, is_shallow
+from mtpsim.prompts.formats import FORMATS, ROWS, rows_in, rows_of_file, rows_of_stream, suffix_of
 from mtpsim.prompts.messages import is_conversation
 from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.public_sets import PUBLIC_SETS
@@ -23,65 +24,62 @@ PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"
 NO_USER = "with no message from the user"
 PLACEHOLDERS = "with SPEED-Bench's placeholder for a prompt, which its specdec_bench tool fetches"
 ABOUT_A_FOLDER = ("readme", "license", "licence", "notice", "copying", "changelog", "requirements")
-REMEDY = f"give {', '.join(PUBLIC_SETS)}, a folder, or a file of {FORMATS}"
 
 
-class Reader:
-    """Each method yields only readings that have a prompt, and reads no further than it is asked to."""
+class PassedOver:
+    """Rows that are not used, by cause."""
 
-    def __init__(self, field: str | None) -> None:
-        self._field = field
-        self._passed_over: Counter[str] = Counter()  # by cause
-        self._first_passed_over: dict[str, str] = {}
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._firsts: dict[str, str] = {}
 
-    def of_path(self, source: str | os.PathLike[str]) -> Iterator[Reading]:
+    def add(self, cause: str, where: str) -> None:
+        self._counts[cause] += 1
+        self._firsts.setdefault(cause, where)
+
+    def __iter__(self) -> Iterator[str]:
+        for cause, count in self._counts.items():
+            yield f"{count:,} {'row' if count == 1 else 'rows'} {cause} (first: {self._firsts[cause]})"
+
+
+class RowReader:
+    """Each method reads no further than it is asked to.
+
+    `require` raises OtherContentError for a row that holds nothing that is sought. `flag` names the source in errors.
+    """
+
+    def __init__(self, sought: Sought, require: Callable[[Row], object], flag: str, others: Iterable[str] = ()) -> None:
+        self._sought = sought
+        self._require = require
+        self._flag = flag
+        self._remedy = f"give {', '.join([*others, 'a folder'])}, or a file of {FORMATS}"
+
+    def of_path(self, source: str | os.PathLike[str]) -> Iterator[Row]:
         if source == STANDARD_INPUT:
             if sys.stdin is None or sys.stdin.isatty():
-                raise MtpsimError("--prompts - reads standard input, and nothing is piped in; pipe a file, or name one")
-            return self.of_bytes(read_limited(sys.stdin.buffer, "standard input"), "standard input")
+                raise MtpsimError(
+                    f"{self._flag} - reads standard input, and nothing is piped in; pipe a file, or name one"
+                )
+            return rows_of_stream(sys.stdin.buffer, "standard input", self._sought)
         if not os.fspath(source):
-            raise MtpsimError(f"--prompts has an empty name; {REMEDY}")
+            raise MtpsimError(f"{self._flag} has an empty name; {self._remedy}")
         path = Path(source).expanduser()
         return self._of_folder(path) if os.path.isdir(path) else self._of_file(path)
 
-    def of_bytes(self, data: bytes, name: str) -> Iterator[Reading]:
-        for row in rows_in(data, name, prompts_under(self._field)):
-            yield from self._if_runnable(read_row(row, self._field), row.where)
-
-    def of_objects(self, source: Iterable[Any]) -> Iterator[Reading]:
+    def of_objects(self, source: Iterable[Any]) -> Iterator[Row]:
         for number, item in enumerate(_items(source), start=1):
-            where = f"item {number} of the prompts"
-            if isinstance(item, Mapping | list | tuple):
-                reading = read_row(Row(where, _as_json(where, item)), self._field)
-            else:
-                reading = Reading(item if isinstance(item, Prompt) else Prompt(item))
-            yield from self._if_runnable(reading, where)
+            where = f"item {number} of the {self._flag.lstrip('-').lower()}"
+            yield Row(where, _as_json(where, item) if isinstance(item, Mapping | list | tuple) else item)
 
-    def passed_over(self) -> list[str]:
-        """For each cause, how many rows so far."""
-        return [
-            f"{count:,} {'row' if count == 1 else 'rows'} {cause} (first: {self._first_passed_over[cause]})"
-            for cause, count in self._passed_over.items()
-        ]
+    def _of_file(self, path: Path) -> Iterator[Row]:
+        return rows_of_file(path, self._sought, self._remedy)
 
-    def _if_runnable(self, reading: Reading, where: str) -> Iterator[Reading]:
-        prompt = reading.prompt
-        if prompt and not any(PLACEHOLDER in str(turn) for turn in (prompt.text, prompt.opening, *prompt.later)):
-            yield reading
-            return
-        cause = PLACEHOLDERS if prompt else NO_USER
-        self._passed_over[cause] += 1
-        self._first_passed_over.setdefault(cause, where)
-
-    def _of_file(self, path: Path) -> Iterator[Reading]:
-        return self.of_bytes(read_file(path, REMEDY), str(path))
-
-    def _of_folder(self, folder: Path) -> Iterator[Reading]:
+    def _of_folder(self, folder: Path) -> Iterator[Row]:
         """Its own files only: the folders inside it may be runs, or a data set's other splits."""
         try:
             entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
         except OSError as error:
-            raise MtpsimError(f"cannot read {folder}: {error.strerror}; {REMEDY}") from error
+            raise MtpsimError(f"cannot read {folder}: {error.strerror}; {self._remedy}") from error
         others = {path for path in entries if not self._is_prompt_file(path)}
         if others:
             names = ", ".join(path.name for path in sorted(others)[:5]) + (", ..." if len(others) > 5 else "")
@@ -96,10 +94,45 @@ class Reader:
             return False
         if suffix == ".json":  # it may describe the data set
             try:
-                next(Reader(self._field)._of_file(path), None)
+                for row in islice(self._of_file(path), 1):
+                    self._require(row)
             except OtherContentError:
                 return False
         return suffix != ".txt" or path.name.lower().partition(".")[0] not in ABOUT_A_FOLDER
+
+
+class Reader:
+    """Each method yields only readings that have a prompt, and reads no further than it is asked to."""
+
+    def __init__(self, field: str | None) -> None:
+        self._field = field
+        self._rows = RowReader(prompts_under(field), lambda row: read_row(row, field), "--prompts", PUBLIC_SETS)
+        self.passed_over = PassedOver()
+
+    def of_path(self, source: str | os.PathLike[str]) -> Iterator[Reading]:
+        return self._readings(self._rows.of_path(source))
+
+    def of_bytes(self, data: bytes, name: str) -> Iterator[Reading]:
+        return self._readings(rows_in(data, name, prompts_under(self._field)))
+
+    def of_objects(self, source: Iterable[Any]) -> Iterator[Reading]:
+        for row in self._rows.of_objects(source):
+            if isinstance(row.value, dict | list):
+                reading = read_row(row, self._field)
+            else:
+                reading = Reading(row.value if isinstance(row.value, Prompt) else Prompt(row.value))
+            yield from self._if_runnable(reading, row.where)
+
+    def _readings(self, rows: Iterable[Row]) -> Iterator[Reading]:
+        for row in rows:
+            yield from self._if_runnable(read_row(row, self._field), row.where)
+
+    def _if_runnable(self, reading: Reading, where: str) -> Iterator[Reading]:
+        prompt = reading.prompt
+        if prompt and not any(PLACEHOLDER in str(turn) for turn in (prompt.text, prompt.opening, *prompt.later)):
+            yield reading
+        else:
+            self.passed_over.add(PLACEHOLDERS if prompt else NO_USER, where)
 
 
 def _items(source: Any) -> Iterable[Any]:

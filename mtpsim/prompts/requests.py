@@ -27,7 +27,7 @@ SAMPLING = (
     *("repeat_penalty", "logit_bias", "bad_words", "tool_choice", "function_calling_config", "thinking"),
     *("thinking_config", "response_format", "response_mime_type", "response_schema", "response_json_schema"),
     *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    *("previous_response_id", "cached_content"),
+    *("previous_response_id", "cached_content", "do_sample"),
 )
 # Ollama's. Data sets use these words too, so they count only in a row that names a model.
 OLLAMA_FIELDS = ("format", "raw", "suffix", "template")
@@ -48,13 +48,13 @@ def request_in(messages: Sequence[Message], is_begun: bool, names_a_model: bool)
     if not any(message.role == USER and message.content.strip() for message in messages):
         return None
     if is_begun and messages[-1].role == ASSISTANT:
-        return replace(_as_it_stands(messages[:-1]), prefill=messages[-1].content or None)
+        return replace(as_it_stands(messages[:-1]), prefill=messages[-1].content or None)
     if _is_script(messages, names_a_model):
         first, *later = (message.content for message in messages if message.role == USER and message.content.strip())
         system = "\n\n".join(message.content for message in messages if message.role in INSTRUCTING)
         return Prompt(first, system=system or None, later=tuple(later))
     last = max(at for at, message in enumerate(messages) if message.role != ASSISTANT)
-    return _as_it_stands(messages[: last + 1])
+    return as_it_stands(messages[: last + 1])
 
 
 def _is_script(messages: Sequence[Message], names_a_model: bool) -> bool:
@@ -65,7 +65,8 @@ def _is_script(messages: Sequence[Message], names_a_model: bool) -> bool:
     return roles[-1] == ASSISTANT or (ASSISTANT not in roles and not names_a_model)
 
 
-def _as_it_stands(messages: Sequence[Message]) -> Prompt:
+def as_it_stands(messages: Sequence[Message]) -> Prompt:
+    """One request, with all these messages."""
     system = None
     if messages[0] == Message(SYSTEM, messages[0].content):
         system = messages[0].content or None

@@ -1,6 +1,6 @@
 """From one row of any file to a prompt, whichever data set's layout it has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from mtpsim.prompts.fields import (
     first_of,
     flat_text,
     is_python_list,
+    is_token_ids,
     normal,
     parsed,
 )
@@ -50,6 +51,15 @@ class Reading(NamedTuple):
     unapplied: tuple[str, ...] = ()  # the names of its sampling fields
 
 
+class Request(NamedTuple):
+    """A row, before the fields beside its prompt are applied."""
+
+    reading: Reading
+    messages: list[Message]  # all of them, if it is a conversation
+    name: str  # of the field that holds it
+    fields: Fields  # at its level, and at those above
+
+
 class _Place(NamedTuple):
     path: str  # such as "body.messages"
     value: Any
@@ -74,35 +84,38 @@ def prompts_under(field: str | None) -> Sought:
 
 
 def read_row(row: Row, field: str | None) -> Reading:
-    place, *others = _places(row, field)
-    reading = _read(row.where, place)
-    # A data set may repeat a conversation's first or last prompt in a field of its own.
-    readings = [reading, *(_read(row.where, other) for other in others)]
-    if others and not set.intersection(*(_ends(each.prompt) for each in readings)):
-        paths = " and ".join(each.path for each in (place, *others))
-        raise MtpsimError(f"{row.where} has different prompts under {paths}; choose with --prompt-field")
+    request = request_of(row, field)
+    reading = request.reading
     if reading.prompt is None:
         return reading
-    fields = with_held_options(place.beside)
-    refuse_images(row.where, fields)
-    prompt = with_options(row.where, reading.prompt, fields)
+    prompt = with_fields(row.where, reading.prompt, request)
+    fields = with_held_options(request.fields)
     left_out = [*reading.unapplied, *unapplied(fields, prompt)]
-    if _is_token_ids(fields.get("context")):  # Ollama's earlier turns, in its own model's tokens
-        del fields["context"]
+    if is_token_ids(fields.get("context")):
         left_out.append("context")
-    text = _with_passages(prompt.text, place.name, fields)
-    return Reading(
-        replace(
-            prompt, text=text, parts=prompt.parts if text == prompt.text else (), origin=f"the prompt in {row.where}"
-        ),
-        reading.has_unused_answer or _has_answer(fields, place.name),
-        tuple(left_out),
-    )
+    return Reading(prompt, reading.has_unused_answer or _has_answer(fields, request.name), tuple(left_out))
 
 
-def _is_token_ids(value: Any) -> bool:
-    items = parsed(value)
-    return isinstance(items, list) and bool(items) and all(isinstance(item, int) for item in items)
+def request_of(row: Row, field: str | None) -> Request:
+    places = _places(row, field)
+    requests = [_read(row.where, place) for place in places]
+    # A data set may repeat a conversation's first or last prompt in a field of its own.
+    if len(places) > 1 and not set.intersection(*(_ends(request.reading.prompt) for request in requests)):
+        paths = " and ".join(place.path for place in places)
+        raise MtpsimError(f"{row.where} has different prompts under {paths}; choose with --prompt-field")
+    return requests[0]
+
+
+def with_fields(where: str, prompt: Prompt, request: Request) -> Prompt:
+    """With the row's options and passages."""
+    fields = with_held_options(request.fields)
+    refuse_images(where, fields)
+    prompt = with_options(where, prompt, fields)
+    if is_token_ids(fields.get("context")):  # Ollama's earlier turns, in its own model's tokens
+        del fields["context"]
+    text = _with_passages(prompt.text, request.name, fields)
+    parts = prompt.parts if text == prompt.text else ()
+    return replace(prompt, text=text, parts=parts, origin=f"the prompt in {where}")
 
 
 def _has_answer(fields: Fields, prompt_name: str) -> bool:
@@ -189,7 +202,10 @@ def _search(where: str, fields: Fields, path: tuple[str, ...] = (), above: Field
     return [place for place in found if place.name != "text"] or found  # a log's reply has a "text" too
 
 
-def _read(where: str, place: _Place) -> Reading:
+def _read(where: str, place: _Place) -> Request:
+    def request(reading: Reading, messages: Sequence[Message] = ()) -> Request:
+        return Request(reading, list(messages), place.name, place.beside)
+
     value = _listed_or_text(place)
     if is_python_list(value) and (place.name in LISTS or "'role': " in value):
         raise MtpsimError(
@@ -201,9 +217,9 @@ def _read(where: str, place: _Place) -> Reading:
     # The Responses API's system message.
     instructions = flat_text(place.beside.get("instructions")) if place.name == "input" else ""
     if isinstance(value, str):
-        return _after_history(where, Prompt(value, system=instructions or None), place)
+        return request(_after_history(where, Prompt(value, system=instructions or None), place))
     if isinstance(value, list) and all(isinstance(turn, str) for turn in value):
-        return Reading(Prompt(value[0], later=tuple(value[1:])) if value else None)
+        return request(Reading(Prompt(value[0], later=tuple(value[1:])) if value else None))
     if not is_conversation(value):
         raise MtpsimError(
             f'{where} has no text under "{place.path}"; give text, a list of turns, or a list of messages'
@@ -212,8 +228,8 @@ def _read(where: str, place: _Place) -> Reading:
     is_begun = is_set(with_held_options(place.beside).get("continue_final_message")) or is_unfinished(value)
     prompt = request_in(messages, is_begun, names_a_model="model" in place.beside)
     if prompt is None or not prompt.text.strip():
-        return Reading(None)
-    return Reading(prompt, has_unused_answer=messages[-1].role == ASSISTANT and not is_begun)
+        return request(Reading(None))
+    return request(Reading(prompt, has_unused_answer=messages[-1].role == ASSISTANT and not is_begun), messages)
 
 
 def _after_history(where: str, prompt: Prompt, place: _Place) -> Reading:

@@ -47,10 +47,10 @@ def gather_prompts(
     if len(read) > MOST_ROWS:
         raise too_many(name, MOST_ROWS, "prompts")
     if not taken:
-        only = "".join(f", only {rows}" for rows in reader.passed_over())
+        only = "".join(f", only {rows}" for rows in reader.passed_over)
         raise MtpsimError(f"{name} has no prompts{only}; give at least one, as {FORMATS}")
     prompts = [_checked(prompt, number) for number, prompt in enumerate(_prompts(taken), start=1)]
-    for rows in reader.passed_over():
+    for rows in reader.passed_over:
         notice(f"Passed over: {rows}.")
     if lost := {prompt.category for prompt in _prompts(read)} - {prompt.category for prompt in prompts} - {None}:
         notice(f"--every {every} takes no prompt of these categories: {', '.join(sorted(map(str, lost))[:12])}.")
@@ -93,7 +93,7 @@ def _notice_unused(readings: list[Reading]) -> None:
     if answered := sum(reading.has_unused_answer for reading in readings):
         notice(
             f"The answers in {answered:,} {of_all} are not used: the model writes its own. "
-            "For the acceptance that a server had on its answers, give its log or metrics to `mtpsim import`."
+            "For the acceptance on those very answers, give the same rows to `mtpsim score`."
         )
     if names := dict.fromkeys(name for reading in readings for name in reading.unapplied):
         count = sum(bool(reading.unapplied) for reading in readings)

@@ -67,8 +67,8 @@ class Tokenizer:
         return variable in str(self.inner.chat_template)
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """The messages in the chat template, up to where the answer starts. It raises what the template raises."""
-        fixed = {"tokenize": False, "add_generation_prompt": not variables.get("continue_final_message")}
+        """The messages in the chat template, up to where a missing answer starts. It raises what that raises."""
+        fixed = {"tokenize": False, "add_generation_prompt": messages[-1]["role"] != "assistant"}
         template = self.inner.get_chat_template(tools=variables.get("tools"))
         if "strftime_now" in template:
             template = FIXED_CLOCK.replace("FILTERS", " ".join(map(_date_filter, DIRECTIVES))) + template
