@@ -12,6 +12,7 @@ from .api.measure import measure as measure
 from .api.project import project as project
 from .api.report import plot as plot
 from .api.report import write_report as write_report
+from .api.score import score as score
 from .api.theory import theory as theory
 from .api.train import train as train
 from .engine.drafter import Context as Context

@@ -34,6 +34,7 @@ BENCH_CONTEXT = 256
 BENCH_LONG_CONTEXT = 4096
 BENCH_LAPS = 20
 BENCH_PROMPTS = 6
+UNFIT = ("refuse", "skip", "keep")  # what `score` does with answers that fail the test of their text
 TURNS = ("first", "all")
 FIGURE_FORMATS = ("png", "svg", "pdf")
 FIGURE_SIZES = ("column", "slide")
@@ -119,6 +120,16 @@ def depth_list(depths: str | int | Iterable[int], most: int = MAX_DEPTH) -> list
     if not chosen - {0}:
         raise MtpsimError(f"--depths has no depth that drafts; give at least one from 1 to {most}")
     return sorted(chosen - {0})
+
+
+def byte_count(flag: str, given: object) -> int:
+    """From a size such as "12GB" or "1.5 GiB", or a number of bytes."""
+    if not isinstance(given, str):
+        return whole_number(flag, given, 1)
+    match = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]+)?)\s*([kmgt])(i?)b?\s*", given.lower())
+    if not match or not float(match[1]):
+        raise MtpsimError(f"{flag} is {given!r}; give a size with its unit, such as 12GB")
+    return round(float(match[1]) * float((1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2]))))
 
 
 def batch_list(batches: str | int | Iterable[int]) -> list[int]:

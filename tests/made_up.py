@@ -69,7 +69,7 @@ def make_run(path, probs=None, depths=(1, 2, 3), temperatures=(0.0,), prompts=8,
             ]
         )
     run = folder.with_summary(
-        summarise(folder.gather(prompts), Settings(max_new_tokens=40), [TIMING] if replayed else [])
+        summarise(folder.gather(range(prompts)), Settings(max_new_tokens=40), [TIMING] if replayed else [])
     )
     folder.finish(run)
     return run

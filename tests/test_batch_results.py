@@ -56,7 +56,7 @@ def batched_run(path="run", speedups=SPEEDUPS, prompts=8):
             for name, own in speedups.items():
                 outputs += [answer(name, depth, batch, index, speedup) for depth, speedup in own[batch].items()]
         folder.save_prompt(outputs)
-    folder.finish(folder.with_summary(summarise(folder.gather(prompts), Settings(max_new_tokens=40))))
+    folder.finish(folder.with_summary(summarise(folder.gather(range(prompts)), Settings(max_new_tokens=40))))
     return load_run(path)
 
 

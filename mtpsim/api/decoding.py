@@ -9,7 +9,7 @@ from mtpsim.drafters.choice import Choice, choose_drafters
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.engine.verifier import verifier_named
 from mtpsim.errors import MtpsimError
-from mtpsim.policy import AUTO, FASTEST
+from mtpsim.policy import AUTO, FASTEST, DraftPolicy
 from mtpsim.prompts.encoding import fit_to_template
 from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.sources import describe_source, gather_prompts
@@ -76,17 +76,27 @@ def sweep(request: SweepRequest) -> Run:
         replayable_verifier(settings.verify)
     prompts = _checked_prompts(request)
     target, drafters, settings = _set_up(request, request.drafters, prompts, settings)
-    if not request.live and (remembering := [drafter.name for drafter in drafters if drafter.remembers_requests]):
-        raise MtpsimError(f"drafter {remembering[0]} remembers other requests, so it cannot be replayed; use --live")
+    if not request.live:
+        require_replayable(drafters, "use --live")
     methods = methods_for(drafters, settings, policies, temperatures, batches)
     methods = _tuned(target, prompts, methods, fastest=False, out=request.out)
+    flags = swept_flags(settings, policies, temperatures)
+    return _run(request, target, prompts, methods, _as_asked(flags, methods, fastest=False), not request.live)
 
+
+def require_replayable(drafters: Sequence[BaseDrafter], remedy: str) -> None:
+    if remembering := [drafter.name for drafter in drafters if drafter.remembers_requests]:
+        raise MtpsimError(f"drafter {remembering[0]} remembers other requests, so it cannot be replayed; {remedy}")
+
+
+def swept_flags(settings: Settings, policies: Sequence[DraftPolicy], temperatures: list[float]) -> dict[str, Any]:
+    """As run.json records them."""
     depths = list(dict.fromkeys(AUTO if policy.adaptive else policy.depth for policy in policies))
     flags: dict[str, Any] = {"depths": depths, "temperatures": temperatures}
     flags |= {name: value for name, value in settings.flags.items() if name not in ("depth", "temperature")}
     if any(sizes := sorted({policy.tree for policy in policies})):
         flags["tree"] = sizes
-    return _run(request, target, prompts, methods, _as_asked(flags, methods, fastest=False), not request.live)
+    return flags
 
 
 def _checked_prompts(request: RunRequest) -> list[Prompt]:

@@ -6,7 +6,7 @@ Nothing here imports torch, so that `--help` and a mistyped keyword are answered
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from difflib import get_close_matches
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -29,6 +29,7 @@ from mtpsim.settings import (
     GENERATE_TOKENS,
     SHOWN_ROUNDS,
     THEORY_DEPTHS,
+    UNFIT,
     Settings,
 )
 
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from mtpsim.engine.answer import Listener
     from mtpsim.prompts.sources import PromptRow, Prompts
     from mtpsim.results.run import Run
+    from mtpsim.scoring.sources import Answers
     from mtpsim.targets.model import Model
     from mtpsim.training.documents import Documents
     from mtpsim.training.spec import Drafters
@@ -166,6 +168,29 @@ class SweepRequest(Verifying, RunRequest):
     tree: str | int | Iterable[int] = 0
     temperatures: str | float | Iterable[float] = 0.0
     live: bool = False
+
+
+@dataclass(frozen=True)
+class ScoreRequest(Verifying, Models, PromptChoice):
+    answers: "Answers"
+    drafters: "Sequence[Choice] | None" = None
+    _: KW_ONLY
+    answer_field: str | None = None
+    depths: str | int | Iterable[int | str] = DEFAULT_DEPTHS
+    tree: str | int | Iterable[int] = 0
+    batch: str | int | Iterable[int] = 1
+    temperature: float = 0.0
+    max_new_tokens: int | None = None  # type: ignore[assignment]
+    unfit: str = UNFIT[0]
+    timing: bool = True
+    max_memory: str | int | None = None
+    out: Folder | None = None
+    progress: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        """For the rows that have none of their own. Each answer has its own length."""
+        return super().settings if self.max_new_tokens is not None else replace(self, max_new_tokens=1).settings
 
 
 @dataclass(frozen=True)

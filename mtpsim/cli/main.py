@@ -21,6 +21,7 @@ from mtpsim.cli.measure import measure
 from mtpsim.cli.project import project
 from mtpsim.cli.report import report
 from mtpsim.cli.runs import compare, sweep
+from mtpsim.cli.score import score
 from mtpsim.cli.theory import theory
 from mtpsim.cli.train import train
 from mtpsim.errors import MtpsimError, is_out_of_memory, printable
@@ -42,7 +43,7 @@ class _Program(TyperGroup, _BareSwitches):
 
 
 app = typer.Typer(cls=_Program, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for command in (compare, sweep, measure, report, theory, generate, train, export, check, bench, project, cache):
+for command in (compare, sweep, score, measure, report, theory, generate, train, export, check, bench, project, cache):
     app.command(cls=_BareSwitches)(command)
 app.command("import", cls=_BareSwitches)(import_log)
 

@@ -10,6 +10,12 @@ from mtpsim.cli.options import DECODING, flags_of
 from mtpsim.cli.summary import print_summary
 from mtpsim.policy import MAX_DEPTH
 
+Depths = Annotated[
+    str,
+    Option("--depths", "--depth", help=f"Such as 1-5, 1,3,8 or 1-3,auto; up to {MAX_DEPTH}.", rich_help_panel=DECODING),
+]
+Trees = Annotated[str, Option(help="Sizes of trees, such as 0,5,11; 0 is a chain.", rich_help_panel=DECODING)]
+
 
 @flags_of(CompareRequest)
 def compare(request: CompareRequest, as_json: bool) -> None:
@@ -19,13 +25,8 @@ def compare(request: CompareRequest, as_json: bool) -> None:
 
 @flags_of(
     SweepRequest,
-    depths=Annotated[
-        str,
-        Option(
-            "--depths", "--depth", help=f"Such as 1-5, 1,3,8 or 1-3,auto; up to {MAX_DEPTH}.", rich_help_panel=DECODING
-        ),
-    ],
-    tree=Annotated[str, Option(help="Sizes of trees, such as 0,5,11; 0 is a chain.", rich_help_panel=DECODING)],
+    depths=Depths,
+    tree=Trees,
     temperatures=Annotated[
         str, Option("--temperatures", "--temperature", help="Such as 0,0.7,1; 0 is greedy.", rich_help_panel=DECODING)
     ],

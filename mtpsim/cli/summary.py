@@ -15,7 +15,8 @@ def print_summary(run: "Run", as_json: bool) -> None:
     from mtpsim.report.findings import findings
     from mtpsim.report.markup import print_table
     from mtpsim.report.overlay import Overlay, describe
-    from mtpsim.report.tables import load_table, results_table
+    from mtpsim.report.tables import along_the_text, load_table, results_table
+    from mtpsim.report.words import describe_depths, describe_temperatures
 
     overlay = Overlay([run])
     print("", *describe(overlay.results, timed=True), "", sep="\n")
@@ -23,6 +24,9 @@ def print_summary(run: "Run", as_json: bool) -> None:
     if run.served:
         print()
         print_table(load_table(overlay))
+    for table in along_the_text(overlay):
+        print(f"\n{table.title} ({describe_depths([overlay.depth])}, {describe_temperatures([overlay.temperature])})")
+        print_table(table)
     if sentences := findings(overlay, brief=True):
         print("", *sentences, sep="\n")
     folder = run.folder.absolute() if str(run.folder).startswith("-") else run.folder  # or it is taken for a flag

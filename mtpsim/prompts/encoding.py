@@ -38,31 +38,45 @@ def encode_text(model: Model, text: str, most: int | None = None, raw: bool = Fa
     return model.tokenizer.encode(rendered, start_token=is_raw)[-(most or 0) :]
 
 
+def encode_inside(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Text that follows other text. Some tokenizers put a space before whatever they are given."""
+    tokens = tokenizer.encode(text)
+    if text.startswith("".join(tokenizer.spell(tokens[:3]))):
+        return tokens
+    front = tokenizer.encode("\n")
+    joined = tokenizer.encode(f"\n{text}")
+    return joined[len(front) :] if joined[: len(front)] == front else tokens
+
+
 def encode_prompts(prompts: Sequence[Prompt], model: Model, settings: Settings, quiet: bool = False) -> list[Encoded]:
+    pairs = [encode_prompt(prompt, model, settings) for prompt in prompts]
+    for message in [] if quiet else dict.fromkeys(message for _, notices in pairs for message in notices):
+        notice(message)
+    return [encoded for encoded, _ in pairs]
+
+
+def encode_prompt(given: Prompt, model: Model, settings: Settings) -> tuple[Encoded, list[str]]:
+    """With the notices that it calls for."""
     tokenizer = model.tokenizer
     window = model.checkpoint.window
     raw = settings.raw or not tokenizer.has_chat_template
-    encoded = []
-    notices: dict[str, None] = {}
-    for given in prompts:
-        prompt = given.under(settings.system, settings.template_kwargs)
-        if (characters := len(prompt.raw_text)) > min(LONGEST_TOKEN * window, MOST_CHARACTERS):
-            raise _too_long(prompt, f"{characters:,} characters", model)
-        text, moved = Rendered(prompt.raw_text) if raw else in_template(prompt, tokenizer, model.name)
-        try:
-            text.encode()
-        except UnicodeError as error:
-            raise MtpsimError(f"{prompt.origin} is not valid Unicode; give it as UTF-8") from error
-        tokens = tokenizer.encode(text, start_token=raw)  # a template writes its own start token
-        if len(tokens) >= window:
-            raise _too_long(prompt, f"{len(tokens):,} tokens", model)
-        if not tokens or max(tokens) >= tokenizer.size:
-            raise MtpsimError(f"{prompt.origin} has text that {model.name} has no tokens for; reword it")
-        encoded.append(Encoded(tokenizer.start_of(text, tokens) + text, tokens))
-        notices |= dict.fromkeys([*moved, *_notices(given, settings, tokenizer, raw)])
-    for message in [] if quiet else notices:
-        notice(message)
-    return encoded
+    prompt = given.under(settings.system, settings.template_kwargs)
+    if (characters := len(prompt.raw_text)) > min(LONGEST_TOKEN * window, MOST_CHARACTERS):
+        raise _too_long(prompt, f"{characters:,} characters", model)
+    text, moved = Rendered(prompt.raw_text) if raw else in_template(prompt, tokenizer, model.name)
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise MtpsimError(f"{prompt.origin} is not valid Unicode; give it as UTF-8") from error
+    tokens = tokenizer.encode(text, start_token=raw)  # a template writes its own start token
+    if len(tokens) >= window:
+        raise _too_long(prompt, f"{len(tokens):,} tokens", model)
+    if not tokens or max(tokens) >= tokenizer.size:
+        raise MtpsimError(f"{prompt.origin} has text that {model.name} has no tokens for; reword it")
+    return Encoded(tokenizer.start_of(text, tokens) + text, tokens), [
+        *moved,
+        *_notices(given, settings, tokenizer, raw),
+    ]
 
 
 def _notices(prompt: Prompt, settings: Settings, tokenizer: Tokenizer, raw: bool) -> Iterable[str]:

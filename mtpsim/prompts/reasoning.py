@@ -50,6 +50,16 @@ def without_reasoning(answer: str, prompt: str, special_texts: Collection[str]) 
     return answer
 
 
+def opened_in(prompt: str) -> tuple[str, str] | None:
+    """The markup of the reasoning that a template has opened at the end of a prompt, if it has."""
+    return next((span for span in SPANS if prompt.rstrip().endswith(span[0])), None)
+
+
+def is_left_in_reasoning(answer: str, prompt: str) -> bool:
+    span = opened_in(prompt)
+    return span is not None and span[1] not in answer
+
+
 def _closes_on_its_own_line(answer: str, opener: str, closer: str) -> bool:
     """Some models leave the opener out."""
     return opener not in answer and f"\n{closer}\n" in answer

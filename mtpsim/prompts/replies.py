@@ -117,7 +117,7 @@ def _add(whole: Fields, part: Fields) -> None:
                     calls.append({"index": call.get("index", len(calls))})
                 _add(next(known for known in calls if known["index"] == call.get("index", len(calls) - 1)), call)
         elif name in ("content", "text", "response", "arguments", "token_ids", *REASONING_FIELDS):
-            whole[name] = before + value if type(before) is type(value) else value
+            whole[name] = whole[name] + value if type(before) is type(value) else value
         else:
             whole[name] = value
 

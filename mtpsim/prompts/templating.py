@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.prompts.fields import parsed
 from mtpsim.prompts.prompt import DEVELOPER, INSTRUCTING, SYSTEM, TOOL, USER, Message, Prompt
+from mtpsim.prompts.reasoning import SPANS, opened_in
+from mtpsim.prompts.replies import Reply
 from mtpsim.targets.tokenizer import Tokenizer
 
 AT_THE_TOP = "The chat template has no place for {}, so that stands at the top of the user's first message."
@@ -38,6 +40,37 @@ def in_template(prompt: Prompt, tokenizer: Tokenizer, model: str) -> Rendered:
         remedy = f"remove its {parts}, or give --raw" if parts else "give --raw"
         cause = first_line(error)
         raise MtpsimError(f"the chat template of {model} refuses {prompt.origin}: {cause}; {remedy}") from error
+
+
+def answer_in_template(prompt: Prompt, rendered: str, reply: Reply, tokenizer: Tokenizer | None, model: str) -> str:
+    """The text that the model wrote after `rendered`, before a server took its reasoning and tool calls out of it.
+
+    It may run on past an end token. There is no `tokenizer` for a prompt that went through no template here.
+    """
+    message = reply.message
+    span = opened_in(rendered)
+    if not (message.reasoning or message.tool_calls):
+        has_opener_again = span and message.content.lstrip().startswith(span[0])  # as data sets keep it
+        return message.content.partition(span[0])[2].lstrip() if span and has_opener_again else message.content
+
+    def after(start: str, message: Message) -> str | None:
+        if tokenizer is None or prompt.prefill:
+            return None
+        whole = in_template(replace(prompt, steps=(*prompt.steps, message)), tokenizer, model).text
+        return whole.removeprefix(start) if whole.startswith(start) else None
+
+    reasoning = (message.reasoning or "").strip()
+    text = after(rendered, message)
+    if text is None or reasoning not in text:  # some templates drop the reasoning of every answer
+        opener, closer = span or SPANS[0]
+        start = rendered.rstrip().removesuffix(opener) if span else rendered
+        text = (after(start, replace(message, reasoning=None)) or message.text).lstrip()
+        if reasoning:
+            text = ("" if span else f"{opener}\n") + f"{reasoning}\n{closer}\n\n{text}"
+    last = message.content.strip() or reasoning
+    if reply.is_cut and not message.tool_calls and last in text:  # the template has closed what was cut off
+        return text[: text.rindex(last) + len(last)]
+    return text
 
 
 class _Template:

@@ -26,20 +26,56 @@ CHUNK_BYTES = 2**28  # of records in memory at once, on a CPU
 CHUNK_SHARE = 1 / 8  # of a GPU's free memory, and of the host's, where records are read and written
 
 
+def shipped_needs(target: Model) -> list[Needs]:
+    """Those of the shipped heads that fit the target."""
+    shipped = (read_versioned(heads.SHIPPED / name / heads.RECORD, heads.FORMAT) for name in SHIPPED_HEADS)
+    designs = [head["design"] for head in shipped if heads.is_trained_for(head, target)]
+    return [Needs(design["inputs"], design["reads"]) for design in designs]
+
+
+class Records:
+    """The files of one target's records, and the parts of its cache that a new one keeps."""
+
+    def __init__(self, target: Model, needs: Sequence[Needs]) -> None:
+        layers = {hidden_index(target, layer) for part in needs for layer in part.hidden_layers}
+        kv_heads = {(layer, head) for part in needs for layer, head in part.kv_heads}
+        self.kept = Needs(sorted(layer for layer in layers if layer is not None), sorted(kv_heads))
+        self.limit = records_limit()
+        self._target = target
+        target.hidden_layers.update(self.kept.hidden_layers)
+        model = FORMAT, target.identity["digest"], target.runner_name, target.device.type
+        self._folder = cache_folder() / "records" / digest(model)
+
+    def path_for(self, key: object) -> Path:
+        return self._folder / digest(key)
+
+    def bytes_for(self, positions: int) -> int:
+        kept = self.kept
+        return 4 * positions * self._target.checkpoint.values_kept(len(kept.kv_heads), len(kept.hidden_layers))
+
+    def require_space(self, size: int) -> None:
+        require_writable(self._folder, ELSEWHERE)
+        require_space(self._folder, size, f"lower --max-new-tokens, or {ELSEWHERE}")
+
+    def write(self, path: Path, tensors: dict[str, torch.Tensor]) -> None:
+        write_entry(path, [save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})])
+
+    def read(self, path: Path) -> dict[str, torch.Tensor] | None:
+        """None if it is missing or damaged."""
+        if (data := read_entry(path)) is None:
+            return None
+        with suppress(OSError):
+            os.utime(path)  # eviction goes by this
+        return load(data)
+
+
 class TraceStore:
     """It keeps what the drafters need, and what the shipped heads do, which are the likeliest to be added."""
 
     def __init__(self, target: Model, needs: Iterable[Needs]) -> None:
-        shipped = (read_versioned(heads.SHIPPED / name / heads.RECORD, heads.FORMAT) for name in SHIPPED_HEADS)
-        designs = [head["design"] for head in shipped if heads.is_trained_for(head, target)]
-        wanted = [*needs, *(Needs(design["inputs"], design["reads"]) for design in designs)]
-        layers = {hidden_index(target, layer) for part in wanted for layer in part.hidden_layers}
-        kv_heads = {(layer, head) for part in wanted for layer, head in part.kv_heads}
         self._target = target
-        self._kept = Needs(sorted(layer for layer in layers if layer is not None), sorted(kv_heads))
-        target.hidden_layers.update(self._kept.hidden_layers)
-        model = FORMAT, target.identity["digest"], target.runner_name, target.device.type
-        self._folder, self._limit, self.generated = cache_folder() / "records" / digest(model), records_limit(), 0
+        self._records = Records(target, [*needs, *shipped_needs(target)])
+        self.generated = 0
 
     def traces(self, requests: Sequence[Request]) -> Iterator[Trace]:
         for chunk in self.chunks([[request] for request in requests]):
@@ -57,12 +93,12 @@ class TraceStore:
                 end += 1
             traces = self._load_or_record(by_prompt[first:end], on_prompt)
             # A run that outgrows the cap would otherwise evict each record just before it comes to read it.
-            evict("records", self._limit, in_use=[path for later in paths[end:] for path in later])
+            evict("records", self._records.limit, in_use=[path for later in paths[end:] for path in later])
             yield traces
             for trace in (trace for answers in traces for trace in answers if trace.grown):
                 self.save(trace)
             first = end
-        evict("records", self._limit)
+        evict("records", self._records.limit)
 
     def _chunk_bytes(self) -> float:
         """A chunk is recorded as one batch, so a small one would leave a GPU idle."""
@@ -82,9 +118,8 @@ class TraceStore:
             else:
                 on_prompt()
         if missing:
-            require_writable(self._folder, ELSEWHERE)
-            require_space(self._folder, sum(map(self._bytes, missing)), f"lower --max-new-tokens, or {ELSEWHERE}")
-            for traces in record(self._target, missing, self._kept):
+            self._records.require_space(sum(map(self._bytes, missing)))
+            for traces in record(self._target, missing, self._records.kept):
                 for trace in traces:
                     found[self._path(trace.request)], self.generated = trace, self.generated + 1
                     self.save(trace)
@@ -94,7 +129,7 @@ class TraceStore:
     def _path(self, request: Request) -> Path:
         settings = request.settings
         sampling = [settings.temperature, settings.top_p, settings.top_k, settings.seed, request.repeat]
-        return self._folder / digest(
+        return self._records.path_for(
             [request.prompt, settings.max_new_tokens, sampling if settings.temperature else None, request.stop]
         )
 
@@ -102,21 +137,14 @@ class TraceStore:
         positions = sum(
             capacity_for(self._target, request.prompt, request.settings.max_new_tokens) for request in requests
         )
-        return (
-            4 * positions * self._target.checkpoint.values_kept(len(self._kept.kv_heads), len(self._kept.hidden_layers))
-        )
+        return self._records.bytes_for(positions)
 
     def save(self, trace: Trace) -> None:
         about = json.dumps({"tokens": trace.tokens, "confidence": trace.confidence, "stop": trace.stop}).encode()
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in trace.tensors.items()}
-        write_entry(
-            self._path(trace.request), [save(tensors | {"about": torch.tensor(list(about), dtype=torch.uint8)})]
-        )
+        tensors = trace.tensors | {"about": torch.tensor(list(about), dtype=torch.uint8)}
+        self._records.write(self._path(trace.request), tensors)
 
     def _load(self, request: Request) -> Trace | None:
-        if (data := read_entry(path := self._path(request))) is None:
+        if (tensors := self._records.read(self._path(request))) is None:
             return None
-        with suppress(OSError):
-            os.utime(path)  # eviction goes by this
-        tensors = load(data)
         return Trace(self._target, request, **json.loads(tensors.pop("about").numpy().tobytes()), tensors=tensors)

@@ -1,5 +1,6 @@
 """One recorded answer, and the drafts that live decoding would have made on its way to it."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,8 +46,6 @@ class Trace:
         self.request, self.prompt, self.settings = request, request.prompt, request.settings
         self.tokens, self.confidence, self.stop, self.tensors = tokens, confidence, stop, tensors
         self.text, self.capacity = self.prompt + tokens, capacity_for(target, self.prompt, self.settings.max_new_tokens)
-        # What the target itself chooses at each position of the text. Where that is what was saved, a round may go on.
-        self.choices = self.text
         self.grown = False  # whether `tensors` has gained a part
         self.target = target
         self._target_probs: dict[int, list[np.ndarray]] = {}
@@ -97,7 +96,6 @@ class Trace:
         if not len(found := np.flatnonzero(tokens == token)):  # the drafter cannot draft it
             tokens, draft_probs, found = np.append(tokens, token), np.append(draft_probs, 0), np.array([len(tokens)])
         target_probs, index = self._probs_at(position)[tokens], int(found[0])
-        target_probs[index] = max(target_probs[index], 1e-300)  # scored anew, it may fall just outside a cut
         for carry in carries:
             accept_prob, rejected, carried = self._verifier.couple(target_probs, draft_probs, index, carry)
             rejected[index] = 0
@@ -130,8 +128,17 @@ class Trace:
             logits = self.target.runner.score(self.states[first : first + SCORED_AT_ONCE])
             logits = self.target.generation.adjusted(logits, self.text[: first + len(logits)], len(self.prompt))
             size = self.target.tokenizer.size
-            self._target_probs[block] = [distribution(scores[:size], self.settings) for scores in logits]
+            rows = zip(logits[:, :size], self.text[first + 1 :], strict=False)
+            self._target_probs[block] = [self._distribution_with(token, scores) for scores, token in rows]
         return self._target_probs[block][row]
+
+    def _distribution_with(self, token: int, logits: Logits) -> np.ndarray:
+        """The token was drawn, so it lay inside the cuts, even if other rounding now puts it just outside."""
+        probs = distribution(logits, self.settings)
+        if not probs[token]:
+            odds = math.exp(float(logits[token] - logits.max()) / self.settings.temperature)
+            probs[token] = max(odds * probs.max(), 1e-300)
+        return probs
 
 
 @dataclass(frozen=True)
@@ -173,6 +180,11 @@ class TraceCache:
         part = self.trace.part(name, layer, head)
         assert part is not None
         return part[: self.length]
+
+
+def kept_names(heads: Iterable[KVHead], hidden: Iterable[int]) -> set[str]:
+    """Those that `kept_tensors` gives for every model."""
+    return {*(f"hidden.{layer}" for layer in hidden), *(f"keys.{layer}.{head}" for layer, head in heads)}
 
 
 def kept_tensors(cache: Cache, heads: Iterable[KVHead], hidden: Iterable[int]) -> dict[str, Tensor]:

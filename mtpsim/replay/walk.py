@@ -42,13 +42,13 @@ class Walk:
         return usable_depth(depth, self.length, self.trace.capacity)
 
     def verify(self, made: Proposed) -> None:
-        """A draft is accepted if the target chooses it, and the record goes on only after the token that was saved."""
+        """A draft is accepted if it is the saved token: that is what the target chose, in the arithmetic of its run."""
         text = self.trace.text
         drafts = made.drafts
         proposed = made.verified
         end = self.length
         for draft in made.drafts:
-            if not draft == self.trace.choices[end] == text[end]:
+            if draft != text[end]:
                 break
             if end == len(text) - 1:  # a token that ends the answer counts as the bonus token
                 proposed = end - self.length

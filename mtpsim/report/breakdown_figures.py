@@ -7,15 +7,18 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+from msgspec.structs import asdict
 
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.depth_figures import WHISKERS, length_columns, lines_with_whiskers
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, Diagnosis
 from mtpsim.report.lengths import NEW_TEXT, Length
 from mtpsim.report.overlay import Overlay, Result, by_series, drawing, drawn_length
+from mtpsim.report.scoring import breakdowns_of, large_stretches
 from mtpsim.report.words import category_name, describe_copied_categories, one_line, sentences
 from mtpsim.results.intervals import Sums, interval, pooled
 from mtpsim.results.schema import ResultRow, Row, known
+from mtpsim.results.spreadsheet import with_interval_ends
 
 MOST_CATEGORIES = 30
 LEAST_IN_A_BIN = 20  # rounds or drafts
@@ -198,6 +201,33 @@ def context_length(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis], length
         length.meaning,
     )
     return canvas.chart(axes, "context_length", "Acceptance against context length", explanation, list(diagnoses), rows)
+
+
+def answer_position(canvas: Canvas, overlay: Overlay) -> Chart | None:
+    breakdowns = breakdowns_of(overlay.focused)
+    shown = {result: large_stretches(breakdown.by_position) for result, breakdown in breakdowns.items()}
+    if not any(shown.values()):
+        return None
+    (axes,) = canvas.axes()
+    for result, stretches in shown.items():
+        lengths = [stretch.acceptance_length for stretch in stretches]
+        intervals = [stretch.acceptance_length_ci95 for stretch in stretches]
+        canvas.line(
+            axes, result.series, [stretch.end for stretch in stretches], lengths, intervals, list(by_series(shown))
+        )
+    labels = {
+        stretch.end: f"{stretch.start}-{stretch.end - 1}" for stretches in shown.values() for stretch in stretches
+    }
+    axes.set(xscale="log", xlabel="Tokens of the answer so far", ylabel="Acceptance length", ylim=(1, None))
+    axes.set_xticks(list(labels), list(labels.values()), rotation=45 if len(labels) > 4 else 0)
+    axes.xaxis.set_minor_locator(NullLocator())
+    rows = [
+        result.key | with_interval_ends(asdict(stretch))
+        for result, breakdown in breakdowns.items()
+        for stretch in breakdown.by_position
+    ]
+    explanation = f"Only the longer answers reach the later stretches. {WHISKERS} {SMALL_BINS}"
+    return canvas.chart(axes, "answer_position", "Acceptance by position in the answer", explanation, list(shown), rows)
 
 
 def confidence(canvas: Canvas, diagnoses: Mapping[Result, Diagnosis]) -> Chart | None:

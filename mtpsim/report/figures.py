@@ -130,6 +130,7 @@ FIGURES = {
         lambda canvas, given: breakdown_figures.context_length(canvas, given.outputs.diagnoses, given.length),
         ROUND_FILES,
     ),
+    "answer_position": _of_overlay(breakdown_figures.answer_position, "a run of `score`"),
     "drafting_cost": _of_length(depth_figures.drafting_cost, TIMED),
     "confidence": Figure(
         lambda canvas, given: breakdown_figures.confidence(canvas, given.outputs.diagnoses), ROUND_FILES

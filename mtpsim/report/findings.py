@@ -17,6 +17,7 @@ from mtpsim.report.overlay import (
     within_noise_of,
 )
 from mtpsim.report.predictions import departures
+from mtpsim.report.scoring import describe_text
 from mtpsim.report.words import (
     NOISY,
     TENTH,
@@ -73,7 +74,9 @@ def findings(overlay: Overlay, brief: bool = False) -> list[str]:
 def caveats(ranked: list[Result], results: list[Result]) -> list[str]:
     """What a reader must know before trusting the figures, and whether the outputs were plain decoding's."""
     noisy = [NOISY] if any(result.row.speedup_noisy for result in results) else []
-    return [*_new_text(ranked), *_loops(ranked), *noisy, *_too_fast(results), *_sameness(results)]
+    runs = {id(result.run): result.run for result in results}
+    text = [sentence for run in runs.values() for sentence in describe_text(run)]
+    return [*text, *_new_text(ranked), *_loops(ranked), *noisy, *_too_fast(results), *_sameness(results)]
 
 
 def reasons(diagnoses: Mapping[Result, Diagnosis]) -> list[str]:

@@ -172,7 +172,11 @@ class Overlay:
         self.drafting = [result for result in self.at_batch if result.is_drafting]
 
         # An imported row that does not know its temperature or depth is shown at any.
-        temperatures = [result.temperature for result in self.drafting or self.at_batch]
+        temperatures = [
+            result.temperature
+            for result in self.drafting or self.at_batch
+            for _ in range(known(result.row.prompts) if result.run.scoring else 1)  # a log's commonest is its own
+        ]
         self.temperature = _focus("temperature", temperature, temperatures, lambda value: -value)
         self.by_depth = [result for result in self.drafting if result.temperature in (self.temperature, None)]
         fixed = [result for result in self.by_depth if not result.own_depth] or self.by_depth or self.at_batch

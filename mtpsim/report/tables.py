@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from mtpsim.report.batches import batch_curves
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
 from mtpsim.report.findings import differences_of
 from mtpsim.report.lengths import LENGTHS, NEW_TEXT, Length
 from mtpsim.report.overlay import Overlay, Result, describe, fastest_by_series, speed_word, within_noise_of
+from mtpsim.report.scoring import LEAST_ROUNDS, breakdowns_of, large_stretches
 from mtpsim.report.words import (
     category_name,
     describe_copied_categories,
@@ -19,11 +21,12 @@ from mtpsim.report.words import (
     span,
 )
 from mtpsim.results.intervals import pooled
-from mtpsim.results.schema import CategoryRow, ResultRow
+from mtpsim.results.schema import Breakdown, CategoryRow, ResultRow, Stretch
 
 COMMONEST = 10
 
 Column = Callable[[Result], str]
+StretchesOf = Callable[[Breakdown], list[Stretch]]
 NumberOf = Callable[[ResultRow], float | None]
 
 
@@ -262,11 +265,44 @@ def load_table(overlay: Overlay) -> Table:
     return Table("concurrency", "By concurrency", note, [*headings, "speedup", "speedup 95%"], rows, keys=3)
 
 
+def along_the_text(overlay: Overlay) -> list[Table]:
+    """Of scored runs: acceptance by position in the answer, and by the length of the context."""
+    breakdowns = breakdowns_of(overlay.focused)
+    results = list(breakdowns)
+    naming = _naming(results, always_depth=False)
+    rest = f"Stretches of under {LEAST_ROUNDS} rounds are left out. Intervals are over prompts."
+
+    def table(name: str, title: str, heading: str, like: str, stretches_of: StretchesOf) -> Table:
+        rows = [
+            [
+                *(column(result) for column in naming.values()),
+                f"{stretch.start:,}-{stretch.end - 1:,}",
+                f"{stretch.answers:,}",
+                figure(stretch.acceptance_length),
+                span(stretch.acceptance_length_ci95),
+                figure(stretch.change if is_after_another else None, "{:+.2f}"),
+                span(stretch.change_ci95 if is_after_another else None),
+            ]
+            for result, breakdown in breakdowns.items()
+            for is_after_another, stretch in enumerate(large_stretches(stretches_of(breakdown)))
+        ]
+        headings = [*naming, heading, "answers", "accept. length", "95% interval", f"change, same {like}", "change 95%"]
+        note = f"The change is from the stretch before, within the same {like}. {rest}"
+        return Table(name, title, caption(note, results), headings, rows, keys=len(naming) + 1)
+
+    tables = [
+        table("answer_position", "By position in the answer", "answer tokens", "answers", attrgetter("by_position")),
+        table("context_length", "By context length", "context tokens", "task", attrgetter("by_context")),
+    ]
+    return [table for table in tables if table.rows]
+
+
 def summary_tables(overlay: Overlay) -> list[Table]:
     tables = [
         *(make(overlay) for make in (results_table, load_table, _best_depths, _break_evens, _differences)),
         *(_categories(overlay, length) for length in LENGTHS.values()),
         _positions(overlay),
+        *along_the_text(overlay),
     ]
     return [table for table in tables if table.rows]
 

@@ -90,6 +90,10 @@ def describe_temperatures(temperatures: Iterable[float | None]) -> str:
     return f"{plural('temperature', len(ascending))} {listed(f'{value:g}' for value in ascending)}"
 
 
+def describe_cuts(top_p: float, top_k: int) -> list[str]:
+    return [words for words, is_set in ((f"top-p {top_p:g}", top_p < 1), (f"top-k {top_k}", top_k)) if is_set]
+
+
 def describe_batches(batches: Iterable[int]) -> str:
     ascending = sorted(set(batches))
     return f"{'batch' if len(ascending) == 1 else 'batches'} {listed(map(str, ascending))}"
@@ -100,8 +104,11 @@ def model_name(run: Run) -> str:
     return one_line(name.replace("\\", "/").rstrip("/").split("/")[-1])
 
 
-def _describe_prompts(setup: DecodedAbout | ServedAbout) -> str:
+def _describe_prompts(run: Run, setup: DecodedAbout | ServedAbout, temperatures: Sequence[float | None]) -> str:
     prompts = counted(setup.request.prompts.count, "prompt")
+    if run.scoring:  # each temperature has its own
+        counts = {row.temperature: row.prompts or 0 for row in run.rows if row.temperature in temperatures}
+        prompts = counted(sum(counts.values()), "saved answer")
     return f"{prompts} of {one_line(setup.prompt_source)}" if setup.prompt_source else prompts
 
 
@@ -160,7 +167,7 @@ def describe_settings(
         )
     settings = setup.request.settings
     is_sampled = any(temperatures)
-    parts = [model_name(run), setup.request.model.dtype, _describe_prompts(setup)]
+    parts = [model_name(run), setup.request.model.dtype, _describe_prompts(run, setup, temperatures)]
     if settings.raw:
         parts.append("no chat template")
     if settings.system:
@@ -169,10 +176,15 @@ def describe_settings(
         parts.append(f"template options {json.dumps(settings.template_kwargs, ensure_ascii=False)}")
     parts.append(f"up to {counted(settings.max_new_tokens, 'new token')}")
     parts.append(describe_temperatures(temperatures))
-    if is_sampled and settings.top_p < 1:
-        parts.append(f"top-p {settings.top_p:g}")
-    if is_sampled and settings.top_k > 0:
-        parts.append(f"top-k {settings.top_k}")
+    cuts = {(settings.top_p, settings.top_k)}
+    if run.scoring:
+        cuts = {
+            (check.top_p, check.top_k)
+            for check in run.scoring.text
+            if check.temperature and check.temperature in temperatures
+        }
+    if is_sampled:
+        parts += describe_cuts(*min(cuts)) if len(cuts) == 1 else ["each request's own top-p and top-k"]
     if isinstance(settings, DecodedSettings):  # a server drafts and verifies as it was started to
         if is_sampled:
             parts.append("greedy drafts" if settings.greedy_drafts else "sampled drafts")

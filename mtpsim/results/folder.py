@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,8 @@ from mtpsim.results.spreadsheet import as_csv
 RUNS = Path("runs")
 FIRST_COLUMNS = ("drafter", "depth", "temperature", "mode", "batch")
 PROGRESS = "unfinished"
-# The files in PROGRESS: a prompt's outputs, or a server's replies at one concurrency.
-SAVED = re.compile(r"\d+(\.json|-\w*outputs\.jsonl?)(\.partial)?")
+# The files in PROGRESS: a prompt's outputs, how its saved answer fits, or a server's replies at one concurrency.
+SAVED = re.compile(r"\d+(\.json|-fit\.json|-\w*outputs\.jsonl?)(\.partial)?")
 EXTENDABLE = ("depth", "depths", "temperature", "temperatures", "tree", "chosen", "batches")
 
 
@@ -70,6 +71,8 @@ def obstacle_to_extending(old: dict[str, Any], new: dict[str, Any]) -> str | Non
     """What differs between two requests, apart from their drafters, depths, temperatures and prompts."""
     if is_from_first_release(old):
         return "it is from mtpsim 0.1, which did not record the model's config or a drafter's code"
+    if "scored" in old or "scored" in new:
+        return "a run of `score` is not added to"
     if old["mode"] != new["mode"]:
         return "it was replayed, as `sweep` does" if old["mode"] == "replay" else "it was decoded live"
     drafters = [{drafter["name"]: drafter for drafter in request["drafters"]} for request in (old, new)]
@@ -147,16 +150,18 @@ class RunFolder:
             output_from(line, line["rounds"]) for line in read_versioned(self._prompt_file(index), FORMAT)["outputs"]
         ]
 
-    def gather(self, prompts: int, priced: Callable[[Output], Output] = lambda output: output) -> Iterator[Output]:
-        """Yield the saved outputs in order, while joining them into outputs.jsonl and rounds.jsonl."""
+    def gather(
+        self, prompts: Iterable[int], priced: Callable[[Output], Output] = lambda output: output
+    ) -> Iterator[Output]:
+        """Yield the saved outputs of these prompts, numbered from 0, and join them into the two large files."""
         with (
             replacing(self.path / OUTPUTS) as outputs_path,
             replacing(self.path / ROUNDS) as rounds_path,
             outputs_path.open("wb") as outputs,
             rounds_path.open("wb") as rounds,
         ):
-            for index in range(prompts):
-                for output in map(priced, self.saved(index)):
+            for index, saved in enumerate(prompts):
+                for output in (priced(replace(output, prompt_index=index)) for output in self.saved(saved)):
                     derived = {"mode": output.mode, "copied_share": output.copied_share, "rounds": len(output.rounds)}
                     outputs.write(_lines([vars(output) | derived]))
                     whose = {**output.combination.fields, "replayed": output.replayed, "prompt_index": index}

@@ -67,6 +67,11 @@ class Run:
         return bool(self.about["request"]["mode"] == "measure")
 
     @property
+    def scoring(self) -> schema.Scoring | None:
+        """What a run of `score` has beside an ordinary replay."""
+        return (self.figures.scoring or None) if isinstance(self.figures, schema.DecodedSummary) else None
+
+    @property
     def load(self) -> list[LoadRow]:
         """A served run's speeds at each concurrency."""
         return self.figures.load if isinstance(self.figures, schema.ServedSummary) else []

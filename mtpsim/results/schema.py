@@ -186,6 +186,63 @@ class TimingQuality(Struct, frozen=True):
     noisy: bool = False
 
 
+class TextCheck(Struct, frozen=True, kw_only=True):
+    """The test of the saved answers that claim one model and one way of sampling.
+
+    The shares and the fitted settings are of those that passed, or of all if none did.
+    """
+
+    model: str | None  # as the log calls it
+    temperature: Number
+    top_p: Number
+    top_k: int
+    answers: int
+    changed_share: Number  # of the tokens: those that are not the target's first choice
+    expected_changed_share: Number
+    fitted_temperature: Number
+    fitted_top_p: Number
+    unfit: int
+    first_unfit: str | None
+    cause: str | None
+
+
+class Stretch(Struct, frozen=True, kw_only=True):
+    """The rounds that start at `start` tokens or more, and before `end`."""
+
+    start: int
+    end: int
+    answers: int
+    rounds: int
+    acceptance_length: Number
+    acceptance_length_ci95: Interval | None
+    change: Number | None  # from the stretch before, between like rounds
+    change_ci95: Interval | None
+
+
+class Breakdown(Struct, frozen=True, kw_only=True):
+    drafter: str
+    depth: int
+    temperature: Number
+    mode: str
+    tree: int
+    adaptive: bool
+    batch: int
+    by_position: list[Stretch]  # in the answer
+    by_context: list[Stretch]
+
+    @property
+    def combination(self) -> Combination:
+        policy = DraftPolicy(self.depth, self.tree, self.adaptive)
+        return Combination(self.drafter, policy, self.temperature, self.batch)
+
+
+class Scoring(Struct, frozen=True, kw_only=True):
+    answers: int  # behind the rows
+    keeps_unfit: bool
+    text: list[TextCheck]
+    breakdowns: list[Breakdown]
+
+
 class Summary(Struct, frozen=True, kw_only=True):
     """All that an import has."""
 
@@ -199,6 +256,7 @@ class DecodedSummary(Summary, frozen=True, kw_only=True):
 
     timing: TimingQuality | None = None
     break_even: list[BreakEven] = []
+    scoring: Scoring | UnsetType = UNSET
 
 
 class LoadRow(Struct, frozen=True, kw_only=True):

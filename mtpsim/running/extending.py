@@ -33,6 +33,8 @@ def require_extendable(out: Folder | None) -> Run:
     if out is None:
         raise MtpsimError("--extend adds to a finished run; give its folder as --out")
     run = load_run(out)
+    if run.scoring:
+        raise MtpsimError(f"{out} was scored from saved answers; run `mtpsim score` again, which reuses its records")
     if not run.has_outputs:
         raise MtpsimError(f"{out} has no rounds of mtpsim's own to add to; choose another --out, without --extend")
     return run
@@ -148,7 +150,7 @@ class _Extension:
             shutil.copyfile(folder.path / COSTS, whole.path / f"costs-{number}.json")
         write_json(whole.path / ABOUT, about)
         every = list(chain(*map(saved_timings, earlier), *timings.values()))
-        run = whole.with_summary(summarise(whole.gather(len(self._prompts)), self._plan.settings, every))
+        run = whole.with_summary(summarise(whole.gather(range(len(self._prompts))), self._plan.settings, every))
         draw_quick_charts(run)
         whole.finish(run)
         return whole.path

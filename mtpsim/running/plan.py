@@ -70,15 +70,20 @@ def encode_for(
     """It refuses a prompt that is too long for the target, or for a drafter to draft for to the end of its answer."""
     encoded = encode_prompts(prompts, target, settings, quiet)
     for prompt, (_, tokens) in zip(prompts, encoded, strict=True):
-        length = capacity_for(target, tokens, settings.max_new_tokens)
-        for drafter in drafters:
-            if length > drafter.window:
-                raise MtpsimError(
-                    f"{prompt.origin} is too long for drafter {drafter.name}: with its answer it takes {length:,} "
-                    f"tokens, and the draft model's window is {drafter.window:,}; shorten it or --max-new-tokens, "
-                    "or give another --draft-model"
-                )
+        require_windows(drafters, prompt, capacity_for(target, tokens, settings.max_new_tokens))
     return encoded
+
+
+def require_windows(drafters: Sequence[BaseDrafter], prompt: Prompt, length: int) -> None:
+    """`length` is that of the prompt with its answer."""
+    for drafter in drafters:
+        if length > drafter.window:
+            raise MtpsimError(
+                f"{prompt.origin} is too long for drafter {drafter.name}: "
+                f"with its answer it takes {length:,} tokens, and the "
+                f"draft model's window is {drafter.window:,}; shorten it or --max-new-tokens, "
+                "or give another --draft-model"
+            )
 
 
 class Plan:
@@ -106,6 +111,15 @@ class Plan:
         used = {method.drafter for method in methods}
         part.methods = methods
         part.drafters = [drafter for drafter in self.drafters if drafter in used]
+        return part
+
+    def with_prompt(self, prompt: Prompt, encoded: Encoded) -> "Plan":
+        """For one prompt in place of its own."""
+        part = copy(self)
+        part.prompts = [prompt]
+        part.rendered = [encoded.text]
+        part.tokens = [encoded.tokens]
+        part.repeats = [0]
         return part
 
     def request(self) -> dict[str, Any]:

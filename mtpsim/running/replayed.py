@@ -44,20 +44,20 @@ def replay_prompts(plan: Plan, indices: Sequence[int], folder: Path, progress: b
     ) as bar:
         for chunk in store.chunks(requests, bar.update):
             timers = timers or _timers(plan, [trace for traces in chunk for trace in traces])
-            for answers in _replay(plan, chunk):
+            for answers in replay_chunk(plan, chunk):
                 outputs = plan.outputs(indices[done], answers)
                 done += 1
                 for timer in timers:
                     timer.time_up_to(done / len(indices))
                 if done == len(indices):  # before the last prompt is saved, or a kill could leave a run without costs
-                    _save_timings(folder / COSTS, [timer.finish() for timer in timers])
+                    save_timings(folder / COSTS, [timer.finish() for timer in timers])
                 yield outputs
                 bar.update()
     if progress and not store.generated:
         notice("The target's answers were already on record, so nothing was generated.")
 
 
-def _save_timings(path: Path, timings: list[Timing]) -> None:
+def save_timings(path: Path, timings: list[Timing]) -> None:
     first, *others = msgspec.to_builtins(timings)
     write_json(path, {"format": FORMAT, **first, **({"other_batches": others} if others else {})})
 
@@ -75,7 +75,7 @@ def priced(timings: Sequence[Timing], output: Output) -> Output:
     return next(timing for timing in timings if timing.costs.batch == output.batch).priced(output)
 
 
-def _replay(plan: Plan, chunk: list[list[Trace]]) -> Iterator[list[Decoded]]:
+def replay_chunk(plan: Plan, chunk: list[list[Trace]]) -> Iterator[list[Decoded]]:
     """For each prompt, every method's answer in the plan's order. The prompts of a chunk share their batches."""
     alone: Iterable[Rounds] = (_replay_alone(plan, traces) for traces in chunk)
     if batched := [method for method in plan.methods if method.batch > 1]:

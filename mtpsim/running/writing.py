@@ -3,7 +3,8 @@
 import json
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,8 +54,8 @@ def write_run(
         from mtpsim.report.quick import draw_quick_charts
 
         timings = saved_timings(path / COSTS) if replayed else []
-        count = len(plan.prompts)
-        every = folder.gather(count, partial(priced, timings)) if timings else folder.gather(count)
+        indices = range(len(plan.prompts))
+        every = folder.gather(indices, partial(priced, timings)) if timings else folder.gather(indices)
         run = folder.with_summary(summarise(every, plan.settings, timings))
         draw_quick_charts(run)
         folder.finish(run)
@@ -88,13 +89,19 @@ def answer_prompts(
     if not (left := [index for index in indices if not folder.has_prompt(index)]):
         return
     folder.path.mkdir(parents=True, exist_ok=True)
-    try:
+    with saving_on_interrupt(out):
         for outputs in (
             replay_prompts(plan, left, folder.path, progress)
             if replayed
             else decode_prompts(plan, left, progress, listener)
         ):
             folder.save_prompt(outputs)
+
+
+@contextmanager
+def saving_on_interrupt(out: Path) -> Iterator[None]:
+    try:
+        yield
     except KeyboardInterrupt:
         notice(f"Finished prompts are saved. To go on, run the same command with --out {shlex.quote(str(out))}")
         raise

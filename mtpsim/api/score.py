@@ -1,0 +1,84 @@
+"""`score`: from saved answers to a run."""
+
+from dataclasses import replace
+from tempfile import TemporaryFile
+from typing import Any
+
+from mtpsim.api.decoding import require_replayable, swept_flags
+from mtpsim.api.requests import ScoreRequest, takes
+from mtpsim.drafters.choice import choose_drafters
+from mtpsim.drafters.draft_model import DraftModelDrafter, StoredModel
+from mtpsim.engine.drafter import BaseDrafter
+from mtpsim.errors import MtpsimError, notice
+from mtpsim.prompts.encoding import fit_to_template
+from mtpsim.replay.trace import replayable_verifier
+from mtpsim.results.folder import earlier_request, require_room
+from mtpsim.results.run import Run
+from mtpsim.running.fastest import Tuner
+from mtpsim.running.plan import Plan, methods_for, require_windows
+from mtpsim.scoring.answers import SavedAnswers, encode_answers
+from mtpsim.scoring.sources import describe_answers, read_answers
+from mtpsim.scoring.writing import ScoredRun, mean_context
+from mtpsim.settings import UNFIT, batch_list, byte_count, one_of, policy_list
+from mtpsim.targets.layerwise.model import LayerwiseModel, fits_in_memory
+from mtpsim.targets.model import Model, as_model
+
+
+@takes(ScoreRequest)
+def score(request: ScoreRequest) -> Run:
+    """Replay every drafter and depth along answers that the model has already written, and write a run folder.
+
+    `answers` is a file, a folder, a run, a list of those, or a list of rows. It raises MtpsimError for text that the
+    model did not write with these settings.
+    """
+    settings = request.settings
+    policies = policy_list(request.depths, request.tree)
+    batches = batch_list(request.batch)
+    unfit = one_of("--unfit", request.unfit, UNFIT)
+    max_bytes = None if request.max_memory is None else byte_count("--max-memory", request.max_memory)
+    replayable_verifier(settings.verify)
+    require_room(request.out)
+    given = read_answers(request.answers, request.limit, request.every, request.prompt_field, request.answer_field)
+
+    model = _fitting(as_model(request.model), max_bytes)
+    can_decode = not isinstance(model, LayerwiseModel)
+    if not can_decode and (batches != [1] or any(policy.adaptive for policy in policies)):
+        raise MtpsimError(
+            f"--batch and --depths auto go by timings, and {model.name} runs a layer at a time; leave them out"
+        )
+    target, drafters = choose_drafters(request.drafters, model, request.draft_model, request.drafter_options)
+    require_replayable(drafters, "give another drafter")
+    if not can_decode:
+        _load_draft_models(drafters)
+    settings = fit_to_template(settings, target)
+    with TemporaryFile() as file:
+        answers = SavedAnswers(encode_answers(given, target, settings, request.max_new_tokens), file)
+        lengths = answers.text_lengths
+        require_windows(drafters, answers[lengths.index(max(lengths))].prompt, max(lengths) + 1)
+        settings = replace(settings, max_new_tokens=max(answers.answer_lengths))
+        temperatures = sorted(answers.temperatures)
+        methods = methods_for(drafters, settings, policies, temperatures, batches)
+        methods = Tuner(target, earlier_request(request.out), mean_context(answers)).fit(methods)
+
+        flags: dict[str, Any] = swept_flags(settings, policies, temperatures)
+        if batches != [1]:
+            flags["batches"] = batches
+        run = ScoredRun(Plan(target, [], methods), answers, unfit, request.timing and can_decode, request.progress)
+        return run.write(flags, describe_answers(request.answers), request.out)
+
+
+def _load_draft_models(drafters: list[BaseDrafter]) -> None:
+    """So that they count against the memory that a pass by layers may take."""
+    for drafter in drafters:
+        if isinstance(drafter, DraftModelDrafter) and isinstance(drafter.head, StoredModel):
+            drafter.head.model.runner  # noqa: B018
+
+
+def _fitting(model: Model, max_bytes: int | None) -> Model:
+    """The model itself, or one that runs a layer at a time."""
+    is_loaded = "runner" in vars(model)
+    if isinstance(model, LayerwiseModel) or (is_loaded and max_bytes is None) or fits_in_memory(model, max_bytes):
+        return model
+    room = "this machine's memory" if max_bytes is None else "--max-memory"
+    notice(f"{model.name} does not fit in {room}, so it runs a layer at a time, and no speed is estimated.")
+    return LayerwiseModel(model, max_bytes)

@@ -1,0 +1,9 @@
+"""Scoring: replay along answers that people already have. One pass over each text takes the place of decoding it.
+
+    sources, answers    rows and runs, as tokens with their settings
+    passes, store       the target's states and margins along each, kept as a record
+    fit, verdict        whether this model wrote the text with those settings
+    writing             the run folder
+
+docs/score.md has the method.
+"""

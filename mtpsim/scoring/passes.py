@@ -1,0 +1,92 @@
+"""The target's pass over a saved answer, and the search for the tokens that it wrote the answer in.
+
+A model may write "\\n\\n1" as two tokens where its tokenizer makes three. A log's text does not show that, and a
+drafter that guessed the model's own two would seem to have missed. So where the target's first choice spells what
+follows in another way, that spelling is tried, and kept if the target likes it better.
+"""
+
+import torch
+from torch import Tensor
+
+from mtpsim.engine.drafter import Needs
+from mtpsim.prompts.encoding import encode_inside
+from mtpsim.replay.trace import kept_tensors
+from mtpsim.scoring.answers import SavedAnswer
+from mtpsim.scoring.margins import Margins, margins_along
+from mtpsim.targets.model import Model
+from mtpsim.targets.tokenizer import BROKEN
+
+RESPELT_TOKENS = 4  # from a doubtful one on. By then two spellings agree again.
+MOST_TRIES, TOKENS_A_TRY = 8, 100  # an answer gets so many tries, and one more for each stretch of this length
+SPARE_POSITIONS = 64  # since another spelling may be longer
+
+
+class Passes:
+    """A pass starts where its text parts from the last one, so a conversation's turns cost no more than its whole."""
+
+    def __init__(self, target: Model, kept: Needs, longest: int) -> None:
+        self._target = target
+        self._kept = kept
+        self._capacity = min(longest + SPARE_POSITIONS, target.checkpoint.window)
+        self._cache = target.runner.new_cache(self._capacity)
+        self._text: list[int] = []
+        self._states = torch.empty(0, device=target.device)
+
+    def over(self, answer: SavedAnswer) -> tuple[dict[str, Tensor], Margins]:
+        """The tensors of a record, at every token of the text; and its margins, which hold the tokens."""
+        prompt_length = len(answer.encoded.tokens)
+        text = answer.text
+        margins = self._margins(text, prompt_length, prompt_length)
+        if not answer.has_ids and (respelt := self._respelt(text, prompt_length, margins)) != text:
+            margins = self._margins(respelt, prompt_length, prompt_length)
+        else:
+            self._run(text)
+        parts = kept_tensors(self._cache, self._kept.kv_heads, self._kept.hidden_layers)
+        return {"states": self._states, **parts}, margins
+
+    def _run(self, text: list[int]) -> Tensor:
+        parted = (at for at, (old, new) in enumerate(zip(self._text, text, strict=False)) if old != new)
+        shared = next(parted, min(len(self._text), len(text)))
+        if shared:
+            self._cache.truncate(shared)
+        else:
+            self._cache = self._target.runner.new_cache(self._capacity)
+        states = [self._states[:shared]] if shared else []
+        if shared < len(text):
+            states.append(self._target.runner.forward(text[shared:], self._cache, scored=0).states)
+        self._text = text
+        self._states = torch.cat(states)
+        return self._states
+
+    def _margins(self, text: list[int], prompt_length: int, first: int) -> Margins:
+        return margins_along(self._target, text, prompt_length, self._run(text), first)
+
+    def _respelt(self, text: list[int], prompt_length: int, margins: Margins) -> list[int]:
+        """From the end backwards, so that each try costs a pass over a few tokens only."""
+        tokens = text[prompt_length:]
+        gaps = margins.gaps[:-1].tolist()
+        best = margins.best.tolist()
+        doubtful = [at for at, gap in enumerate(gaps) if gap and self._spelling(tokens, at, len(tokens), best[at])]
+        doubtful = sorted(doubtful, key=lambda at: -gaps[at])[: MOST_TRIES + len(tokens) // TOKENS_A_TRY]
+        untouched = len(tokens)
+        for at in sorted(doubtful, reverse=True):
+            end = min(at + RESPELT_TOKENS, untouched)
+            other = self._spelling(tokens, at, end, best[at])
+            if not other or prompt_length + len(tokens) + len(other) - (end - at) > self._capacity:
+                continue
+            first = prompt_length + at
+            if self._margins(text[:first] + other, prompt_length, first).gaps[:-1].sum() < sum(gaps[at:end]):
+                tokens[at:end] = other
+                untouched = at
+        return text[:prompt_length] + tokens
+
+    def _spelling(self, tokens: list[int], at: int, end: int, best: int) -> list[int] | None:
+        """Of the next few tokens before `end`, if they can be spelt so as to start with `best`."""
+        tokenizer = self._target.tokenizer
+        stretch = "".join(tokenizer.spell(tokens[at : min(at + RESPELT_TOKENS, end)]))
+        (piece,) = tokenizer.spell([best])
+        if not piece or BROKEN in stretch + piece or best in self._target.generation.end_tokens:
+            return None
+        if at == 0 and not stretch[:1].isspace():  # a server may strip an answer
+            piece = piece.lstrip()
+        return [best, *encode_inside(tokenizer, stretch[len(piece) :])] if stretch.startswith(piece) else None

@@ -1,0 +1,138 @@
+"""Traces of saved answers. Each pass is kept in the cache folder, so more drafters and depths cost no other."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from mtpsim.cache import evict
+from mtpsim.engine.answer import Request
+from mtpsim.engine.drafter import Needs
+from mtpsim.policy import MAX_DEPTH
+from mtpsim.replay.store import Records, shipped_needs
+from mtpsim.replay.trace import Trace, kept_names
+from mtpsim.scoring.answers import SavedAnswer, SavedAnswers
+from mtpsim.scoring.margins import Margins, margins_along
+from mtpsim.scoring.passes import Passes
+from mtpsim.targets.layerwise.model import LayerwiseModel
+from mtpsim.targets.model import Model
+
+FORMAT = 1
+MARGINS = "margins."  # before the names of a record's margins
+EVICTED_EVERY = 2**28  # bytes that are written
+# An end token is taken to have followed an answer if its gap is within this, and so much more for each unit of
+# temperature. At a gap of 5 temperatures it is 150 times less likely than the first choice.
+END_GAP, END_GAP_PER_TEMPERATURE = 1.0, 5.0
+
+
+class Scored(NamedTuple):
+    number: int  # its index among the answers
+    answer: SavedAnswer
+    trace: Trace
+    margins: Margins  # of the trace's tokens
+
+
+class ScoredStore:
+    def __init__(self, target: Model, needs: Iterable[Needs], answers: SavedAnswers, progress: bool = False) -> None:
+        self._target = target
+        self._answers = answers
+        self._progress = progress
+        # To know whether the shipped heads fit would cost a model that runs by layers one more reading of its weights.
+        self._records = Records(target, [*needs, *([] if self._by_layers else shipped_needs(target))])
+        self._paths = [self._records.path_for(["scored", FORMAT, key]) for key in answers.keys]
+        self._has_passed_layers = False
+
+    @property
+    def _by_layers(self) -> bool:
+        return isinstance(self._target, LayerwiseModel)
+
+    def scored(self, indices: Sequence[int]) -> Iterator[Scored]:
+        """One at a time."""
+        if isinstance(self._target, LayerwiseModel) and not self._has_passed_layers:
+            self._record_by_layers(self._target)
+        written = 0
+        for done, index in enumerate(indices):
+            answer = self._answers[index]
+            if (tensors := self._read(index)) is None:
+                size = self._records.bytes_for(len(answer.text))
+                self._records.require_space(size)
+                tensors = self._write(index, *self._passes.over(answer))
+                if (written := written + size) > EVICTED_EVERY:
+                    written = 0
+                    self.evict(in_use=[self._paths[later] for later in indices[done:]])
+            yield _scored(self._target, index, answer, tensors)
+
+    def evict(self, in_use: Sequence[Path] = ()) -> None:
+        """The records of a run by layers took hours, so it leaves all of its own."""
+        evict("records", self._records.limit, self._paths if self._by_layers else in_use)
+
+    @cached_property
+    def _passes(self) -> Passes:
+        return Passes(self._target, self._records.kept, max(self._answers.text_lengths))
+
+    def _record_by_layers(self, target: LayerwiseModel) -> None:
+        """All the texts at once, since each call reads the whole checkpoint. So no other spelling can be tried."""
+        firsts = {path: index for index, path in reversed(list(enumerate(self._paths)))}
+        missing = [index for index in sorted(firsts.values()) if self._read(index) is None]
+        if missing:
+            lengths = self._answers.text_lengths
+            self._records.require_space(self._records.bytes_for(sum(lengths[index] for index in missing)))
+            kept = self._records.kept
+            passes = target.passes(_Texts(self._answers, missing), kept.kv_heads, kept.hidden_layers, self._progress)
+            for tensors, index in zip(passes, missing, strict=True):
+                answer = self._answers[index]
+                first = len(answer.encoded.tokens)
+                self._write(index, tensors, margins_along(target, answer.text, first, tensors["states"], first))
+        self._has_passed_layers = True
+
+    def _read(self, index: int) -> dict[str, Tensor] | None:
+        """None unless the record has all that the drafters need."""
+        tensors = self._records.read(self._paths[index])
+        kept = self._records.kept
+        return tensors if tensors and tensors.keys() >= kept_names(kept.kv_heads, kept.hidden_layers) else None
+
+    def _write(self, index: int, tensors: dict[str, Tensor], margins: Margins) -> dict[str, Tensor]:
+        """With the parts that other drafters needed before."""
+        earlier = self._records.read(self._paths[index]) or {}
+        if earlier and not earlier[f"{MARGINS}tokens"].equal(margins.tokens):
+            earlier = {}
+        tensors = earlier | tensors | {MARGINS + name: column for name, column in margins._asdict().items()}
+        self._records.write(self._paths[index], tensors)
+        return tensors
+
+
+class _Texts(Sequence[list[int]]):
+    def __init__(self, answers: SavedAnswers, indices: list[int]) -> None:
+        self._answers = answers
+        self._indices = indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._answers[self._indices[at]].text
+
+
+def _scored(target: Model, index: int, answer: SavedAnswer, record: dict[str, Tensor]) -> Scored:
+    """The margins end in a row for an end token, which counts only if the log may have left one out."""
+    margins = Margins(*(record[MARGINS + name] for name in Margins._fields))
+    settings = answer.settings
+    prompt = answer.encoded.tokens
+    length = len(margins.tokens) - 1
+    stop = answer.stop or "limit"
+    if stop == "limit" and len(prompt) + length == target.checkpoint.window:
+        stop = "window"
+    elif answer.stop is None and margins.gaps[-1] <= END_GAP + END_GAP_PER_TEMPERATURE * settings.temperature:
+        stop = "end"
+        length += 1
+    margins = margins.rows(0, length)
+    # The last rounds before a limit draft less. One that is more than a round away has no effect.
+    limit = min(max(settings.max_new_tokens, length), length + MAX_DEPTH + 1) if stop == "end" else length
+    request = Request(prompt, answer.repeat, replace(settings, max_new_tokens=limit), answer.prompt.stop)
+    positions = len(prompt) + length - 1
+    tensors = {name: tensor[:positions] for name, tensor in record.items() if not name.startswith(MARGINS)}
+    confidence = [round(prob, 4) for prob in margins.confidence.tolist()]
+    return Scored(index, answer, Trace(target, request, margins.tokens.tolist(), confidence, stop, tensors), margins)

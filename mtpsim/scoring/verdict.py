@@ -1,0 +1,179 @@
+"""Whether the target wrote the answers with their settings; if not, which it did not write, and why.
+
+Answers that claim the same settings are judged together, as a mixture of the ways in fit.py. So a few foreign
+answers cannot hide in an average, and a small fault that no single answer proves is still found in many.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mtpsim.results.schema import TextCheck
+from mtpsim.scoring.answers import SavedAnswer
+from mtpsim.scoring.fit import COLDEST, TEMPERATURES, Fit, temperatures_for, top_ps_for
+from mtpsim.settings import Settings
+
+# A way passes for the claimed one if the shares of tokens that they change are this close, or both are this small.
+CLOSE_SHARE = 0.03
+ROUNDING_SHARE = 0.06
+# In nats: how much likelier the text must be under other ways before any is doubted, and before a cause is preferred.
+PROOF = 10.0
+PREFERENCE = 4.0
+MIXTURE_STEPS = 100
+OPENING_EXCESS = 2.5  # under another template, openings have at least so many times the surplus of changes
+
+
+class Claim(NamedTuple):
+    temperature: float
+    top_p: float
+    top_k: int
+    model: str | None  # as the log calls it
+
+    @classmethod
+    def of(cls, answer: SavedAnswer) -> "Claim":
+        settings = answer.settings
+        return cls(settings.temperature, settings.top_p, settings.top_k, answer.exchange.reply.model)
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(max_new_tokens=1, temperature=self.temperature, top_p=self.top_p, top_k=self.top_k)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    unfit: set[int]  # the answers' indices
+    checks: list[TextCheck]
+    remedy: str | None  # for the claim with the most unfit answers, whose check comes first
+
+
+def judge(answers: Sequence[SavedAnswer], fits: dict[int, Fit]) -> Verdict:
+    groups: dict[Claim, list[int]] = defaultdict(list)
+    for index in sorted(fits):
+        groups[Claim.of(answers[index])].append(index)
+    unfit: set[int] = set()
+    found = []
+    for claim, indices in groups.items():
+        flags = _are_unfit([fits[index] for index in indices], claim)
+        failing = [index for index, is_unfit in zip(indices, flags, strict=True) if is_unfit]
+        unfit.update(failing)
+        cause, remedy = _cause(answers, failing, _together(fits, failing), claim) if failing else (None, None)
+        passing = _together(fits, [index for index in indices if index not in unfit] or indices)
+        tokens, changed, expected = passing.counts.sum(0).tolist()
+        temperature, top_p = _best_settings(passing, claim)
+        check = TextCheck(
+            **claim._asdict(),
+            answers=len(indices),
+            changed_share=changed / tokens,
+            expected_changed_share=expected / tokens,
+            fitted_temperature=temperature,
+            fitted_top_p=top_p,
+            unfit=len(failing),
+            first_unfit=answers[failing[0]].exchange.where if failing else None,
+            cause=cause,
+        )
+        found.append((check, remedy))
+    found.sort(key=lambda pair: (-pair[0].unfit, -pair[0].answers))
+    return Verdict(unfit, [check for check, _ in found], found[0][1])
+
+
+def _together(fits: dict[int, Fit], indices: Sequence[int]) -> Fit:
+    def total(name: str) -> np.ndarray:
+        return np.asarray(sum(getattr(fits[index], name).astype(np.float64) for index in indices))
+
+    return Fit(total("log_likelihood"), total("expected_changes"), total("counts"))
+
+
+def _are_unfit(fits: Sequence[Fit], claim: Claim) -> np.ndarray:
+    tokens = sum(fit.counts[:, 0].sum() for fit in fits)
+    shares = np.sum([fit.expected_changes for fit in fits], 0, np.float64) / tokens
+    claimed = shares[0, 0] if claim.temperature else 0.0
+    passes = np.zeros(fits[0].log_likelihood.shape, bool)
+    passes[..., 0] = (claimed - CLOSE_SHARE <= shares) & (shares <= max(claimed + CLOSE_SHARE, ROUNDING_SHARE))
+    passes[0, 0, 0] = True
+    log_likelihoods = np.stack([fit.log_likelihood.ravel() for fit in fits])
+    under_any, posteriors = _mixture(log_likelihoods)
+    under_passing, _ = _mixture(log_likelihoods[:, passes.ravel()])
+    return np.asarray((posteriors @ passes.ravel() < 0.5) & (under_any - under_passing > PROOF))
+
+
+def _mixture(log_likelihoods: np.ndarray) -> tuple[float, np.ndarray]:
+    """For [answers, ways]: the log likelihood of the best mixture of the ways, by EM, and each answer's posterior."""
+    peaks = log_likelihoods.max(1, keepdims=True)
+    likelihoods = np.exp(np.maximum(log_likelihoods - peaks, -40))
+    weights = np.full(likelihoods.shape[1], 1 / likelihoods.shape[1], np.float32)
+    for _ in range(MIXTURE_STEPS):
+        weights = np.maximum(weights * (1 / (likelihoods @ weights) @ likelihoods) / len(likelihoods), 1e-12)
+    totals = likelihoods @ weights
+    likelihoods *= weights
+    likelihoods /= totals[:, None]
+    return float(np.log(totals).sum(dtype=np.float64) + peaks.sum(dtype=np.float64)), likelihoods
+
+
+def _best_settings(fit: Fit, claim: Claim) -> tuple[float, float]:
+    """The temperature and top-p under which the model's own text would be likeliest to be this one."""
+    own = fit.log_likelihood[..., 0]
+    by_top_p = own.max(0)
+    column = int(by_top_p.argmax()) if by_top_p.max() - by_top_p[0] > PREFERENCE else 0
+    temperature = temperatures_for(claim.settings)[int(own[:, column].argmax())]
+    return 0.0 if temperature == COLDEST else temperature, top_ps_for(claim.settings)[column]
+
+
+def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: Claim) -> tuple[str, str]:
+    """With its remedy. What the log itself shows comes before what the tokens suggest."""
+    signs = Counter(sign for index in failing for sign in _signs(answers[index]))
+    common = {sign for sign, count in signs.items() if 2 * count > len(failing)}
+    temperature, top_p = _best_settings(fit, claim)
+    by_share = fit.log_likelihood.max((0, 1))
+    is_foreign = by_share[1:].max() - by_share[0] > PREFERENCE or temperature == TEMPERATURES[-1]
+    named = f" (the log calls it {claim.model})" if claim.model else ""
+    template = "give the --system, --template-kwargs or --raw that the server had, or rows with prompt_token_ids"
+
+    if "reasoning" in common:
+        return "the log leaves out their reasoning", "give rows that keep it, or the --template-kwargs that turn it off"
+    if _fails_at_openings(fit):
+        return "they part from it mostly in their first tokens, so they followed another template", template
+    if is_foreign:
+        return f"no temperature explains them, so they have another author{named}", "give the --model that wrote them"
+    if "prompt length" in common:
+        first = next(answers[index] for index in failing if "prompt length" in _signs(answers[index]))
+        counts = (
+            f"{first.exchange.reply.prompt_tokens:,} tokens in a prompt that has {len(first.encoded.tokens):,} here"
+        )
+        return f"the server counted {counts}, so it had another template or tokenizer{named}", template
+    if unmodelled := sorted(common - {"own temperature"}):
+        return f"their requests set {' and '.join(unmodelled)}, which is not modelled", "give requests without that"
+    fitted = f"temperature {temperature:g}" + (f" with top-p {top_p:g}" if top_p != claim.top_p else "")
+    related = f"a closely related model{named}, or coarse quantisation"
+    flags = f"--temperature {temperature:g}" + (f" --top-p {top_p:g}" if top_p != claim.top_p else "")
+    if "own temperature" not in common:
+        return f"they fit {fitted}", f"give {flags}, unless {related}, wrote them"
+    if top_p != claim.top_p and abs(temperature - claim.temperature) < 0.11:  # two steps of those that are tried
+        return f"they fit {fitted}", f"give --top-p {top_p:g} if the server applies that by default"
+    return (
+        f"they fit {fitted}, against what their rows say",
+        f"mend the rows if the server overrode them, or else they are from {related}",
+    )
+
+
+def _signs(answer: SavedAnswer) -> list[str]:
+    exchange = answer.exchange
+    signs = {
+        "reasoning": answer.lacks_reasoning,
+        "prompt length": exchange.reply.prompt_tokens not in (None, len(answer.encoded.tokens)),
+        "own temperature": exchange.settings.temperature is not None,
+    }
+    return [*(sign for sign, is_shown in signs.items() if is_shown), *exchange.settings.unmodelled]
+
+
+def _fails_at_openings(fit: Fit) -> bool:
+    """By three standard errors. A temperature or another author changes tokens all along an answer."""
+    tokens, changed, expected = fit.counts.T
+    if not tokens.all():
+        return False
+    opening, rest = (changed - expected) / tokens
+    share = changed.sum() / tokens.sum()
+    error = np.sqrt(share * (1 - share) * (1 / tokens).sum())
+    return bool(opening > OPENING_EXCESS * rest and opening - rest > 3 * error and opening > 0)

@@ -1,0 +1,213 @@
+"""From saved answers to their run folder."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mtpsim.errors import MtpsimError
+from mtpsim.files import owning, read_versioned, write_bytes
+from mtpsim.machine import describe_machine
+from mtpsim.policy import DraftPolicy
+from mtpsim.progress import progress_bar
+from mtpsim.report.scoring import describe_unfit
+from mtpsim.results.folder import PROGRESS, RunFolder, folder_for
+from mtpsim.results.metrics import summarise
+from mtpsim.results.run import ABOUT, FORMAT, Run, load_run
+from mtpsim.results.schema import Scoring
+from mtpsim.results.scoring import Breakdowns, ScoredAnswer, write_scored_answers
+from mtpsim.running.plan import Plan
+from mtpsim.running.replayed import COSTS, priced, replay_chunk, save_timings, saved_timings
+from mtpsim.running.writing import Folder, saving_on_interrupt
+from mtpsim.scoring.answers import SavedAnswers
+from mtpsim.scoring.fit import Fit, fit_of
+from mtpsim.scoring.store import Scored, ScoredStore
+from mtpsim.scoring.verdict import Verdict, judge
+from mtpsim.timing.cost_timer import CostTimer
+
+SAMPLE = 24  # answers that are tested before any other is run
+# Up to the first share of unfit answers are left out unasked. The sample ends a run only well beyond that.
+MOST_UNFIT, MOST_UNFIT_IN_SAMPLE = 0.05, 0.2
+BATCHED_TOKENS = 2**14  # of the texts that are replayed side by side
+
+
+class ScoredRun:
+    """`plan` has the methods at every temperature, and no prompts. Each answer takes those at its own."""
+
+    def __init__(self, plan: Plan, answers: SavedAnswers, unfit: str, is_timed: bool, progress: bool) -> None:
+        self._plan = plan
+        self._answers = answers
+        self._unfit = unfit
+        self._is_timed = is_timed
+        self._progress = progress
+        self._store = ScoredStore(plan.target, [drafter.needs for drafter in plan.drafters], answers, progress)
+
+    def write(self, flags: dict[str, Any], source: str | None, out: Folder | None) -> Run:
+        """Answers that the folder already holds are not run again. A log that fails its sample leaves no folder."""
+        if out is None or not (folder_for(out) / ABOUT).exists():
+            self._test_sample()
+        path = folder_for(out)
+        folder = RunFolder(path)
+        with owning(path):
+            folder.claim(self._request(flags), describe_machine(self._plan.target.device), source)
+            if folder.finished:
+                return load_run(path)
+            with saving_on_interrupt(path):
+                self._score(folder)
+            self._store.evict()
+            fits = {index: _saved_fit(path, index) for index in range(len(self._answers))}
+            verdict = judge(self._answers, fits)
+            self._require_fit(verdict, MOST_UNFIT, f" and --out {shlex.quote(str(path))}")
+            return self._finish(folder, verdict, fits)
+
+    def _request(self, flags: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "mode": "replay",
+            "settings": flags,
+            **self._plan.request(),
+            "prompts": {"count": len(self._answers), "digest": self._answers.digest},
+            "scored": {"keeps_unfit": self._unfit == "keep", "timed": self._is_timed},
+        }
+
+    def _test_sample(self) -> None:
+        """Its records are kept, so it costs the run nothing."""
+        count = len(self._answers)
+        indices = sorted({at * count // SAMPLE for at in range(SAMPLE)})
+        fits = {}
+        with progress_bar("Testing the text", len(indices), "answers", self._progress) as bar:
+            for scored in self._store.scored(indices):
+                fits[scored.number] = fit_of(scored.margins, scored.answer.settings)
+                bar.update()
+        self._require_fit(judge(self._answers, fits), MOST_UNFIT if len(fits) == count else MOST_UNFIT_IN_SAMPLE)
+
+    def _require_fit(self, verdict: Verdict, most: float, to_go_on: str = "") -> None:
+        tested = sum(check.answers for check in verdict.checks)
+        some_fit = len(verdict.unfit) < tested
+        is_tolerated = len(verdict.unfit) <= most * tested or (self._unfit == "skip" and some_fit)
+        if is_tolerated or self._unfit == "keep":
+            return
+        whole = f"the {tested:,} answers" + ("" if tested == len(self._answers) else " that were tried")
+        said = describe_unfit(verdict.checks[0], self._plan.target.name, whole)
+        if others := len(verdict.unfit) - verdict.checks[0].unfit:
+            said += f" ({others:,} more fail under other settings)"
+        skip = f"; or give --unfit skip{to_go_on} to leave them out" if some_fit else ""
+        raise MtpsimError(f"{said}; {verdict.remedy}{skip}")
+
+    def _score(self, folder: RunFolder) -> None:
+        count = len(self._answers)
+        left = [index for index in range(count) if not folder.has_prompt(index)]
+        (folder.path / PROGRESS).mkdir(exist_ok=True)
+        done = 0
+        with progress_bar("Scoring", count, "answers", self._progress, count - len(left)) as bar:
+            for chunk in self._chunks(left):
+                temperature = chunk[0].trace.settings.temperature
+                plan = self._plan.of([each for each in self._plan.methods if each.settings.temperature == temperature])
+                replayed = replay_chunk(plan, [[scored.trace] for scored in chunk])
+                for (index, answer, _, margins), decoded in zip(chunk, replayed, strict=True):
+                    outputs = plan.with_prompt(answer.prompt, answer.encoded).outputs(0, decoded)
+                    _save_fit(folder.path, index, fit_of(margins, answer.settings))
+                    folder.save_prompt([replace(output, prompt_index=index) for output in outputs])
+                    done += 1
+                    for timer in self._timers:
+                        timer.time_up_to(done / len(left))
+                    bar.update()
+        if self._is_timed and not (folder.path / COSTS).exists():
+            save_timings(folder.path / COSTS, [timer.finish() for timer in self._timers])
+
+    def _chunks(self, indices: Sequence[int]) -> Iterator[list[Scored]]:
+        """One answer at a time; or where they are to share batches, some of one temperature."""
+        most = BATCHED_TOKENS if any(method.batch > 1 for method in self._plan.methods) else 0
+        if most:
+            indices = sorted(indices, key=lambda index: self._answers[index].settings.temperature)
+        for _, same in groupby(self._store.scored(indices), lambda scored: scored.trace.settings.temperature):
+            chunk: list[Scored] = []
+            for scored in same:
+                chunk.append(scored)
+                if sum(len(member.trace.text) for member in chunk) > most:
+                    yield chunk
+                    chunk = []
+            if chunk:
+                yield chunk
+
+    @cached_property
+    def _timers(self) -> list[CostTimer]:
+        if not self._is_timed:
+            return []
+        answers = self._answers
+        text: list[int] = []
+        context = round(mean_context(answers))
+        for answer in answers:
+            text += answer.text
+            if len(text) > 4 * context:
+                break
+        methods = self._plan.methods
+        widest = DraftPolicy(max(each.policy.depth for each in methods), max(each.policy.tree for each in methods))
+        settings = [method.settings for method in methods if method.drafter is None]
+        return [
+            CostTimer(
+                self._plan.target, self._plan.drafters, settings, text, context, widest, answers.prompt_lengths, batch
+            )
+            for batch in sorted({method.batch for method in methods})
+        ]
+
+    def _finish(self, folder: RunFolder, verdict: Verdict, fits: dict[int, Fit]) -> Run:
+        from mtpsim.report.quick import draw_quick_charts
+
+        keeps_unfit = self._unfit == "keep"
+        kept = [index for index in fits if keeps_unfit or index not in verdict.unfit]
+        numbers = {index: number for number, index in enumerate(kept)}
+        write_scored_answers(
+            folder.path, (self._line(index, fits[index], verdict, numbers.get(index)) for index in fits)
+        )
+        timings = saved_timings(folder.path / COSTS) if self._is_timed else []
+        breakdowns = Breakdowns()
+        outputs = folder.gather(kept, partial(priced, timings)) if timings else folder.gather(kept)
+        summary = summarise(map(breakdowns.counting, outputs), self._plan.settings, timings)
+        scoring = Scoring(answers=len(kept), keeps_unfit=keeps_unfit, text=verdict.checks, breakdowns=breakdowns.all())
+        run = folder.with_summary(msgspec.structs.replace(summary, scoring=scoring))
+        draw_quick_charts(run)
+        folder.finish(run)
+        return run
+
+    def _line(self, index: int, fit: Fit, verdict: Verdict, prompt_index: int | None) -> ScoredAnswer:
+        answer = self._answers[index]
+        tokens, changed, _ = fit.counts.sum(0).tolist()
+        return ScoredAnswer(
+            source=answer.exchange.where,
+            prompt_index=prompt_index,
+            temperature=answer.settings.temperature,
+            top_p=answer.settings.top_p,
+            top_k=answer.settings.top_k,
+            has_token_ids=answer.has_ids,
+            tokens=round(tokens),
+            changed_tokens=round(changed),
+            fits=index not in verdict.unfit,
+        )
+
+
+def mean_context(answers: SavedAnswers) -> float:
+    """That of the run's mean token."""
+    pairs = zip(answers.prompt_lengths, answers.answer_lengths, strict=True)
+    return fmean([prompt + answer / 2 for prompt, answer in pairs], answers.answer_lengths)
+
+
+def _fit_file(folder: Path, index: int) -> Path:
+    return folder / PROGRESS / f"{index}-fit.json"
+
+
+def _save_fit(folder: Path, index: int, fit: Fit) -> None:
+    arrays = {name: array.tolist() for name, array in vars(fit).items()}
+    write_bytes(_fit_file(folder, index), json.dumps({"format": FORMAT, "fit": arrays}).encode())
+
+
+def _saved_fit(folder: Path, index: int) -> Fit:
+    arrays = read_versioned(_fit_file(folder, index), FORMAT)["fit"]
+    return Fit(**{name: np.array(values, np.float32) for name, values in arrays.items()})
