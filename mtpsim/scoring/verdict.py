@@ -88,7 +88,7 @@ def _together(fits: dict[int, Fit], indices: Sequence[int]) -> Fit:
 
 def _are_unfit(fits: Sequence[Fit], claim: Claim) -> np.ndarray:
     tokens = sum(fit.counts[:, 0].sum() for fit in fits)
-    shares = np.sum([fit.expected_changes for fit in fits], 0, np.float64) / tokens
+    shares = np.stack([fit.expected_changes for fit in fits]).sum(0, np.float64) / tokens
     claimed = shares[0, 0] if claim.temperature else 0.0
     passes = np.zeros(fits[0].log_likelihood.shape, bool)
     passes[..., 0] = (claimed - CLOSE_SHARE <= shares) & (shares <= max(claimed + CLOSE_SHARE, ROUNDING_SHARE))
