@@ -120,7 +120,7 @@ def _at_temperature_of(method: Method, traces: list[Trace]) -> Trace:
 
 
 def _timers(plan: Plan, traces: list[Trace]) -> list[CostTimer]:
-    """One for each batch size, at the context of the run's mean token.
+    """At the context of the run's mean token.
 
     Answers that are not yet on record are taken to be like those that are.
     """
@@ -129,10 +129,14 @@ def _timers(plan: Plan, traces: list[Trace]) -> list[CostTimer]:
     lengths = [known.get(tuple(prompt), usual) for prompt in plan.tokens]
     context = fmean([len(prompt) + length / 2 for prompt, length in zip(plan.tokens, lengths, strict=True)], lengths)
     text = [token for trace in traces for token in trace.text]
+    return cost_timers(plan, text, context, list(map(len, plan.tokens)))
+
+
+def cost_timers(plan: Plan, text: list[int], context: float, prompt_lengths: list[int]) -> list[CostTimer]:
+    """One for each batch size."""
     policies = [method.policy for method in plan.methods]
     widest = DraftPolicy(max(policy.depth for policy in policies), max(policy.tree for policy in policies))
     settings = [method.settings for method in plan.methods if method.drafter is None]
-    prompt_lengths = list(map(len, plan.tokens))
     return [
         CostTimer(plan.target, plan.drafters, settings, text, round(context), widest, prompt_lengths, batch)
         for batch in sorted({method.batch for method in plan.methods})

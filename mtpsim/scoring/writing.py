@@ -16,7 +16,6 @@ import numpy as np
 from mtpsim.errors import MtpsimError
 from mtpsim.files import owning, read_versioned, write_bytes
 from mtpsim.machine import describe_machine
-from mtpsim.policy import DraftPolicy
 from mtpsim.progress import progress_bar
 from mtpsim.report.scoring import describe_unfit
 from mtpsim.results.folder import PROGRESS, RunFolder, folder_for
@@ -25,7 +24,7 @@ from mtpsim.results.run import ABOUT, FORMAT, Run, load_run
 from mtpsim.results.schema import Scoring
 from mtpsim.results.scoring import Breakdowns, ScoredAnswer, write_scored_answers
 from mtpsim.running.plan import Plan
-from mtpsim.running.replayed import COSTS, priced, replay_chunk, save_timings, saved_timings
+from mtpsim.running.replayed import COSTS, cost_timers, priced, replay_chunk, save_timings, saved_timings
 from mtpsim.running.writing import Folder, saving_on_interrupt
 from mtpsim.scoring.answers import SavedAnswers
 from mtpsim.scoring.fit import Fit, fit_of
@@ -143,20 +142,12 @@ class ScoredRun:
             return []
         answers = self._answers
         text: list[int] = []
-        context = round(mean_context(answers))
+        context = mean_context(answers)
         for answer in answers:
             text += answer.text
             if len(text) > 4 * context:
                 break
-        methods = self._plan.methods
-        widest = DraftPolicy(max(each.policy.depth for each in methods), max(each.policy.tree for each in methods))
-        settings = [method.settings for method in methods if method.drafter is None]
-        return [
-            CostTimer(
-                self._plan.target, self._plan.drafters, settings, text, context, widest, answers.prompt_lengths, batch
-            )
-            for batch in sorted({method.batch for method in methods})
-        ]
+        return cost_timers(self._plan, text, context, answers.prompt_lengths)
 
     def _finish(self, folder: RunFolder, verdict: Verdict, fits: dict[int, Fit]) -> Run:
         from mtpsim.report.quick import draw_quick_charts
