@@ -92,7 +92,7 @@ def test_the_gate_is_the_network_that_its_file_describes(model, heads):
 def test_the_evidence_is_the_same_without_numba():
     code = (
         "import numpy as np; from mtpsim.drafters.evidence import evidence, gated; "
-        "from mtpsim.drafters.hybrid import _layers; from mtpsim.drafters.topk import likeliest; "
+        "from mtpsim.drafters.hybrid import _layers; from mtpsim.drafters.compiled import likeliest; "
         "text = 'the cat sat on the mat, and the cat sat on the ' * 2; "
         "given = text, np.sin(np.arange(128.0)), np.arange(128); "
         "children = likeliest(gated(*given, _layers('head')), given[2], 1.0, 5); "

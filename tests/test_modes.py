@@ -28,7 +28,7 @@ from tiny import (
 
 from mtpsim import Context, Model, MtpsimError, Sampler, compare, generate, project, sweep
 from mtpsim.checking.oracle import RecordingDrafter
-from mtpsim.drafters.topk import likeliest as likeliest_tokens
+from mtpsim.drafters.compiled import likeliest as likeliest_tokens
 from mtpsim.engine import trees
 from mtpsim.policy import CostModel, DraftBudget, DraftPolicy
 from mtpsim.results.folder import RunFolder

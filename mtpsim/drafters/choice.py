@@ -64,7 +64,8 @@ def choose_drafters(
 
     counts = Counter(drafter.name for drafter in drafters)
     for drafter in drafters:
-        drafter.name = drafter.long_name if counts[drafter.name] > 1 else drafter.name
+        if counts[drafter.name] > 1:
+            drafter.name = drafter.long_name
         layers = (hidden_index(setup.target, layer) for layer in drafter.needs.hidden_layers)
         setup.target.hidden_layers.update(layer for layer in layers if layer is not None)
     for name, count in Counter(drafter.name for drafter in drafters).items():
@@ -91,13 +92,8 @@ def _recognise(choice: Choice, options: dict[str, Any], taken: set[str]) -> str 
         taken |= keys
         return drafter
     head = str(choice).removesuffix(HYBRID)
-    if (
-        choice in registry.DRAFTERS
-        or head in (NATIVE, *DRAFT_MODELS)
-        or is_head(choice)
-        or is_head(head)
-        or is_published(head)
-    ):
+    is_built_in = choice in registry.DRAFTERS or head in (NATIVE, *DRAFT_MODELS)
+    if is_built_in or is_head(choice) or is_head(head) or is_published(head):
         return choice
     if head in registry.HEADS:
         raise MtpsimError(f"no {head} head is shipped; make one with `mtpsim train --drafter {head} --out {head}`")

@@ -1,4 +1,4 @@
-"""Compiling a drafter's loops. As for the runner, without numba they are slower, and no different."""
+"""The drafters' compiled loops over logits. Without numba they are slower, and give the same results."""
 
 from typing import Any
 
@@ -19,4 +19,21 @@ except (ImportError, OSError):
         return np.exp((x - top) * scale).sum()
 
 
-__all__ = ["compiled", "largest", "total_weight"]
+__all__ = ["compiled", "largest", "likeliest", "total_weight"]
+
+LEAST_SHARE = 1e-3  # of the greatest probability. Less is worth neither sorting nor a row of the target's pass.
+
+
+@compiled
+def likeliest(logits: Any, vocabulary: Any, temperature: float, count: int) -> Any:
+    """What a node of a tree could branch into: up to `count` tokens with their probabilities, the likeliest first."""
+    top, scale = largest(logits), np.float32(1 / temperature)
+    total, bar = total_weight(logits, top, scale), top + np.log(LEAST_SHARE) * temperature
+    places, found = np.empty(count + 1, np.int64), 0
+    for place in range(len(logits)):
+        if logits[place] >= bar:
+            at = found
+            while at and logits[places[at - 1]] < logits[place]:
+                places[at], at = places[at - 1], at - 1
+            places[at], found = place, min(found + 1, count)
+    return [(int(vocabulary[at]), float(np.exp((logits[at] - top) * scale) / total)) for at in places[:found]]

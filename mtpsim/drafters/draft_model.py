@@ -38,7 +38,7 @@ class StoredModel:
         target.tokenizer.require_same(model.tokenizer)
         if model is not target:
             require_memory(f"{target.name} with {model.name}", target.weight_bytes + model.weight_bytes, target.home)
-        self.model, self._narrower = model, min(target, model, key=lambda each: each.tokenizer.size)
+        self.model, self._narrower = model, min(target, model, key=lambda either: either.tokenizer.size)
         self.window, self._shared = model.checkpoint.window, self._narrower.tokenizer.size
         self._replayed: tuple[list[int], Cache] | None = None  # a prompt's answers are replayed one after another
 

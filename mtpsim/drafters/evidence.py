@@ -1,4 +1,4 @@
-"""What a text says for each of its own tokens as the next one. The hybrid's gate weighs this."""
+"""The evidence in a text that one of its own tokens comes next. The hybrid's gate makes gains of that."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -45,9 +45,9 @@ def evidence(text: str, logits: np.ndarray, vocabulary: np.ndarray) -> tuple[np.
 
 def gated(text: str, logits: np.ndarray, vocabulary: np.ndarray, gate: Sequence[np.ndarray]) -> np.ndarray:
     """`logits`, plus what the gate makes of the evidence. It has one hidden layer."""
-    weighed = logits.astype(np.float32)
-    _add_gains(_tokens(text), weighed, vocabulary, *gate)
-    return weighed
+    processed = logits.astype(np.float32)
+    _add_gains(_tokens(text), processed, vocabulary, *gate)
+    return processed
 
 
 def _tokens(text: str) -> np.ndarray:

@@ -103,12 +103,8 @@ class _WatchedSampler(Sampler):
             raise self._refusal(f"logits of shape {tuple(logits.shape)} in place of one row")
         if tokens is not None:
             tokens = np.asarray(tokens)
-            if (
-                tokens.shape != logits.shape
-                or tokens.dtype.kind not in "iu"
-                or tokens.min() < 0
-                or tokens.max() >= size
-            ):
+            are_ids = tokens.shape == logits.shape and tokens.dtype.kind in "iu"
+            if not are_ids or tokens.min() < 0 or tokens.max() >= size:
                 raise self._refusal(f"from tokens that are not one for each logit, in the vocabulary of {size}")
         draft = NO_DRAFT if self._has_ended else self._sampler.draft(logits, tokens)
         self._has_ended = draft is NO_DRAFT
@@ -154,7 +150,7 @@ class _Copies:
         self._capacity = context.capacity
         self._states: dict[int | None, Tensor] = {}  # by the layer; None is the final states
         self._copied: dict[int | None, int] = {}  # how many rows
-        self._latest: list[tuple[Tensor, Tensor]] = []  # the rows copied since `take_faults`, with their originals
+        self._unchecked: list[tuple[Tensor, Tensor]] = []  # the rows copied since `take_faults`, with their originals
         self._faults: list[str] = []
 
     def of(self, context: Context) -> Context:
@@ -162,11 +158,11 @@ class _Copies:
         return replace(context, states=self._copy(None, context.states), cache=self)
 
     def take_faults(self) -> list[str]:
-        if not all(torch.equal(copy, original) for copy, original in self._latest):
+        if not all(torch.equal(copy, original) for copy, original in self._unchecked):
             self._faults.append(WRITES_STATES)
         faults = self._faults
         self._faults = []
-        self._latest = []
+        self._unchecked = []
         return faults
 
     def _copy(self, layer: int | None, original: Tensor) -> Tensor:
@@ -175,7 +171,7 @@ class _Copies:
         new = slice(self._copied.get(layer, 0), len(original))
         self._states[layer][new] = original[new]
         self._copied[layer] = len(original)
-        self._latest.append((self._states[layer][new], original[new]))
+        self._unchecked.append((self._states[layer][new], original[new]))
         return self._states[layer][: len(original)]
 
     @property
@@ -190,8 +186,8 @@ class _Copies:
         return keys.clone(), values.clone()
 
     def chosen(self, layer: int) -> Tensor | None:
-        chosen = self._cache.chosen(layer)
-        return None if chosen is None else chosen.clone()
+        top_k_indices = self._cache.chosen(layer)
+        return None if top_k_indices is None else top_k_indices.clone()
 
     def copy(self) -> "_Copies":
         return self

@@ -1,4 +1,4 @@
-"""A head as a drafter: our own, a published one, or a draft model in the place of one."""
+"""The drafter of chains and trees for whatever takes draft steps: any head, or a draft model in the place of one."""
 
 from collections.abc import Collection, Sequence
 from itertools import groupby
@@ -134,7 +134,7 @@ class HeadDrafter(BaseDrafter):
         return list(map(Chain, drafts, steps))
 
     def trees(self, requests: Sequence[DraftRequest], policy: DraftPolicy) -> list[Tree]:
-        from mtpsim.drafters.topk import likeliest  # numba is slow to import
+        from mtpsim.drafters.compiled import likeliest  # numba is slow to import
 
         masks: dict[Node, int] = {}
         texts: dict[Node, str] = {}

@@ -27,7 +27,8 @@ def parse_options(given: DrafterOptions | None) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for entry in given:
         key, equals, value = entry.partition("=")
-        if not equals or not (key := key.strip().replace("-", "_")).isidentifier():
+        key = key.strip().replace("-", "_")
+        if not equals or not key.isidentifier():
             raise MtpsimError(f"--drafter-option is {entry!r}; give KEY=VALUE, such as weights=head.pt")
         options[key] = value
         with suppress(ValueError):

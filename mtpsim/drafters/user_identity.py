@@ -82,8 +82,10 @@ def _described(value: Any, seen: set[int], depth: int = 0) -> Any:
     inner = partial(_described, seen=seen | {id(value)}, depth=depth + 1)
     if isinstance(value, Mapping):
         return [[inner(key), inner(item)] for key, item in value.items()]
-    if isinstance(value, list | tuple | set | frozenset):
-        return sorted(map(inner, value), key=repr) if isinstance(value, set | frozenset) else list(map(inner, value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(inner, value), key=repr)
+    if isinstance(value, list | tuple):
+        return list(map(inner, value))
     if isinstance(value, CodeType):
         return [value.co_code.hex(), value.co_names, inner(value.co_consts)]
     if isinstance(value, MethodType | staticmethod | classmethod | property | partial):
@@ -100,10 +102,8 @@ def _described(value: Any, seen: set[int], depth: int = 0) -> Any:
         return [inner(members), inner(getattr(value, "__bases__", ()))]
     if isinstance(value, torch.nn.Module):
         return [[inner(type(part)) for part in value.modules()], inner(value.state_dict())]
-    return [
-        inner(type(value)),
-        None if _is_installed(type(value)) and not _is_plain_data(value) else inner(_attributes(value)),
-    ]
+    is_opaque = _is_installed(type(value)) and not _is_plain_data(value)
+    return [inner(type(value)), None if is_opaque else inner(_attributes(value))]
 
 
 def _is_plain_data(value: object) -> bool:

@@ -51,8 +51,8 @@ def matching_queries(x: Tensor, keys: Tensor, head_size: int) -> Tensor:
 
     Under Gaussian errors, such a query's score for a key grows with the likelihood that it is the one predicted.
     """
-    guess = ridge(x, keys.flatten(1))
-    errors = keys - linear(x, guess).view_as(keys)
+    predictor = ridge(x, keys.flatten(1))
+    errors = keys - linear(x, predictor).view_as(keys)
     spread = _damped(torch.einsum("nhi,nhj->hij", errors, errors) / len(errors), 0.05)
-    matched: Tensor = head_size**0.5 * torch.linalg.solve(spread, guess.unflatten(0, keys.shape[1:]))
+    matched: Tensor = head_size**0.5 * torch.linalg.solve(spread, predictor.unflatten(0, keys.shape[1:]))
     return matched

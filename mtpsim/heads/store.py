@@ -30,11 +30,13 @@ SHIPPED = Path(__file__).parent.parent / "data" / "heads"
 
 
 def _packed(head: Head) -> dict[str, Tensor]:
+    """Its tensors as they are stored: each matrix in int8, beside a scale for each row."""
     tensors = {
         name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in head.state_dict().items()
     }
-    for name in (name for name, weight in head.named_parameters() if weight.ndim == 2):
-        tensors[name], tensors[f"{name}_scales"] = quantise(tensors[name])
+    for name, weight in head.named_parameters():
+        if weight.ndim == 2:
+            tensors[name], tensors[f"{name}_scales"] = quantise(tensors[name])
     return tensors
 
 
@@ -84,9 +86,9 @@ def is_trained_for(record: dict[str, Any], target: Model) -> bool:
     if width not in (None, target.checkpoint.config.hidden_size):
         return False  # without reading every weight of a large model
     digests = target.checkpoint.digests
-    return bool(
-        trained["weights"] == digests.whole if "weights" in trained else trained["fingerprint"] == digests.sampled
-    )
+    if "weights" in trained:
+        return bool(trained["weights"] == digests.whole)
+    return bool(trained["fingerprint"] == digests.sampled)
 
 
 class StoredHead:
@@ -108,45 +110,57 @@ class StoredHead:
             }
             with torch.device("meta"):
                 self._outline = head_class(self.design)
-            for name, tensor in self._outline.state_dict().items():
-                scales = (
-                    self.tensors[f"{name}_scales"].shape if self.tensors[name].dtype == torch.int8 else tensor.shape[:1]
-                )
-                if (self.tensors[name].shape, scales) != (tensor.shape, tensor.shape[:1]):
-                    raise ValueError(f"its weights do not have the shapes that {RECORD} gives")
+            self._require_shapes()
         except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
             raise MtpsimError(f"the head in {folder} is damaged: {cause}; copy or train it again") from error
 
+    def _require_shapes(self) -> None:
+        for name, wanted in self._outline.state_dict().items():
+            tensor = self.tensors[name]
+            has_wrong_scales = tensor.dtype == torch.int8 and self.tensors[f"{name}_scales"].shape != wanted.shape[:1]
+            if tensor.shape != wanted.shape or has_wrong_scales:
+                raise ValueError(f"its weights do not have the shapes that {RECORD} gives")
+
     def require_fit(self, target: Model, other_weights: bool = False) -> None:
         """With `other_weights`, any model of the same shapes and tokenizer will do, such as a fine-tune."""
-        design, checkpoint = self.design, target.checkpoint
-        is_other = not is_trained_for(self.record, target)
-        is_alike = not is_other or self._has_shapes_of(target)
-        if is_other and not (other_weights and is_alike):
-            kind = (
-                f"{self.architecture.file}:{self.architecture.head_class.__name__}"
-                if self.architecture.file
-                else design.kind
-            )
-            raise MtpsimError(
-                f"this {design.kind} head was trained for {self.target['name']}, "
-                f"and {target.name} has other {'weights' if is_alike else 'shapes'}; "
-                f"make one with `mtpsim train --drafter {shlex.quote(kind)} --model {shlex.quote(target.name)} "
-                f"--out heads/{design.kind}` and give that folder as the drafter"
-                + (f", or try this one with --head-option {OTHER_WEIGHTS}=true" if is_alike else "")
-            )
-        if is_other:
+        is_own_target = is_trained_for(self.record, target)
+        if not is_own_target:
+            is_alike = self._has_shapes_of(target)
+            if not (other_weights and is_alike):
+                raise self._refusal_of(target, is_alike)
             self._require_tokenizer_of(target)
-        # An edited record could otherwise send the kernels, which check no bounds, outside the target's cache.
+        self._require_reads_inside(target)
+        if is_own_target:
+            self._notice_changed_config(target)
+
+    def _refusal_of(self, target: Model, is_alike: bool) -> MtpsimError:
+        kind = self.design.kind
+        architecture = self.architecture
+        drafter = f"{architecture.file}:{architecture.head_class.__name__}" if architecture.file else kind
+        return MtpsimError(
+            f"this {kind} head was trained for {self.target['name']}, "
+            f"and {target.name} has other {'weights' if is_alike else 'shapes'}; "
+            f"make one with `mtpsim train --drafter {shlex.quote(drafter)} --model {shlex.quote(target.name)} "
+            f"--out heads/{kind}` and give that folder as the drafter"
+            + (f", or try this one with --head-option {OTHER_WEIGHTS}=true" if is_alike else "")
+        )
+
+    def _require_reads_inside(self, target: Model) -> None:
+        """An edited record could otherwise send the kernels, which check no bounds, outside the target's cache."""
+        design = self.design
+        checkpoint = target.checkpoint
         kv_heads = {(layer, head) for layer, (heads, _) in enumerate(checkpoint.kv_shapes) for head in range(heads)}
-        inside = set(design.reads) <= kv_heads and set(design.inputs) <= set(range(checkpoint.config.num_hidden_layers))
-        if not inside or design.head_size != checkpoint.kv_shape[1]:
+        layers = set(range(checkpoint.config.num_hidden_layers))
+        is_inside = set(design.reads) <= kv_heads and set(design.inputs) <= layers
+        if not is_inside or design.head_size != checkpoint.kv_shape[1]:
             raise MtpsimError(f"the record in {self.folder} does not suit {target.name}; copy or train the head again")
-        before, now = self.record["target"].get("config", checkpoint.stated), checkpoint.stated
-        if not is_other and (
-            changed := [key for key in before | now if before.get(key) != now.get(key) and "dtype" not in key]
-        ):
+
+    def _notice_changed_config(self, target: Model) -> None:
+        now = target.checkpoint.stated
+        before = self.record["target"].get("config", now)
+        changed = [key for key in before | now if before.get(key) != now.get(key) and "dtype" not in key]
+        if changed:
             notice(f"The head in {self.folder} was trained when the model's config had another {', '.join(changed)}.")
 
     def _has_shapes_of(self, target: Model) -> bool:

@@ -60,7 +60,8 @@ class DraftVocabulary:
         return twin
 
     def add(self, text: Iterable[int]) -> None:
-        if new := [token for token in dict.fromkeys(text) if token not in self._known and token < self._size]:
+        new = [token for token in dict.fromkeys(text) if token not in self._known and token < self._size]
+        if new:
             self._add_rows(new)
             self.tokens = np.append(self.tokens, new)
             self._known.update(new)

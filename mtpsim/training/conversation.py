@@ -30,7 +30,7 @@ class Conversation:
     keys: Tensor  # [length, KV heads, head size]
     values: Tensor
     hidden_sizes: Tensor | None = None  # [length, layers], which `hidden` has been divided by
-    chosen: Tensor | None = None  # [length, KV heads, top k], if the target has an indexer
+    chosen: Tensor | None = None  # [length, KV heads, top k]: the top-k indices, if the target has an indexer
 
     @property
     def kv_heads(self) -> Sequence[KVHead]:

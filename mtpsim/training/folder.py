@@ -106,7 +106,8 @@ def _about(learner: Learner, progress: Progress, target: Model, data: dict[str, 
     own, pool, lineage = progress.heads[learner.spec.kind], progress.pool, None
     if (parent := learner.spec.parent) and own.before:
         lineage = {name: parent.record.get(name) for name in ("sha256", "data", "training", "continued_from")}
-        lineage |= {"published": parent.record["published"]} if "published" in parent.record else {}
+        if "published" in parent.record:
+            lineage["published"] = parent.record["published"]
         lineage |= {"held_out_acceptance_length": own.before.acceptance_length, "held_out_by_kind": own.before.by_kind}
     return {
         "continued_from": lineage,

@@ -21,7 +21,8 @@ def copying_heads(model: Model) -> list[KVHead]:
     """
     entry = cache_folder() / "digests" / f"copying-{model.identity['digest']}"
     if not (heads := recall(entry)):
-        remember(entry, heads := _measure(model))
+        heads = _measure(model)
+        remember(entry, heads)
     return [(layer, head) for layer, head in heads]
 
 
@@ -33,11 +34,11 @@ def _measure(model: Model) -> list[KVHead]:
         attentions = _attentions(model, tokens.to(model.device))
     queries, scores = torch.arange(period + 1, 2 * period), dict[KVHead, float]()
     attending = [(layer, kv_heads) for layer, (kv_heads, _) in enumerate(shapes) if kv_heads]
-    for weights, (layer, kv_heads) in zip((each for each in attentions if each is not None), attending, strict=False):
+    attentions = [weights for weights in attentions if weights is not None]
+    for weights, (layer, kv_heads) in zip(attentions, attending, strict=False):
         by_query_head = weights[:, :, queries, queries - period + 1].float().mean((0, 2))
-        scores |= {
-            (layer, head): float(group.square().sum()) for head, group in enumerate(by_query_head.view(kv_heads, -1))
-        }
+        for head, group in enumerate(by_query_head.view(kv_heads, -1)):
+            scores[layer, head] = float(group.square().sum())
     return sorted(scores, key=lambda head: -scores[head])[: model.checkpoint.kv_shape[0] * min(2, len(attending))]
 
 

@@ -8,11 +8,10 @@ from torch import Tensor
 from mtpsim.errors import MtpsimError
 from mtpsim.heads.base import Head
 from mtpsim.targets.model import Model
-from mtpsim.training.average import WeightAverage
 from mtpsim.training.batch import Batch, sample_of
 from mtpsim.training.conversation import Conversation
 from mtpsim.training.objective import Objective
-from mtpsim.training.optimiser import RotatedAdam
+from mtpsim.training.optimiser import RotatedAdam, WeightAverage
 from mtpsim.training.recipe import Recipe
 from mtpsim.training.spec import HeadSpec
 from mtpsim.training.vocabulary import common_tokens, reserved_tokens
@@ -29,9 +28,9 @@ class Learner:
         if spec.parent:
             weights = spec.parent.module().state_dict()
             self._earlier = weights["vocabulary"]
-            self.head.load_state_dict(
-                weights | ({} if self.head.keeps_vocabulary else {"vocabulary": self.head.vocabulary})
-            )
+            if not self.head.keeps_vocabulary:
+                weights["vocabulary"] = self.head.vocabulary
+            self.head.load_state_dict(weights)
         else:
             for index, (layer, _) in enumerate(design.reads):
                 self.head.key_order[index], self.head.frequencies[index] = target.rotations[layer]
@@ -60,13 +59,13 @@ class Learner:
         batch = Batch.of([talk.narrowed(self._needs) for talk in conversations], head, self._target)
         with torch.random.fork_rng([]):
             torch.manual_seed((self._seed + number) % 2**63)  # for a head with dropout
-            objective = Objective(
-                self._target, head.vocabulary, batch, recipe, done >= recipe.unroll_from, head.own_output
+            is_unrolled = done >= recipe.unroll_from
+            objective = Objective(self._target, head.vocabulary, batch, recipe, is_unrolled, head.own_output)
+            loss = objective.loss(head)
+        if not loss.isfinite():
+            raise MtpsimError(
+                f"the loss is {loss.item()} at step {number}; try another --seed or a lower --learning-rate"
             )
-            if not (loss := objective.loss(head)).isfinite():
-                raise MtpsimError(
-                    f"the loss is {loss.item()} at step {number}; try another --seed or a lower --learning-rate"
-                )
         self._optimiser.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)

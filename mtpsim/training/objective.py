@@ -40,9 +40,9 @@ class Objective:
         self._batch, self._recipe, self.steps = batch, recipe, recipe.unrolled_steps if is_unrolled else 1
         self._loss = "kl" if recipe.loss == "acceptance" and not is_unrolled else recipe.loss
         scored = torch.cat([common[: recipe.scored_vocabulary], batch.tokens])
-        self._vocabulary = TrainingVocabulary(
-            target, (scored if own_output is None else scored[torch.isin(scored, common)]).tolist()
-        )
+        if own_output is not None:
+            scored = scored[torch.isin(scored, common)]
+        self._vocabulary = TrainingVocabulary(target, scored.tolist())
         self._scores = self._vocabulary.scores
         if own_output is not None:
             place = {token: row for row, token in enumerate(common.tolist())}
@@ -51,7 +51,7 @@ class Objective:
         # Every conversation opens with given text, so no round crosses into the next.
         self._written = batch.roles != GIVEN
         self._starts = self._written.nonzero()[:, 0] - 1
-        logits = self._vocabulary.scores(batch.text.states[self._starts + 1])
+        logits = self._vocabulary.scores(batch.text.states[self._starts + 1])  # [rounds, scored tokens]
         self._wanted = logits.div_(recipe.teacher_temperature if self._loss == "regression" else 1).softmax(-1)
 
     def loss(self, head: Head) -> Tensor:
@@ -63,7 +63,8 @@ class Objective:
         recipe = self._recipe
         rounds = Rounds(head, batch.text, self._starts)
         steps = head.deepest if head.has_independent_steps else self.steps
-        scale, rows = batch.text.states.square().mean().sqrt(), self._written.cumsum(0) - 1  # of `_wanted`
+        scale = batch.text.states.square().mean().sqrt()
+        rows = self._written.cumsum(0) - 1  # for each position, its row of `_wanted`
         tokens, following = torch.from_numpy(self._vocabulary.tokens).to(scale.device), batch.tokens.roll(-1)
         total, survival = scale.new_zeros(()), scale.new_ones(len(self._starts))
         while rounds.depth < steps and len(rounds.starts):

@@ -1,14 +1,13 @@
-"""Adam in the eigenbasis of each matrix's gradients: one-sided SOAP (Vyas et al., 2024).
-
-It needs two products a matrix a step. Muon needs fifteen, which on a CPU cost more than the batch.
-"""
+"""How a head's weights are updated, and averaged."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mtpsim.heads.base import Head
 from mtpsim.heads.products import has_kernels, linear
 
 BETAS = 0.9, 0.98
@@ -16,13 +15,20 @@ COVARIANCE_EVERY, BASIS_EVERY = 2, 20
 
 
 class RotatedAdam(torch.optim.Optimizer):
+    """Adam in the eigenbasis of each matrix's gradients: one-sided SOAP (Vyas et al., 2024).
+
+    It takes two products for each matrix and step. Muon takes fifteen, which on a CPU cost more than the batch does.
+    """
+
     def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
                 state, gradient = self.state[weight], weight.grad
                 if weight.ndim == 2 and len(weight) < weight.shape[1]:  # rotate the shorter side
                     weight, gradient = weight.T, gradient.T
@@ -64,10 +70,36 @@ def _track_basis(state: dict[str, Any], gradient: Tensor) -> None:
         state["covariance"] = state.get("covariance", covariance).lerp(covariance, 0.1)
     if count in (1, 2, 4, 8) or count % BASIS_EVERY == 0:
         scaled = state["covariance"] / state["covariance"].trace().clamp(min=1e-30)
-        scaled = scaled.cpu() if scaled.is_mps else scaled  # MPS has no eigh
+        if scaled.is_mps:  # MPS has no eigh
+            scaled = scaled.cpu()
         basis = torch.linalg.eigh(scaled + 1e-9 * torch.eye(len(scaled), device=scaled.device))[1]
         basis = basis.T.contiguous().to(gradient.device)
         if "basis" in state:
             turn = basis @ state["basis"].T
             state["mean"], state["square"] = linear(state["mean"], turn), state["square"] @ turn.square().T
         state["basis"] = basis
+
+
+class WeightAverage:
+    """The mean of a head's weights along its training, which is what is judged and stored.
+
+    The latest weights know the text in the pool by heart, and have forgotten much that came before. Their mean has not.
+    """
+
+    def __init__(self, head: Head) -> None:
+        self._head, self.weights = head, dict[str, Tensor]()
+
+    @torch.no_grad()
+    def take_in(self, earlier: int) -> None:
+        """Add the latest weights, after so many others. The nth have the weight n (n + 1), whenever training ends."""
+        for name, weight in self._head.named_parameters():
+            if earlier:
+                self.weights[name].lerp_(weight, 3 / (earlier + 3))
+            else:
+                self.weights[name] = weight.clone()
+
+    def head(self) -> Head:
+        """A copy of the head, with the mean weights if there are any yet."""
+        head = deepcopy(self._head)
+        head.load_state_dict(self.weights, strict=False)
+        return head

@@ -23,7 +23,7 @@ class Recipe:
     decay_from: float = 0.75
     unroll_from: float = 0.6
     unrolled_steps: int = 3
-    average_from: int = 100  # the step. Until then, each one gains more than a mean would.
+    average_from: int = 100  # a step. Before it, the weights improve too fast for their mean to be better.
     state_weight: float = 2.0  # these three are the regression loss's
     token_weight: float = 0.3
     teacher_temperature: float = 0.7
@@ -60,8 +60,9 @@ class Recipe:
         return replace(self, loss=options.loss or self.loss, unrolled_steps=steps, learning_rate=rate)
 
     def next_level(self, level: float, steps: int, steps_left: float) -> float:
-        """The share of the top rate for the next step. It falls in a line to 0 from wherever it stands, so the end can
-        move at any time.
+        """The share of the top rate for the next step.
+
+        It decays linearly from wherever it stands, so the number of steps left may change at any time.
         """
         if steps >= self.decay_from * (steps + steps_left):
             return level * steps_left / (steps_left + 1)

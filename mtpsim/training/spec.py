@@ -1,6 +1,6 @@
 """What is to be trained: an architecture or a head to continue, with its options and recipe.
 
-All checked, no work done.
+Everything is checked here, before any long work begins.
 """
 
 import os
@@ -69,7 +69,8 @@ class HeadSpec:
     def design(self, target: Model) -> Design:
         size = min(self.recipe.draft_vocabulary, target.tokenizer.size)
         if self.parent:
-            size = self.parent.design.vocabulary_size if self.architecture.head_class.keeps_vocabulary else size
+            if self.architecture.head_class.keeps_vocabulary:
+                size = self.parent.design.vocabulary_size
             changes = {name: value for name, value in self.options.given.items() if hasattr(self.parent.design, name)}
             design: Design = msgspec.structs.replace(self.parent.design, **changes, vocabulary_size=size)
             return design
@@ -105,19 +106,23 @@ def head_specs(
     named = [] if drafters is None else [drafters] if isinstance(drafters, type) else _several(drafters)
     architectures = [architecture_named(name) for name in named]
     parents = [] if from_heads is None else [head for name in _several(from_heads) for head in _heads_in(name, model)]
-    kinds, parent_kinds = [each.kind for each in architectures], [parent.architecture.kind for parent in parents]
-    if any(len(set(each)) < len(each) for each in (kinds, parent_kinds)):
-        raise MtpsimError("two of the heads are of one kind; train them with a command each")
+    parent_kinds = [parent.architecture.kind for parent in parents]
+    for kinds in ([architecture.kind for architecture in architectures], parent_kinds):
+        if len(set(kinds)) < len(kinds):
+            raise MtpsimError("two of the heads are of one kind; train them with a command each")
     if not parents:
-        return [HeadSpec.of(each, None, options, budget) for each in architectures or [architecture_named("mtp")]]
+        architectures = architectures or [architecture_named("mtp")]
+        return [HeadSpec.of(architecture, None, options, budget) for architecture in architectures]
+
     held = {(parent.architecture.kind, parent.architecture.source): parent for parent in parents}
-    if other := next((each for each in architectures if (each.kind, each.source) not in held), None):
+    others = [kind for kind, _, source, _ in architectures if (kind, source) not in held]
+    if others:
         raise MtpsimError(
-            f"--from names a head of kind {' and '.join(parent_kinds)}, which cannot become {other.kind}; "
+            f"--from names a head of kind {' and '.join(parent_kinds)}, which cannot become {others[0]}; "
             "leave out --drafter"
         )
-    chosen = [held[each.kind, each.source] for each in architectures] or parents
-    return [HeadSpec.of(parent.architecture, parent, options, budget) for parent in chosen]
+    continued = [held[kind, source] for kind, _, source, _ in architectures] or parents
+    return [HeadSpec.of(parent.architecture, parent, options, budget) for parent in continued]
 
 
 def _several(names: Any) -> list[Any]:

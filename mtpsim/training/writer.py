@@ -55,7 +55,7 @@ class Writer:
         return self._states(self._model.runner.forward(text.tokens, cache, scored=1).states, cache)
 
     def _states(self, final: Tensor, cache: Cache) -> States:
-        keys, values, chosen = read_heads(cache, self._kept.kv_heads, self._model.checkpoint.kv_shape[1])
+        keys, values, top_k_indices = read_heads(cache, self._kept.kv_heads, self._model.checkpoint.kv_shape[1])
         hidden = read_hidden_states(cache, self._kept.hidden_layers)
         assert hidden is not None
         parts = {"states": final, "hidden": hidden, "keys": keys, "values": values}
@@ -63,7 +63,9 @@ class Writer:
         sizes = hidden_sizes(cache, self._kept.hidden_layers)
         assert sizes is not None
         halves["hidden_sizes"] = sizes.cpu()  # these can pass the range of float16
-        return halves if chosen is None else halves | {"chosen": chosen.int().cpu().contiguous()}
+        if top_k_indices is not None:
+            halves["chosen"] = top_k_indices.int().cpu().contiguous()
+        return halves
 
 
 class _GapSampler(Sampler):

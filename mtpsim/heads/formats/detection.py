@@ -37,11 +37,9 @@ def format_of(files: HeadFiles) -> str:
 def loader_of(files: HeadFiles, target: Model) -> Loader:
     kind, config = format_of(files), dict[str, Any](files.config)
     config = {**(config.pop("transformer_layer_config", None) or {}), **config}  # speculators nests it
-    tensors = (
-        files.tensors
-        if kind == "assistant"
-        else {name.removeprefix("model."): part for name, part in files.tensors.items()}
-    )
+    tensors = files.tensors
+    if kind != "assistant":
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
     target.tokenizer  # noqa: B018 - a fault of the target's is not to be blamed on the head
     try:
         loader: Loader = registry.load(registry.FORMATS, kind)(files.name, target, config, tensors)

@@ -1,4 +1,4 @@
-"""EAGLE-3 in the forms of its authors, SpecForge and speculators: loading it, continuing it and exporting it."""
+"""EAGLE-3 in the forms of its authors, SpecForge and speculators: its loader, and its import for training."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +11,9 @@ from torch import Tensor
 from mtpsim.cache import cache_folder
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, owning
-from mtpsim.heads.eagle.eagle3 import Eagle3Design, Eagle3Head, output_matrix, usual_layers
-from mtpsim.heads.formats.base import OFFSETS, OUTPUT, SPARE, Convention, Loader
-from mtpsim.heads.store import StoredHead, save_head
+from mtpsim.heads.eagle.eagle3 import Eagle3Design, Eagle3Head, usual_layers
+from mtpsim.heads.formats.base import OUTPUT, SPARE, Convention, Loader
+from mtpsim.heads.store import save_head
 from mtpsim.targets.model import Model
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -113,16 +113,3 @@ def _obstacle_to_training(loader: Loader, outline: Eagle3Head) -> str | None:
     some = range(0, target.tokenizer.size, 7)
     likeness = torch.cosine_similarity(loader.embed(some).flatten(), target.runner.embed(some).flatten(), 0)
     return None if likeness > 0.999 else "it has its own embeddings"
-
-
-def published_form(stored: StoredHead, target: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The config and tensors of a head of our own, under speculators' names."""
-    design = stored.design
-    size = target.checkpoint.config.vocab_size
-    tensors = {name: weight.data for name, weight in stored.module().named_parameters()}
-    tensors["fc.weight"] = tensors["fc.weight"] / stored.tensors["input_sizes"].repeat_interleave(design.width)
-    tokens, tensors[OUTPUT] = output_matrix(stored.tensors, target)
-    tensors[OFFSETS] = tokens - torch.arange(len(tokens))
-    tensors["t2d"] = torch.isin(torch.arange(size), tokens)
-    config = {**design.config, "vocab_size": size, "draft_vocab_size": len(tokens), LAYER_IDS: list(design.inputs)}
-    return config, tensors

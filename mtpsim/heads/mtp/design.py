@@ -35,12 +35,22 @@ def design_for(head_config: HeadConfig) -> MtpDesign:
     """Every design has twice the target's query heads. Its FFN shrinks to pay for keys, values and further inputs."""
     offered, options, target = head_config
     checkpoint = target.checkpoint
-    config, own_cache = checkpoint.config.per_layer_config[0], options.cache in OWN_CACHES
-    reads = () if own_cache else tuple(checkpoint.last_kv_heads) if options.cache == "last" else offered.reads
-    inputs, kv_heads = offered.inputs if options.inputs == "chosen" else (), len(reads) or checkpoint.kv_shape[0]
-    extra_columns = len(inputs) * offered.width + (2 * kv_heads * offered.head_size if own_cache else 0)
+    config = checkpoint.config.per_layer_config[0]
+    own_cache = options.cache in OWN_CACHES
+    reads = offered.reads
+    if own_cache:
+        reads = ()
+    elif options.cache == "last":
+        reads = tuple(checkpoint.last_kv_heads)
+    inputs = offered.inputs if options.inputs == "chosen" else ()
+    kv_heads = len(reads) or checkpoint.kv_shape[0]
+
+    extra_columns = len(inputs) * offered.width  # of `width` weights each, where a unit of the FFN has three
+    if own_cache:
+        extra_columns += 2 * kv_heads * offered.head_size
     ffn_size = getattr(config, "intermediate_size", None)
-    ffn_size = ffn_size if isinstance(ffn_size, int) else 8 * offered.width // 3
+    if not isinstance(ffn_size, int):
+        ffn_size = 8 * offered.width // 3
     return MtpDesign(
         kind=offered.kind,
         width=offered.width,

@@ -57,11 +57,12 @@ def fit_for_copying(
     starts = sample.starts
     rotations = [target.rotations[layer] for layer, _ in sample.kv_heads]
     order, frequencies = (torch.stack(parts).to(target.device) for parts in zip(*rotations, strict=True))
-    slow = (torch.cat([frequencies, head_frequencies]) < SLOW).all(0).repeat(2)
+    slow = (torch.cat([frequencies, head_frequencies]) < SLOW).all(0).repeat(2)  # a mask over a head's coordinates
     if len(starts) < LEAST_ROWS_A_COLUMN * design.width or not slow.any():
         return
     inputs = block.joined(text.states, text.embeddings)
-    inputs = inputs if text.hidden is None else torch.cat([inputs, text.hidden.flatten(1)], 1)
+    if text.hidden is not None:
+        inputs = torch.cat([inputs, text.hidden.flatten(1)], 1)  # [positions, (2 + layers) x width]
     now, wanted = inputs[starts], text.states[starts + 1] / block.final_norm.weight
     positions = torch.cat([torch.arange(length) for length in text.lengths]).to(target.device)[starts + 2]
     keys = sample.keys[starts + 2].float()
@@ -81,9 +82,8 @@ def fit_for_copying(
 
     if text.values is None:
         imitated = keys[:, [index % min(KEYS_IMITATED, keys.shape[1]) for index in range(design.kv_heads)]]
-        keys, values = _fit_own_cache(
-            design, block, normed, block.attention_norm(linear(following, merge)), imitated, tokens, slow
-        )
+        normed_following = block.attention_norm(linear(following, merge))
+        keys, values = _fit_own_cache(design, block, normed, normed_following, imitated, tokens, slow)
     else:
         values = text.values[starts + 2]
     _fit_queries(design, block, normed, keys, slow)
