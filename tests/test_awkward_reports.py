@@ -143,11 +143,10 @@ def test_a_baseline_that_queued_its_requests_is_named_wherever_that_speedup_stan
     load = [
         structs.replace(row, concurrency_reached=row.concurrency, baseline_concurrency_reached=1) for row in run.load
     ]
+    load[1] = structs.replace(load[1], speedup=None, speedup_ci95=None, uncompared="the baseline decoded 1")
     run = replace(run, figures=structs.replace(run.figures, load=load))
-    lowest, highest = (
-        f"Of {level} requests at once, the baseline decoded at most 1, so that speedup is not the drafter's alone"
-        for level in (4, 8)
-    )
+    lowest = "Of 4 requests at once, the baseline decoded at most 1"
+    highest = "At concurrency 8 there is no speedup, since the baseline decoded 1"
     folder = write_report(run, figures="speedup,throughput", formats="svg")
     print_summary(run, as_json=False)
     for text in (capsys.readouterr().out, (folder / "throughput.txt").read_text()):

@@ -101,7 +101,8 @@ def test_raw_requests_miss_sglangs_cache_of_prompts_and_send_an_earlier_release_
     assert "sampling_seed" not in server.asked[-1]["sampling_params"]
 
 
-def test_a_baseline_is_a_server_or_a_saved_run_of_one(cli):
+def test_a_baseline_is_a_server_or_a_saved_run_of_one(cli, monkeypatch):
+    monkeypatch.setattr("mtpsim.servers.timeline.Timeline.concurrency_reached", 2)  # instant replies overlap by chance
     Path("p.txt").write_text("3302\n0010\n13\n")
     flags = ["--prompts", "p.txt", "--concurrency", "1,2"]
     with stand_in("vllm") as server, stand_in("vllm", drafts=False) as plain:

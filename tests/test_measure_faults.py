@@ -13,8 +13,10 @@ from test_measure import PROMPTS, impatient, no_charts  # noqa: F401
 
 from mtpsim import MtpsimError, load_run, measure
 from mtpsim.servers.identity import Identity, require_same_target
-from mtpsim.servers.replies import replies_in
+from mtpsim.servers.load import Level
+from mtpsim.servers.replies import Reply, replies_in
 from mtpsim.servers.stream import read_answer
+from mtpsim.servers.summary import Measured, load_row
 from mtpsim.servers.timeline import Span, Timeline
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -267,3 +269,42 @@ def test_a_reply_keeps_the_request_that_it_answers():
     (reply,) = replies_in(run.folder / "outputs.jsonl")
     assert reply.request == {name: server.asked[0][name] for name in ("messages", "stop")}
     assert [message["role"] for message in reply.request["messages"]] == ["system", "user"]
+
+
+def measured(pace, tokens=17, wait=0.2, concurrency=1, reached=None):
+    """Each request waits for its first token, and then gets `pace` tokens a second."""
+    seconds = wait + (tokens - 1) / pace
+    times = {"seconds": seconds, "first_token_seconds": wait}
+    replies = [Reply(prompt=prompt, text="", stop="end", new_tokens=tokens, **times) for prompt in "abc"]
+    level = Level(
+        concurrency=concurrency,
+        concurrency_reached=reached or concurrency,
+        seconds=3 * seconds,
+        tokens_per_second=concurrency * tokens / seconds,
+    )
+    return Measured(level, replies)
+
+
+@pytest.mark.parametrize("tokens", [3, 17, 200])
+def test_a_speedup_is_for_as_many_tokens_however_long_the_baselines_answers(tokens):
+    row = load_row(measured(160), measured(80, tokens), is_greedy=False)
+    assert row.speedup == pytest.approx((0.2 + 0.2) / (0.2 + 0.1))
+    assert row.speedup_ci95 == pytest.approx([row.speedup] * 2)
+
+
+@pytest.mark.parametrize(
+    ("ours", "baseline", "cause"),
+    [
+        ({"reached": 48}, {}, "the server decoded 48 requests at once and the baseline 64"),
+        ({}, {"reached": 4}, "the server decoded 64 requests at once and the baseline 4"),
+        ({"reached": 4}, {"reached": 4}, None),
+        ({"reached": 62}, {}, None),
+        ({}, {"tokens": 3}, "the baseline's answers differ too much in length"),
+        ({}, {"tokens": 1}, "the baseline's answers differ too much in length"),
+        ({}, {"tokens": 18}, None),
+    ],
+)
+def test_servers_under_unlike_loads_give_no_speedup(ours, baseline, cause):
+    row = load_row(measured(160, concurrency=64, **ours), measured(80, concurrency=64, **baseline), is_greedy=False)
+    assert (row.uncompared, row.speedup is None) == (cause, cause is not None)
+    assert row.tokens_per_second > 0 < row.baseline_tokens_per_second

@@ -356,17 +356,16 @@ def describe(results: Iterable[Result], timed: bool = False, every_load: bool = 
 
 
 def describe_queue(load: LoadRow) -> str:
-    """Empty unless the server or its baseline kept many of its requests waiting."""
+    """Empty unless the server or its baseline kept many of its requests waiting, or they cannot be compared."""
+    if load.uncompared:
+        return f"At concurrency {load.concurrency} there is no speedup, since {words.one_line(load.uncompared)}"
     reached = {"server": load.concurrency_reached, "baseline": load.baseline_concurrency_reached}
     short = [
         f"the {role} decoded at most {most}" for role, most in reached.items() if falls_short(most, load.concurrency)
     ]
     if not short:
         return ""
-    sentence = f"Of {load.concurrency} requests at once, {words.listed(short)}"
-    if load.speedup and load.concurrency_reached != load.baseline_concurrency_reached:
-        sentence += ", so that speedup is not the drafter's alone"
-    return sentence
+    return f"Of {load.concurrency} requests at once, {words.listed(short)}"
 
 
 def _describe_requests(results: Sequence[Result]) -> str:

@@ -276,6 +276,7 @@ class LoadRow(Struct, frozen=True, kw_only=True):
     baseline_untimed: str | None = None
     baseline_tokens_per_second: Number | None
     baseline_request_tokens_per_second: Number | None
+    uncompared: str | None = None  # why two speeds give no speedup
     speedup: Number | None
     speedup_ci95: Interval | None
     same_as_plain: int | None

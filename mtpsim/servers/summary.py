@@ -21,6 +21,11 @@ from mtpsim.settings import HYBRID
 # A busy server now and then runs two rounds together in its stream. A figure that needs single rounds is taken over
 # the other requests, if they hold this share of the tokens.
 LEAST_KNOWN = 0.9
+LEAST_EQUAL_LOAD = 0.9  # of the requests that the other server decoded at once
+# A server with a queue keeps a request waiting for at least this long, and for this share of the request's time.
+LEAST_QUEUE_SECONDS = 0.02
+LEAST_QUEUE_SHARE = 0.1
+MOST_LENGTH_EFFECT = 0.05  # on a speedup, where it cannot be taken out
 MAY_LACK = (
     "depth",
     "acceptance_length_ci95",
@@ -74,6 +79,18 @@ class Measured(NamedTuple):
         return [] if self.level.untimed else [reply for reply in self.replies if not reply.disturbed]
 
     @property
+    def waits(self) -> list[float]:
+        """For each one's first token."""
+        return [reply.first_token_seconds for reply in self.timed if reply.first_token_seconds is not None]
+
+    @property
+    def may_have_queued(self) -> bool:
+        if not self.waits:
+            return True
+        request_seconds = fmean(reply.seconds for reply in self.timed)
+        return fmean(self.waits) > max(LEAST_QUEUE_SECONDS, LEAST_QUEUE_SHARE * request_seconds)
+
+    @property
     def request_tokens_per_second(self) -> float | None:
         """From each one's first token on."""
         streamed = [reply for reply in self.timed if reply.first_token_seconds is not None]
@@ -124,8 +141,8 @@ def _lengths(replies: Sequence[Reply]) -> Lengths:
 
 def load_row(ours: Measured, baseline: Measured | None, is_greedy: bool) -> LoadRow:
     level = ours.level
-    waits = [reply.first_token_seconds for reply in ours.timed if reply.first_token_seconds is not None]
-    speedup = ratio(level.tokens_per_second, baseline.level.tokens_per_second) if baseline else None
+    waits = ours.waits
+    speedup, uncompared = _speedup(ours, baseline) if baseline else (None, None)
     return LoadRow(
         concurrency=level.concurrency,
         concurrency_reached=level.concurrency_reached,
@@ -141,10 +158,44 @@ def load_row(ours: Measured, baseline: Measured | None, is_greedy: bool) -> Load
         baseline_untimed=baseline.level.untimed if baseline else None,
         baseline_tokens_per_second=baseline.level.tokens_per_second if baseline else None,
         baseline_request_tokens_per_second=baseline.request_tokens_per_second if baseline else None,
+        uncompared=uncompared,
         speedup=speedup,
         speedup_ci95=_speedup_interval(speedup, ours.timed, baseline.timed) if baseline and speedup else None,
         same_as_plain=_same_answers(ours.replies, baseline.replies) if baseline and is_greedy else None,
     )
+
+
+def _speedup(ours: Measured, baseline: Measured) -> tuple[float | None, str | None]:
+    """For the same load and as many tokens. If both servers were timed and there is none, also the reason."""
+    speedup = ratio(ours.level.tokens_per_second, baseline.level.tokens_per_second)
+    if speedup is None or not (ours.timed and baseline.timed):
+        return speedup, None
+    here = ours.level.concurrency_reached or ours.level.concurrency
+    there = baseline.level.concurrency_reached or baseline.level.concurrency
+    with_fewer = ours if here < there else baseline
+    if min(here, there) < LEAST_EQUAL_LOAD * max(here, there) and with_fewer.may_have_queued:
+        return None, f"the server decoded {here} requests at once and the baseline {there}"
+
+    effect = _length_effect(ours, baseline)
+    if effect is not None and ours.level.concurrency == 1:
+        return speedup / effect, None
+    # Under load a request also waits for other answers to end, so its wait is not a fixed cost.
+    if effect is None or abs(effect - 1) > MOST_LENGTH_EFFECT:
+        return None, "the baseline's answers differ too much in length"
+    return speedup, None
+
+
+def _length_effect(ours: Measured, baseline: Measured) -> float | None:
+    """The factor on the baseline's speed if its answers were as long as ours, with each prefill spread over them."""
+    our_length = fmean(reply.new_tokens for reply in ours.timed)
+    its_length = fmean(reply.new_tokens for reply in baseline.timed)
+    if our_length == its_length or not baseline.waits:
+        return 1.0
+    if not (pace := baseline.request_tokens_per_second):
+        return None
+    wait = fmean(baseline.waits)
+    our_seconds, its_seconds = (wait + (length - 1) / pace for length in (our_length, its_length))
+    return ratio(our_length * its_seconds, its_length * our_seconds) or None
 
 
 def _same_answers(ours: Sequence[Reply], baseline: Sequence[Reply]) -> int:
