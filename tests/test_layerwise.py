@@ -1,28 +1,32 @@
 """A model that runs a layer at a time, against the whole model in memory."""
 
+import gc
 import re
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from published import make_published
 from safetensors.torch import load_file, save_file
 from test_models import LATENT, SLIDING, SPARSE
 from test_native import EXPERTS, HYBRID, MROPE, three_steps, with_mtp_layer
 from test_published_models import GEMMA4, TEXT
-from tiny import Killed, build_drafters, edited, kill_at, make_model, with_weights
+from tiny import Killed, build_drafters, edited, kill_at, make_model, rounds_of, with_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.llama import modeling_llama
 
-from mtpsim import Model, MtpsimError
+from mtpsim import Model, MtpsimError, score, sweep
 from mtpsim.cache import cache_folder, files_of
 from mtpsim.replay.trace import kept_tensors
 from mtpsim.targets.layerwise.model import LayerwiseModel, fits_in_memory
 from mtpsim.targets.layerwise.spill import TextStates
 from mtpsim.targets.layerwise.stack import Stack
 from mtpsim.targets.layerwise.tensors import StoredTensors
+from mtpsim.targets.logits import on_host
 
 TEXTS = [np.random.default_rng(length).integers(3, 45, length).tolist() for length in (37, 1, 17, 16)]
 QWEN = HYBRID | {"num_hidden_layers": 4, "rope_parameters": MROPE}
@@ -63,22 +67,23 @@ def glm(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("glm"), **GLM)
 
 
-def assert_same_as_whole(folder, whole_folder=None, tolerance=2e-4, **options):
+def assert_same_as_whole(folder, whole_folder=None, tolerance=2e-4, device="cpu", dtype="auto"):
     """In the final states, every hidden state, KV head and choice of an indexer, and at both ends of the model."""
-    whole = Model(whole_folder or folder, runner="transformers", **options)
-    target = LayerwiseModel(Model(folder, **options))
+    whole = Model(whole_folder or folder, runner="transformers", device="cpu", dtype=dtype)
+    target = LayerwiseModel(Model(folder, device=device, dtype=dtype))
     config = whole.checkpoint.config
     hidden = range(config.num_hidden_layers + (config.model_type != "gpt2"))  # the whole GPT-2 does not keep its last
     heads = [(layer, head) for layer, (count, _) in enumerate(whole.checkpoint.kv_shapes) for head in range(count)]
     whole.hidden_layers.update(hidden)
-    close = {"atol": tolerance, "rtol": tolerance, "check_device": False}
+    close = {"atol": tolerance, "rtol": tolerance}
     for text, tensors in zip(TEXTS, target.passes(TEXTS, heads, hidden), strict=True):
         cache = whole.runner.new_cache(len(text))
         states, logits = whole.runner.forward(text, cache, scored=len(text))
         torch.testing.assert_close(tensors, {"states": states, **kept_tensors(cache, heads, hidden)}, **close)
-        torch.testing.assert_close(target.runner.score(states), logits, **close)
-    for method, given in {"embed": TEXTS[0], "output_rows": TEXTS[0], "output_products": states}.items():
-        torch.testing.assert_close(getattr(target.runner, method)(given), getattr(whole.runner, method)(given), **close)
+        np.testing.assert_allclose(on_host(target.runner.score(states.to(device))), logits, tolerance, tolerance)
+    ours = target.runner.embed(text), target.runner.output_rows(text), target.runner.output_products(states.to(device))
+    wanted = whole.runner.embed(text), whole.runner.output_rows(text), whole.runner.output_products(states)
+    torch.testing.assert_close([tensor.cpu() for tensor in ours], list(wanted), **close)
     assert target.runner.embedding_scale == whole.runner.embedding_scale
     assert not files_of("layers")
 
@@ -145,6 +150,14 @@ def test_fp8_is_read_with_its_scales_even_where_a_block_is_cut_short(tmp_path, f
     folder, plain = (make_model(tmp_path / name, **FAMILIES[family]) for name in ("fp8", "plain"))
     save_file(as_fp8(folder), Path(plain, "model.safetensors"), {"format": "pt"})
     assert_same_as_whole(folder, plain)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and --cuda")
+@pytest.mark.parametrize("family", ["GLM-5", "Qwen3.5 with experts", "Gemma 4 with experts"])
+def test_a_gpu_gives_the_states_of_the_cpu(tmp_path, family):
+    folder, plain = (make_model(tmp_path / name, **FAMILIES[family]) for name in ("fp8", "plain"))
+    save_file(as_fp8(folder), Path(plain, "model.safetensors"), {"format": "pt"})
+    assert_same_as_whole(folder, plain, device="cuda", dtype="float32")
 
 
 def test_every_fp8_code_has_the_value_that_torch_gives_it(tmp_path):
@@ -321,3 +334,44 @@ def test_a_model_whose_layers_are_joined_in_another_way_is_refused(model_folder,
     monkeypatch.setattr(modeling_llama.LlamaModel, "forward", decoder)
     with pytest.raises(MtpsimError, match=f"cannot run a layer at a time, since .*{cause}"):
         list(LayerwiseModel(Model(model_folder)).passes(TEXTS))
+
+
+def test_memory_does_not_grow_with_the_number_of_texts(glm):
+    """The bytes of all live tensors, whenever a text starts a layer."""
+
+    def most_held(count):
+        texts = [[3 + text, *TEXTS[3][1:]] for text in range(count)]
+        held = []
+        through = Stack.through_layer
+
+        def watching(*given):
+            if given[1] == texts[-1]:
+                gc.collect()
+                held.append(sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor))
+            return through(*given)
+
+        with mock.patch.object(Stack, "through_layer", watching):
+            for _ in LayerwiseModel(Model(glm)).passes(texts, [(0, 0)], [1]):
+                pass
+        return max(held)
+
+    one_text = 4 * 16 * 72
+    assert most_held(20) < most_held(2) + one_text
+
+
+def test_score_gives_the_rounds_of_the_whole_model_and_reuses_its_record(tmp_path, monkeypatch, cli):
+    whole = with_mtp_layer(tmp_path, "glm_moe_dsa")[0]
+    drafters = ["native", str(make_published(tmp_path / "head", "eagle3")), "lookup"]
+    monkeypatch.setattr("mtpsim.drafters.conventions.Published.convention", property(lambda self: self._stated))
+    monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda _: None)
+    sweep(["lookup"], ["the cat sat", "on the mat"], model=whole, depths=1, temperatures=1, max_new_tokens=40, out="a")
+    wanted = score("a", drafters, model=whole, depths="1,4", timing=False)
+    assert max(len(one.tokens) for output in wanted.outputs for one in output.rounds) > 2
+
+    monkeypatch.setattr("mtpsim.targets.layerwise.model.BESIDE_WEIGHTS", 1e12)
+    run = score("a", drafters, model=whole.name, depths="1,4", max_memory="100GB")
+    assert run.about["request"]["runner"] == "layerwise"
+    assert list(map(rounds_of, run.outputs)) == list(map(rounds_of, wanted.outputs))
+
+    monkeypatch.setattr(Stack, "through_layer", lambda *_: pytest.fail("it ran a layer again"))
+    assert score("a", drafters[:1], model=whole.name, depths=2, max_memory="100GB").results

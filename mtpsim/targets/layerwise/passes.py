@@ -1,6 +1,6 @@
 """All texts through each layer in turn."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from mtpsim.cache import ELSEWHERE
 from mtpsim.errors import MtpsimError
+from mtpsim.files import digest
 from mtpsim.progress import progress_bar
 from mtpsim.targets.layerwise.experts import ExpertQueue, Experts
 from mtpsim.targets.layerwise.runner import LayerwiseRunner
@@ -30,17 +31,22 @@ class Passes:
         self._parts = parts
         self._states = states
         self._progress = progress
+        self._handed_over = 0
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        """A text's state is removed once the caller has come back for the next, and no copy of the text is to come."""
+        to_come = Counter(map(digest, self._texts()))
         for text in self._texts():
             while (state := self._states.load(text)).layer < len(self._stack.layers):
                 self._catch_up()
             yield self._stack.finished(text, state, self._parts)
-        for text in self._texts():
-            self._states.remove(text)
+            self._handed_over += 1
+            to_come[digest(text)] -= 1
+            if not to_come[digest(text)]:
+                self._states.remove(text)
 
     def _texts(self) -> Iterator[list[int]]:
-        for index in range(len(self._given)):
+        for index in range(self._handed_over, len(self._given)):
             yield [int(token) for token in self._given[index]]
 
     def _catch_up(self) -> None:
