@@ -336,8 +336,17 @@ def test_a_model_whose_layers_are_joined_in_another_way_is_refused(model_folder,
         list(LayerwiseModel(Model(model_folder)).passes(TEXTS))
 
 
-def test_memory_does_not_grow_with_the_number_of_texts(glm):
-    """The bytes of all live tensors, whenever a text starts a layer."""
+@pytest.fixture
+def only_new_objects(glm):
+    """Looking through all of torch's and transformers' would take seconds."""
+    list(LayerwiseModel(Model(glm)).passes(TEXTS[:1]))
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def test_memory_does_not_grow_with_the_number_of_texts(glm, only_new_objects):
+    """The bytes of all live tensors, whenever the last text starts a layer."""
 
     def most_held(count):
         texts = [[3 + text, *TEXTS[3][1:]] for text in range(count)]
