@@ -11,8 +11,7 @@ from mtpsim.heads.attention import top_positions
 from mtpsim.heads.base import Sequences
 from mtpsim.heads.rounds import Rounds
 from mtpsim.heads.store import SHIPPED, StoredHead
-from mtpsim.targets.base import Feed, read_hidden_states
-from mtpsim.targets.rounding import quantise
+from mtpsim.targets.base import Feed, quantise, read_hidden_states
 
 TEXTS = [np.random.default_rng(seed).integers(0, 45, length).tolist() for seed, length in ((0, 30), (1, 75))]
 STEPS = 4

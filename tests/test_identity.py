@@ -235,7 +235,7 @@ def test_a_full_cache_disk_is_named(model, monkeypatch):
 def test_a_damaged_kernel_is_compiled_again_and_importing_leaves_torchs_threads_alone():
     code = (
         "import torch, numpy; torch.set_num_threads(1); import mtpsim.targets.cpu.runner, mtpsim.heads.fused; "
-        "from mtpsim.kernels.runtime.softmax import largest; print(largest(numpy.arange(9, dtype='f')), "
+        "from mtpsim.kernels.runtime.exponential import largest; print(largest(numpy.arange(9, dtype='f')), "
         "torch.get_num_threads())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "8.0 1\n"

@@ -22,7 +22,7 @@ from mtpsim.kernels.runtime.program import Program
 from mtpsim.kernels.train.int8_gemm import int8_product, int8_weights
 from mtpsim.kernels.train.int8_linear import Int8Matrix
 from mtpsim.kernels.train.int8_no_vnni import LARGEST, NO_VNNI
-from mtpsim.targets.rounding import quantise
+from mtpsim.targets.base import quantise
 
 sizes = st.integers(1, 150)
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])

@@ -54,7 +54,8 @@ def choose_drafters(
 ) -> tuple[Model, list[BaseDrafter]]:
     """The target and its drafters: those named, in a list or between commas, or else the default ones."""
     named = [] if choices is None else names_in(choices, _names_a_path) if isinstance(choices, str) else choices
-    parsed, taken = parse_options(options), {TRUST_OPTION}
+    parsed = parse_options(options)
+    taken = {TRUST_OPTION}
     known = [_recognise(choice, parsed, taken) for choice in named if choice != PLAIN]
     if all(isinstance(choice, BaseDrafter) or choice in registry.DRAFTERS for choice in known) and choices is not None:
         _require_taken(parsed, taken)
@@ -136,7 +137,8 @@ def _head(name: str | os.PathLike[str], setup: Setup) -> DraftingHead:
         return native_head(setup.target, setup.options)
     if names_published_head(name):
         return published_head(str(name), setup.target, setup.options)
-    stored, label = stored_head(name, setup.options.get(TRUST_OPTION) is True), str(name)
+    stored = stored_head(name, setup.options.get(TRUST_OPTION) is True)
+    label = str(name)
     if name not in SHIPPED_HEADS:  # the suffix alone marks a hybrid, so a folder's name may not end in it
         label = f"{stored.design.kind}:{stored.folder.resolve().name.replace(HYBRID, '-lookup')}"
     return TrainedHead.stored(label, stored, setup.target, setup.options)

@@ -6,7 +6,7 @@ import numpy as np
 
 try:
     from mtpsim.kernels.runtime.compiler import kernel
-    from mtpsim.kernels.runtime.softmax import largest, total_weight
+    from mtpsim.kernels.runtime.exponential import largest, total_weight
 
     compiled = kernel()
 except (ImportError, OSError):
@@ -27,13 +27,18 @@ LEAST_SHARE = 1e-3  # of the greatest probability. Less is worth neither sorting
 @compiled
 def likeliest(logits: Any, vocabulary: Any, temperature: float, count: int) -> Any:
     """What a node of a tree could branch into: up to `count` tokens with their probabilities, the likeliest first."""
-    top, scale = largest(logits), np.float32(1 / temperature)
-    total, bar = total_weight(logits, top, scale), top + np.log(LEAST_SHARE) * temperature
-    places, found = np.empty(count + 1, np.int64), 0
+    top = largest(logits)
+    scale = np.float32(1 / temperature)
+    total = total_weight(logits, top, scale)
+    bar = top + np.log(LEAST_SHARE) * temperature
+    places = np.empty(count + 1, np.int64)
+    found = 0
     for place in range(len(logits)):
         if logits[place] >= bar:
             at = found
             while at and logits[places[at - 1]] < logits[place]:
-                places[at], at = places[at - 1], at - 1
-            places[at], found = place, min(found + 1, count)
+                places[at] = places[at - 1]
+                at = at - 1
+            places[at] = place
+            found = min(found + 1, count)
     return [(int(vocabulary[at]), float(np.exp((logits[at] - top) * scale) / total)) for at in places[:found]]

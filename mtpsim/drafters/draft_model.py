@@ -32,14 +32,18 @@ class StoredModel:
 
     name = long_name = "draft"
     options: Collection[str] = ()
-    deepest, needs, gate = MAX_DEPTH, Needs(), "draft_model"
+    deepest = MAX_DEPTH
+    needs = Needs()
+    gate = "draft_model"
 
     def __init__(self, target: Model, model: Model) -> None:
         target.tokenizer.require_same(model.tokenizer)
         if model is not target:
             require_memory(f"{target.name} with {model.name}", target.weight_bytes + model.weight_bytes, target.home)
-        self.model, self._narrower = model, min(target, model, key=lambda either: either.tokenizer.size)
-        self.window, self._shared = model.checkpoint.window, self._narrower.tokenizer.size
+        self.model = model
+        self._narrower = min(target, model, key=lambda either: either.tokenizer.size)
+        self.window = model.checkpoint.window
+        self._shared = self._narrower.tokenizer.size
         self._replayed: tuple[list[int], Cache] | None = None  # a prompt's answers are replayed one after another
 
     @property
@@ -74,11 +78,15 @@ class StoredModel:
 
         So is its vocabulary, since a round that has come so far drafted every token on the way.
         """
-        text, prompt, vocabulary = trace.text, trace.prompt, self.vocabulary.copy()
+        text = trace.text
+        prompt = trace.prompt
+        vocabulary = self.vocabulary.copy()
         if self._replayed is None or self._replayed[0] != prompt:
             self._replayed = prompt, self.model.runner.new_cache(trace.capacity)
             self.draft_states([Feed(prompt, self._replayed[1], scored=0)])
-        cache, string, sizes = self._replayed[1], as_string(text), vocabulary.sizes_along(text)
+        cache = self._replayed[1]
+        string = as_string(text)
+        sizes = vocabulary.sizes_along(text)
         cache.truncate(len(prompt))
         chains: dict[int, list[int]] = {}
         following: dict[int, float] = {}  # the rounds whose drafts have all been right so far, with their carries
@@ -86,7 +94,8 @@ class StoredModel:
             fed = text[first : min(first + SCORED_AT_ONCE, len(text) - 1)]
             draft_states = self.draft_states([Feed(fed, cache, scored=len(fed))])
             for position, logits in enumerate(vocabulary.logits(draft_states), start=first + 1):
-                chains[position], following[position] = [], FIRST_CARRY
+                chains[position] = []
+                following[position] = FIRST_CARRY
                 tokens = vocabulary.tokens[: sizes[position]]
                 processed = process(logits[: len(tokens)], tokens, string[:position])
                 outcomes = trace.drafts_for(position, processed, tokens, set(following.values()))
@@ -187,7 +196,8 @@ class DraftModelDrafter(HeadDrafter):
 
     @classmethod
     def build(cls, setup: Setup) -> Self:
-        target, model = setup.target, setup.draft_model
+        target = setup.target
+        model = setup.draft_model
         if not isinstance(model, Model):
             model = Model(DEFAULT_DRAFT_MODEL if model is None else model, device=str(target.device))
         return cls(cls.form(target, model))

@@ -7,8 +7,12 @@ import numpy as np
 
 from mtpsim.drafters.compiled import compiled, largest, total_weight
 
-CANDIDATES, LONGEST, RECENT = 16, 24, 32
-FADING, SLOW_FADING = 0.8, 0.9  # what a token counts for, against the one after it
+CANDIDATES = 16
+LONGEST = 24
+RECENT = 32
+# What a token counts for, against the one after it.
+FADING = 0.8
+SLOW_FADING = 0.9
 
 # Of a token, over the places where it stands. A place's match is the run before it that the text also ends with.
 OWN = (
@@ -56,7 +60,8 @@ def _tokens(text: str) -> np.ndarray:
 
 @compiled
 def _add_gains(tokens: Any, logits: Any, vocabulary: Any, inputs: Any, biases: Any, output: Any, offset: Any) -> None:
-    (places, rows), hidden = _evidence(tokens, logits, vocabulary), np.empty(len(biases), np.float32)
+    (places, rows) = _evidence(tokens, logits, vocabulary)
+    hidden = np.empty(len(biases), np.float32)
     for index in range(len(places)):
         for unit in range(len(hidden)):
             hidden[unit] = biases[unit]
@@ -73,7 +78,9 @@ def _add_gains(tokens: Any, logits: Any, vocabulary: Any, inputs: Any, biases: A
 @compiled
 def _numbered(tokens: Any, vocabulary: Any) -> Any:
     """The text with its tokens numbered from 0 as they first appear, and each one's place in the vocabulary or -1."""
-    numbers, text, count = np.zeros(tokens.max() + 1, np.int32), np.empty(len(tokens), np.int64), 0
+    numbers = np.zeros(tokens.max() + 1, np.int32)
+    text = np.empty(len(tokens), np.int64)
+    count = 0
     for at in range(len(tokens)):
         if not numbers[tokens[at]]:
             count += 1
@@ -89,28 +96,36 @@ def _numbered(tokens: Any, vocabulary: Any) -> Any:
 @compiled
 def _tally(text: Any, distinct: int) -> Any:
     """OWN for each token, in plain counts and distances."""
-    end, tallies, recency = len(text), np.zeros((distinct, len(OWN)), np.float32), np.zeros(distinct, np.float32)
+    end = len(text)
+    tallies = np.zeros((distinct, len(OWN)), np.float32)
+    recency = np.zeros(distinct, np.float32)
     for at in range(end):
         tallies[text[at], PLACES] += 1
     for back in range(min(RECENT // 2, end) - 1, -1, -1):
         recency[text[end - 1 - back]] = SLOW_FADING**back / np.sqrt(tallies[text[end - 1 - back], PLACES])
-    gapped, worth = np.zeros(end, np.float32), np.float32(1)
+    gapped = np.zeros(end, np.float32)
+    worth = np.float32(1)
     for back in range(1, min(RECENT // 2, end)):
-        earlier, later, wanted = text[: end - back], gapped[back:], text[end - back]
+        earlier = text[: end - back]
+        later = gapped[back:]
+        wanted = text[end - back]
         for at in range(end - back):
             later[at] += worth * (earlier[at] == wanted)
         worth *= np.float32(FADING)
     unordered = 0.0
     for at in range(end):
-        row, match = tallies[text[at]], 0
+        row = tallies[text[at]]
+        match = 0
         while match < min(at, LONGEST) and text[at - 1 - match] == text[end - 1 - match]:
             match += 1
-        row[MATCH], row[LAST_AT] = max(row[MATCH], match), end - at
+        row[MATCH] = max(row[MATCH], match)
+        row[LAST_AT] = end - at
         row[ONES] += match >= 1
         row[TWOS] += match >= 2
         row[FOURS] += match >= 4
         if gapped[at] >= row[GAPPED]:
-            row[GAPPED], row[BEST_AT] = gapped[at], end - at
+            row[GAPPED] = gapped[at]
+            row[BEST_AT] = end - at
         if end - at > RECENT // 2:  # the latest tokens would match themselves
             row[UNORDERED] = max(row[UNORDERED], unordered)
         unordered = FADING * unordered + recency[text[at]]
@@ -123,7 +138,8 @@ def _tally(text: Any, distinct: int) -> Any:
 @compiled
 def _repeats(text: Any, distinct: int) -> Any:
     """How many of the RECENT last tokens end a pair that came before, and a triple, the later counting for more."""
-    end, marks = len(text), np.zeros(distinct, np.int64)
+    end = len(text)
+    marks = np.zeros(distinct, np.int64)
     for back in range(min(RECENT + 2, end)):
         marks[text[end - 1 - back]] |= 1 << back
     pairs = triples = ending = 0
@@ -134,7 +150,8 @@ def _repeats(text: Any, distinct: int) -> Any:
         pairs |= ending & later
     two = three = 0.0
     for back in range(RECENT - 1, -1, -1):
-        two, three = SLOW_FADING * two + (pairs >> back & 1), SLOW_FADING * three + (triples >> back & 1)
+        two = SLOW_FADING * two + (pairs >> back & 1)
+        three = SLOW_FADING * three + (triples >> back & 1)
     return two, three
 
 
@@ -144,24 +161,38 @@ def _evidence(tokens: Any, logits: Any, vocabulary: Any) -> Any:
     total = total_weight(logits, top, np.float32(1))
     log_total = top + np.log(total)
     text, places = _numbered(tokens, vocabulary)
-    tallies, (pairs, triples) = _tally(text, len(places)), _repeats(text, len(places))
-    promise, choice, longest, ones, twos, gapped = np.empty(len(places), np.float32), 0, 0.0, 0.0, 0.0, 0.0
+    tallies = _tally(text, len(places))
+    (pairs, triples) = _repeats(text, len(places))
+    promise = np.empty(len(places), np.float32)
+    choice = 0
+    longest = 0.0
+    ones = 0.0
+    twos = 0.0
+    gapped = 0.0
     for token, row in enumerate(tallies):
         bonus = 2 * min(row[MATCH], 3) + 2 * row[GAPPED] + row[UNORDERED]
         promise[token] = max(logits[places[token]] - log_total, -16) + bonus if places[token] >= 0 else -np.inf
         if row[MATCH] > longest or (row[MATCH] == longest and row[BEST_AT] < tallies[choice, BEST_AT]):
-            choice, longest = token, row[MATCH]
-        ones, twos, gapped = ones + row[ONES], twos + row[TWOS], max(gapped, row[GAPPED])
-    rows, kept = np.empty((min(CANDIDATES, (places >= 0).sum()), len(FEATURES)), np.float32), []
+            choice = token
+            longest = row[MATCH]
+        ones = ones + row[ONES]
+        twos = twos + row[TWOS]
+        gapped = max(gapped, row[GAPPED])
+    rows = np.empty((min(CANDIDATES, (places >= 0).sum()), len(FEATURES)), np.float32)
+    kept = []
     shared = [np.log1p(count) for count in (longest, ones, twos, gapped, pairs, triples, float(len(text)))]
     for row in rows:
         token = int(promise.argmax())
-        promise[token], log_prob = -np.inf, max(logits[places[token]] - log_total, -16)
+        promise[token] = -np.inf
+        log_prob = max(logits[places[token]] - log_total, -16)
         kept.append(places[token])
         for index in range(len(OWN)):
             row[index] = np.log1p(tallies[token, index])
         for index, value in enumerate(shared):
             row[len(OWN) + index] = value
-        row[-5], row[-4], row[-3] = 1 / total, log_prob, np.exp(log_prob)
-        row[-2], row[-1] = np.log1p(places[token]), longest > 0 and token == choice
+        row[-5] = 1 / total
+        row[-4] = log_prob
+        row[-3] = np.exp(log_prob)
+        row[-2] = np.log1p(places[token])
+        row[-1] = longest > 0 and token == choice
     return np.array(kept, np.int64), rows

@@ -65,7 +65,8 @@ class HeadDrafter(BaseDrafter):
     suffix = ""
 
     def __init__(self, head: DraftingHead) -> None:
-        self.head, self.name = head, head.name + self.suffix
+        self.head = head
+        self.name = head.name + self.suffix
         self.options = head.options
 
     @property

@@ -15,7 +15,8 @@ from mtpsim.results.records import Round
 from mtpsim.targets.logits import Logits
 
 NEAR_CHANCE = 1.2  # an acceptance length
-CLEAR_GAIN, LEAST_GAIN = 0.2, 0.1  # of the accepted drafts a round, as a share and outright
+CLEAR_GAIN = 0.2  # as a share of the accepted drafts a round
+LEAST_GAIN = 0.1  # in accepted drafts a round
 SURE = 3  # standard errors
 
 
@@ -31,7 +32,8 @@ class Trial(NamedTuple):
 
     def beats(self, other: "Trial", is_doubtful: bool = False) -> bool:
         """Where the files leave the convention in doubt, the other has no better claim than this one."""
-        gain, lead = self.length - other.length, self.lead_over(other)
+        gain = self.length - other.length
+        lead = self.lead_over(other)
         return (
             gain >= max(LEAST_GAIN, CLEAR_GAIN * (other.length - 1))
             or (lead >= SURE and self.length >= NEAR_CHANCE and gain > -LEAST_GAIN)
@@ -42,7 +44,8 @@ class Trial(NamedTuple):
 class _Ranking(HeadDrafter):
     def __init__(self, head: DraftingHead, trace: Trace) -> None:
         super().__init__(head)
-        self._text, self.ranks = trace.text, dict[int, int]()
+        self._text = trace.text
+        self.ranks = dict[int, int]()
 
     def process_logits(self, logits: Logits, tokens: np.ndarray, text: str) -> Logits:
         for place in np.flatnonzero(tokens == self._text[len(text)]).tolist():

@@ -63,7 +63,10 @@ class UserDrafter(BaseDrafter):
             )
         if not isinstance(drafter.name, str) or drafter.name in ("", PLAIN):
             raise MtpsimError(f"{called} has the name {drafter.name!r}; give it some text other than plain")
-        self.name, self.inner, self._choice, self._options = drafter.name, drafter, choice, options or {}
+        self.name = drafter.name
+        self.inner = drafter
+        self._choice = choice
+        self._options = options or {}
         self._instance = Instance(drafter.name, drafter)
         self._needs = getattr(drafter, "needs", Needs())
         if not isinstance(self._needs, Needs):

@@ -51,7 +51,8 @@ def stored_architecture(folder: Path, record: dict[str, Any], trust_code: bool) 
         if (kind := record["design"]["kind"]) not in registry.HEADS:
             raise MtpsimError(f"the head in {folder} is of an unknown kind, {kind}; upgrade mtpsim")
         return architecture_named(kind)
-    source, original = (folder / SOURCE).read_bytes(), Path(about["file"])
+    source = (folder / SOURCE).read_bytes()
+    original = Path(about["file"])
     if hashlib.sha256(source).hexdigest() != about["sha256"]:
         raise ValueError(f"{SOURCE} is not the file that it was trained with")
     is_outside = original == original.resolve() and not original.is_relative_to(folder.resolve())

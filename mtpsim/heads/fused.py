@@ -18,14 +18,16 @@ def _arrays(*tensors: Tensor) -> list[Any]:
 class Norm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y, scales = x.new_empty(x.shape), x.new_empty(len(x))
+        y = x.new_empty(x.shape)
+        scales = x.new_empty(len(x))
         gradients.norm_forward(*_arrays(x, weight), eps, *_arrays(y, scales))
         context.save_for_backward(x, weight, scales)
         return y
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
-        dx, dweights = dy.new_empty(dy.shape), dy.new_zeros(gradients.SHARES, dy.shape[1])
+        dx = dy.new_empty(dy.shape)
+        dweights = dy.new_zeros(gradients.SHARES, dy.shape[1])
         gradients.norm_backward(*_arrays(*context.saved_tensors, dy, dx, dweights))
         return dx, dweights.sum(0), None
 
@@ -49,7 +51,8 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) ->
     """As `attend`. Every row must see something."""
     if visible.ndim > 2:
         return attend(queries, keys, values, visible)
-    (rows, _, size), kv_heads = queries.shape, keys.shape[1]
+    (rows, _, size) = queries.shape
+    kv_heads = keys.shape[1]
     grouped = (queries * size**-0.5).view(rows, kv_heads, -1, size).transpose(0, 1).reshape(kv_heads, -1, size)
     attended: Tensor = _Attention.apply(grouped, keys.transpose(0, 1), values.transpose(0, 1), visible)
     return torch.unflatten(attended, 1, (rows, -1)).transpose(0, 1).flatten(1)
@@ -66,8 +69,10 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-        (heads, count, size), length = queries.shape, keys.shape[1]
-        bias, reaches = torch.where(visible, 0.0, -torch.inf), length - visible.flip(1).byte().argmax(1)
+        (heads, count, size) = queries.shape
+        length = keys.shape[1]
+        bias = torch.where(visible, 0.0, -torch.inf)
+        reaches = length - visible.flip(1).byte().argmax(1)
         weights, out = (queries.new_empty(heads, count, padded(columns)) for columns in (length, size))
         masked_attention.forward(*_arrays(queries, _panels(keys.mT), _panels(values), bias, reaches, weights, out))
         context.save_for_backward(queries, keys, values, reaches, weights)
@@ -76,7 +81,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, dout: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
         queries, keys, values, reaches, weights = context.saved_tensors
-        (heads, count, size), length = queries.shape, keys.shape[1]
+        (heads, count, size) = queries.shape
+        length = keys.shape[1]
         dscores = torch.empty_like(weights)
         dqueries = dout.new_empty(heads, count, padded(size))
         dout = dout.contiguous()

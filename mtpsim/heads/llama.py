@@ -39,7 +39,8 @@ class Sizes(NamedTuple):
     def of(cls, config: Mapping[str, Any]) -> "Sizes":
         if (activation := config.get("hidden_act", "silu")) != "silu":
             raise ValueError(f"its activation is {activation}, and only silu is known")
-        width, heads = config["hidden_size"], config["num_attention_heads"]
+        width = config["hidden_size"]
+        heads = config["num_attention_heads"]
         window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
         layers = config.get("num_hidden_layers", 1)
         kinds = config.get("layer_types") or ["sliding_attention"] * layers
@@ -67,7 +68,8 @@ class Rotary:
         rope = {key: value for key, value in stated.items() if key != "type" and not key.startswith("mrope")}
         rope = {"rope_theta": config.get("rope_theta", 10_000.0), **rope}
         rope["rope_type"] = "default" if kind == "mrope" else kind  # on text alone, its axes are all the same
-        self._size, window = int(share * head_size), config.get("max_position_embeddings", 2048)
+        self._size = int(share * head_size)
+        window = config.get("max_position_embeddings", 2048)
         sizes: dict[str, Any] = {"hidden_size": self._size, "num_attention_heads": 1, "head_dim": self._size}
         with torch.device("cpu"):
             self._tables = LlamaRotaryEmbedding(
@@ -80,7 +82,8 @@ class Rotary:
 
     def __call__(self, heads: Tensor, positions: Tensor) -> Tensor:
         cos, sin = (table[0, :, None] for table in self._tables.to(heads.device)(heads, positions[None]))
-        turned, rest = heads[..., : self._size], heads[..., self._size :]
+        turned = heads[..., : self._size]
+        rest = heads[..., self._size :]
         low, high = turned.chunk(2, -1)
         return torch.cat([turned * cos + torch.cat([-high, low], -1) * sin, rest], -1)
 

@@ -7,8 +7,11 @@ from mtpsim.errors import MtpsimError
 from mtpsim.policy import MAX_DEPTH
 from mtpsim.settings import as_real, one_of, whole_number
 
-CACHES, INPUTS, LOSSES = ("chosen", "last", "frozen", "growing"), ("last", "chosen"), ("regression", "kl", "acceptance")
-IN_THE_WEIGHTS, FOR_ANY_HEAD = ("cache", "inputs", "blocks"), ("loss", "steps", "learning_rate")
+CACHES = ("chosen", "last", "frozen", "growing")
+INPUTS = ("last", "chosen")
+LOSSES = ("regression", "kl", "acceptance")
+IN_THE_WEIGHTS = ("cache", "inputs", "blocks")
+FOR_ANY_HEAD = ("loss", "steps", "learning_rate")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,7 +47,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (x, w), (x_needs, w_needs) = context.saved_tensors, context.needs_input_grad
+        (x, w) = context.saved_tensors
+        (x_needs, w_needs) = context.needs_input_grad
         product = PRODUCTS[precision(x.device)]
         return product(gradient, w.T) if x_needs else None, product(gradient.T, x.T) if w_needs else None
 

@@ -32,7 +32,8 @@ def current_tensors(record: dict[str, Any], tensors: dict[str, "Tensor"]) -> dic
 
     if record["format"] >= 3:
         return tensors
-    renamed, design = {}, record["design"]
+    renamed = {}
+    design = record["design"]
     for name, tensor in tensors.items():
         if later := re.fullmatch(r"later\.(\d+)\.(.+)", name):
             renamed[f"blocks.{int(later[1]) + 1}.{later[2]}"] = tensor

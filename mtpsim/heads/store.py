@@ -18,14 +18,15 @@ from mtpsim.heads.architectures import SOURCE, Architecture, stored_architecture
 from mtpsim.heads.base import Head
 from mtpsim.heads.loaded import LoadedHead
 from mtpsim.heads.records import current_design, current_tensors
+from mtpsim.targets.base import quantise
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.model import Model
-from mtpsim.targets.rounding import quantise
 from mtpsim.targets.tokenizer import Tokenizer
 
 FORMAT = 3
 OTHER_WEIGHTS = "other_weights"  # an option
-RECORD, WEIGHTS = "head.json", "head.safetensors"
+RECORD = "head.json"
+WEIGHTS = "head.safetensors"
 SHIPPED = Path(__file__).parent.parent / "data" / "heads"
 
 
@@ -75,7 +76,8 @@ def save_head(folder: Path, head: Head, about: dict[str, Any], architecture: Arc
     if architecture and architecture.source is not None:
         write_bytes(folder / SOURCE, architecture.source)
         about = {"architecture": architecture.record, **about}
-    design, checksum = msgspec.to_builtins(head.design), hashlib.sha256(weights).hexdigest()
+    design = msgspec.to_builtins(head.design)
+    checksum = hashlib.sha256(weights).hexdigest()
     write_json(folder / RECORD, {"format": FORMAT, "design": design, **about, "sha256": checksum})
 
 
@@ -95,7 +97,8 @@ class StoredHead:
     def __init__(self, folder: Path, trust_code: bool = False) -> None:
         if not (folder / RECORD).is_file():
             raise MtpsimError(f"{folder} has no {RECORD}; give a folder where `mtpsim train` has finished")
-        self.folder, self.record = folder, read_versioned(folder / RECORD, FORMAT)
+        self.folder = folder
+        self.record = read_versioned(folder / RECORD, FORMAT)
         try:
             self.target = {key: self.record["target"][key] for key in ("name", "fingerprint")}
             self.architecture = stored_architecture(folder, self.record, trust_code)
@@ -164,7 +167,8 @@ class StoredHead:
             notice(f"The head in {self.folder} was trained when the model's config had another {', '.join(changed)}.")
 
     def _has_shapes_of(self, target: Model) -> bool:
-        config, before = target.checkpoint.config, self.record["target"].get("config", {})
+        config = target.checkpoint.config
+        before = self.record["target"].get("config", {})
         before = before.get("text_config") or before
         sizes = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
         if any(before[key] != getattr(config, key, before[key]) for key in sizes if key in before):

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from mtpsim.heads.products import linear
 from mtpsim.heads.steppers import DraftStates
+from mtpsim.targets.base import quantise
 from mtpsim.targets.logits import Logits, as_logits
 from mtpsim.targets.model import Model
-from mtpsim.targets.rounding import quantise
 
 ROWS_AT_ONCE = 256  # fresh memory is slow to touch, so float rows are made a few at a time
 
@@ -49,14 +49,18 @@ class DraftVocabulary:
 
     def __init__(self, target: Model, common: Iterable[int], size: int = sys.maxsize) -> None:
         """It takes in no token from `size` on."""
-        self._output, self._known, self._size = target.output_layer, set[int](), size
-        self.tokens, self._rows = np.empty(0, np.int64), list[Tensor]()
+        self._output = target.output_layer
+        self._known = set[int]()
+        self._size = size
+        self.tokens = np.empty(0, np.int64)
+        self._rows = list[Tensor]()
         self.add(common)
 
     def copy(self) -> Self:
         """For one sequence to add its tokens to."""
         twin = copy(self)
-        twin._known, twin._rows = set(self._known), list(self._rows)
+        twin._known = set(self._known)
+        twin._rows = list(self._rows)
         return twin
 
     def add(self, text: Iterable[int]) -> None:
@@ -68,7 +72,8 @@ class DraftVocabulary:
 
     def sizes_along(self, text: list[int]) -> list[int]:
         """Add a whole text. After its first n tokens, a round could draft the first sizes[n] of `tokens`."""
-        known, sizes = set(self._known), [len(self._known)]
+        known = set(self._known)
+        sizes = [len(self._known)]
         for token in text:
             if token < self._size:
                 known.add(token)
@@ -78,7 +83,8 @@ class DraftVocabulary:
 
     def lacking(self, answer: Sequence[int], prompt: Sequence[int]) -> list[bool]:
         """For each token of an answer, whether it is neither here nor in the text before it."""
-        seen, lacks = set(prompt), []
+        seen = set(prompt)
+        lacks = []
         for token in answer:
             lacks.append(token not in self._known and token not in seen)
             seen.add(token)

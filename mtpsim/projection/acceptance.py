@@ -30,7 +30,8 @@ class Acceptance:
         if depth < deepest:
             below = max((at for at in self.lengths if at < depth), default=0)
             above = min(at for at in self.lengths if at > depth)
-            low, high = self.lengths.get(below, 1.0), self.lengths[above]
+            low = self.lengths.get(below, 1.0)
+            high = self.lengths[above]
             # Between two depths, follow the curve of a drafter that is equally good at every position.
             rate = alpha_for(high, above)
             start, middle, end = (expected_length(rate, at) for at in (below, depth, above))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 # These are counted from the steps of each kind of layer, and are not fitted.
 LAYER_KERNELS = 10  # two norms, four products, rotation, attention in two parts, and the activation
 LATENT_KERNELS = 5  # two more norms and three more products
-ROUTING_KERNELS, SHARED_EXPERT_KERNELS = 4, 3  # scoring, choosing, scattering, gathering; one more FFN
+ROUTING_KERNELS = 4  # scoring, choosing, scattering and gathering
+SHARED_EXPERT_KERNELS = 3  # one more FFN
 INDEXER_KERNELS = 8  # three products, a norm, rotation, rounding, scoring and choosing
 
 
@@ -125,7 +126,8 @@ class Architecture:
     @property
     def kernels(self) -> int:
         """About how many run one after another in a pass. At a small batch, each costs time whatever its size."""
-        experts, indexer = self.experts, self.indexer
+        experts = self.experts
+        indexer = self.indexer
         per_layer = LAYER_KERNELS + LATENT_KERNELS * self.attention.is_latent
         per_expert_layer = ROUTING_KERNELS + SHARED_EXPERT_KERNELS * bool(experts.shared_weights)
         return (

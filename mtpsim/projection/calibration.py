@@ -13,7 +13,8 @@ from mtpsim.projection.server import Server
 from mtpsim.results.run import Run
 
 OVERHEADS = ("layer_seconds", "logit_seconds", "draft_step_seconds")
-PULL, STEPS = 0.03, 60  # toward the published fit, which decides only what the run cannot
+PULL = 0.03  # toward the published fit, which decides only what the run cannot
+STEPS = 60
 # With the right set-up, no published point is off by more than 27%, even with its model left out of the fit.
 WORST_FIT = 1.5
 MOST_OVERHEAD = 100  # times the published fit's. Beyond that, an overhead stands in for another model or GPU.

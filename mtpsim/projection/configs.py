@@ -15,7 +15,9 @@ UNGATED = (
     *("gpt2", "gptj", "gpt_neo", "gpt_neox", "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "phi", "codegen"),
     *("starcoder2", "nemotron", "persimmon", "arcee", "apertus"),
 )
-FULL, SLIDING, LINEAR = "full", "sliding", "linear"
+FULL = "full"
+SLIDING = "sliding"
+LINEAR = "linear"
 LAYER_KINDS = {
     **dict.fromkeys(("full_attention", "attention", "indexed_attention", "deepseek_sparse_attention"), FULL),
     "sliding_attention": SLIDING,
@@ -76,7 +78,8 @@ class _Config:
 
 
 def load_architecture(model: str | os.PathLike[str]) -> Architecture:
-    path, name = Path(model).expanduser(), str(model).lower()
+    path = Path(model).expanduser()
+    name = str(model).lower()
     if name in PRESETS and not path.is_file():
         path = FOLDER / f"{name}.json"
     elif path.is_dir():
@@ -133,7 +136,8 @@ def _window(config: _Config) -> int:
 
 
 def _layer_kinds(config: _Config, layers: int) -> list[str]:
-    values, has_window = config.values, bool(_window(config))
+    values = config.values
+    has_window = bool(_window(config))
     if isinstance(listed := values.get("layer_types"), list):
         if unknown := [kind for kind in listed[:layers] if str(kind) not in LAYER_KINDS]:
             raise config.refusal(f"layers of the type {repr(unknown[0])[:40]}")
@@ -161,7 +165,8 @@ def _linear(config: _Config, layers: int, width: int) -> tuple[LinearAttention |
         return None, 0
     names = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim", "conv_kernel_dim")
     key_heads, key_size, heads, size, kernel = (config.number(f"linear_{name}") for name in names)
-    mixed, state = 2 * key_heads * key_size + heads * size, heads * key_size * size
+    mixed = 2 * key_heads * key_size + heads * size
+    state = heads * key_size * size
     weights = width * (mixed + 2 * heads * size + 2 * heads) + kernel * mixed
     return LinearAttention(layers, 4 * state + 2 * (kernel - 1) * mixed, key_heads, 6 * state), weights
 

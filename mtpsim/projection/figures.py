@@ -127,8 +127,10 @@ def _drafters(canvas: Canvas, projection: Projection, answer: Answer, drafters: 
 
 def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
     """The model's own attention stands for its kind. The other kinds get GLM-5's sizes, or Llama's grouping."""
-    server, model = projection.server, projection.server.target.model
-    built, heads = model.attention, model.heads
+    server = projection.server
+    model = projection.server.target.model
+    built = model.attention
+    heads = model.heads
     is_latent = built.is_latent
     head_size = 128 if is_latent else built.cached // (2 * built.shards)
     latent = built if is_latent else Attention.latent(heads, 512, 64)
@@ -148,7 +150,9 @@ def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Cha
     else:
         own = "grouped" if built is grouped else "full"
     batch = max(row.batch for row in projection.rows if row.fits)
-    (axes,), rows, key = canvas.axes(), [], {}
+    (axes,) = canvas.axes()
+    rows = []
+    key = {}
     for marker, (name, (attention, indexer, colour)) in zip(MARKERS, variants.items(), strict=False):
         changed = replace(model, attention=attention, indexer=indexer, sliding_layers=0, linear=None)
         variant = replace(server, target=replace(server.target, model=changed), kind="lookup")
@@ -186,7 +190,9 @@ def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Cha
 
 
 def _round_time(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
-    server, context, rows = projection.server, projection.contexts[0], []
+    server = projection.server
+    context = projection.contexts[0]
+    rows = []
     for best in answer.best_depths:
         if best.context != context:
             continue
@@ -194,7 +200,9 @@ def _round_time(canvas: Canvas, projection: Projection, answer: Answer) -> Chart
         drafting = best.depth or projection.depths[0]
         for depth, length, tree in ((0, 1.0, None), (drafting, projection.lengths[drafting], projection.tree)):
             rows.append({"batch": batch, "depth": depth, **server.round_seconds(batch, context, depth, length, tree)})
-    (axes,), key, ends = canvas.axes(height=len(rows) / (12 if canvas.size.titled else 7)), {}, [0.0] * len(rows)
+    (axes,) = canvas.axes(height=len(rows) / (12 if canvas.size.titled else 7))
+    key = {}
+    ends = [0.0] * len(rows)
     totals = [sum(row[part] for part in PART_LOOKS) for row in rows]
     for part, (colour, hatch) in PART_LOOKS.items():
         if any(shares := [row[part] / total for row, total in zip(rows, totals, strict=True)]):
@@ -206,7 +214,8 @@ def _round_time(canvas: Canvas, projection: Projection, answer: Answer) -> Chart
                 "lw": 0.3,
             }
             axes.barh(range(len(rows)), shares, 0.7, ends, **look)
-            ends, key[part] = [end + share for end, share in zip(ends, shares, strict=True)], Patch(**look)
+            ends = [end + share for end, share in zip(ends, shares, strict=True)]
+            key[part] = Patch(**look)
     for index, total in enumerate(totals):
         axes.annotate(f" {1000 * total:.3g} ms", (1, index), va="center", fontsize="small", annotation_clip=False)
     names = [f"batch {row['batch']}, " + (f"depth {row['depth']}" if row["depth"] else "plain") for row in rows]

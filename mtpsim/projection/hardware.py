@@ -51,7 +51,8 @@ def load_gpu(gpu: str | os.PathLike[str]) -> Gpu:
             raise MtpsimError(f"unknown GPU {str(gpu)!r}; give one of {', '.join(GPUS)}, or a JSON or TOML file")
         return GPUS[str(gpu).lower()]
     given = {key.strip().lower(): value for key, value in read_user_object(path).items() if value is not None}
-    name, figures = str(given.pop("name", path.stem)), fields(Gpu)[1:]
+    name = str(given.pop("name", path.stem))
+    figures = fields(Gpu)[1:]
     known = [figure.name for figure in figures]
     for key, value in given.items():
         if key not in known:

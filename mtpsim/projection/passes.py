@@ -54,7 +54,8 @@ class Placed:
 
     def _matrices(self) -> list[tuple[int, str]]:
         """Those that every row uses, and their precision. As in published checkpoints, fp4 is for feed-forward ones."""
-        model, mixing = self.model, "bf16" if self.weights == "fp4" else self.weights
+        model = self.model
+        mixing = "bf16" if self.weights == "fp4" else self.weights
         return [(model.mixing_weights, mixing), (model.dense_weights, self.weights), (model.output_weights, "bf16")]
 
     def weight_bytes(self) -> float:
@@ -87,8 +88,11 @@ class Placed:
 
     def seconds(self, batch: int, each: float, context: float) -> Seconds:
         """For `batch` sequences of `context` tokens, with `each` new rows apiece."""
-        model, gpus, rows = self.model, self.gpus, batch * each
-        experts, indexer = model.experts, model.indexer
+        model = self.model
+        gpus = self.gpus
+        rows = batch * each
+        experts = model.experts
+        indexer = model.indexer
         parts = dict.fromkeys(PARTS, 0.0)
         for count, precision in self._matrices():
             parts["weights"] += self._bound(count * BYTES[precision] / gpus, 2 * rows * count / gpus, precision)

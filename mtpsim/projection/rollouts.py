@@ -11,7 +11,8 @@ from mtpsim.errors import MtpsimError
 from mtpsim.projection.answer import DepthTokens, RolloutRow, Rollouts
 from mtpsim.projection.server import Server
 
-SPREAD, LONGEST = 1.0, 8  # the deviation of the lengths' logarithm; the cap, in medians
+SPREAD = 1.0  # the deviation of the lengths' logarithm
+LONGEST = 8  # in medians
 GRID = 1.03  # batches and contexts are priced to within this ratio
 
 
@@ -30,18 +31,25 @@ def _gridded(value: float) -> int:
 def schedule(server: Server, lengths: list[int], prompt: int) -> Counter[tuple[int, int]]:
     """The tokens written at each batch size and mean context. A generation starts once its whole cache has room."""
     tokens: Counter[tuple[int, int]] = Counter()
-    waiting, running = deque(lengths), list[tuple[int, int]]()  # a heap of (the step at which it ends, its length)
-    free, step, starts = server.free_bytes(), 0, 0
+    waiting = deque(lengths)
+    running: list[tuple[int, int]] = []  # a heap of (the step at which it ends, its length)
+    free = server.free_bytes()
+    step = 0
+    starts = 0
     while waiting or running:
         while waiting and (needed := server.cache_bytes(prompt + waiting[0])) <= free:
             heapq.heappush(running, (step + waiting[0], waiting.popleft()))
-            free, starts = free - needed, starts + step
+            free = free - needed
+            starts = starts + step
         if not running:
             raise MtpsimError(f"a rollout of {waiting[0]:,} tokens does not fit; add --gpus or lower --rollout-length")
-        batch, (end, length) = len(running), heapq.heappop(running)
+        batch = len(running)
+        (end, length) = heapq.heappop(running)
         if end > step:
             tokens[_gridded(batch), _gridded(prompt + (step + end) / 2 - starts / batch)] += batch * (end - step)
-        free, starts, step = free + server.cache_bytes(prompt + length), starts - (end - length), end
+        free = free + server.cache_bytes(prompt + length)
+        starts = starts - (end - length)
+        step = end
     return tokens
 
 

@@ -28,7 +28,8 @@ class Server:
 
     def round_seconds(self, batch: int, context: float, depth: int, length: float, rows: int | None = None) -> Seconds:
         """Depth 0 is a plain step. A tree verifies `rows` tokens where a chain verifies depth + 1."""
-        rows, constants = rows or depth + 1, self.target.constants
+        rows = rows or depth + 1
+        constants = self.target.constants
         parts = self.target.seconds(batch, rows, context)
         parts["overhead"] += batch * rows * self.target.model.vocabulary * constants.logit_seconds
         parts["drafting"] = 0.0

@@ -10,7 +10,10 @@ from mtpsim.projection.server import EAGLE_VOCABULARY, USABLE_MEMORY, Server
 from mtpsim.report.tables import Table
 from mtpsim.report.words import describe_depths, figure, one_line
 
-CALIBRATED_GPUS, CALIBRATED_ON, CALIBRATED_BATCH, CALIBRATED_CONTEXT = 8, ("h200", "b200", "gb300"), 32, 8192
+CALIBRATED_GPUS = 8
+CALIBRATED_ON = ("h200", "b200", "gb300")
+CALIBRATED_BATCH = 32
+CALIBRATED_CONTEXT = 8192
 KINDS = {
     "mtp": "an MTP block that reads the target's cache",
     "nextn": "an MTP block with its own cache",
@@ -29,7 +32,8 @@ COSTS = {
 
 
 def why_no_room(server: Server, batch: int, context: int) -> str:
-    target, needed = server.target, server.gpus_needed(batch, context)
+    target = server.target
+    needed = server.gpus_needed(batch, context)
     size = (server.weight_bytes() + batch * server.cache_bytes(context)) / 1e9
     remedy = f"{needed} GPUs would do" if needed else "no number of GPUs would do, so lower the batch or the context"
     return one_line(
@@ -40,7 +44,9 @@ def why_no_room(server: Server, batch: int, context: int) -> str:
 
 
 def notes_on(projection: Projection) -> list[str]:
-    server, acceptance, target = projection.server, projection.acceptance, projection.server.target
+    server = projection.server
+    acceptance = projection.acceptance
+    target = projection.server.target
     notes = [
         f"Acceptance comes from {acceptance.source}.",
         "Acceptance measured on one model and set of prompts is an assumption for another.",

@@ -163,3 +163,9 @@ def ancestor_masks(parents: Sequence[int]) -> list[int]:
     for row, parent in enumerate(parents, start=1):
         ancestors.append(ancestors[parent] | 1 << row)
     return ancestors
+
+
+def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 values and the scale of each row, as heads are stored and as drafters read weights."""
+    scales = matrix.abs().amax(1).clamp(min=1e-30) / 127
+    return (matrix / scales[:, None]).round().to(torch.int8), scales

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from mtpsim.errors import MtpsimError
 from mtpsim.settings import as_real, whole_number
 
-DEFAULT_TOKENS, DEFAULT_EPOCHS = 500_000, 3
+DEFAULT_TOKENS = 500_000
+DEFAULT_EPOCHS = 3
 LEAST_TOKENS = 2_000
 # With minutes alone the clock decides. These only keep a fast machine from filling its disk or overfitting.
-TOKENS_A_MINUTE, MOST_EPOCHS = 30_000, 8
+TOKENS_A_MINUTE = 30_000
+MOST_EPOCHS = 8
 CORPUS_SHARE = 0.55
-MOST_HELD_OUT, TOKENS_FOR_EACH_HELD_OUT = 200, 5000
+MOST_HELD_OUT = 200
+TOKENS_FOR_EACH_HELD_OUT = 5000
 
 
 @dataclass(frozen=True)

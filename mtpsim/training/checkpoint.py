@@ -19,8 +19,10 @@ from mtpsim.training.held_out import Score
 from mtpsim.training.pool import Pool
 from mtpsim.training.recipe import Recipe
 
-FORMAT, TEXT_FORMAT = 3, 1
-CHECKPOINT, TEXT = "checkpoint.safetensors", "text.jsonl"
+FORMAT = 3
+TEXT_FORMAT = 1
+CHECKPOINT = "checkpoint.safetensors"
+TEXT = "text.jsonl"
 TOKENS_SUFFIX = ".tokens"  # not .jsonl, or it would be read with a folder of documents or prompts
 
 

@@ -39,10 +39,14 @@ class Corpus:
         self._widest = min(widest, WIDEST_BATCH)
         self.folder = cache_folder() / "corpora" / self.scripts.cache_key
         self.on_pass: Callable[[], object] = lambda: None
-        self.tokens_written, self.seconds_writing = 0, 0.0  # by this process
+        self.tokens_written = 0  # by this process
+        self.seconds_writing = 0.0
         self._writing: Iterator[tuple[Text, States | None]] = iter(())
         self._ahead: dict[int, int | None] = {}  # the length of each conversation past the last one asked for
-        self._asked, self._wanted, self._deadline, self._mean_length = 0, 0, math.inf, float(USUAL_TOKENS)
+        self._asked = 0
+        self._wanted = 0
+        self._deadline = math.inf
+        self._mean_length = float(USUAL_TOKENS)
 
     @cached_property
     def holds(self) -> Needs:
@@ -75,13 +79,16 @@ class Corpus:
         Later ones are written beside it, up to about `wanted` tokens in all.
         """
         started = time.monotonic()
-        self._asked, self._wanted, self._deadline = index, wanted, started + seconds
+        self._asked = index
+        self._wanted = wanted
+        self._deadline = started + seconds
         self._ahead = {later: length for later, length in self._ahead.items() if later >= index}
         while (text := self._stored(index)) is None:
             if written := next(self._writing, None):
                 self._keep(*written)
             elif self._go_on(0):
-                self._ahead, self._writing = {}, self._writer.write(self._upcoming(), self._widest, self._go_on)
+                self._ahead = {}
+                self._writing = self._writer.write(self._upcoming(), self._widest, self._go_on)
             else:
                 break
         self.seconds_writing += time.monotonic() - started
@@ -92,7 +99,8 @@ class Corpus:
             states = load(data)
         else:
             write_entry(self._states_path(text), [save(states := self._writer.read(text))])
-        tokens, roles = torch.tensor(text.tokens), torch.tensor(list(text.roles), dtype=torch.uint8)
+        tokens = torch.tensor(text.tokens)
+        roles = torch.tensor(list(text.roles), dtype=torch.uint8)
         return Conversation(tokens, roles, self.holds, **states)
 
     def drop_states(self, text: Text) -> None:

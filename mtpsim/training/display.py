@@ -19,10 +19,16 @@ class Display:
     """The bar counts each token once when it is written, and once for each epoch."""
 
     def __init__(self, progress: Progress, corpus: Corpus, budget: Budget, shown: bool) -> None:
-        self._progress, self._corpus, self._budget, self._shown = progress, corpus, budget, shown
-        self._written_before, self._left = progress.pool.tokens, ""
-        self._began_writing, self._first_pass = 0.0, 0
-        total, done = (budget.epochs + 1) * budget.tokens, progress.pool.tokens + progress.tokens
+        self._progress = progress
+        self._corpus = corpus
+        self._budget = budget
+        self._shown = shown
+        self._written_before = progress.pool.tokens
+        self._left = ""
+        self._began_writing = 0.0
+        self._first_pass = 0
+        total = (budget.epochs + 1) * budget.tokens
+        done = progress.pool.tokens + progress.tokens
         self._bar = progress_bar(f"Training {', '.join(progress.heads)}", total, "tokens", shown, min(done, total))
         self._bar.bar_format = "{l_bar}{bar}| [{elapsed}{postfix}]"
         corpus.on_pass = self._show_writing
@@ -37,7 +43,8 @@ class Display:
         self._bar.set_postfix_str(status)
 
     def show(self, corpus_tokens: int, steps_left: float) -> None:
-        progress, corpus = self._progress, self._corpus
+        progress = self._progress
+        corpus = self._corpus
         self._bar.total = (self._budget.epochs + 1) * corpus_tokens
         unrolled = (1 - next(iter(progress.heads.values())).recipe.unroll_from) * (progress.steps + steps_left)
         steps = steps_left + (UNROLLED_COST - 1) * unrolled * (steps_left > unrolled)
@@ -63,7 +70,8 @@ class Display:
     def _show_writing(self) -> None:
         """Before the first step only the pace of writing is known, from the first pass on."""
         if not self._first_pass:
-            self._began_writing, self._first_pass = monotonic(), self._corpus.tokens_written
+            self._began_writing = monotonic()
+            self._first_pass = self._corpus.tokens_written
         timed = self._corpus.tokens_written - self._first_pass
         if not self._progress.steps and self._budget.minutes is None and timed > 1000:
             seconds = (monotonic() - self._began_writing) * max(0, self._budget.tokens - self._written) / timed

@@ -40,7 +40,8 @@ class TrainingFolder:
     """One head stands in the folder itself, and several in a folder each."""
 
     def __init__(self, path: Path, requests: Records) -> None:
-        self.path, self._requests = path, requests
+        self.path = path
+        self._requests = requests
         self._places = {kind: path if len(requests) == 1 else path / kind for kind in requests}
 
     def finished(self) -> Records | None:
@@ -76,7 +77,8 @@ class TrainingFolder:
         if data["has_user_text"]:
             self._move_text_out(text_beside(self.path, progress.pool.checksum))
         for learner in learners:
-            kind, place = learner.spec.kind, self._places[learner.spec.kind]
+            kind = learner.spec.kind
+            place = self._places[learner.spec.kind]
             about = {
                 "target": target.identity,
                 "request": self._requests[kind],
@@ -103,7 +105,9 @@ def _fixed(requests: Records) -> Records:
 
 
 def _about(learner: Learner, progress: Progress, target: Model, data: dict[str, Any]) -> dict[str, Any]:
-    own, pool, lineage = progress.heads[learner.spec.kind], progress.pool, None
+    own = progress.heads[learner.spec.kind]
+    pool = progress.pool
+    lineage = None
     if (parent := learner.spec.parent) and own.before:
         lineage = {name: parent.record.get(name) for name in ("sha256", "data", "training", "continued_from")}
         if "published" in parent.record:

@@ -34,7 +34,8 @@ def held_out_scores(heads: Sequence[Head], target: Model, prompts: Sequence[Text
     requests = [Request(prompt.tokens, 0, Settings(max_new_tokens=NEW_TOKENS)) for prompt in prompts]
     rounded = [as_stored(head, target) for head in heads]
     store = TraceStore(target, [head.needs for head in rounded])
-    tokens, rounds = Counter[str](), [Counter[str]() for _ in heads]
+    tokens = Counter[str]()
+    rounds = [Counter[str]() for _ in heads]
     for prompt, trace in zip(prompts, store.traces(requests), strict=True):
         tokens[prompt.kind] += len(trace.tokens) - 1
         for counts, head in zip(rounds, rounded, strict=True):

@@ -28,11 +28,14 @@ def copying_heads(model: Model) -> list[KVHead]:
 
 @torch.no_grad()
 def _measure(model: Model) -> list[KVHead]:
-    period, size, shapes = min(48, model.checkpoint.window // 2), model.tokenizer.size, model.checkpoint.kv_shapes
+    period = min(48, model.checkpoint.window // 2)
+    size = model.tokenizer.size
+    shapes = model.checkpoint.kv_shapes
     tokens = torch.randint(size // 50, size // 2, (4, period), generator=torch.Generator().manual_seed(0)).repeat(1, 2)
     with blaming(model.name, "weights"):
         attentions = _attentions(model, tokens.to(model.device))
-    queries, scores = torch.arange(period + 1, 2 * period), dict[KVHead, float]()
+    queries = torch.arange(period + 1, 2 * period)
+    scores = dict[KVHead, float]()
     attending = [(layer, kv_heads) for layer, (kv_heads, _) in enumerate(shapes) if kv_heads]
     attentions = [weights for weights in attentions if weights is not None]
     for weights, (layer, kv_heads) in zip(attentions, attending, strict=False):

@@ -19,8 +19,12 @@ from mtpsim.training.vocabulary import common_tokens, reserved_tokens
 
 class Learner:
     def __init__(self, spec: HeadSpec, recipe: Recipe, target: Model, seed: int) -> None:
-        self.spec, self.recipe, self._target, self._seed = spec, recipe, target, seed
-        design, self._needs = spec.design(target), spec.needs(target)
+        self.spec = spec
+        self.recipe = recipe
+        self._target = target
+        self._seed = seed
+        design = spec.design(target)
+        self._needs = spec.needs(target)
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
             self.head: Head = spec.architecture.head_class(design)
@@ -55,7 +59,8 @@ class Learner:
 
     def step(self, conversations: Sequence[Conversation], number: int, done: float, level: float) -> float:
         """Update the head at `level` times the top rate, with the share `done` of the training behind it."""
-        head, recipe = self.head, self.recipe
+        head = self.head
+        recipe = self.recipe
         batch = Batch.of([talk.narrowed(self._needs) for talk in conversations], head, self._target)
         with torch.random.fork_rng([]):
             torch.manual_seed((self._seed + number) % 2**63)  # for a head with dropout

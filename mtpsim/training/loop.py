@@ -23,7 +23,8 @@ from mtpsim.training.pool import Pool
 from mtpsim.training.spec import HeadSpec
 
 SAVE_EVERY_SECONDS = 120
-CHECKS, MOST_STEPS_BETWEEN_CHECKS = 6, 1000  # of held-out acceptance
+CHECKS = 6  # of held-out acceptance
+MOST_STEPS_BETWEEN_CHECKS = 1000
 START_TOKENS = 40_000  # that a new head's starting weights are fitted to
 VOCABULARY_EVERY = 16  # steps
 LAST_SHARE = 0.04  # of --minutes, for the last check and saving
@@ -59,13 +60,19 @@ class Trainer:
         started: float,
     ) -> None:
         """It goes on from the folder's checkpoint, if there is one. `started` is on the monotonic clock."""
-        self._target, self._corpus, self._budget, self._folder = target, corpus, budget, folder
+        self._target = target
+        self._corpus = corpus
+        self._budget = budget
+        self._folder = folder
         saved = load_checkpoint(folder)
         self.progress = progress = saved[0] if saved else self._fresh(specs, seed)
         self.learners = [Learner(spec, progress.heads[spec.kind].recipe, target, seed) for spec in specs]
         self._counts = saved[1]["counts"] if saved else torch.zeros(target.tokenizer.size, dtype=torch.long)
-        self._zero, self._unsaved, self._finished_with = started - progress.seconds, list[Text](), list[Text]()
-        self._is_writing, self._batch_tokens = True, self.learners[0].recipe.batch_tokens
+        self._zero = started - progress.seconds
+        self._unsaved = list[Text]()
+        self._finished_with = list[Text]()
+        self._is_writing = True
+        self._batch_tokens = self.learners[0].recipe.batch_tokens
         if saved:
             notice(f"Going on from step {progress.steps} of the training in {folder}.")
             for learner in self.learners:
@@ -87,7 +94,8 @@ class Trainer:
         )
 
     def run(self, shown: bool) -> None:
-        progress, saved_at = self.progress, time.monotonic()
+        progress = self.progress
+        saved_at = time.monotonic()
         with Display(progress, self._corpus, self._budget, shown) as display:
             if not progress.has_started and not progress.steps:
                 self._start(display)
@@ -130,7 +138,8 @@ class Trainer:
 
     def _fill(self, least: int = 0) -> bool:
         """Take in the conversations that may be due next. False if there is nothing left to train on."""
-        progress, pool = self.progress, self.progress.pool
+        progress = self.progress
+        pool = self.progress.pool
         while self._is_writing and (wanted := self._budget.tokens - pool.tokens) > 0:
             if not pool.has_room and pool.tokens >= least:
                 break
@@ -159,7 +168,8 @@ class Trainer:
 
     def _steps_left(self) -> float:
         """With the next one: until the text has had its epochs, or the minutes are over."""
-        progress, pool = self.progress, self.progress.pool
+        progress = self.progress
+        pool = self.progress.pool
         batch = progress.tokens / progress.steps if progress.steps else self._batch_tokens
         by_tokens = max(1.0, (pool.epochs * self._corpus_tokens() - progress.tokens) / batch)
         if self._budget.minutes is None or not progress.steps:
@@ -168,7 +178,9 @@ class Trainer:
         return min(by_tokens, math.floor(left / progress.step_seconds))
 
     def _step(self, steps_left: float) -> None:
-        progress, texts, began = self.progress, list[Text](), time.monotonic()
+        progress = self.progress
+        texts = list[Text]()
+        began = time.monotonic()
         while progress.pool.due and count_tokens(texts) < self._batch_tokens:
             text, is_last = progress.pool.take()
             texts.append(text)
@@ -177,13 +189,15 @@ class Trainer:
         conversations = [self._corpus.conversation(text) for text in texts]
         done = progress.steps / (progress.steps + steps_left)
         for learner in self.learners:
-            own, started = progress.heads[learner.spec.kind], time.monotonic()
+            own = progress.heads[learner.spec.kind]
+            started = time.monotonic()
             if progress.steps % VOCABULARY_EVERY == 0:
                 learner.choose_vocabulary(self._counts)
             own.level = learner.recipe.next_level(own.level, progress.steps, steps_left)
             learner.step(conversations, progress.steps, done, own.level)
             own.seconds += time.monotonic() - started
-        progress.steps, progress.tokens = progress.steps + 1, progress.tokens + count_tokens(texts)
+        progress.steps += 1
+        progress.tokens += count_tokens(texts)
         progress.step_seconds += (time.monotonic() - began - progress.step_seconds) / min(progress.steps, 20)
 
     def _check(self, display: Display) -> None:
@@ -209,4 +223,5 @@ class Trainer:
             save_checkpoint(self._folder, self.progress, tensors | {"counts": self._counts}, self._unsaved)
             for text in self._finished_with:
                 self._corpus.drop_states(text)
-            self._unsaved, self._finished_with = [], []
+            self._unsaved = []
+            self._finished_with = []

@@ -37,7 +37,9 @@ class Objective:
         own_output: Tensor | None = None,
     ) -> None:
         """`own_output` has a row for each `common` token. A head with one cannot draft any others."""
-        self._batch, self._recipe, self.steps = batch, recipe, recipe.unrolled_steps if is_unrolled else 1
+        self._batch = batch
+        self._recipe = recipe
+        self.steps = recipe.unrolled_steps if is_unrolled else 1
         self._loss = "kl" if recipe.loss == "acceptance" and not is_unrolled else recipe.loss
         scored = torch.cat([common[: recipe.scored_vocabulary], batch.tokens])
         if own_output is not None:
@@ -65,11 +67,14 @@ class Objective:
         steps = head.deepest if head.has_independent_steps else self.steps
         scale = batch.text.states.square().mean().sqrt()
         rows = self._written.cumsum(0) - 1  # for each position, its row of `_wanted`
-        tokens, following = torch.from_numpy(self._vocabulary.tokens).to(scale.device), batch.tokens.roll(-1)
-        total, survival = scale.new_zeros(()), scale.new_ones(len(self._starts))
+        tokens = torch.from_numpy(self._vocabulary.tokens).to(scale.device)
+        following = batch.tokens.roll(-1)
+        total = scale.new_zeros(())
+        survival = scale.new_ones(len(self._starts))
         while rounds.depth < steps and len(rounds.starts):
             draft_states = rounds.step()
-            at, logits = rounds.starts + rounds.depth, self._scores(draft_states)
+            at = rounds.starts + rounds.depth
+            logits = self._scores(draft_states)
             probs = self._wanted if rounds.depth == 1 else self._wanted[rows[at]]
             if self._loss == "acceptance":
                 survival = survival * torch.minimum(logits.softmax(-1), probs).sum(1)

@@ -11,7 +11,8 @@ from mtpsim.heads.base import Head
 from mtpsim.heads.products import has_kernels, linear
 
 BETAS = 0.9, 0.98
-COVARIANCE_EVERY, BASIS_EVERY = 2, 20
+COVARIANCE_EVERY = 2
+BASIS_EVERY = 20
 
 
 class RotatedAdam(torch.optim.Optimizer):
@@ -29,9 +30,11 @@ class RotatedAdam(torch.optim.Optimizer):
             for weight in group["params"]:
                 if weight.grad is None:
                     continue
-                state, gradient = self.state[weight], weight.grad
+                state = self.state[weight]
+                gradient = weight.grad
                 if weight.ndim == 2 and len(weight) < weight.shape[1]:  # rotate the shorter side
-                    weight, gradient = weight.T, gradient.T
+                    weight = weight.T
+                    gradient = gradient.T
                 if not state:
                     state.update(count=0, mean=torch.zeros(weight.shape, device=weight.device))
                     state["square"] = state["mean"].clone()
@@ -76,7 +79,8 @@ def _track_basis(state: dict[str, Any], gradient: Tensor) -> None:
         basis = basis.T.contiguous().to(gradient.device)
         if "basis" in state:
             turn = basis @ state["basis"].T
-            state["mean"], state["square"] = linear(state["mean"], turn), state["square"] @ turn.square().T
+            state["mean"] = linear(state["mean"], turn)
+            state["square"] = state["square"] @ turn.square().T
         state["basis"] = basis
 
 
@@ -87,7 +91,8 @@ class WeightAverage:
     """
 
     def __init__(self, head: Head) -> None:
-        self._head, self.weights = head, dict[str, Tensor]()
+        self._head = head
+        self.weights = dict[str, Tensor]()
 
     @torch.no_grad()
     def take_in(self, earlier: int) -> None:

@@ -40,8 +40,10 @@ class Pool(msgspec.Struct, kw_only=True):
     def add(self, text: Text, is_trained_on: bool = True) -> None:
         if is_trained_on and any(role != GIVEN for role in text.roles):  # a prompt may fill the window
             self._schedule(text, 0, self.tokens)
-        self.next_index, self.tokens = text.index + 1, self.tokens + len(text.tokens)
-        self.conversations, self.checksum = self.conversations + 1, digest([self.checksum, text.tokens])
+        self.next_index = text.index + 1
+        self.tokens += len(text.tokens)
+        self.conversations += 1
+        self.checksum = digest([self.checksum, text.tokens])
 
     def take(self) -> tuple[Text, bool]:
         """The next to train on, and whether this is its last time."""

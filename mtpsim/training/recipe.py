@@ -6,11 +6,13 @@ from mtpsim.errors import MtpsimError
 from mtpsim.heads.options import Options
 
 # A continuation is fine-tuning unless it is this many times the head's training so far, or this many tokens.
-LONG_CONTINUATION, LONG_TOKENS = 1.5, 4_000_000
+LONG_CONTINUATION = 1.5
+LONG_TOKENS = 4_000_000
 MOST_WARM_UP_STEPS = 100
 MOST_BATCH_GROWTH = 4
 # The full rate suits a head that has everything to learn. Later it learns the pool by heart, and forgets the rest.
-FULL_RATE_TOKENS, LOW_RATE = 2_000_000, 0.25
+FULL_RATE_TOKENS = 2_000_000
+LOW_RATE = 0.25
 
 
 @dataclass(frozen=True)

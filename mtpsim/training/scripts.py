@@ -62,7 +62,9 @@ class Scripts:
         self._held_out_schedule = Schedule(held_out_shares, mixed.held_out, repeats=False)
         self.prompts_to_train_on = sum(map(len, mixed.trained.values()))
 
-        self._start, self._before_answer, self._after_answer = "", "\n\n", "\n\n"
+        self._start = ""
+        self._before_answer = "\n\n"
+        self._after_answer = "\n\n"
         if model.tokenizer.has_chat_template:
             exchange = Message(USER, "Hello"), Message(ASSISTANT, "@@@")
             blanks = [Prompt("@@@", origin="the corpus", earlier=earlier) for earlier in ((), exchange)]
@@ -82,7 +84,8 @@ class Scripts:
         return Script(index, kind, parts[: parts.index(ANSWER)] if is_held_out else parts)
 
     def _in_template(self, turns: list[Turn]) -> list[Given | Gap]:
-        parts, text = list[Given | Gap](), self._start
+        parts = list[Given | Gap]()
+        text = self._start
         for part in (part for turn in turns for part in (*turn, self._before_answer, ANSWER, self._after_answer)):
             if not isinstance(part, Gap | Passage):
                 text += part

@@ -74,7 +74,8 @@ class HeadSpec:
             changes = {name: value for name, value in self.options.given.items() if hasattr(self.parent.design, name)}
             design: Design = msgspec.structs.replace(self.parent.design, **changes, vocabulary_size=size)
             return design
-        usual, layers = usual_needs(target), self.architecture.head_class.hidden_layers
+        usual = usual_needs(target)
+        layers = self.architecture.head_class.hidden_layers
         inputs = [index for layer in layers if (index := hidden_index(target, layer)) is not None]
         if len(inputs) < len(layers):
             raise MtpsimError("the last hidden states are step.target_states; leave them out of hidden_layers")

@@ -12,7 +12,9 @@ from mtpsim.training.conversation import ASKED
 from mtpsim.training.documents import Block
 
 OPENERS = (resources.files("mtpsim") / "data" / "openers.toml").read_text(encoding="utf-8")
-WRITTEN_PASSAGES, READ_PASSAGES = (80, 120, 180, 260, 400, 550, 800), (60, 120, 200, 300, 450, 650, 900, 1300)  # tokens
+# The lengths of passages, in tokens.
+WRITTEN_PASSAGES = (80, 120, 180, 260, 400, 550, 800)
+READ_PASSAGES = (60, 120, 200, 300, 450, 650, 900, 1300)
 SENTENCE = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n+")  # noqa: RUF001 - the marks of Chinese and Japanese
 
 
@@ -40,7 +42,9 @@ def _ask(least: int, most: int, *stops: str) -> Gap:
 
 class Turns:
     def __init__(self, tokenizer: Tokenizer, window: int) -> None:
-        self._tokenizer, self._window, self._lists = tokenizer, window, tomllib.loads(OPENERS)
+        self._tokenizer = tokenizer
+        self._window = window
+        self._lists = tomllib.loads(OPENERS)
 
     def of(self, kind: str, rng: random.Random, blocks: Sequence[Block]) -> list[Turn]:
         self._rng = rng
@@ -55,7 +59,8 @@ class Turns:
         if kind == "document":
             return self._on_document(rng.choice(blocks))
         if kind == "function":
-            opener, docstring = self._pick("openers", kind), _ask(rng.randint(15, 90), 130, '"""')
+            opener = self._pick("openers", kind)
+            docstring = _ask(rng.randint(15, 90), 130, '"""')
             return [[opener, _ask(3, 28, ":"), '\n    """', docstring, "\n```" if "```" in opener else "\n"]]
         gaps = {"fact": _ask(4, 24, "?", "\n"), "math": _ask(16, 90, "?"), "language": _ask(8, 50, "?", "\n")}
         later = 0 if kind == "language" else rng.choices([0, 1, 2, 3], [80, 12, 5, 3])[0]
@@ -63,7 +68,8 @@ class Turns:
         return [first, *(self._request("follow_up") for _ in range(later))]
 
     def _on_document(self, block: Block) -> list[Turn]:
-        rng, length = self._rng, min(self._rng.choice(READ_PASSAGES), self._window // 2)
+        rng = self._rng
+        length = min(self._rng.choice(READ_PASSAGES), self._window // 2)
         if block.language:
             code = Passage(self._excerpt(block.text, min(length, 450), re.compile(r"\n+")))
             return [[f"```{block.language}\n", code, "\n```\n\n", *self._request("on_code")]]

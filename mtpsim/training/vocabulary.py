@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mtpsim.targets.tokenizer import BROKEN, Tokenizer
 
-RESERVED_SHARE, HIGH_BYTES = 1 / 8, 128
+RESERVED_SHARE = 1 / 8
+HIGH_BYTES = 128
 MOST_EARLIER_TOKENS = 250_000  # of text, that a continued head's vocabulary counts as
 
 
@@ -22,7 +23,8 @@ def reserved_tokens(tokenizer: Tokenizer, size: int) -> list[int]:
     for token, text in enumerate(tokenizer.inner.batch_decode([[token] for token in range(tokenizer.size)])):
         if char := next((char for char in text if not char.isascii() and (char.isalpha() or char == BROKEN)), None):
             scripts[BROKEN if char == BROKEN else unicodedata.name(char, "?").split()[0]].append(token)
-    single_bytes, scripts[BROKEN] = scripts[BROKEN][:HIGH_BYTES], scripts[BROKEN][HIGH_BYTES:]
+    single_bytes = scripts[BROKEN][:HIGH_BYTES]
+    scripts[BROKEN] = scripts[BROKEN][HIGH_BYTES:]
     in_turn = (token for token in chain(*zip_longest(*scripts.values())) if token is not None)
     return [*single_bytes, *in_turn][: int(RESERVED_SHARE * size)]
 

@@ -90,8 +90,10 @@ class Eagle3Head(LlamaHead):
     def design_for(cls, head_config: HeadConfig) -> Eagle3Design:
         """One layer of the target's sizes."""
         offered, _, target = head_config
-        whole, (kv_heads, head_size) = target.checkpoint.config, target.checkpoint.kv_shape
-        layer, rope = whole.per_layer_config[0], getattr(whole, "rope_parameters", None) or {}
+        whole = target.checkpoint.config
+        (kv_heads, head_size) = target.checkpoint.kv_shape
+        layer = whole.per_layer_config[0]
+        rope = getattr(whole, "rope_parameters", None) or {}
         if not target.output_layer.is_linear or offered.width != whole.hidden_size:
             raise MtpsimError(
                 f"EAGLE-3 has no place for the bias, cap or projection in the output of {target.name}; train eagle"

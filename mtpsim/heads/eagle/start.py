@@ -14,7 +14,9 @@ from mtpsim.heads.fitting import LEAST_ROWS_A_COLUMN, SLOW, STREAM_SIZE, axes, c
 from mtpsim.heads.llama import LlamaHead
 from mtpsim.heads.products import linear
 
-OWN_SCORE, COPIED_SCORE = 25.0, 8.0  # of the row that a query is meant to find, where others score about 0
+# The scores of the row that a query is meant to find, where others score about 0.
+OWN_SCORE = 25.0
+COPIED_SCORE = 8.0
 COPIED_SHARE = 0.6  # the trust in a copied token, which is right only some of the time
 
 
@@ -49,7 +51,9 @@ def fit_for_copying(head: LlamaHead, hidden: Tensor, sample: Sample) -> None:
 
 def _fit_values(head: LlamaHead, of_token: Tensor, given: Tensor, coming: Tensor, missing: Tensor) -> None:
     """Values hold what a token tells most about the next state. `missing` is the part of it that the features lack."""
-    attention, width, size = head.layers[0].self_attn, head.design.width, head.design.head_size
+    attention = head.layers[0].self_attn
+    width = head.design.width
+    size = head.design.head_size
     count = len(attention.v_proj.weight)
     told = axes(centred(linear(given, of_token)))[torch.arange(count) % width] @ of_token
     told /= linear(given, told).square().mean(0).sqrt().clamp(min=1e-4)[:, None]
@@ -63,11 +67,14 @@ def _fit_values(head: LlamaHead, of_token: Tensor, given: Tensor, coming: Tensor
 
 def _fit_scores(head: LlamaHead, inputs: Tensor, before: Tensor, given: Tensor) -> None:
     """A row is filed under the name of the token `before`, and looks for that of the `given` one."""
-    attention, size = head.layers[0].self_attn, head.design.head_size
+    attention = head.layers[0].self_attn
+    size = head.design.head_size
     frequencies = head.design.config["rope_theta"] ** -(torch.arange(0, size, 2, device=inputs.device) / size)
-    slow, keys = (frequencies < SLOW).repeat(2), attention.k_proj.weight.unflatten(0, (-1, size))
+    slow = (frequencies < SLOW).repeat(2)
+    keys = attention.k_proj.weight.unflatten(0, (-1, size))
     queries = attention.q_proj.weight.mul_(0.3).unflatten(0, (len(keys), -1, size))
-    filing, finding = ridge(inputs, before), ridge(inputs, given)
+    filing = ridge(inputs, before)
+    finding = ridge(inputs, given)
     for index in range(len(keys)):
         keys[index, ~slow] = whitened(keys[index, ~slow], inputs)
         queries[index, 0, ~slow] += OWN_SCORE * size**0.5 / (~slow).sum() * keys[index, ~slow]

@@ -26,7 +26,8 @@ OWN_LAYER = 0  # of `step.cache`
 
 class MtpHead(Head):
     design: MtpDesign
-    design_type, flags = MtpDesign, ("cache", "inputs", "blocks", "attention_top_k", "reuse_indices")
+    design_type = MtpDesign
+    flags = ("cache", "inputs", "blocks", "attention_top_k", "reuse_indices")
 
     def __init__(self, design: MtpDesign) -> None:
         super().__init__(design)

@@ -63,7 +63,8 @@ def fit_for_copying(
     inputs = block.joined(text.states, text.embeddings)
     if text.hidden is not None:
         inputs = torch.cat([inputs, text.hidden.flatten(1)], 1)  # [positions, (2 + layers) x width]
-    now, wanted = inputs[starts], text.states[starts + 1] / block.final_norm.weight
+    now = inputs[starts]
+    wanted = text.states[starts + 1] / block.final_norm.weight
     positions = torch.cat([torch.arange(length) for length in text.lengths]).to(target.device)[starts + 2]
     keys = sample.keys[starts + 2].float()
     keys = centred(rotated(keys.gather(2, order.expand_as(keys)), -positions, frequencies)[:, :, slow])
@@ -71,7 +72,8 @@ def fit_for_copying(
     merge = ridge(now, wanted)
     merge /= linear(now, merge).square().mean().sqrt()
     if text.values is None:
-        following, tokens = inputs[starts + 1], centred(now[:, design.width : 2 * design.width])
+        following = inputs[starts + 1]
+        tokens = centred(now[:, design.width : 2 * design.width])
         merge = _also_carrying(merge, now, following, keys[:, :KEYS_IMITATED].flatten(1), tokens)
     merge *= STREAM_SIZE
     block.merge.weight.copy_(merge[:, : 2 * design.width])

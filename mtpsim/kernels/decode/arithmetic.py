@@ -13,7 +13,8 @@ from mtpsim.kernels.runtime.program import Program, rows_of, task
 from mtpsim.kernels.runtime.tile import FLOATS, I64, call, load_at, pointer_to
 
 CHAINS = 12  # of sums that do not wait for each other, as in a tile
-STEPS, TASKS = 50_000, 256
+STEPS = 50_000
+TASKS = 256
 MULTIPLY_ADDS = TASKS * STEPS * CHAINS * LANES
 
 
@@ -34,14 +35,16 @@ def _chains(_typing: Any, values: Any, result: Any) -> Any:
 
 @task
 def _multiply(arguments: Any, workspace: int, rows: int, index: int) -> None:
-    values, results = rows_of(arguments[0], workspace, rows), rows_of(arguments[1], workspace, rows)
+    values = rows_of(arguments[0], workspace, rows)
+    results = rows_of(arguments[1], workspace, rows)
     _chains(np.int64(values.ctypes.data), np.int64(results.ctypes.data + 4 * LANES * index))
 
 
 class Multiplier:
     def __init__(self) -> None:
         self._program = program = Program()
-        self._values, self._results = program.rows("values", (1 + CHAINS) * LANES), program.rows("y", TASKS * LANES)
+        self._values = program.rows("values", (1 + CHAINS) * LANES)
+        self._results = program.rows("y", TASKS * LANES)
         program.add(_multiply, self._values, self._results, tasks=TASKS)
 
     def __call__(self) -> float:

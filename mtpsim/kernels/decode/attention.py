@@ -9,10 +9,9 @@ from mtpsim.kernels.decode.kv_cache import BASE, BEFORE, BITS, CAPACITY, KIND, L
 from mtpsim.kernels.decode.linear import PREFETCH_BYTES
 from mtpsim.kernels.runtime.compiler import kernel
 from mtpsim.kernels.runtime.cpu import BLOCK, PANEL, TILE_ROWS
-from mtpsim.kernels.runtime.exponential import exp_into
+from mtpsim.kernels.runtime.exponential import exp_into, largest, sum_of
 from mtpsim.kernels.runtime.program import Program, Rows, rows_of, task
 from mtpsim.kernels.runtime.scalars import floats_at, integers_at
-from mtpsim.kernels.runtime.softmax import largest, sum_of
 from mtpsim.kernels.runtime.tile import STEP_BYTES, cache_tile
 
 EVERYTHING = 2**40  # as a window
@@ -21,7 +20,8 @@ EVERYTHING = 2**40  # as a window
 @kernel(forceinline=True)
 def _reach(base: int, bits: int) -> int:
     while bits:
-        base, bits = base + 1, bits >> 1
+        base = base + 1
+        bits = bits >> 1
     return base
 
 
@@ -31,7 +31,8 @@ def _softmax(weights: Any, base: int, bits: int, window: int) -> Any:
 
     The visible scores are moved together first, so their sum rounds as it would with no others between them.
     """
-    visible, end = base, _reach(base, bits)
+    visible = base
+    end = _reach(base, bits)
     for at in range(base, end):
         if bits >> (at - base) & 1:
             weights[visible] = weights[at]
@@ -53,30 +54,39 @@ def _softmax(weights: Any, base: int, bits: int, window: int) -> Any:
 def _attend_tile(arguments: Any, workspace: int, rows: int, index: int) -> None:
     """Each query has a task. Those of one KV head and sequence form tiles, whose first task does the work."""
     source, group, slots, size, window, all_places, result = carray(arguments, 7)
-    (head, first), places = divmod(index, rows * group), rows_of(all_places, workspace, rows).view(np.int64)
+    (head, first) = divmod(index, rows * group)
+    places = rows_of(all_places, workspace, rows).view(np.int64)
     place = places[first // group]
     if (place[BEFORE] * group + first % group) % TILE_ROWS:
         return
-    x, out = rows_of(source, workspace, rows), rows_of(result, workspace, rows)
-    count, kind, reach = min(TILE_ROWS, place[LEFT] * group - first % group), place[KIND], 0
+    x = rows_of(source, workspace, rows)
+    out = rows_of(result, workspace, rows)
+    count = min(TILE_ROWS, place[LEFT] * group - first % group)
+    kind = place[KIND]
+    reach = 0
     for row in range(first // group, (first + count - 1) // group + 1):
         reach = max(reach, _reach(places[row, BASE], places[row, BITS]))
-    blocks, step_bytes = (reach + BLOCK - 1) // BLOCK, PANEL * STEP_BYTES[kind]
+    blocks = (reach + BLOCK - 1) // BLOCK
+    step_bytes = PANEL * STEP_BYTES[kind]
     # A query's scratch row holds its weights, a block of its result, the query itself, and last the weights' sum.
-    mixed_at, query_at = blocks * BLOCK, (blocks + 1) * BLOCK
+    mixed_at = blocks * BLOCK
+    query_at = (blocks + 1) * BLOCK
     width = query_at + (size + 15) // 16 * 16 + 16  # in whole cache lines
     spare = np.empty(count * width + 16, np.float32)
     scratch = carray(floats_at((np.int64(spare.ctypes.data) + 63) & -64), (count, width))
     keys, values = slot_addresses(place, integers_at(slots)[head], size)
-    scale, pace = np.float32(1 / np.sqrt(size)), 16 * step_bytes
-    p, p_stride = np.int64(scratch.ctypes.data), 4 * width
+    scale = np.float32(1 / np.sqrt(size))
+    pace = 16 * step_bytes
+    p = np.int64(scratch.ctypes.data)
+    p_stride = 4 * width
 
     for j in range(count):
         query = x[(first + j) // group, (head * group + (first + j) % group) * size :]
         scaled = scratch[j, query_at:]
         for i in range(size):
             scaled[i] = query[i] * scale
-    stride, q = size * step_bytes, p + 4 * query_at
+    stride = size * step_bytes
+    q = p + 4 * query_at
     for block in range(blocks):
         at = keys + 2 * block * stride
         ahead = 2 * stride if block + 1 < blocks else values - at  # what is read next
@@ -92,7 +102,8 @@ def _attend_tile(arguments: Any, workspace: int, rows: int, index: int) -> None:
         cache_tile(kind, count, at, stride, p, p_stride, reach, p + 4 * mixed_at, p_stride, PREFETCH_BYTES, pace)
         for j in range(count):
             into = out[(first + j) // group, (head * group + (first + j) % group) * size + left :]
-            mixed, total = scratch[j, mixed_at:], scratch[j, -1]
+            mixed = scratch[j, mixed_at:]
+            total = scratch[j, -1]
             for i in range(min(BLOCK, size - left)):
                 into[i] = mixed[i] / total
 

@@ -16,8 +16,12 @@ def _read_chunk(arguments: Any, workspace: int, rows: int, index: int) -> None:
     """A core reads four streams faster than one."""
     chunk = carray(integers_at(arguments[0] + 24 * index), 3)
     words = carray(floats_at(chunk[0]), chunk[1] // 4).view(np.int32)
-    part, total = len(words) // 4, np.int32(0)
-    a, b, c, d = words[:part], words[part:], words[2 * part :], words[3 * part :]
+    part = len(words) // 4
+    total = np.int32(0)
+    a = words[:part]
+    b = words[part:]
+    c = words[2 * part :]
+    d = words[3 * part :]
     for i in range(part):
         total = np.int32(total ^ a[i] ^ b[i] ^ c[i] ^ d[i])
     for word in words[4 * part :]:
@@ -27,7 +31,8 @@ def _read_chunk(arguments: Any, workspace: int, rows: int, index: int) -> None:
 
 class Reader:
     def __init__(self, arrays: list[np.ndarray]) -> None:
-        self._arrays, self._program = arrays, Program()
+        self._arrays = arrays
+        self._program = Program()
         self._chunks = np.array(  # each one's address, bytes and result
             [
                 (x.ctypes.data + at, min(CHUNK_BYTES, x.nbytes - at), 0)

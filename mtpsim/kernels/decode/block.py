@@ -29,7 +29,8 @@ class Block:
 
     def project(self, program: Program, normed: Rows) -> Rows:
         """The rotated queries. A block with keys and values of its own also writes those to the cache."""
-        projected, query_size = self.attention_in.times(program, normed, "projected"), self.attention_out.k
+        projected = self.attention_in.times(program, normed, "projected")
+        query_size = self.attention_out.k
         own_cache = self.attention_in.n > query_size
         heads = query_size // self.head_size + own_cache * len(self.slots)
         rotate(program, projected, heads, self.head_size, self.attention_bias, self.head_norms, self.eps)

@@ -31,7 +31,9 @@ class PanelCache:
     """Keys and values for `capacity` positions."""
 
     def __init__(self, slots: int, head_size: int, capacity: int, half: bool = False) -> None:
-        self.head_size, self.capacity, self.kind = head_size, padded(capacity), FP16 if half else FP32
+        self.head_size = head_size
+        self.capacity = padded(capacity)
+        self.kind = FP16 if half else FP32
         size = slots * 2 * self.capacity * padded(head_size) * STEP_BYTES[self.kind]
         self.data = aligned_zeros(size).view(np.float16 if half else np.float32).reshape(slots, 2, -1)
         self._address = self.data.ctypes.data
@@ -67,13 +69,17 @@ class PanelCache:
     def write(self, slots: np.ndarray, first: int, keys: np.ndarray, values: np.ndarray) -> None:
         """`keys` and `values` are [positions from `first` on, slots, head size]."""
         if len(keys):
-            program, rows = Program(), np.concatenate([keys, values], 1).reshape(len(keys), -1)
-            append(program, x := program.rows("x", rows.shape[1]), 0, slots, self.head_size)
+            program = Program()
+            rows = np.concatenate([keys, values], 1).reshape(len(keys), -1)
+            x = program.rows("x", rows.shape[1])
+            append(program, x, 0, slots, self.head_size)
             program.run({x: rows, places_in(program): self.places(first, len(rows))})
 
     def read(self, slots: slice, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Copies of the keys and values, each [slots, length, head size]."""
-        data, size, used = self.data[slots], self.head_size, padded(length)
+        data = self.data[slots]
+        size = self.head_size
+        used = padded(length)
         keys = data[:, 0, : used * size].reshape(len(data), -1, size, PANEL).transpose(0, 1, 3, 2)
         values = data[:, 1].reshape(len(data), -1, self.capacity, PANEL)[:, :, :length].transpose(0, 2, 1, 3)
         return (
@@ -87,7 +93,8 @@ def _move(data: Any, head_size: int, capacity: int, source: int, destination: in
     old = source // PANEL * head_size * PANEL + source % PANEL
     new = destination // PANEL * head_size * PANEL + destination % PANEL
     for slot in range(len(data)):
-        keys, values = data[slot, 0], data[slot, 1]
+        keys = data[slot, 0]
+        values = data[slot, 1]
         for i in range(head_size):
             keys[new + i * PANEL] = keys[old + i * PANEL]
             panel = i // PANEL * capacity * PANEL + i % PANEL
@@ -112,8 +119,11 @@ def _put(kind: int, base: int, index: int, value: Any) -> None:
 def _append(arguments: Any, workspace: int, rows: int, index: int) -> None:
     source, keys_at, slots, heads, size, places = carray(arguments, 6)
     head, row = divmod(index, rows)
-    x, place = rows_of(source, workspace, rows)[row], rows_of(places, workspace, rows)[row].view(np.int64)
-    key, value, position = x[keys_at + head * size :], x[keys_at + (heads + head) * size :], place[POSITION]
+    x = rows_of(source, workspace, rows)[row]
+    place = rows_of(places, workspace, rows)[row].view(np.int64)
+    key = x[keys_at + head * size :]
+    value = x[keys_at + (heads + head) * size :]
+    position = place[POSITION]
     keys, values = slot_addresses(place, integers_at(slots)[head], size)
     column = position // PANEL * size * PANEL + position % PANEL
     for i in range(size):

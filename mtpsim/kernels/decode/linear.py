@@ -35,7 +35,8 @@ from mtpsim.kernels.runtime.tile import (
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size. numpy has no bf16.
-PREFETCH_BYTES, STEPS_IN_CACHE = 2**12, 256
+PREFETCH_BYTES = 2**12
+STEPS_IN_CACHE = 256
 
 
 @kernel(forceinline=True)
@@ -47,19 +48,27 @@ def _first_row(tile: int, tiles: int, rows: int) -> int:
 @task
 def _block_times_rows(arguments: Any, workspace: int, rows: int, index: int) -> None:
     kind, panels, row_scales, k, blocks, inputs, outputs = carray(arguments, 7)
-    x, y = rows_of(inputs, workspace, rows), rows_of(outputs, workspace, rows)
-    block, top, step_bytes = index % blocks, index // blocks * ROWS_IN_CACHE, PANEL * STEP_BYTES[kind]
-    panel_bytes, bottom = k * step_bytes, min(top + ROWS_IN_CACHE, rows)
+    x = rows_of(inputs, workspace, rows)
+    y = rows_of(outputs, workspace, rows)
+    block = index % blocks
+    top = index // blocks * ROWS_IN_CACHE
+    step_bytes = PANEL * STEP_BYTES[kind]
+    panel_bytes = k * step_bytes
+    bottom = min(top + ROWS_IN_CACHE, rows)
     tiles = 1 if bottom - top <= TALL_TILE_ROWS else (bottom - top + TILE_ROWS - 1) // TILE_ROWS
-    across, down = x.strides[0], y.strides[0]
+    across = x.strides[0]
+    down = y.strides[0]
     paired = LANES == 8 and rows == 1 and (block | 1) < blocks  # the first task of two then does both
     if paired and block % 2:
         return
     for tile in range(tiles):
-        row, end = top + _first_row(tile, tiles, bottom - top), top + _first_row(tile + 1, tiles, bottom - top)
+        row = top + _first_row(tile, tiles, bottom - top)
+        end = top + _first_row(tile + 1, tiles, bottom - top)
         ahead = min(PREFETCH_BYTES, panel_bytes) if end - row <= ONE_SWEEP_ROWS else panel_bytes
-        w, pace = panels + 2 * block * panel_bytes, 16 * step_bytes // tiles
-        source, result = x.ctypes.data + row * across, y.ctypes.data + row * down + 4 * BLOCK * block
+        w = panels + 2 * block * panel_bytes
+        pace = 16 * step_bytes // tiles
+        source = x.ctypes.data + row * across
+        result = y.ctypes.data + row * down + 4 * BLOCK * block
         if paired:
             row_tile(kind, 1, w, panel_bytes, source, across, k, result, down, ahead // 2, pace)
         elif end - row > TILE_ROWS:  # the panels are one stream, which is fetched as far ahead as two would be
@@ -85,13 +94,16 @@ def _column(row: int, paired: bool) -> int:
 @kernel(parallel=True)
 def _pack(weight: Any, first: int, paired: bool, panels: Any) -> None:
     """Write `weight` as the rows from `first` on. `paired` puts columns i and i + LANES side by side."""
-    end, k = first + len(weight), weight.shape[1]
+    end = first + len(weight)
+    k = weight.shape[1]
     for index in prange(first // PANEL, (end + PANEL - 1) // PANEL):
-        panel, top = panels[index].ravel(), int(np.int64(index)) * PANEL
+        panel = panels[index].ravel()
+        top = int(np.int64(index)) * PANEL
         for left in range(0, k, STEPS_IN_CACHE):
             for row in range(max(first, top), min(end, top + PANEL)):
                 column = _column(row, paired)
-                source, into = weight[row - first, left : left + STEPS_IN_CACHE], panel[left * PANEL + column :]
+                source = weight[row - first, left : left + STEPS_IN_CACHE]
+                into = panel[left * PANEL + column :]
                 for step in range(len(source)):
                     into[np.uint64(step * PANEL)] = source[step]
 
@@ -99,7 +111,8 @@ def _pack(weight: Any, first: int, paired: bool, panels: Any) -> None:
 @kernel()
 def _unpack(panels: Any, indices: Any, n: int, paired: bool) -> Any:
     """The bits of some rows. Paired ones are bf16, which is the top half of a float."""
-    rows, shift = np.empty((len(indices), panels.shape[1]), np.uint32), 16 * paired
+    rows = np.empty((len(indices), panels.shape[1]), np.uint32)
+    shift = 16 * paired
     for at, row in enumerate(indices):
         if not 0 <= row < n:
             raise IndexError("the matrix has no such row")
@@ -126,15 +139,24 @@ class Matrix:
     """W[n, k], laid out as [panel, k, PANEL] so that a tile reads memory in order."""
 
     def __init__(self, kind: int, panels: np.ndarray, scales: np.ndarray, n: int, k: int) -> None:
-        self.kind, self.panels, self.scales, self.n, self.k = kind, panels, scales, n, k
+        self.kind = kind
+        self.panels = panels
+        self.scales = scales
+        self.n = n
+        self.k = k
 
     @classmethod
     def exact(cls, *parts: torch.Tensor, scales: torch.Tensor | None = None) -> "Matrix":
         """Pack `parts` as they are stored, one below the other. An int8 weight comes with a scale for each row."""
-        dtype, k = reduce(torch.promote_types, (part.dtype for part in parts)), parts[0].shape[1]
-        n, kind, bits = sum(map(len, parts)), KINDS[dtype], INTEGERS[dtype.itemsize]
-        panels, row_scales = aligned_zeros(padded(n) * k * dtype.itemsize), np.zeros(padded(n), np.float32)
-        packed, first = torch.from_numpy(panels).view(bits).view(padded(n) // PANEL, k, PANEL).numpy(), 0
+        dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+        k = parts[0].shape[1]
+        n = sum(map(len, parts))
+        kind = KINDS[dtype]
+        bits = INTEGERS[dtype.itemsize]
+        panels = aligned_zeros(padded(n) * k * dtype.itemsize)
+        row_scales = np.zeros(padded(n), np.float32)
+        packed = torch.from_numpy(panels).view(bits).view(padded(n) // PANEL, k, PANEL).numpy()
+        first = 0
         for part in parts:
             if part.shape[1:] != (k,):  # the kernels check no bounds
                 raise ValueError(f"expected rows of {k} values, got shape {tuple(part.shape)}")
@@ -147,7 +169,8 @@ class Matrix:
     @classmethod
     def already_packed(cls, memory: np.ndarray, *parts: torch.Tensor) -> "Matrix | None":
         """`exact(*parts)`, if `memory` starts with its panels."""
-        dtype, k = reduce(torch.promote_types, (part.dtype for part in parts)), parts[0].shape[1]
+        dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+        k = parts[0].shape[1]
         n = sum(map(len, parts))
         if (size := padded(n) * k * dtype.itemsize) > len(memory):
             return None
@@ -157,7 +180,8 @@ class Matrix:
         """x @ W.T, in a buffer of that name and padded n columns; those past n are 0."""
         if x.width != self.k:  # the kernels check no bounds
             raise ValueError(f"expected rows of {self.k} values, got {x.width}")
-        self.times_into(program, x, y := program.rows(name, padded(self.n)))
+        y = program.rows(name, padded(self.n))
+        self.times_into(program, x, y)
         return y
 
     def times_into(self, program: Program, x: Rows, y: Rows) -> None:
@@ -170,7 +194,8 @@ class Matrix:
     @cached_property
     def _alone(self) -> tuple[Program, Rows, Rows]:
         program = Program()
-        return program, (x := program.rows("x", self.k)), self.times(program, x, "y")
+        x = program.rows("x", self.k)
+        return program, x, self.times(program, x, "y")
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """values[m, k] @ W.T as [m, n]."""
@@ -199,12 +224,17 @@ class Matrix:
 
     def with_rows(self, first: int, weight: torch.Tensor, scales: torch.Tensor) -> "Matrix":
         """The first `first` rows of an int8 matrix, then `weight`. It reuses this matrix's memory if that has room."""
-        n, panels, row_scales = first + len(weight), self.panels, self.scales
+        n = first + len(weight)
+        panels = self.panels
+        row_scales = self.scales
         if n > len(row_scales):
             room = padded(n + 1024)
-            panels, row_scales = aligned_zeros(room * self.k), np.zeros(room, np.float32)
-            panels[: len(self.panels)], row_scales[: len(self.scales)] = self.panels, self.scales
+            panels = aligned_zeros(room * self.k)
+            row_scales = np.zeros(room, np.float32)
+            panels[: len(self.panels)] = self.panels
+            row_scales[: len(self.scales)] = self.scales
         panel, column = np.divmod(np.arange(first, n), PANEL)
         panels.view(np.int8).reshape(-1, self.k, PANEL)[panel, :, column] = weight.numpy()
-        row_scales[first:n], row_scales[n:] = scales.numpy(), 0
+        row_scales[first:n] = scales.numpy()
+        row_scales[n:] = 0
         return Matrix(INT8, panels, row_scales, n, self.k)

@@ -29,17 +29,22 @@ class Rotary:
 @task
 def _rotate(arguments: Any, workspace: int, rows: int, row: int) -> None:
     source, heads, size, cos_sin, bias, bias_size, norms, eps = carray(arguments, 8)
-    x, cos, half = rows_of(source, workspace, rows)[row], rows_of(cos_sin, workspace, rows)[row], size // 2
+    x = rows_of(source, workspace, rows)[row]
+    cos = rows_of(cos_sin, workspace, rows)[row]
+    half = size // 2
     sin = cos[half:]
     for i in range(bias_size):
         x[i] += floats_at(bias)[i]
     for head in range(heads):
-        low, high = x[head * size :], x[head * size + half :]
+        low = x[head * size :]
+        high = x[head * size + half :]
         if norms:
             rms_norm(low, carray(floats_at(norms), (heads, size))[head], as_float(eps), low)
         for i in range(half):
-            a, b = low[i], high[i]
-            low[i], high[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+            a = low[i]
+            b = high[i]
+            low[i] = a * cos[i] - b * sin[i]
+            high[i] = b * cos[i] + a * sin[i]
 
 
 def cos_sin_in(program: Program, head_size: int) -> Rows:

@@ -31,7 +31,8 @@ def _norm(arguments: Any, workspace: int, rows: int, row: int) -> None:
     source, update, total, weight, size, eps, out, column = carray(arguments, 8)
     x = rows_of(source, workspace, rows)[row]
     if update:
-        added, summed = rows_of(update, workspace, rows)[row], rows_of(total, workspace, rows)[row]
+        added = rows_of(update, workspace, rows)[row]
+        summed = rows_of(total, workspace, rows)[row]
         for i in range(size):
             added[i] += x[i]
         for i in range(size):
@@ -61,5 +62,6 @@ def _swiglu(arguments: Any, workspace: int, rows: int, row: int) -> None:
 
 def swiglu(program: Program, x: Rows, size: int) -> Rows:
     """silu(gate) * up, for rows that hold `size` gates and then `size` ups."""
-    program.add(_swiglu, x, size, out := program.rows("gated", size))
+    out = program.rows("gated", size)
+    program.add(_swiglu, x, size, out)
     return out

@@ -29,7 +29,8 @@ class _CheckedCache(NullCache):  # type: ignore[misc]
     """In place of numba's own, which would run damaged machine code, and fails when the disk is full."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._name, self._source = function.__name__, digest(Path(function.__code__.co_filename).read_text("utf-8"))
+        self._name = function.__name__
+        self._source = digest(Path(function.__code__.co_filename).read_text("utf-8"))
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         return _COMPILED / f"{self._name}-{digest([self._source, repr(signature), codegen.magic_tuple()])}"

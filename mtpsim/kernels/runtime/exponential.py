@@ -1,4 +1,4 @@
-"""e^x for a row of floats, written in LLVM's vector instructions, and the gate that is made from it.
+"""e^x for a row of floats, written in LLVM's vector instructions, and the gate and softmax that are made from it.
 
 Left to itself, LLVM takes one narrow vector at a time and waits on each step of the polynomial.
 A value's result does not depend on its place in the row, or on the number of lanes.
@@ -18,7 +18,8 @@ from mtpsim.kernels.runtime.cpu import PANEL
 from mtpsim.kernels.runtime.tile import I32, I64, call, pointer_to
 
 # Each fills two registers, which hide each other's waits.
-FLOATS, WORDS = ir.VectorType(ir.FloatType(), PANEL), ir.VectorType(I32, PANEL)
+FLOATS = ir.VectorType(ir.FloatType(), PANEL)
+WORDS = ir.VectorType(I32, PANEL)
 LARGEST_POWER = 87
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's lowest bits
 LN2_PARTS = 0.693359375, -2.1219444005469057e-4  # the first is exact
@@ -51,7 +52,8 @@ def _exp_along(_typing, source, result, length, shift, scale, least):  # type: i
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         source, result, length = args[:3]
         shift, scale, least = (_spread(b, FLOATS, scalar) for scalar in args[3:])
-        most, whole = FLOATS([LARGEST_POWER] * PANEL), b.and_(length, I64(-PANEL))
+        most = FLOATS([LARGEST_POWER] * PANEL)
+        whole = b.and_(length, I64(-PANEL))
 
         def results(values: Any) -> Any:
             x = b.fmul(b.fsub(values, shift), scale)
@@ -66,7 +68,8 @@ def _exp_along(_typing, source, result, length, shift, scale, least):  # type: i
             taken, into = places(first)
             b.store(results(b.load(taken, align=1)), into, align=1)
         with b.if_then(b.icmp_signed("<", whole, length)):
-            (taken, into), left = places(whole), b.trunc(b.sub(length, whole), I32)
+            (taken, into) = places(whole)
+            left = b.trunc(b.sub(length, whole), I32)
             inside = b.icmp_signed("<", WORDS(list(range(PANEL))), _spread(b, WORDS, left))
             values = call(b, f"llvm.masked.load.v{PANEL}f32.p0", FLOATS, taken, I32(4), inside, shift)
             call(b, f"llvm.masked.store.v{PANEL}f32.p0", ir.VoidType(), results(values), into, I32(4), inside)
@@ -95,3 +98,29 @@ def swiglu_row(gates_then_ups: Any, out: Any) -> None:
     ups = gates_then_ups[len(out) :]
     for i in range(len(out)):
         out[i] = gates_then_ups[i] / (np.float32(1) + out[i]) * ups[i]
+
+
+@kernel(fastmath={"reassoc", "nnan", "nsz"})
+def largest(x: Any) -> Any:
+    # As integers, floats sort by magnitude; flipping a negative's bits makes that their own order.
+    bits = x.view(np.int32)
+    top = np.int32(-(2**31))
+    for i in range(len(bits)):
+        top = max(top, np.int32(bits[i] ^ ((bits[i] >> 31) & 0x7FFFFFFF)))
+    return np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(np.float32)
+
+
+@kernel(fastmath={"reassoc"})
+def sum_of(x: Any) -> Any:
+    total = np.float32(0)
+    for i in range(len(x)):
+        total += x[i]
+    return total
+
+
+@kernel()
+def total_weight(x: Any, top: Any, scale: Any) -> Any:
+    """The sum of exp((x - top) * scale)."""
+    weights = np.empty(len(x), np.float32)
+    exp_into(np.ascontiguousarray(x), top, scale, np.float32(-LARGEST_POWER), weights)
+    return sum_of(weights)

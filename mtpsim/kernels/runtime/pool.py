@@ -19,13 +19,15 @@ _GIVE_WAY = ctypes.cast(
     ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield,
     ctypes.c_void_p,
 ).value
-_numbers, _latest = itertools.count(1), np.zeros(16, np.int64)
+_numbers = itertools.count(1)
+_latest = np.zeros(16, np.int64)
 
 
 class _Helper(threading.Thread):
     def __init__(self, worker: int) -> None:
         super().__init__(name=f"mtpsim-helper-{worker}", daemon=True)
-        self._worker, self._asleep = worker, threading.Lock()
+        self._worker = worker
+        self._asleep = threading.Lock()
         self._job: tuple[Any, ...] = ()  # it keeps the job's arrays alive for a helper that comes late
         self._asleep.acquire()
         self.start()

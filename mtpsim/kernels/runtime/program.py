@@ -17,7 +17,8 @@ from mtpsim.kernels.runtime.pool import run_stages
 from mtpsim.kernels.runtime.scalars import floats_at
 from mtpsim.kernels.runtime.workers import ARGUMENTS, WEIGHTS
 
-MOST_ARGUMENTS, EVERY_STAGE = 8, slice(None)
+MOST_ARGUMENTS = 8
+EVERY_STAGE = slice(None)
 
 Task = Callable[[], Any]
 
@@ -57,12 +58,14 @@ def as_float(argument: int) -> Any:
 
 class Workspace:
     def __init__(self, rows: int, width: int) -> None:
-        self._rows, self._room = rows, -(-rows // TILE_ROWS) * TILE_ROWS
+        self._rows = rows
+        self._room = -(-rows // TILE_ROWS) * TILE_ROWS
         spare = np.empty(self._room * width + 16, np.float32)
         self.floats = spare[-spare.ctypes.data // 4 % 16 :]  # from a cache line's start, so that no two tasks share one
 
     def __getitem__(self, buffer: Rows) -> np.ndarray:
-        first, stride = self._room * buffer.start, buffer.stride
+        first = self._room * buffer.start
+        stride = buffer.stride
         return self.floats[first : first + self._rows * stride].reshape(self._rows, stride)[:, : buffer.width]
 
 

@@ -28,7 +28,8 @@ FP32, BF16, FP16, INT8, QUADS = range(5)
 STEP_BYTES = (4, 2, 2, 1, 4)  # of one column, for one step along k
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(I32, LANES)
 QUAD_PRODUCTS = "llvm.x86.avx512.vpdpbusd.512" if "avx512vnni" in FEATURES and LANES == 16 else None
 
 
@@ -117,9 +118,11 @@ def _sweep(b: Any, kind: int, rows: int, panels: list[int], o: Operands, streams
 
     def fetch_for(step: Any) -> None:
         if streams and len(panels) == 1:  # each of the two sweeps fetches half of both panels
-            fetched, progress = starts, b.lshr(b.mul(b.add(step, b.mul(o.steps, I64(panels[0]))), o.pace), I64(5))
+            fetched = starts
+            progress = b.lshr(b.mul(b.add(step, b.mul(o.steps, I64(panels[0]))), o.pace), I64(5))
         else:
-            fetched, progress = [starts[panel] for panel in panels], b.lshr(b.mul(step, o.pace), I64(4))
+            fetched = [starts[panel] for panel in panels]
+            progress = b.lshr(b.mul(step, o.pace), I64(4))
         ahead = b.add(o.ahead, progress)
         if streams:
             jump = b.mul(o.panel_stride, I64(len(starts) - 1))

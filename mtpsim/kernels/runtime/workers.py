@@ -70,9 +70,14 @@ def _wait(looks: int, give_way: int) -> int:
 @kernel()
 def _work(worker: int, workers: int, stages: Any, workspace: int, rows: int, counts: Any, give_way: int) -> int:
     """counts[lane, stage] is the tasks taken, and the last row holds the number finished. Returns the number in all."""
-    finished, due, weights, fetched, last = counts[workers].ctypes.data, 0, 0, 0, 0
+    finished = counts[workers].ctypes.data
+    due = 0
+    weights = 0
+    fetched = 0
+    last = 0
     for index in range(len(stages)):
-        stage, looks = stages[index], 0
+        stage = stages[index]
+        looks = 0
         if stage[WEIGHTS] != weights:
             weights = stage[WEIGHTS]
             fetched = weights + stage[PARTS] * worker // workers * stage[PART_BYTES]
@@ -85,10 +90,12 @@ def _work(worker: int, workers: int, stages: Any, workspace: int, rows: int, cou
             else:
                 looks = _wait(looks, give_way)
 
-        tasks, done = stage[TASKS] * ((rows + stage[ROWS] - 1) // stage[ROWS]), 0
+        tasks = stage[TASKS] * ((rows + stage[ROWS] - 1) // stage[ROWS])
+        done = 0
         for turn in range(workers):
             lane = (worker + turn) % workers
-            first, taken = tasks * lane // workers, counts[lane, index:].ctypes.data
+            first = tasks * lane // workers
+            taken = counts[lane, index:].ctypes.data
             size = tasks * (lane + 1) // workers - first
             while _read(taken) < size:
                 task = _add(taken, 1)
@@ -111,7 +118,8 @@ def take_part(
     Worker 0 announces the job in `latest`, and returns when all of it is done. The others return once a later job is
     announced, or when they have waited long enough for one.
     """
-    workers, announced = len(counts) - 1, latest.ctypes.data
+    workers = len(counts) - 1
+    announced = latest.ctypes.data
     if worker == 0:
         _add(announced, number - _read(announced))
     tasks = _work(worker, workers, stages, np.int64(workspace.ctypes.data), rows, counts, give_way)

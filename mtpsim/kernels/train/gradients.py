@@ -14,7 +14,9 @@ SHARES = 16  # of the rows. Each sums a weight's gradient by itself, so the tota
 @kernel(parallel=True, fastmath=True)
 def norm_forward(x: Any, weight: Any, eps: float, y: Any, scales: Any) -> None:
     for row in prange(len(x)):
-        values, out, total = x[row], y[row], np.float32(0)
+        values = x[row]
+        out = y[row]
+        total = np.float32(0)
         for i in range(len(values)):
             total += values[i] * values[i]
         scales[row] = scale = np.float32(1 / np.sqrt(total / len(values) + eps))
@@ -28,7 +30,11 @@ def norm_backward(x: Any, weight: Any, scales: Any, dy: Any, dx: Any, dweights: 
         index = np.int64(share)
         dweight = dweights[index]
         for row in range(index * len(x) // SHARES, (index + 1) * len(x) // SHARES):
-            values, incoming, out, scale, total = x[row], dy[row], dx[row], scales[row], np.float32(0)
+            values = x[row]
+            incoming = dy[row]
+            out = dx[row]
+            scale = scales[row]
+            total = np.float32(0)
             for i in range(len(values)):
                 total += incoming[i] * weight[i] * values[i]
                 dweight[i] += incoming[i] * values[i] * scale
@@ -45,9 +51,14 @@ def swiglu_forward(x: Any, y: Any) -> None:
 
 @kernel(parallel=True)
 def swiglu_backward(x: Any, dy: Any, dx: Any) -> None:
-    size, one = dy.shape[1], np.float32(1)
+    size = dy.shape[1]
+    one = np.float32(1)
     for row in prange(len(x)):
-        gate, up, incoming, dgate, dup = x[row], x[row, size:], dy[row], dx[row], dx[row, size:]
+        gate = x[row]
+        up = x[row, size:]
+        incoming = dy[row]
+        dgate = dx[row]
+        dup = dx[row, size:]
         opened = np.empty(size, np.float32)
         exp_of_negated(gate, opened)
         for i in range(size):  # LLVM makes no vector code of one loop over all these arrays
@@ -60,10 +71,16 @@ def swiglu_backward(x: Any, dy: Any, dx: Any) -> None:
 @kernel(parallel=True, fastmath=True)
 def adam(gradient: Any, mean: Any, square: Any, keep_mean: float, keep_square: float, correction: float) -> None:
     """Update the two averages, and replace the gradient with the direction. All are flat."""
-    a, b, c, one = np.float32(keep_mean), np.float32(keep_square), np.float32(correction), np.float32(1)
+    a = np.float32(keep_mean)
+    b = np.float32(keep_square)
+    c = np.float32(correction)
+    one = np.float32(1)
     for share in prange(SHARES):
         part = slice(np.int64(share) * len(mean) // SHARES, (np.int64(share) + 1) * len(mean) // SHARES)
-        g, m, s = gradient[part], mean[part], square[part]
+        g = gradient[part]
+        m = mean[part]
+        s = square[part]
         for i in range(len(g)):
-            m[i], s[i] = a * m[i] + (one - a) * g[i], b * s[i] + (one - b) * g[i] * g[i]
+            m[i] = a * m[i] + (one - a) * g[i]
+            s[i] = b * s[i] + (one - b) * g[i] * g[i]
             g[i] = m[i] / ((np.sqrt(s[i]) + np.float32(1e-10)) * c)

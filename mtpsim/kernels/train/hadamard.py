@@ -60,12 +60,15 @@ def _join_four(_typing, source, factors, offset, line, totals):  # type: ignore[
         source, factors, offset, line, totals = args
         offsets = broadcast(b, b.trunc(offset, I32))
         for at in range(0, 4 * ROWS_AT_ONCE, 4 * LANES):
-            factor, total, word = load_at(b, FLOATS, factors, I64(at)), load_at(b, WORDS, totals, I64(at)), WORDS(None)
+            factor = load_at(b, FLOATS, factors, I64(at))
+            total = load_at(b, WORDS, totals, I64(at))
+            word = WORDS(None)
             for place in range(4):
                 scaled = b.fmul(load_at(b, FLOATS, source, I64(at + 4 * ROWS_AT_ONCE * place)), factor)
                 value = b.fptosi(call(b, f"llvm.rint.v{LANES}f32", FLOATS, scaled), WORDS)
                 byte = b.shl(b.and_(b.add(value, offsets), WORDS([255] * LANES)), WORDS([8 * place] * LANES))
-                total, word = b.add(total, value), b.or_(word, byte)
+                total = b.add(total, value)
+                word = b.or_(word, byte)
             b.store(word, pointer_to(b, WORDS, line, I64(at)), align=1)
             b.store(total, pointer_to(b, WORDS, totals, I64(at)), align=1)
 
@@ -75,7 +78,8 @@ def _join_four(_typing, source, factors, offset, line, totals):  # type: ignore[
 @kernel(forceinline=True)
 def _deal(line: Any, words: Any, step: int, group: int) -> None:
     for index in range(len(words)):
-        into, taken = words[index, step], line[index * group :]
+        into = words[index, step]
+        taken = line[index * group :]
         for row in range(group):
             into[row] = taken[row]
 
@@ -91,7 +95,9 @@ def _longest_run(x: Any) -> Any:
     """The greatest length of the values that meet in one of int8_no_vnni.py's sums."""
     most = np.float32(0)
     for first in range(0, len(x), 4 * RUN_STEPS):
-        run, both, low = x[first : first + 4 * RUN_STEPS], np.float32(0), np.float32(0)
+        run = x[first : first + 4 * RUN_STEPS]
+        both = np.float32(0)
+        low = np.float32(0)
         for i in range(len(run)):
             both += run[i] * run[i]
             low += run[i] * run[i] * _IS_LOW[i]
@@ -105,8 +111,11 @@ def quantise_along(
 ) -> None:
     """For rows whose values lie side by side."""
     steps, group = words.shape[1:]
-    padded, mixed, line = np.zeros(4 * steps, np.float32), np.empty(4 * steps, np.float32), np.empty(4 * steps, np.int8)
-    bits, quads = mixed.view(np.int32), line.view(np.int32)
+    padded = np.zeros(4 * steps, np.float32)
+    mixed = np.empty(4 * steps, np.float32)
+    line = np.empty(4 * steps, np.int8)
+    bits = mixed.view(np.int32)
+    quads = line.view(np.int32)
     for row in range(rows):
         at = source + 4 * row * stride
         if k < len(padded):
@@ -123,12 +132,14 @@ def quantise_along(
         scale = max(np.int32(top).view(np.float32), np.float32(1e-18)) / np.float32(LARGEST)
         if NO_VNNI:
             scale = max(scale, _longest_run(mixed) / np.float32(LONGEST))
-        factor, total = np.float32(1) / scale, np.float32(0)
+        factor = np.float32(1) / scale
+        total = np.float32(0)
         for i in range(len(mixed)):
             value = np.rint(mixed[i] * factor)
             line[i] = np.int32(value) + offset
             total += value
-        scales[row], sums[row] = scale / np.float32(4), total
+        scales[row] = scale / np.float32(4)
+        sums[row] = total
         column = words[row // group].ctypes.data + 4 * (row % group)
         for step in range(steps):
             _store_alone(column + 4 * group * step, quads[step])
@@ -140,36 +151,45 @@ def _quantise_across(
 ) -> None:
     """For rows that lie side by side, as in a transposed matrix."""
     steps, group = words.shape[1:]
-    part, size = 4 * steps // PARTS, ROWS_AT_ONCE
-    gathered, mixed = np.zeros((PARTS, size), np.float32), np.empty((4 * steps, size), np.float32)
-    bits, tops, totals = mixed.view(np.int32), np.zeros(size, np.int32), np.zeros(size, np.int32)
+    part = 4 * steps // PARTS
+    size = ROWS_AT_ONCE
+    gathered = np.zeros((PARTS, size), np.float32)
+    mixed = np.empty((4 * steps, size), np.float32)
+    bits = mixed.view(np.int32)
+    tops = np.zeros(size, np.int32)
+    totals = np.zeros(size, np.int32)
     squares = np.zeros((steps // RUN_STEPS * 2, size), np.float32)
     for place in range(part):
-        at, apart = source + 4 * place * stride, 4 * part * stride
+        at = source + 4 * place * stride
+        apart = 4 * part * stride
         for i in range(PARTS):  # no CPU foresees reads that are so short and far apart
             for ahead in range(0, 4 * size + 64, 64):
                 fetch(at + stride * 8 + i * apart + ahead)
         if rows < size or place + (PARTS - 1) * part >= k:
             for i in range(PARTS):
-                x, inside = floats_at(at + i * apart), place + i * part < k
+                x = floats_at(at + i * apart)
+                inside = place + i * part < k
                 gathered[i] = 0
                 for row in range(rows * inside):
                     gathered[i, row] = x[row]
-            at, apart = gathered.ctypes.data, 4 * size
+            at = gathered.ctypes.data
+            apart = 4 * size
         _mix(at, apart, mixed[place].ctypes.data, 4 * part * size, size)
         for i in range(PARTS):
             for row in range(size):
                 tops[row] = max(tops[row], _magnitude(bits[place + i * part, row]))
             if NO_VNNI:
                 step, within = divmod(place + i * part, 4)
-                values, run = mixed[4 * step + within], squares[step // RUN_STEPS * 2 + within // 2]
+                values = mixed[4 * step + within]
+                run = squares[step // RUN_STEPS * 2 + within // 2]
                 for row in range(size):
                     run[row] += values[row] * values[row]
     row_scales = np.maximum(tops.view(np.float32), np.float32(1e-18)) / np.float32(LARGEST)
     for index in range(len(squares) * NO_VNNI):
         for row in range(size):
             row_scales[row] = max(row_scales[row], np.sqrt(squares[index, row]) / np.float32(LONGEST))
-    factors, line = np.float32(1) / row_scales, np.empty(size, np.int32)
+    factors = np.float32(1) / row_scales
+    line = np.empty(size, np.int32)
     for step in range(steps):
         _join_four(mixed[4 * step].ctypes.data, factors.ctypes.data, offset, line.ctypes.data, totals.ctypes.data)
         if group == TILE_ROWS:  # a loop this short is fast only if its length is known
@@ -177,7 +197,8 @@ def _quantise_across(
         else:
             _deal(line, words, step, group)
     for row in range(rows):
-        scales[row], sums[row] = row_scales[row] / np.float32(4), totals[row]
+        scales[row] = row_scales[row] / np.float32(4)
+        sums[row] = totals[row]
 
 
 @kernel(parallel=True)
@@ -188,14 +209,18 @@ def quantise_rows(
 
     `unsigned` adds OFFSET to every value. Rows past the end have a scale of 0.
     """
-    steps, offset = max(LANES, (k + PARTS - 1) // PARTS) * PARTS // 4, OFFSET * unsigned
+    steps = max(LANES, (k + PARTS - 1) // PARTS) * PARTS // 4
+    offset = OFFSET * unsigned
     steps += -steps % RUN_STEPS * NO_VNNI
     words = np.empty((groups, steps, group), np.int32)
-    scales, sums = np.zeros(groups * group, np.float32), np.zeros(groups * group, np.float32)
+    scales = np.zeros(groups * group, np.float32)
+    sums = np.zeros(groups * group, np.float32)
     size = group if k_stride == 1 else ROWS_AT_ONCE
     for index in prange((rows + size - 1) // size):
         first = np.int64(index) * size
-        at, count, run_words = source + 4 * first * row_stride, min(size, rows - first), words[first // group :]
+        at = source + 4 * first * row_stride
+        count = min(size, rows - first)
+        run_words = words[first // group :]
         if k_stride == 1:
             quantise_along(at, row_stride, count, k, offset, run_words, scales[first:], sums[first:])
         else:

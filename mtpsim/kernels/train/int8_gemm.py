@@ -41,7 +41,8 @@ def _scale_block(_typing, sums, added, scale, column_scales, out):  # type: igno
     """out = (sums - added) * scale * column_scales, for BLOCK floats at each address."""
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
-        added, scale = broadcast(b, args[1]), broadcast(b, args[2])
+        added = broadcast(b, args[1])
+        scale = broadcast(b, args[2])
         for at in map(I64, range(0, 4 * BLOCK, 4 * LANES)):
             scaled = b.fmul(b.fsub(load_at(b, FLOATS, args[0], at), added), scale)
             b.store(b.fmul(scaled, load_at(b, FLOATS, args[3], at)), pointer_to(b, FLOATS, args[4], at), align=1)
@@ -58,15 +59,22 @@ def find_starts(words: Any, starts: Any) -> None:
 
 @kernel()
 def block_times_rows(x: Any, starts: Any, w: Any, block: int, top: int, y: Any) -> None:
-    steps, first = x.words.shape[1], block * BLOCK
-    panel_bytes, columns = steps * PANEL * 4, min(BLOCK, y.shape[1] - first)
-    sums, column_scales, at = np.empty((TILE_ROWS, BLOCK), np.float32), w.scales[first:], w.words[2 * block].ctypes.data
+    steps = x.words.shape[1]
+    first = block * BLOCK
+    panel_bytes = steps * PANEL * 4
+    columns = min(BLOCK, y.shape[1] - first)
+    sums = np.empty((TILE_ROWS, BLOCK), np.float32)
+    column_scales = w.scales[first:]
+    at = w.words[2 * block].ctypes.data
     tiles = min(ROWS_IN_CACHE // TILE_ROWS, len(x.words) - top)
     for tile in range(tiles):
         # Between them the tiles fetch the next block, so that memory is read while the core computes.
-        ahead, pace = 2 * panel_bytes + tile * panel_bytes // tiles, 16 * PANEL * 4 // tiles
-        rows, above = x.words[top + tile].ctypes.data, (top + tile) * TILE_ROWS
-        count, results = min(TILE_ROWS, len(y) - above), y.ctypes.data + y.strides[0] * above + 4 * first
+        ahead = 2 * panel_bytes + tile * panel_bytes // tiles
+        pace = 16 * PANEL * 4 // tiles
+        rows = x.words[top + tile].ctypes.data
+        above = (top + tile) * TILE_ROWS
+        count = min(TILE_ROWS, len(y) - above)
+        results = y.ctypes.data + y.strides[0] * above + 4 * first
         for row in range(count):
             for line in range(0, 4 * BLOCK + 64, 64):
                 fetch(results + y.strides[0] * row + line)
@@ -77,8 +85,10 @@ def block_times_rows(x: Any, starts: Any, w: Any, block: int, top: int, y: Any) 
         else:
             int8_tile(QUADS, TILE_ROWS, at, panel_bytes, rows, 0, steps, sums.ctypes.data, 4 * BLOCK, ahead, pace)
         for row in range(count):
-            out, found = results + y.strides[0] * row, sums.ctypes.data + 4 * BLOCK * row
-            scale, added = x.scales[above + row], np.float32(0 if NO_VNNI else OFFSET) * x.sums[above + row]
+            out = results + y.strides[0] * row
+            found = sums.ctypes.data + 4 * BLOCK * row
+            scale = x.scales[above + row]
+            added = np.float32(0 if NO_VNNI else OFFSET) * x.sums[above + row]
             _scale_block(found, added, scale, column_scales.ctypes.data, out if columns == BLOCK else found)
             for column in range(columns % BLOCK):
                 floats_at(out)[column] = sums[row, column]
@@ -86,13 +96,15 @@ def block_times_rows(x: Any, starts: Any, w: Any, block: int, top: int, y: Any) 
 
 @kernel(parallel=True)
 def _multiply(x_parts: Any, w_parts: Any, y: Any) -> None:
-    (x_words, x_scales, x_sums), (w_words, w_scales, w_sums) = x_parts, w_parts
+    (x_words, x_scales, x_sums) = x_parts
+    (w_words, w_scales, w_sums) = w_parts
     starts = np.empty((len(x_words), x_words.shape[1] // RUN_STEPS, TILE_ROWS), np.int32)
     for top in range(0, len(x_words), ROWS_IN_CACHE // TILE_ROWS):
         for tile in range(top, min(top + ROWS_IN_CACHE // TILE_ROWS, len(x_words))):
             find_starts(x_words[tile], starts[tile])
         for block in prange((y.shape[1] + BLOCK - 1) // BLOCK):
-            x, w = Quantised(x_words, x_scales, x_sums), Quantised(w_words, w_scales, w_sums)
+            x = Quantised(x_words, x_scales, x_sums)
+            w = Quantised(w_words, w_scales, w_sums)
             block_times_rows(x, starts, w, np.int64(block), top, y)
 
 

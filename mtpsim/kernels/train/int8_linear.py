@@ -22,7 +22,8 @@ def _quantised_rows(buffer: int, steps: int, workspace: int, rows: int) -> Any:
     """The buffer holds all words, then all scales, then all sums, then the starts of all runs."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     parts = carray(floats_at(address_of(buffer, workspace, rows)), (steps + 2 + steps // RUN_STEPS, tiles * TILE_ROWS))
-    words, starts = parts[:steps].view(np.int32), parts[steps + 2 :].view(np.int32)
+    words = parts[:steps].view(np.int32)
+    starts = parts[steps + 2 :].view(np.int32)
     x = Quantised(words.reshape(tiles, steps, TILE_ROWS), parts[steps], parts[steps + 1])
     return x, starts.reshape(tiles, steps // RUN_STEPS, TILE_ROWS)
 
@@ -30,7 +31,8 @@ def _quantised_rows(buffer: int, steps: int, workspace: int, rows: int) -> Any:
 @task
 def _round(arguments: Any, workspace: int, rows: int, tile: int) -> None:
     source, k, buffer, steps = carray(arguments, 4)
-    (x, starts), first = _quantised_rows(buffer, steps, workspace, rows), tile * TILE_ROWS
+    (x, starts) = _quantised_rows(buffer, steps, workspace, rows)
+    first = tile * TILE_ROWS
     tile_rows = rows_of(source, workspace, rows)[first : first + TILE_ROWS]
     at = np.int64(tile_rows.ctypes.data)
     scales = x.scales[first : first + TILE_ROWS]
@@ -43,8 +45,10 @@ def _round(arguments: Any, workspace: int, rows: int, tile: int) -> None:
 def _multiply(arguments: Any, workspace: int, rows: int, index: int) -> None:
     buffer, steps, panels, column_scales, blocks, result = carray(arguments, 6)
     words = carray(floats_at(panels), (2 * blocks, steps, PANEL)).view(np.int32)
-    scales, top = carray(floats_at(column_scales), blocks * BLOCK), index // blocks * (ROWS_IN_CACHE // TILE_ROWS)
-    (x, starts), w = _quantised_rows(buffer, steps, workspace, rows), Quantised(words, scales, scales[:0])
+    scales = carray(floats_at(column_scales), blocks * BLOCK)
+    top = index // blocks * (ROWS_IN_CACHE // TILE_ROWS)
+    (x, starts) = _quantised_rows(buffer, steps, workspace, rows)
+    w = Quantised(words, scales, scales[:0])
     block_times_rows(x, starts, w, index % blocks, top, rows_of(result, workspace, rows))
 
 
@@ -57,7 +61,8 @@ class Int8Matrix(Matrix):
         super().__init__(QUADS, rounded.words, rounded.scales, *weight.shape)
 
     def times_into(self, program: Program, x: Rows, y: Rows) -> None:
-        steps, blocks = self.panels.shape[1], padded(self.n) // BLOCK
+        steps = self.panels.shape[1]
+        blocks = padded(self.n) // BLOCK
         rounded = program.rows("rounded", steps + 2 + steps // RUN_STEPS)
         program.add(_round, x, self.k, rounded, steps, for_rows=TILE_ROWS)
         arguments = rounded, steps, self.panels, self.scales, blocks, y

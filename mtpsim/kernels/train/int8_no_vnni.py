@@ -35,8 +35,10 @@ from mtpsim.kernels.runtime.tile import (
 NO_VNNI = (INSTRUCTION_SET, LANES) in (("AVX2", 8), ("AVX-512", 8), ("AVX-512", 16)) and not QUAD_PRODUCTS
 LARGEST, OFFSET = (90, 90) if NO_VNNI else (127, 128)
 STEPS_A_FETCH = 4  # they are written out in full, between two fetches of the next block
-RUN_STEPS, LONGEST = 16, 178  # rounding lengthens the 32 values by less than 3, and 181 x 181 fits
-BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, PANEL)
+RUN_STEPS = 16
+LONGEST = 178  # rounding lengthens the 32 values by less than 3, and 181 x 181 fits
+BYTES = ir.VectorType(I8, 4 * LANES)
+SHORTS = ir.VectorType(I16, PANEL)
 WIDEN = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
 
 
@@ -56,7 +58,8 @@ def store_starts(_typing, x, into):  # type: ignore[no-untyped-def]
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         if not NO_VNNI:
             return
-        offsets, vectors = BYTES([OFFSET] * BYTES.count), RUN_STEPS * TILE_ROWS // LANES
+        offsets = BYTES([OFFSET] * BYTES.count)
+        vectors = RUN_STEPS * TILE_ROWS // LANES
         added = [_pairs(b, offsets, load_at(b, BYTES, args[0], I64(4 * LANES * index))) for index in range(vectors)]
         low, middle, high = (reduce(b.add, added[index::3]) for index in range(3))  # three vectors hold whole steps
         halves = _pick(b, low, middle, [*range(2 * PANEL)]), _pick(b, high, high, [*range(2 * PANEL)])

@@ -12,8 +12,7 @@ from numba import prange
 
 from mtpsim.kernels.runtime.compiler import kernel
 from mtpsim.kernels.runtime.cpu import BLOCK, PANEL, TILE_ROWS
-from mtpsim.kernels.runtime.exponential import exp_into
-from mtpsim.kernels.runtime.softmax import largest, sum_of
+from mtpsim.kernels.runtime.exponential import exp_into, largest, sum_of
 from mtpsim.kernels.runtime.tile import FP32, cache_tile
 
 
@@ -21,22 +20,26 @@ from mtpsim.kernels.runtime.tile import FP32, cache_tile
 def _scores(x: Any, by_position: Any, reach: int, scores: Any) -> None:
     stride = by_position.strides[0]
     for block in range((reach + BLOCK - 1) // BLOCK):
-        at, into = by_position.ctypes.data + 2 * block * stride, scores.ctypes.data + 4 * BLOCK * block
+        at = by_position.ctypes.data + 2 * block * stride
+        into = scores.ctypes.data + 4 * BLOCK * block
         cache_tile(FP32, len(x), at, stride, x.ctypes.data, x.strides[0], x.shape[1], into, scores.strides[0], 0, 0)
 
 
 @kernel()
 def _mix(weights: Any, by_size: Any, reach: int, out: Any) -> None:
-    stride, source = by_size.strides[0], weights.ctypes.data
+    stride = by_size.strides[0]
+    source = weights.ctypes.data
     for left in range(0, out.shape[1], BLOCK):
-        at, into = by_size.ctypes.data + left // PANEL * stride, out.ctypes.data + 4 * left
+        at = by_size.ctypes.data + left // PANEL * stride
+        into = out.ctypes.data + 4 * left
         cache_tile(FP32, len(out), at, stride, source, weights.strides[0], reach, into, out.strides[0], 0, 0)
 
 
 @kernel(forceinline=True)
 def _tile(task: int, queries: int, reaches: Any) -> Any:
     """Its KV head, its first and last query, and how many positions it sees."""
-    tiles, group = (queries + TILE_ROWS - 1) // TILE_ROWS, queries // len(reaches)
+    tiles = (queries + TILE_ROWS - 1) // TILE_ROWS
+    group = queries // len(reaches)
     first = task % tiles * TILE_ROWS
     end = min(first + TILE_ROWS, queries)
     return task // tiles, first, end, reaches[first // group : (end - 1) // group + 1].max()

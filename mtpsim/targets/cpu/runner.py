@@ -16,11 +16,10 @@ from mtpsim.kernels.decode.rowwise import norm
 from mtpsim.kernels.runtime.program import Program, Rows
 from mtpsim.kernels.train.int8_gemm import INT8_PAYS
 from mtpsim.kernels.train.int8_linear import Int8Matrix
-from mtpsim.targets.base import EVERY_HEAD, Feed, Pass, Precision, Runner, ancestor_masks, check_truncation
+from mtpsim.targets.base import EVERY_HEAD, Feed, Pass, Precision, Runner, ancestor_masks, check_truncation, quantise
 from mtpsim.targets.checkpoint import FLOATS, Checkpoint
 from mtpsim.targets.cpu.packed import Packer
 from mtpsim.targets.rotary import Rotation, rotary_frequencies
-from mtpsim.targets.rounding import quantise
 from mtpsim.targets.support import TUNED_LAYOUTS
 
 ROWS_AT_ONCE = 384  # bounds the memory of a long prompt's pass
