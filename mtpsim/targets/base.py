@@ -165,7 +165,7 @@ def ancestor_masks(parents: Sequence[int]) -> list[int]:
     return ancestors
 
 
-def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def quantise(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """int8 values and the scale of each row, as heads are stored and as drafters read weights."""
     scales = matrix.abs().amax(1).clamp(min=1e-30) / 127
     return (matrix / scales[:, None]).round().to(torch.int8), scales
