@@ -170,7 +170,71 @@ def test_each_sequence_has_its_own_copy_of_a_users_drafter(model, monkeypatch):
     monkeypatch.setattr(Echo, "start", lambda *given: starts.append(1) or real(*given))
     found = by_batch(compare([Echo()], PROMPTS, model=model, batch="1,3", max_new_tokens=20))
     assert found[3] == found[1]
-    assert len(starts) < 3 * len(PROMPTS)  # once an answer, and not once a round
+    assert len(starts) < 3 * len(PROMPTS) + 10  # once an answer, of the run or the trial, and not once a round
+
+
+class ReadsThroughAClosure(Echo):
+    def __init__(self):
+        self.prompt = []
+        self.last = lambda: self.prompt[-2]
+
+    def propose(self, context, depth, sampler):
+        return [Draft(self.last())]
+
+
+class SharesThroughItsClass:
+    name = "shared"
+    length = 0
+
+    def start(self, context):
+        type(self).length = len(context.tokens)
+
+    def propose(self, context, depth, sampler):
+        return [Draft((len(context.tokens) - self.length) % 7)]
+
+
+class Remembers:
+    name = "remembers"
+
+    def __init__(self):
+        self.after = {}
+
+    def start(self, context):
+        pass
+
+    def propose(self, context, depth, sampler):
+        *before, last = context.tokens
+        self.after[tuple(before)] = last
+        return [Draft(self.after.get(tuple(context.tokens), 0))]
+
+
+@pytest.mark.parametrize("drafter", [ReadsThroughAClosure, SharesThroughItsClass, Remembers])
+def test_a_drafter_whose_copies_are_not_separate_is_refused_a_batch(model, drafter):
+    with pytest.raises(MtpsimError, match="other drafts in a batch than alone"):
+        compare([drafter()], PROMPTS, model=model, batch=2, max_new_tokens=8)
+
+
+def test_a_live_batchs_interval_covers_the_scatter_of_its_steps(model, monkeypatch):
+    """All the prompts share every step, and a drafter that drafts nothing is truly as fast as plain decoding."""
+
+    class Silent(Echo):
+        def propose(self, context, depth, sampler):
+            return []
+
+    rng, now = np.random.default_rng(0), [0.0]
+
+    def clock(_):
+        now[0] += rng.exponential()
+        return now[0]
+
+    monkeypatch.setattr(Model, "clock", clock)
+    monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda _: None)
+    intervals = [
+        compare([Silent()], PROMPTS, model=model, batch=7, max_new_tokens=30).rows[1].speedup_ci95 for _ in range(8)
+    ]
+    assert sum(low < 1 < high for low, high in intervals) >= 6
+    # 29 steps that each vary by 70% leave a ratio uncertain by 19%, and six prompts widen that 2.8 times either way.
+    assert 1.8 < np.median([high / low for low, high in intervals]) < 4
 
 
 def test_a_killed_run_of_batches_goes_on_and_can_be_extended(model, monkeypatch):

@@ -10,6 +10,8 @@ from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, RESAMPLES, ends_of, 
 from mtpsim.results.records import Combination, Work, ratio
 from mtpsim.results.tally import Tally
 
+STRETCHES = 11
+
 
 class TimedCosts(Protocol):
     def cover(self, method: Combination) -> bool: ...
@@ -102,6 +104,11 @@ def speedups_of(
     drawn = _Totals(*resampled(by_prompt))
     if timing:
         drawn = _with_scatter_of(timing, drawn, method, plain, tallies)
+    elif method.batch > 1:
+        drawn = drawn._replace(
+            seconds=drawn.seconds * _scatter_of_steps(tallies[method]),
+            plain_seconds=drawn.plain_seconds * _scatter_of_steps(tallies[plain]),
+        )
     with np.errstate(divide="ignore", invalid="ignore"):  # a resample may have no rounds
         decoding = Speedup(float(whole.decoding_speedup), drawn.decoding_speedup, len(sums))
         request = Speedup(float(whole.request_speedup), drawn.request_speedup, len(sums))
@@ -117,6 +124,19 @@ def _prefill_seconds(method: Combination, tally: Tally, timing: ReplayTiming | N
     if timing is not None:
         return method.batch * step * timing.prefill_in_steps(method, tally.prompt_tokens)
     return np.nan if tally.first_token_seconds is None else method.batch * tally.first_token_seconds
+
+
+def _scatter_of_steps(tallies: Sequence[Tally]) -> np.ndarray:
+    """For each resample: a live batch's mean step, relative to the measured one.
+
+    The prompts of a batch share their steps, so resampling the prompts does not show how the steps' times vary. The
+    run is cut into stretches instead, and every method gets the same ones, since the methods took turns.
+    """
+    steps = np.array(list(dict.fromkeys(seconds for tally in tallies for seconds in tally.shared_steps)))
+    stretches = np.array_split(steps, STRETCHES)
+    seconds, counts = resampled([(stretch.sum(), len(stretch)) for stretch in stretches])
+    with np.errstate(invalid="ignore"):  # in a very short run, a resample may have no steps
+        return np.asarray(seconds / counts / steps.mean())
 
 
 def _with_scatter_of(

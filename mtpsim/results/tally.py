@@ -23,6 +23,7 @@ class Tally:
     work: Counter[Work]
     draft_seconds: float
     verify_seconds: float
+    shared_steps: tuple[float, ...]  # in a live batch, the seconds of each step that it took part in
     first_token_seconds: float | None
     contention: float | None
     fault: str | None
@@ -32,6 +33,7 @@ class Tally:
     def of(cls, output: Output) -> "Tally":
         accepted = Counter(round_.accepted for round_ in output.rounds)
         on_new_text = output.new_text_rounds
+        is_live_batch = output.batch > 1 and not output.replayed
         return cls(
             prompt=digest(output.conversation),
             category=output.category,
@@ -47,6 +49,7 @@ class Tally:
             work=Counter(round_.work for round_ in output.rounds if output.replayed),
             draft_seconds=sum(round_.draft_seconds for round_ in output.rounds),
             verify_seconds=sum(round_.verify_seconds for round_ in output.rounds),
+            shared_steps=tuple(round_.seconds for round_ in output.rounds) if is_live_batch else (),
             first_token_seconds=output.first_token_seconds,
             contention=output.contention,
             fault=output.fault,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from mtpsim.machine import describe_machine
 from mtpsim.policy import AUTO_DEPTH, CostModel, DraftPolicy
 from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.trial import TRIAL_PROMPTS
-from mtpsim.replay.batches import replay_at_batch
+from mtpsim.replay.batches import replay_at_batch, replay_together
+from mtpsim.replay.stepwise import replay_rounds
 from mtpsim.replay.store import TraceStore
+from mtpsim.replay.trace import Trace
 from mtpsim.results.records import Combination
 from mtpsim.running.plan import Method
 from mtpsim.settings import Settings
@@ -33,6 +36,7 @@ BATCH_CONTEXTS = (64, 128, 256, 512, 1024, 2048)
 TIMED_DRAFTS = 12  # for each sequence
 TIMED_ROWS = 96  # in all. Past these, a pass costs in proportion.
 TRIAL_TOKENS = 64
+COPY_TRIAL_TOKENS = 32
 
 
 def _is_timed(policy: DraftPolicy, costs: Costs) -> bool:
@@ -74,6 +78,28 @@ class Tuner:
     def _require_batches(self, methods: Sequence[Method]) -> None:
         if any(method.batch > 1 for method in methods) and (reason := self._target.runner.batch_obstacle):
             raise MtpsimError(f"{self._target.name} cannot share a pass between requests: {reason}; leave out --batch")
+        for drafter in dict.fromkeys(method.drafter for method in methods if method.batch > 1):
+            if drafter is not None and drafter.for_batches() is not drafter:
+                self._require_separate_copies(drafter)
+
+    def _require_separate_copies(self, drafter: BaseDrafter) -> None:
+        """The copies of a user's object may share state, or differ in what they have seen. A short trial shows it."""
+        room = max(1, shared_window(self._target, [drafter]) // 2)
+        traces = self._trial_traces(drafter, Settings(max_new_tokens=min(COPY_TRIAL_TOKENS, room)), room, count=3)
+        policy = DraftPolicy()
+        alone = [replay_rounds(drafter, trace, [policy])[0] for trace in traces]
+        together = replay_together(drafter.for_batches(), traces, policy, batch=2)
+        if [round_.drafts for round_ in chain(*alone)] != [round_.drafts for round_ in chain(*together)]:
+            raise MtpsimError(
+                f"drafter {drafter.name} gives other drafts in a batch than alone; keep its state in its own "
+                "attributes, not in a closure, its class or a module, and reset it in start; or leave out --batch"
+            )
+
+    def _trial_traces(
+        self, drafter: BaseDrafter, settings: Settings, room: int, count: int | None = None
+    ) -> list[Trace]:
+        requests = [Request(encode_text(self._target, text, room), 0, settings) for text in TRIAL_PROMPTS[:count]]
+        return list(TraceStore(self._target, [drafter.needs]).traces(requests))
 
     def _require_trees(self, methods: list[Method]) -> None:
         chains = dict.fromkeys(method.name for method in methods if method.drafter and not method.drafter.drafts_trees)
@@ -145,8 +171,7 @@ class Tuner:
         policies = [policy for policy in candidates if policy.adaptive or _is_timed(policy, costs)]
         path = self._entry(drafter, msgspec.to_builtins(costs), sampling, list(map(asdict, policies)))
         if (best := recall(path)) is None:
-            requests = [Request(encode_text(self._target, text, room), 0, trial) for text in TRIAL_PROMPTS]
-            traces = list(TraceStore(self._target, [drafter.needs]).traces(requests))
+            traces = self._trial_traces(drafter, trial, room)
             seconds = []
             for policy, answers in zip(policies, replay_at_batch(drafter, traces, policies, method.batch), strict=True):
                 price = costs.price(Combination(drafter.name, policy, 0.0, method.batch))
