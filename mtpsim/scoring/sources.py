@@ -71,10 +71,9 @@ def describe_answers(answers: Answers) -> str | None:
 
 def _listed(answers: Answers) -> list[Any]:
     """Each is a path, a run, or rows."""
-    is_several = isinstance(answers, list | tuple) and all(
-        isinstance(item, str | os.PathLike | Run) for item in answers
-    )
-    return list(answers) if is_several else [answers]  # type: ignore[arg-type]
+    if isinstance(answers, list | tuple) and all(isinstance(item, str | os.PathLike | Run) for item in answers):
+        return list(answers)
+    return [answers]
 
 
 def _is_run(source: Any) -> bool:

@@ -59,7 +59,9 @@ def judge(answers: Sequence[SavedAnswer], fits: dict[int, Fit]) -> Verdict:
         flags = _are_unfit([fits[index] for index in indices], claim)
         failing = [index for index, is_unfit in zip(indices, flags, strict=True) if is_unfit]
         unfit.update(failing)
-        cause, remedy = _cause(answers, failing, _together(fits, failing), claim) if failing else (None, None)
+        cause, remedy = (
+            _cause(answers, failing, _together(fits, failing), claim, len(indices)) if failing else (None, None)
+        )
         passing = _together(fits, [index for index in indices if index not in unfit] or indices)
         tokens, changed, expected = passing.counts.sum(0).tolist()
         temperature, top_p = _best_settings(passing, claim)
@@ -121,7 +123,7 @@ def _best_settings(fit: Fit, claim: Claim) -> tuple[float, float]:
     return 0.0 if temperature == COLDEST else temperature, top_ps_for(claim.settings)[column]
 
 
-def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: Claim) -> tuple[str, str]:
+def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: Claim, among: int) -> tuple[str, str]:
     """With its remedy. What the log itself shows comes before what the tokens suggest."""
     signs = Counter(sign for index in failing for sign in _signs(answers[index]))
     common = {sign for sign, count in signs.items() if 2 * count > len(failing)}
@@ -146,16 +148,16 @@ def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: 
     if unmodelled := sorted(common - {"own temperature"}):
         return f"their requests set {' and '.join(unmodelled)}, which is not modelled", "give requests without that"
     fitted = f"temperature {temperature:g}" + (f" with top-p {top_p:g}" if top_p != claim.top_p else "")
-    related = f"a closely related model{named}, or coarse quantisation"
+    is_hotter = temperature > claim.temperature
+    related = f"a closely related model{named} or a coarsely quantised one"
     flags = f"--temperature {temperature:g}" + (f" --top-p {top_p:g}" if top_p != claim.top_p else "")
     if "own temperature" not in common:
-        return f"they fit {fitted}", f"give {flags}, unless {related}, wrote them"
+        remedy = f"give {flags}" if 2 * len(failing) > among else "give their rows that temperature"
+        return f"they fit {fitted}", f"{remedy}, unless they are from {related}" if is_hotter else remedy
     if top_p != claim.top_p and abs(temperature - claim.temperature) < 0.11:  # two steps of those that are tried
         return f"they fit {fitted}", f"give --top-p {top_p:g} if the server applies that by default"
-    return (
-        f"they fit {fitted}, against what their rows say",
-        f"mend the rows if the server overrode them, or else they are from {related}",
-    )
+    remedy = "mend the rows if the server overrode them" + (f", or else they are from {related}" if is_hotter else "")
+    return f"they fit {fitted}, against what their rows say", remedy
 
 
 def _signs(answer: SavedAnswer) -> list[str]:

@@ -97,7 +97,7 @@ class ScoredRun:
         said = describe_unfit(verdict.checks[0], self._plan.target.name, whole)
         if others := len(verdict.unfit) - verdict.checks[0].unfit:
             said += f" ({others:,} more fail under other settings)"
-        skip = f"; or give --unfit skip{to_go_on} to leave them out" if some_fit else ""
+        skip = f"; or give --unfit skip{to_go_on} to leave them out" if 2 * len(verdict.unfit) <= tested else ""
         raise MtpsimError(f"{said}; {verdict.remedy}{skip}")
 
     def _score(self, folder: RunFolder) -> None:
