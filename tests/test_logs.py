@@ -1,0 +1,276 @@
+"""Requests with their answers, as servers and data sets keep them."""
+
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from tiny import TEMPLATE, make_model
+
+from mtpsim import Model, MtpsimError, Prompt
+from mtpsim.prompts import formats
+from mtpsim.prompts.logs import LogReader
+from mtpsim.prompts.prompt import Message, ToolCall
+from mtpsim.prompts.replies import Reply
+from mtpsim.prompts.templating import answer_in_template, in_template
+
+ASK = [{"role": "user", "content": "why"}]
+SAID = {"role": "assistant", "content": "so it is"}
+CHAT = {"id": "c1", "choices": [{"index": 0, "message": SAID, "finish_reason": "stop"}]}
+CALL = {"id": "k", "type": "function", "function": {"name": "tides", "arguments": '{"port": "a"}'}}
+
+
+def delta(finish=None, index=0, **fields):
+    return {"id": "c1", "choices": [{"index": index, "delta": fields, "finish_reason": finish}]}
+
+
+CHUNKS = [delta(role="assistant", content=None), delta(content="so"), delta(content=" it is"), delta("stop")]
+EVENTS = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in CHUNKS) + "data: [DONE]\n\n"
+ITEMS = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "so it is"}]}]
+ANTHROPIC = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "so it is"}], "usage": {}}
+
+
+def write(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def read(*sources, prompt_field=None, answer_field=None):
+    return [exchange for row in LogReader(prompt_field, answer_field).read(sources) for exchange in row]
+
+
+def said(exchanges):
+    return [(exchange.prompt.texts, exchange.reply.message.text) for exchange in exchanges]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "why", "response": "so it is"},
+        {"prompt": "why", "completion": "so it is", "answer": "a reference"},
+        {"instruction": "why", "output": "so it is"},
+        {"question": "why", "answer": "so it is"},
+        {"prompt": ASK, "completion": [SAID]},
+        {"messages": [*ASK, SAID]},
+        {"conversations": [{"from": "human", "value": "why"}, {"from": "gpt", "value": "so it is"}]},
+        {"request": {"model": "m", "messages": ASK}, "response": CHAT},
+        {"request": json.dumps({"messages": ASK}), "response": json.dumps(CHAT)},
+        {"model": "m", "messages": ASK, **CHAT},
+        {"request": {"messages": ASK}, "response": CHUNKS},
+        {"request": {"messages": ASK}, "response": EVENTS},
+        {"request": {"input": "why"}, "response": {"status": "completed", "output": ITEMS, "text": {"format": {}}}},
+        {"request": {"input": "why"}, "response": [{"type": "response.completed", "response": {"output": ITEMS}}]},
+        {"request": {"messages": ASK}, "response": ANTHROPIC | {"stop_reason": "end_turn"}},
+        {"request": {"messages": ASK}, "response": {"message": SAID, "done": True, "done_reason": "stop"}},
+        {
+            "request": {"prompt": "why"},
+            "response": [{"response": "so", "done": False}, {"response": " it is", "done": True}],
+        },
+        {"prompt": "why", "outputs": [{"index": 0, "text": "so it is", "finish_reason": "stop"}]},
+    ],
+)
+def test_each_layout_gives_the_request_and_its_answer(row):
+    for rows in ([row], [row, row]):  # a file of one row may be taken for a wrapper
+        exchanges = read(write("log.jsonl", rows))
+        assert said(exchanges) == [(("why",), "so it is")] * len(rows)
+        assert not any(exchange.reply.is_cut or exchange.reply.stop_string for exchange in exchanges)
+
+
+@pytest.mark.parametrize(
+    ("row", "is_completion"),
+    [
+        ({"prompt_token_ids": [3, 4], "token_ids": [5, 6], "finish_reason": "length"}, False),
+        (
+            {
+                "request": {"messages": ASK},
+                "response": {
+                    "prompt_token_ids": [3, 4],
+                    "choices": [{"message": SAID, "token_ids": [5, 6], "finish_reason": "length", "stop_reason": None}],
+                },
+            },
+            False,
+        ),
+        (
+            {
+                "request": {"prompt": [3, 4]},
+                "response": {"choices": [{"text": "cd", "token_ids": [5, 6], "finish_reason": "length"}]},
+            },
+            True,
+        ),
+        (
+            {
+                "request": {"input_ids": [3, 4]},
+                "response": {"text": "cd", "output_ids": [5, 6], "meta_info": {"finish_reason": {"type": "length"}}},
+            },
+            True,
+        ),
+        (
+            {
+                "request": {"prompt": [3, 4]},
+                "response": {"content": "cd", "tokens": [5, 6], "tokens_predicted": 2, "stop_type": "limit"},
+            },
+            True,
+        ),
+    ],
+)
+def test_token_ids_are_read_as_engines_give_them(row, is_completion):
+    (reply,) = (exchange.reply for exchange in read([row]))
+    assert (reply.prompt_ids, reply.token_ids, reply.is_cut, reply.is_completion) == (
+        [3, 4],
+        [5, 6],
+        True,
+        is_completion,
+    )
+
+
+def test_a_stream_is_joined_with_its_reasoning_calls_and_samples():
+    opening = CALL | {"index": 0, "function": {"name": "tides", "arguments": '{"po'}}
+    chunks = [
+        delta(reasoning_content="hm"),
+        delta(index=1, content="no"),
+        delta(reasoning_content="m"),
+        delta(tool_calls=[opening]),
+        delta("tool_calls", tool_calls=[{"index": 0, "function": {"arguments": 'rt": "a"}'}}]),
+        delta("length", index=1),
+        {"id": "c1", "choices": [], "usage": {"completion_tokens": 9}},
+    ]
+    first, second = (exchange.reply for exchange in read([{"messages": ASK, "response": chunks}]))
+    assert (first.message.reasoning, first.message.tool_calls) == ("hmm", (ToolCall("k", "tides", '{"port": "a"}'),))
+    assert (second.message.content, first.is_cut, second.is_cut, first.new_tokens) == ("no", False, True, None)
+
+
+def test_every_assistant_turn_of_a_conversation_is_an_answer_but_not_the_history_of_a_request():
+    messages = [
+        *ASK,
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "k", "content": "noon"},
+        SAID,
+        {"role": "user", "content": "and"},
+    ]
+    call = '{"name": "tides", "arguments": {"port": "a"}}'
+    assert said(read([{"messages": messages}])) == [(("why",), call), (("why", call, "noon"), "so it is")]
+    whole = ("why", call, "noon", "so it is", "and")
+    assert said(read([{"model": "m", "messages": messages, "response": "no"}])) == [(whole, "no")]
+    assert read([{"model": "m", "messages": messages}]) == []
+    turns = {"turns": ["why", "and"], "responses": ["so", "no"]}
+    assert said(read([turns])) == [(("why",), "so"), (("why", "so", "and"), "no")]
+
+
+def test_an_answer_that_is_json_stays_text():
+    assert said(read([{"prompt": "why", "response": '{"text": "so"}'}])) == [(("why",), '{"text": "so"}')]
+
+
+@pytest.mark.parametrize("order", [["in.jsonl", "out.jsonl"], ["out.jsonl", "in.jsonl"], ["."]])
+def test_the_files_of_a_batch_are_joined_in_any_order(order):
+    def body(text):
+        return {"model": "m", "temperature": 0.5, "messages": [{"role": "user", "content": text}]}
+
+    write("in.jsonl", [{"custom_id": key, "method": "POST", "body": body(key)} for key in "abcde"])
+    answers = [
+        {"custom_id": "c", "response": {"status_code": 200, "body": CHAT}, "error": None},
+        {"custom_id": "a", "result": {"type": "succeeded", "message": ANTHROPIC}},
+        {"custom_id": "b", "response": None, "error": {"code": "batch_expired"}},
+        {"custom_id": "d", "response": {"status_code": 400, "body": {"error": {"message": "no"}}}},
+        {"custom_id": "z", "response": {"status_code": 200, "body": CHAT}},
+    ]
+    write("out.jsonl", answers)
+    reader = LogReader(None, None)
+    exchanges = [exchange for row in reader.read(order) for exchange in row]
+    assert sorted(said(exchanges)) == [(("a",), "so it is"), (("c",), "so it is")]
+    assert {exchange.settings.temperature for exchange in exchanges} == {0.5}
+    assert sorted(rows.partition(" (")[0] for rows in reader.passed_over) == [
+        "1 row with an answer to a request that was not given",
+        "1 row with no answer",
+        "2 rows whose answer is empty, or is an error",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, (None, None, None, None, ())),
+        ({"temperature": 0.800000011920929, "top_p": 0.9, "top_k": -1, "max_tokens": 7}, (0.8, 0.9, 0, 7, ())),
+        ({"sampling_params": {"temperature": 1, "top_k": 1}}, (0, None, 1, None, ())),
+        ({"temperature": "0,7", "repetition_penalty": 1, "presence_penalty": 0}, (0.7, None, None, None, ())),
+        ({"temperature": 0, "frequency_penalty": 0.5}, (0, None, None, None, ("frequency_penalty",))),
+    ],
+)
+def test_a_row_s_own_sampling_is_read(fields, expected):
+    (exchange,) = read([{"request": {"messages": ASK, **fields}, "response": CHAT}])
+    assert tuple(vars(exchange.settings).values()) == expected
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.parquet"])
+def test_tables_keep_answers_and_settings(name):
+    frame = pd.DataFrame([{"Prompt": "why", "Response": "so it is", "Temperature": 0.5, "other": 1}])
+    frame.to_csv(name, index=False) if name.endswith("csv") else frame.to_parquet(name)
+    exchanges = read(name)
+    assert (said(exchanges), exchanges[0].settings.temperature) == ([(("why",), "so it is")], 0.5)
+
+
+def test_fields_can_be_named():
+    row = {"data": {"ask": "why", "got": [{"text": "so it is"}]}, "response": "other"}
+    assert said(read([row], prompt_field="data.ask", answer_field="data.got.0.text")) == [(("why",), "so it is")]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": "why", "response": "so", "output": "no"}, "different answers under response and output"),
+        ({"prompt": "why", "response": "so", "temperature": "hot"}, "has temperature 'hot'"),
+        ({"prompt": "why", "response": "so", "top_p": 1.5}, "has top_p '1.5'"),
+        ({"prompt": "why", "token_ids": [[1], [2]]}, "not one list of token ids"),
+        ({"prompt": "why", "response": {"score": 3}}, "no text .its fields: score"),
+        ({"prompt": "why", "response": EVENTS[:60]}, "streamed answer that is cut off"),
+        ({"turns": ["why", "and"], "response": "so"}, "2 turns and 1 answers"),
+    ],
+)
+def test_a_row_that_cannot_be_read_is_named(row, cause):
+    with pytest.raises(MtpsimError, match=f"line 2 .*{cause}"):
+        read(write("log.jsonl", [{"prompt": "a", "response": "b"}, row]))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_long_log_is_read_in_blocks_with_its_line_numbers(monkeypatch, pack):
+    monkeypatch.setattr(formats, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(formats, "MOST_BYTES", 1000)
+    data = "".join(json.dumps({"prompt": f"é{at}", "response": "so"}) + "\r\n" for at in range(100)).encode("utf-8-sig")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(pack(data))))
+    found = [(exchange.prompt.text, exchange.where) for exchange in read("-")]
+    assert found == [(f"é{at}", f"standard input, line {at + 1}") for at in range(100)]
+    Path("log.jsonl").write_bytes(pack(data + b'{"prompt": '))
+    with pytest.raises(MtpsimError, match="line 101 is not JSON"):
+        read("log.jsonl")
+
+
+THINKING = (
+    "{% for m in messages %}{{ m.role[0] }}:"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function.name }} {{ call.function.arguments.port }}{% endfor %}"
+    "</s>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+OPENS = TEMPLATE.replace("%}a:{%", "%}a:<think>\n{%")  # and drops the reasoning of every message
+REASONED = Message("assistant", "so", reasoning="hm")
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "text"),
+    [
+        (THINKING, Reply(REASONED), "<think>hm</think>so</s>"),
+        (THINKING, Reply(Message("assistant", "", reasoning="hm"), is_cut=True), "<think>hm"),
+        (
+            THINKING,
+            Reply(Message("assistant", "", tool_calls=(ToolCall("k", "tides", '{"port": "a"}'),))),
+            "<call>tides a</s>",
+        ),
+        (OPENS, Reply(REASONED), "hm\n</think>\n\nso</s>"),
+        (OPENS, Reply(Message("assistant", "<think>\nhm</think>so")), "hm</think>so"),
+        (TEMPLATE, Reply(REASONED), "<think>\nhm\n</think>\n\nso</s>"),
+    ],
+)
+def test_reasoning_and_calls_go_back_into_the_markup_that_the_model_wrote(tmp_path, template, reply, text):
+    tokenizer = Model(make_model(tmp_path / "model", template=template)).tokenizer
+    rendered = in_template(Prompt("why"), tokenizer, "model").text
+    assert answer_in_template(Prompt("why"), rendered, reply, tokenizer, "model") == text
