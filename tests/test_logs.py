@@ -248,7 +248,8 @@ def test_a_long_log_is_read_in_blocks_with_its_line_numbers(monkeypatch, pack):
 THINKING = (
     "{% for m in messages %}{{ m.role[0] }}:"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}<call>{{ call.function.name }} {{ call.function.arguments.port }}{% endfor %}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function.name }}"
+    "{% for value in call.function.arguments.values() %} {{ value }}{% endfor %}{% endfor %}"
     "</s>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
 OPENS = TEMPLATE.replace("%}a:{%", "%}a:<think>\n{%")  # and drops the reasoning of every message

@@ -3,12 +3,13 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import product, takewhile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from tiny import END, LETTERS, Killed, Scripted, kill_at, make_model, rounds_of
+from tiny import END, LETTERS, UNKNOWN, Killed, Scripted, kill_at, make_model, rounds_of
 from tokenizers import Tokenizer, models
 
 import mtpsim
@@ -16,6 +17,7 @@ from mtpsim import Model, MtpsimError, Needs, load_run, sweep
 from mtpsim.engine.answer import Request
 from mtpsim.engine.sampling import distribution
 from mtpsim.prompts.encoding import encode_text
+from mtpsim.prompts.sources import gather_prompts
 from mtpsim.replay.recorder import record
 from mtpsim.replay.trace import Trace
 from mtpsim.results.folder import RunFolder
@@ -27,6 +29,7 @@ from mtpsim.settings import Settings
 from mtpsim.targets.cpu.runner import TunedRunner
 
 PROMPTS = [f"{word} {number}" for word in ("the cat sat", "abc abc", "why, then") for number in range(4)]
+MANY = [f"{word} {number}" for word in ("the cat sat", "abc abc", "why, then") for number in range(16)]
 TOKENS = 40
 
 
@@ -70,10 +73,11 @@ def test_a_run_s_answers_get_the_rounds_of_its_sweep(either_runner, heads, small
 
 
 def test_text_alone_gets_its_end_token_back_and_a_cut_answer_gets_none(sharp):
-    swept = sweep("lookup", PROMPTS, model=sharp, depths=3, max_new_tokens=TOKENS)
+    limit = 12
+    swept = sweep("lookup", MANY[::2], model=sharp, depths=3, max_new_tokens=limit)
     whole = [output for output in swept.outputs if output.depth and min(output.token_ids[:-1], default=0) > 2]
     assert {output.stop for output in whole} == {"end", "limit"}
-    rows = [{"prompt": output.prompt, "response": output.text, "max_tokens": TOKENS} for output in whole]
+    rows = [{"prompt": output.prompt, "response": output.text, "max_tokens": limit} for output in whole]
     ours = [output for output in score(rows, sharp).outputs if output.depth]
     assert [(output.token_ids, output.stop, rounds_of(output)) for output in ours] == [
         (output.token_ids, output.stop, rounds_of(output)) for output in whole
@@ -102,16 +106,10 @@ def test_text_is_read_in_the_tokens_that_the_model_wrote(tmp_path):
     inner.pre_tokenizer = None
     inner.save(f"{folder}/tokenizer.json")
     model = Model(folder, runner="tuned")
-    rows = written(model, [f"{first} {second}" for first in "abc" for second in "abc"], **{})
-    pairs = [
-        (row["prompt"], row["token_ids"][: [*row["token_ids"], 0].index(min(0, *row["token_ids"]))]) for row in rows
-    ]
-    pairs = [
-        (prompt, tokens[: next((at for at, token in enumerate(tokens) if token < 3), None)]) for prompt, tokens in pairs
-    ]
-    unusual = [
-        (prompt, tokens) for prompt, tokens in pairs if model.tokenizer.encode(model.tokenizer.decode(tokens)) != tokens
-    ]
+    rows = written(model, ["".join(letters) for letters in product("abc", repeat=3)])
+    answers = {row["prompt"]: list(takewhile(lambda token: token > UNKNOWN, row["token_ids"])) for row in rows}
+    encode, decode = model.tokenizer.encode, model.tokenizer.decode
+    unusual = [(prompt, tokens) for prompt, tokens in answers.items() if encode(decode(tokens)) != tokens]
     assert len(unusual) >= 3
     log = [
         {"prompt": prompt, "response": model.tokenizer.decode(tokens), "finish_reason": "length"}
@@ -158,9 +156,6 @@ def test_the_likelihood_is_that_of_the_sampler(sharp, cuts):
     # Each gap is rounded by up to 0.05, which is 0.06 nats at this temperature, and the errors mostly cancel.
     assert fit.log_likelihood[0, 0, 0] == pytest.approx(np.log(own).sum(), abs=(0.02 + STRAY_SHARES[0]) * len(own))
     assert fit.expected_changes[0, 0] == pytest.approx(sum(1 - each.max() for each in probs), rel=0.03)
-
-
-MANY = [f"{word} {number}" for word in ("the cat sat", "abc abc", "why, then") for number in range(16)]
 
 
 @pytest.mark.parametrize(
@@ -232,10 +227,7 @@ def test_foreign_answers_do_not_hide_in_an_average(model, monkeypatch):
         score(own + foreign, model, out="run")
     monkeypatch.setattr(RunFolder, "save_prompt", lambda *_: pytest.fail("an answer was replayed again"))
     skipped = score(own + foreign, model, out="run", unfit="skip")
-    monkeypatch.undo()
-    assert [output.token_ids for output in load_run(skipped.folder.absolute()).outputs[::2]] == [
-        row["token_ids"] for row in own
-    ]
+    assert [output.token_ids for output in load_run(skipped.folder).outputs[::2]] == [row["token_ids"] for row in own]
 
 
 def test_a_rare_foreign_answer_is_left_out_and_named(model, cli):
@@ -262,7 +254,7 @@ def test_rows_keep_their_own_temperatures_and_an_untimed_run_is_an_ordinary_one(
     assert "8 saved answers, up to 40 new tokens, temperature 1, top-k 5" in page
     assert "By context length" in page
     assert "Speed estimated" not in page
-    assert mtpsim.project("llama-3.1-8b", acceptance=run.folder, drafter="lookup", temperature=1)
+    assert mtpsim.project(run.folder, model="llama-3.1-8b", drafter="lookup", temperature=1)
 
 
 def test_speeds_are_estimated_for_trees_and_batches_too(model, heads):
@@ -385,3 +377,13 @@ def test_a_fall_within_every_answer_is_found():
         breakdowns.counting(made_up(index, None, 10, [4] * 8 + [1] * 20))
     late = breakdowns.all()[0].by_position[1]
     assert (late.change, late.change_ci95) == (pytest.approx(-3), pytest.approx([-3, -3]))
+
+
+@pytest.mark.real
+def test_a_real_model_s_numbered_list_gets_its_own_tokens_back():
+    """It writes a blank line before a number as one token, and goes on to imitate whichever spelling it reads."""
+    model = Model()
+    output = mtpsim.generate(gather_prompts(None, 24)[18], "lookup", model=model, max_new_tokens=96)
+    assert len(model.tokenizer.encode(output.text)) >= len(output.token_ids) + 2
+    (scored,) = score([{"prompt": output.prompt, "response": output.text}], model, []).outputs
+    assert scored.token_ids == output.token_ids

@@ -48,8 +48,8 @@ def answers_under(prompt_field: str | None, answer_field: str | None) -> Sought:
     named = {normal(answer_field), normal(answer_field).partition(".")[0]} if answer_field else set()
     answers = {*ANSWERS, REFERENCE, *ANSWER_IDS, *FINISHES, *named, "usage", "meta_info", "reasoning_content"}
     return prompts._replace(
-        names=prompts.names | {*PROMPT_IDS, "custom_id"},
-        beside=prompts.beside | answers | {"request", "body", "text"},
+        names=prompts.names | {*PROMPT_IDS, "custom_id", "request"},
+        beside=prompts.beside | answers | {"body", "text"},
         noted=frozenset(),
     )
 

@@ -17,7 +17,9 @@ from mtpsim.targets.model import Model
 from mtpsim.targets.tokenizer import BROKEN
 
 RESPELT_TOKENS = 4  # from a doubtful one on. By then two spellings agree again.
-MOST_TRIES, TOKENS_A_TRY = 8, 100  # an answer gets so many tries, and one more for each stretch of this length
+LOOKED_AHEAD = 64  # tokens at a time, once something has changed
+MOST_TRIES = 8  # in one look at the text, and one more for each stretch of the next length
+TOKENS_A_TRY = 100
 SPARE_POSITIONS = 64  # since another spelling may be longer
 
 
@@ -62,31 +64,53 @@ class Passes:
         return margins_along(self._target, text, prompt_length, self._run(text), first)
 
     def _respelt(self, text: list[int], prompt_length: int, margins: Margins) -> list[int]:
-        """From the end backwards, so that each try costs a pass over a few tokens only."""
-        tokens = text[prompt_length:]
-        gaps = margins.gaps[:-1].tolist()
-        best = margins.best.tolist()
-        doubtful = [at for at, gap in enumerate(gaps) if gap and self._spelling(tokens, at, len(tokens), best[at])]
-        doubtful = sorted(doubtful, key=lambda at: -gaps[at])[: MOST_TRIES + len(tokens) // TOKENS_A_TRY]
-        untouched = len(tokens)
-        for at in sorted(doubtful, reverse=True):
-            end = min(at + RESPELT_TOKENS, untouched)
-            other = self._spelling(tokens, at, end, best[at])
-            if not other or prompt_length + len(tokens) + len(other) - (end - at) > self._capacity:
-                continue
-            first = prompt_length + at
-            if self._margins(text[:first] + other, prompt_length, first).gaps[:-1].sum() < sum(gaps[at:end]):
-                tokens[at:end] = other
-                untouched = at
-        return text[:prompt_length] + tokens
+        """A model imitates the spelling that it reads, so after each change the text is looked at anew."""
+        first = prompt_length
+        end = len(text)
+        while True:
+            is_last = end == len(text)
+            last_tried = end if is_last else end - RESPELT_TOKENS
+            text, changed = self._try_spellings(text, prompt_length, range(first, last_tried), margins)
+            first = last_tried if changed is None else changed + 1
+            if first >= len(text) or (is_last and changed is None):
+                return text
+            end = min(first + LOOKED_AHEAD, len(text))
+            margins = self._margins(text[:end], prompt_length, first)
 
-    def _spelling(self, tokens: list[int], at: int, end: int, best: int) -> list[int] | None:
-        """Of the next few tokens before `end`, if they can be spelt so as to start with `best`."""
+    def _try_spellings(
+        self, text: list[int], prompt_length: int, positions: range, margins: Margins
+    ) -> tuple[list[int], int | None]:
+        """The better text, and where it first differs. `margins` start where the `positions` do.
+
+        It goes from the end backwards, so that each try costs a pass over a few tokens only.
+        """
+        gaps = dict(enumerate(margins.gaps[:-1].tolist(), start=positions.start))
+        best = dict(enumerate(margins.best.tolist(), start=positions.start))
+
+        def spelling(at: int, end: int) -> list[int] | None:
+            return self._spelling(text[at:end], best[at], opens_answer=at == prompt_length)
+
+        doubtful = [at for at in positions if gaps[at] and spelling(at, at + RESPELT_TOKENS)]
+        doubtful = sorted(doubtful, key=lambda at: -gaps[at])[: MOST_TRIES + len(positions) // TOKENS_A_TRY]
+        changed = None
+        for at in sorted(doubtful, reverse=True):
+            end = min(at + RESPELT_TOKENS, changed or len(text))
+            other = spelling(at, end)
+            if not other or len(text) + len(other) - (end - at) > self._capacity:
+                continue
+            tried = self._margins(text[:at] + other, prompt_length, at)
+            if tried.gaps[:-1].sum() < sum(gaps[position] for position in range(at, end)):
+                text = text[:at] + other + text[end:]
+                changed = at
+        return text, changed
+
+    def _spelling(self, tokens: list[int], best: int, opens_answer: bool) -> list[int] | None:
+        """Another one of the same text, which starts with `best`, if there is one."""
         tokenizer = self._target.tokenizer
-        stretch = "".join(tokenizer.spell(tokens[at : min(at + RESPELT_TOKENS, end)]))
+        stretch = "".join(tokenizer.spell(tokens))
         (piece,) = tokenizer.spell([best])
         if not piece or BROKEN in stretch + piece or best in self._target.generation.end_tokens:
             return None
-        if at == 0 and not stretch[:1].isspace():  # a server may strip an answer
+        if opens_answer and not stretch[:1].isspace():  # a server may strip an answer
             piece = piece.lstrip()
         return [best, *encode_inside(tokenizer, stretch[len(piece) :])] if stretch.startswith(piece) else None

@@ -20,7 +20,7 @@ from mtpsim.scoring.passes import Passes
 from mtpsim.targets.layerwise.model import LayerwiseModel
 from mtpsim.targets.model import Model
 
-FORMAT = 1
+FORMAT = 2
 MARGINS = "margins."  # before the names of a record's margins
 EVICTED_EVERY = 2**28  # bytes that are written
 # An end token is taken to have followed an answer if its gap is within this, and so much more for each unit of
@@ -50,9 +50,12 @@ class ScoredStore:
         return isinstance(self._target, LayerwiseModel)
 
     def scored(self, indices: Sequence[int]) -> Iterator[Scored]:
-        """One at a time."""
+        """One at a time. A model that runs by layers first passes over all the answers, before this returns."""
         if isinstance(self._target, LayerwiseModel) and not self._has_passed_layers:
             self._record_by_layers(self._target)
+        return self._read_or_recorded(indices)
+
+    def _read_or_recorded(self, indices: Sequence[int]) -> Iterator[Scored]:
         written = 0
         for done, index in enumerate(indices):
             answer = self._answers[index]

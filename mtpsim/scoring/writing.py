@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -80,9 +80,10 @@ class ScoredRun:
         """Its records are kept, so it costs the run nothing."""
         count = len(self._answers)
         indices = sorted({at * count // SAMPLE for at in range(SAMPLE)})
+        sample = self._store.scored(indices)
         fits = {}
         with progress_bar("Testing the text", len(indices), "answers", self._progress) as bar:
-            for scored in self._store.scored(indices):
+            for scored in sample:
                 fits[scored.number] = fit_of(scored.margins, scored.answer.settings)
                 bar.update()
         self._require_fit(judge(self._answers, fits), MOST_UNFIT if len(fits) == count else MOST_UNFIT_IN_SAMPLE)
@@ -104,9 +105,13 @@ class ScoredRun:
         count = len(self._answers)
         left = [index for index in range(count) if not folder.has_prompt(index)]
         (folder.path / PROGRESS).mkdir(exist_ok=True)
+        is_batched = any(method.batch > 1 for method in self._plan.methods)
+        if is_batched:
+            left.sort(key=lambda index: self._answers[index].settings.temperature)
+        chunks = _chunks(self._store.scored(left), BATCHED_TOKENS if is_batched else 0)
         done = 0
         with progress_bar("Scoring", count, "answers", self._progress, count - len(left)) as bar:
-            for chunk in self._chunks(left):
+            for chunk in chunks:
                 temperature = chunk[0].trace.settings.temperature
                 plan = self._plan.of([each for each in self._plan.methods if each.settings.temperature == temperature])
                 replayed = replay_chunk(plan, [[scored.trace] for scored in chunk])
@@ -120,21 +125,6 @@ class ScoredRun:
                     bar.update()
         if self._is_timed and not (folder.path / COSTS).exists():
             save_timings(folder.path / COSTS, [timer.finish() for timer in self._timers])
-
-    def _chunks(self, indices: Sequence[int]) -> Iterator[list[Scored]]:
-        """One answer at a time; or where they are to share batches, some of one temperature."""
-        most = BATCHED_TOKENS if any(method.batch > 1 for method in self._plan.methods) else 0
-        if most:
-            indices = sorted(indices, key=lambda index: self._answers[index].settings.temperature)
-        for _, same in groupby(self._store.scored(indices), lambda scored: scored.trace.settings.temperature):
-            chunk: list[Scored] = []
-            for scored in same:
-                chunk.append(scored)
-                if sum(len(member.trace.text) for member in chunk) > most:
-                    yield chunk
-                    chunk = []
-            if chunk:
-                yield chunk
 
     @cached_property
     def _timers(self) -> list[CostTimer]:
@@ -188,6 +178,19 @@ def mean_context(answers: SavedAnswers) -> float:
     """That of the run's mean token."""
     pairs = zip(answers.prompt_lengths, answers.answer_lengths, strict=True)
     return fmean([prompt + answer / 2 for prompt, answer in pairs], answers.answer_lengths)
+
+
+def _chunks(answers: Iterable[Scored], most_tokens: int) -> Iterator[list[Scored]]:
+    """Each is of one temperature, and ends once it has more than so many tokens."""
+    for _, same in groupby(answers, lambda scored: scored.trace.settings.temperature):
+        chunk: list[Scored] = []
+        for scored in same:
+            chunk.append(scored)
+            if sum(len(member.trace.text) for member in chunk) > most_tokens:
+                yield chunk
+                chunk = []
+        if chunk:
+            yield chunk
 
 
 def _fit_file(folder: Path, index: int) -> Path:
