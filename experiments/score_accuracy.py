@@ -68,8 +68,8 @@ class Experiment:
         self.prompts: list[Prompt] = [prompt for prompt in gather_prompts(None, 60) if len(prompt.text) < 330]
 
     def score(self, answers: Any, name: str, drafter: str = "mtp", **options: Any) -> Run:
-        options = {"depths": DEPTH, "timing": False, "out": self.folder / name} | options
-        return mtpsim.score(answers, drafter, model=self.model, **options)
+        usual: Figures = {"depths": DEPTH, "timing": False, "out": self.folder / name}
+        return mtpsim.score(answers, drafter, model=self.model, **usual | options)
 
     def swept(self) -> Run:
         options: Figures = {"depths": "1-8", "max_new_tokens": TOKENS, "out": self.folder / "swept"}
