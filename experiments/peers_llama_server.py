@@ -55,10 +55,10 @@ class LlamaServer:
             """Not by `measure`, which gives a drafter that remembers only one turn. These turns share no prompt."""
             engine = connect(Client(address, KEY, timeout=300), None)
             settings = Settings(max_new_tokens=new_tokens)
-            engine.complete(WARM_UP, Settings(max_new_tokens=WARM_UP_TOKENS), {})
+            engine.complete(WARM_UP, Settings(max_new_tokens=WARM_UP_TOKENS))
             found = []
             for prompt in prompts:
-                answer = engine.complete(mtpsim.Prompt(prompt), settings, {})
+                answer = engine.complete(mtpsim.Prompt(prompt), settings)
                 prefill = answer.first_token_seconds or 0.0
                 found.append(Answer(answer.text, answer.tokens - 1, answer.seconds - prefill, prefill))
             return found

@@ -134,6 +134,8 @@ def _of_served_run(run: Run, settings: ServedSettings) -> Iterator[list[Given]]:
             raise MtpsimError(f"{where} does not keep its whole request; run `mtpsim measure` again")
         reply = Reply(
             Message(ASSISTANT, served.text),
+            token_ids=served.token_ids,
+            prompt_ids=served.prompt_token_ids,
             is_cut=served.stop == "limit",
             is_completion=settings.raw,
             model=run.setup.request.model.name,

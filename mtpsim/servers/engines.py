@@ -4,7 +4,7 @@ import json
 import re
 import uuid
 from contextlib import closing, suppress
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -44,7 +44,6 @@ class Engine:
     drafts_past_limit = True  # it drafts to the full depth even where the token limit leaves no room
     histogram_tells_depth = False  # it has a place for every length of round, even one that never came
     memory_probe_tokens = 32
-    probe_options: ClassVar[Fields] = {}
 
     def __init__(self, client: Client, card: Card) -> None:
         self.client = client
@@ -87,8 +86,11 @@ class Engine:
         self.counters_fault = None if counters else "/metrics has no usable counters"
         return counters
 
-    def complete(self, prompt: Prompt, settings: Settings, extra: Fields) -> Answer:
+    def complete(self, prompt: Prompt, settings: Settings) -> Answer:
         """One attempt."""
+        return self._complete(prompt, settings, {})
+
+    def _complete(self, prompt: Prompt, settings: Settings, extra: Fields) -> Answer:
         path = "/v1/completions" if settings.raw else "/v1/chat/completions"
         return self._post(path, self._body(prompt, settings) | extra)
 
@@ -154,7 +156,6 @@ class Vllm(Engine):
     )
     how_to_forget = "restart it, or start it with suffix_decoding_max_cached_requests at 0"
     histogram_tells_depth = True
-    probe_options: ClassVar[Fields] = {"return_token_ids": True}
 
     def identity(self, sample: Answer) -> Identity:
         about = self._page("/version", VllmVersion)
@@ -177,7 +178,7 @@ class Vllm(Engine):
     def options(self, prompt: Prompt, settings: Settings) -> Fields:
         """Without a tool parser it refuses "auto". With "none" the tools still reach the template."""
         choice = {"tool_choice": "none"} if prompt.tools and not settings.raw else {}
-        return super().options(prompt, settings) | choice
+        return super().options(prompt, settings) | {"return_token_ids": True} | choice
 
     def may_pad(self, identity: Identity, samples: list[Answer]) -> bool:
         """It does not name its drafter. But a lookup never drafts a token that is new to the text."""
@@ -330,16 +331,16 @@ class Sglang(Engine):
             return True
         return False
 
-    def complete(self, prompt: Prompt, settings: Settings, extra: Fields) -> Answer:
+    def complete(self, prompt: Prompt, settings: Settings) -> Answer:
         if settings.raw:
             return self._complete_natively(self._body(prompt, settings))
         if self._streams_counts is not False:
-            answer = super().complete(prompt, settings, {"return_spec_tokens_details": True})
+            answer = self._complete(prompt, settings, {"return_spec_tokens_details": True})
             if self._streams_counts or answer.counts or answer.tokens < 2:
                 self._streams_counts = self._streams_counts or bool(answer.counts) or None
                 return answer
         # Earlier releases give counts only without a stream. If they are in neither, it is not drafting.
-        answer = super().complete(prompt, settings, {"stream": False, "stream_options": None, "return_meta_info": True})
+        answer = self._complete(prompt, settings, {"stream": False, "stream_options": None, "return_meta_info": True})
         if self._streams_counts is None:
             self._streams_counts = answer.counts is None
         return answer

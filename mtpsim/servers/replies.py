@@ -26,7 +26,9 @@ class Reply(msgspec.Struct, kw_only=True):
     category: str | None = None
     request: Fields | None = None  # the fields that carried the prompt, as they were sent
     prompt_tokens: int | None = None
+    prompt_token_ids: list[int] | None = None  # this and `token_ids` only if the server gave all of them
     text: str
+    token_ids: list[int] | None = None
     stop: str
     loops: bool = False
     copied_share: float | None = None
@@ -91,6 +93,11 @@ def reply_of(exchange: Exchange, server: Server) -> Reply:
         prompt_tokens=answer.prompt_tokens,
         faults=exchange.faults,
     )
+    token_ids = [token for step in answer.steps for token in step.token_ids]
+    if len(token_ids) == answer.tokens:
+        reply.token_ids = token_ids
+    if len(answer.prompt_token_ids) == answer.prompt_tokens:
+        reply.prompt_token_ids = list(answer.prompt_token_ids)
     if answer.counts is None and server.uses_counters:
         return reply
     counts = answer.counts or Counts(None, 0, 0)

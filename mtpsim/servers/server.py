@@ -115,7 +115,7 @@ class Server:
             before = self._counters() if self.uses_counters and is_alone else None
             exchange.last_sent = time.perf_counter()
             try:
-                answer = self.engine.complete(prompt, settings, {})
+                answer = self.engine.complete(prompt, settings)
                 if before is not None:
                     answer.counts = self._own_counts(before, answer.tokens)
             except PassingError as fault:
@@ -148,7 +148,7 @@ class Server:
         answers = []
         for prompt in prompts:
             with self.engine.client.retrying() as retry:
-                answers.append(retry(self.engine.complete, prompt, settings, self.engine.probe_options))
+                answers.append(retry(self.engine.complete, prompt, settings))
         gain = gained(self.engine.counters, before, sum(answer.tokens for answer in answers)) if before else None
         return answers, gain[0] if gain and not gain[1] else None
 

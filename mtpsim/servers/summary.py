@@ -45,6 +45,8 @@ def without_text(replies: Iterable[Reply]) -> list[Reply]:
         reply.opening = None
         reply.request = None
         reply.steps = None
+        reply.token_ids = None
+        reply.prompt_token_ids = None
         kept.append(reply)
     return kept
 
