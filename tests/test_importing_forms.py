@@ -130,6 +130,42 @@ def test_a_log_of_several_starts_pools_only_those_that_are_alike():
     assert [row["drafter"] for row in rows(text, model="big")] == ["vllm:mtp", "vllm:ngram"]
 
 
+def llama_start(model, method, head=None, depth=None):
+    lines = ["I srv          main: loading model", f"I srv    load_model: loading model '{model}'"]
+    lines += [f"I srv    load_model: loading draft model '{head}'"] if head else []
+    lines += [f"I common_speculative_init: adding speculative implementation '{method}'"]
+    lines += [f"I spec common_specu: - n_max={depth}, n_min=0, p_min=0.00"] if depth else []
+    return [f"0.00.059.472 {line}\n" for line in lines]
+
+
+def llama_request(accepted):
+    return [f"draft acceptance rate = {accepted / 100:.5f} ({accepted:5} accepted /   100 generated)\n"]
+
+
+def test_llama_cpps_starts_are_kept_apart_by_model_drafter_and_depth():
+    lines = llama_start("big", "draft-simple", "one") + llama_request(80)
+    lines += llama_start("big", "draft-simple", "two") + llama_request(50)
+    lines += llama_start("big", "ngram-simple") + llama_request(10)
+    lines += llama_start("small", "draft-mtp", depth=2) + llama_request(70)
+    lines += llama_start("small", "draft-mtp", depth=4) + llama_request(40)
+    lines += llama_start("big", "draft-simple", "one") + llama_request(60)
+    assert [(row["drafter"], row["depth"], row["acceptance_rate"]) for row in rows("".join(lines))] == [
+        ("llama.cpp:big:draft-simple one", None, 0.7),
+        ("llama.cpp:big:draft-simple two", None, 0.5),
+        ("llama.cpp:big:ngram-simple", None, 0.1),
+        ("llama.cpp:small:draft-mtp", 2, 0.7),
+        ("llama.cpp:small:draft-mtp", 4, 0.4),
+    ]
+
+
+def test_the_servers_of_a_llama_cpp_router_are_kept_apart_though_their_lines_mix():
+    parts = [(41001, llama_start("big", "draft-mtp")), (9002, llama_start("small", "draft-mtp"))]
+    parts += [(41001, llama_request(80)), (9002, llama_request(30))]
+    text = "".join(f"[{port:5}] {line}" for port, lines in parts for line in lines)
+    found = {row["drafter"]: row["acceptance_rate"] for row in rows(text)}
+    assert found == {"llama.cpp:big": 0.8, "llama.cpp:small": 0.3}
+
+
 def test_sglangs_log_tells_its_depths_by_its_starts():
     start = (
         "server_args=ServerArgs(model_path='big', speculative_algorithm='EAGLE', speculative_draft_model_path=None, "

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from mtpsim import MtpsimError, measure
+from mtpsim import MtpsimError, import_log, measure
 
 PROGRAM = shutil.which("llama-server")
 PROMPTS, DEPTH, WIDTH = ["one", "two words", "and three more"], 3, 32
@@ -95,3 +95,5 @@ def test_a_router_with_samplers_of_its_own_gives_the_plain_answers(tmp_path):
         run = measure(router, PROMPTS, model="target", baseline=plain, concurrency="1,4", max_new_tokens=41)
     assert [(row["same_as_plain"], row["concurrency_reached"]) for row in run.summary["load"]] == [(3, 1), (3, 1)]
     assert run.summary["servers"]["server"]["weights"] == "target.gguf"
+    (imported,) = import_log(tmp_path / "log").results
+    assert (imported["model"], imported["acceptance_rate"]) == (str(target), 1)

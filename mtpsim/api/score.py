@@ -17,7 +17,7 @@ from mtpsim.results.run import Run
 from mtpsim.running.fastest import Tuner
 from mtpsim.running.plan import Plan, methods_for, require_windows
 from mtpsim.scoring.answers import SavedAnswers, encode_answers
-from mtpsim.scoring.sources import describe_answers, read_answers
+from mtpsim.scoring.sources import describe_answers, read_answers, served_run
 from mtpsim.scoring.writing import ScoredRun, mean_context
 from mtpsim.settings import UNFIT, batch_list, byte_count, one_of, policy_list
 from mtpsim.targets.layerwise.model import LayerwiseModel, fits_in_memory
@@ -63,7 +63,9 @@ def score(request: ScoreRequest) -> Run:
         flags: dict[str, Any] = swept_flags(settings, policies, temperatures)
         if batches != [1]:
             flags["batches"] = batches
-        run = ScoredRun(Plan(target, [], methods), answers, unfit, request.timing and can_decode, request.progress)
+        is_timed = request.timing and can_decode
+        served = served_run(request.answers)
+        run = ScoredRun(Plan(target, [], methods), answers, served, unfit, is_timed, request.progress)
         return run.write(flags, describe_answers(request.answers), request.out)
 
 

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from mtpsim.checking.outcome import FAILED, PASSED, Outcome
-from mtpsim.drafters.conventions import Published
-from mtpsim.drafters.head import HeadDrafter
-from mtpsim.drafters.trained_head import TrainedHead
+from mtpsim.drafters.conventions import published_source
 from mtpsim.drafters.trial import NEAR_CHANCE
 from mtpsim.engine.drafter import BaseDrafter
 
@@ -13,12 +11,9 @@ NAME = "no other reading of its files does clearly better"
 
 
 def check_conventions(drafter: BaseDrafter) -> Iterator[Outcome]:
-    if not isinstance(drafter, HeadDrafter) or drafter.suffix:
+    if (source := published_source(drafter)) is None:
         return
-    head = drafter.head
-    if not isinstance(head, TrainedHead) or not isinstance(head.source, Published):
-        return
-    (used, trial), *others = head.source.all_trials().items()
+    (used, trial), *others = source.all_trials().items()
     if trial.fault:
         yield Outcome(NAME, drafter.name, FAILED, f"it is broken: {trial.fault}")
         return

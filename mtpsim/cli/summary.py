@@ -15,7 +15,7 @@ def print_summary(run: "Run", as_json: bool) -> None:
     from mtpsim.report.findings import findings
     from mtpsim.report.markup import print_table
     from mtpsim.report.overlay import Overlay, describe
-    from mtpsim.report.tables import along_the_text, load_table, results_table
+    from mtpsim.report.tables import against_the_server, along_the_text, load_table, results_table
     from mtpsim.report.words import describe_depths, describe_temperatures
 
     overlay = Overlay([run])
@@ -26,6 +26,9 @@ def print_summary(run: "Run", as_json: bool) -> None:
         print_table(load_table(overlay))
     for table in along_the_text(overlay):
         print(f"\n{table.title} ({describe_depths([overlay.depth])}, {describe_temperatures([overlay.temperature])})")
+        print_table(table)
+    if (table := against_the_server(overlay)).rows:
+        print(f"\n{table.title}")
         print_table(table)
     if sentences := findings(overlay, brief=True):
         print("", *sentences, sep="\n")

@@ -5,14 +5,19 @@ text, and where its files are ambiguous or it does hardly better than chance, so
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
 from mtpsim.cache import cache_folder, recall, remember
+from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.trained_head import Settled, TrainedHead
 from mtpsim.drafters.trial import NEAR_CHANCE, Trial, trial_of
 from mtpsim.engine.answer import Request
+from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
 from mtpsim.heads.formats.base import Convention, Loader
@@ -28,6 +33,7 @@ from mtpsim.targets.model import Model
 
 TRIAL_FORMAT = 2
 TRIAL_TOKENS = 64
+WANTED = {"rope_theta": "a number such as 10000", "rope_scaling": "none or target", "window": "a number, or 0 for none"}
 
 
 def published_head(name: str, target: Model, options: Mapping[str, Any]) -> TrainedHead:
@@ -37,6 +43,14 @@ def published_head(name: str, target: Model, options: Mapping[str, Any]) -> Trai
     short = folder.resolve().name if folder.is_dir() else name.partition("/")[2]
     label, long_label = (f"{source.loader.kind}:{text.replace(HYBRID, '-lookup')}" for text in (short, name))
     return TrainedHead(label, long_label, source)
+
+
+def published_source(drafter: BaseDrafter) -> "Published | None":
+    """Of a drafter that is a published head alone."""
+    if isinstance(drafter, HeadDrafter) and not drafter.suffix and isinstance(drafter.head, TrainedHead):
+        source = drafter.head.source
+        return source if isinstance(source, Published) else None
+    return None
 
 
 def native_head(target: Model, options: Mapping[str, Any]) -> TrainedHead:
@@ -53,7 +67,7 @@ class Published:
     def __init__(self, loader: Loader, origin: dict[str, Any], options: Mapping[str, Any]) -> None:
         """`origin` says where its weights come from, and holds their digest."""
         self.loader = loader
-        self.options = list(loader.stated.fields)
+        self.options = loader.options
         self._origin = origin
         self._target = loader.target
         self._given = {key: self._checked(key, options[key]) for key in self.options if key in options}
@@ -62,7 +76,7 @@ class Published:
             self._checked("layers", list(self._stated.layers))
         self._changes = [
             change
-            for change in dict.fromkeys(loader.other_conventions(self._stated))
+            for change in dict.fromkeys(loader.other_conventions(self._stated, TRIAL_TOKENS))
             if not change.fields.keys() & self._given.keys() and self._stated.changed(change) != self._stated
         ]
 
@@ -75,9 +89,10 @@ class Published:
     def _checked(self, key: str, value: Any) -> Any:
         """The value of a --head-option."""
         if key != "layers":
-            if not isinstance(value, bool):
-                raise MtpsimError(f"--head-option {key} is {value!r}; give true or false")
-            return value
+            with suppress(msgspec.ValidationError):
+                if (checked := getattr(msgspec.convert({key: value}, Convention), key)) is not None:
+                    return checked
+            raise MtpsimError(f"--head-option {key} is {value!r}; give {WANTED.get(key, 'true or false')}")
         if isinstance(value, str) and all(part.strip().isdecimal() for part in value.split(",")):
             value = [int(part) for part in value.split(",")]
         count = len(self.loader.stated.layers or ())
@@ -131,10 +146,11 @@ class Published:
             if lengths := {change: other.length for change, other in tried if other.beats(trial, change in doubtful)}:
                 change = max(lengths, key=lengths.__getitem__)
                 better = stated.changed(change)
+                undone = stated.change_from(better).as_flags() or "its config's"
                 notice(
                     f"{name} is read with {change.as_flags()}, which gives an acceptance length of "
                     f"{lengths[change]:.2f} on a short text, against {trial.length:.2f} with "
-                    f"{stated.change_from(better).as_flags()}. --head-option overrides that."
+                    f"{undone}. --head-option overrides that."
                 )
                 return better
         if is_near_chance:
@@ -143,6 +159,10 @@ class Published:
                 f"clearly better. It may be for another model than {self._target.name}."
             )
         return stated
+
+    def under(self, convention: Convention) -> TrainedHead:
+        name = self.loader.kind
+        return TrainedHead(name, name, Settled(self.loader.load(convention), {}))
 
     def all_trials(self) -> dict[Convention, Trial]:
         """Of the convention in use, and then of each that differs from the stated one in one point."""
@@ -164,8 +184,7 @@ class Published:
         settings = Settings(max_new_tokens=TRIAL_TOKENS)
         room = max(1, target.checkpoint.window // 2)
         requests = [Request(encode_text(target, prompt)[-room:], 0, settings) for prompt in prompts]
-        name = self.loader.kind
-        heads = [TrainedHead(name, name, Settled(self.loader.load(convention), {})) for convention in conventions]
+        heads = list(map(self.under, conventions))
         kept_layers = set(target.hidden_layers)
         try:
             traces = list(TraceStore(target, [head.needs for head in heads]).traces(requests))

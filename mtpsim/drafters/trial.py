@@ -17,6 +17,7 @@ from mtpsim.targets.logits import Logits
 NEAR_CHANCE = 1.2  # an acceptance length
 CLEAR_GAIN = 0.2  # as a share of the accepted drafts a round
 LEAST_GAIN = 0.1  # in accepted drafts a round
+LEAST_RANK_GAIN = 0.02  # in the mean log rank. A long text makes far smaller gains sure, and they are worth nothing.
 SURE = 3  # standard errors
 
 
@@ -27,16 +28,20 @@ class Trial(NamedTuple):
 
     def lead_over(self, other: "Trial") -> float:
         """In standard errors. Ranks show a shift of layers that moves the length by less than chance does."""
-        gains = [log(other.ranks[place] / rank) for place, rank in self.ranks.items() if place in other.ranks]
+        gains = self._rank_gains(other)
         return fmean(gains) * len(gains) ** 0.5 / stdev(gains) if len(set(gains)) > 1 else 0.0
+
+    def _rank_gains(self, other: "Trial") -> list[float]:
+        return [log(other.ranks[place] / rank) for place, rank in self.ranks.items() if place in other.ranks]
 
     def beats(self, other: "Trial", is_doubtful: bool = False) -> bool:
         """Where the files leave the convention in doubt, the other has no better claim than this one."""
         gain = self.length - other.length
         lead = self.lead_over(other)
+        ranks_higher = lead >= SURE and fmean(self._rank_gains(other)) >= LEAST_RANK_GAIN
         return (
             gain >= max(LEAST_GAIN, CLEAR_GAIN * (other.length - 1))
-            or (lead >= SURE and self.length >= NEAR_CHANCE and gain > -LEAST_GAIN)
+            or (ranks_higher and self.length >= NEAR_CHANCE and gain > -LEAST_GAIN)
             or (is_doubtful and lead > -SURE and gain >= LEAST_GAIN / 2)
         )
 
@@ -53,12 +58,18 @@ class _Ranking(HeadDrafter):
         return logits
 
 
+def first_draft_ranks(head: DraftingHead, trace: Trace) -> dict[int, int]:
+    """By the position in the text."""
+    ranking = _Ranking(head, trace)
+    replay_rounds(ranking, trace, [DraftPolicy(1)])
+    return ranking.ranks
+
+
 def trial_of(head: DraftingHead, traces: Sequence[Trace]) -> Trial:
     rounds: list[Round] = []
     ranks: dict[str, int] = {}
     for index, trace in enumerate(traces):
         rounds += replay_rounds(HeadDrafter(head), trace, [DraftPolicy(DEFAULT_DEPTH)])[0]
-        replay_rounds(ranking := _Ranking(head, trace), trace, [DraftPolicy(1)])
-        ranks |= {f"{index} {position}": rank for position, rank in ranking.ranks.items()}
+        ranks |= {f"{index} {position}": rank for position, rank in first_draft_ranks(head, trace).items()}
     length = fmean(len(round_.tokens) for round_ in rounds) if rounds else 1.0
     return Trial(length, ranks, next((round_.fault for round_ in rounds if round_.fault), None))

@@ -10,6 +10,7 @@ from mtpsim.importing.figures import (
     BadLineError,
     Figures,
     Line,
+    Setup,
     Stretch,
     blocks,
     is_falling,
@@ -26,6 +27,23 @@ THROUGHPUT = re.compile(
     rf"(?<!prompt )eval time =\s*{NUMBER} ms /\s*(\d+) (?:tokens|runs)|decoded\s+(\d+) tokens in\s+{NUMBER} seconds"
 )
 REPORT = re.compile(r"\b(n_draft|n_predict|n_drafted|n_accept)\s*= (\d+)\s*$")
+START = re.compile(
+    r"load_model: loading model '(?P<model>.*)'|loading draft model '(?P<head>.*)'"
+    r"|adding speculative implementation '(?P<method>.*)'|common_specu\w*: - n_max=(?P<depth>\d+)"
+)
+
+
+def setup_in(line: Line, earlier: Setup) -> Setup | None:
+    """A start takes several lines, of which the target's is the first. Only later builds tell the depth."""
+    if not (start := START.search(line.text)):
+        return None
+    if start["model"] is not None:
+        return Setup(start["model"])
+    if start["depth"]:
+        has_lookup = "ngram-" in (earlier.drafter or "")  # which drafts to a depth of its own
+        return earlier._replace(depth=None if has_lookup else int(start["depth"]))
+    parts = (start["method"], earlier.drafter, start["head"])
+    return Setup(earlier.model, " ".join(filter(None, parts)) or None)
 
 
 def read_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:

@@ -64,7 +64,7 @@ class _Sample(NamedTuple):
     speed: float = 0  # tokens a second
 
 
-def setup_in(line: Line) -> Setup | None:
+def setup_in(line: Line, earlier: Setup) -> Setup | None:
     if not (start := START.search(line.text)):
         return None
     given = {match[1]: match[2].strip("'") for match in ARGUMENT.finditer(line.text) if match[2] != "None"}

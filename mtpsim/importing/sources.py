@@ -7,10 +7,11 @@ import re
 import zlib
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -23,7 +24,10 @@ COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 SPEED = re.compile("Avg generation throughput|eval time =|decoded +[0-9]+ tokens in")
 OPENING = r"^[\s\ufeff]*"
 RAY_REMARK = re.compile(r" \[repeated \d+x across cluster\].*")
+ROUTED = re.compile(r"\[ *(\d+)\] ")  # llama.cpp's router puts the port of each of its servers before its lines
 COUNTER = f"(?:{prometheus.NAME}|{prometheus.TRAFFIC_NAME})"
+
+Setups = defaultdict[str, list[tuple[int, Setup]]]  # by server: each from the number of a line on
 
 
 class Source(NamedTuple):
@@ -31,7 +35,7 @@ class Source(NamedTuple):
     mark: str  # a pattern that its lines have
     read: Callable[[Sequence[Line], int | None], list[Figures]]  # it is told --depth
     with_speeds: Callable[[Figures, Sequence[Line]], Figures] | None = None  # if those stand on other lines
-    setup_in: Callable[[Line], Setup | None] | None = None  # if the line is the one that its server starts with
+    setup_in: Callable[[Line, Setup], Setup | None] | None = None  # as it stands after a line of its server's start
     is_log: bool = False
     stray: str = "(?!)"  # those of its lines that other files have too
     is_json: bool = False  # then it is given all of the file
@@ -63,6 +67,7 @@ SOURCES = {
         "draft acceptance(?: rate)? =|acc per pos =",
         llama_cpp.read_log,
         llama_cpp.with_speeds,
+        llama_cpp.setup_in,
         is_log=True,
     ),
     "llama.cpp Prometheus dump": Source(
@@ -78,7 +83,7 @@ SOURCES = {
 }
 MARKS = {name: re.compile(source.mark) for name, source in SOURCES.items()}
 # Most lines have none of these, and need no more work.
-CLUE = re.compile("(?i)spec|acc|draft|position|throughput|predict|eval|decoded|success|generat|_token")
+CLUE = re.compile("(?i)spec|acc|draft|position|throughput|predict|eval|decoded|success|generat|_token|loading")
 
 
 def _lines(path: Path) -> Iterator[Line]:
@@ -122,7 +127,7 @@ def read_figures(path: Path, depth: int | None) -> tuple[str, list[Figures]]:
             marked[name].append(line)
         elif SPEED.search(line.text):
             speeds.append(line)
-        elif "speculative_" in line.text:
+        elif "speculative_" in line.text or llama_cpp.START.search(line.text):
             starts.append(line)
     present = {
         name: lines
@@ -146,7 +151,7 @@ def read_figures(path: Path, depth: int | None) -> tuple[str, list[Figures]]:
             except BadLineError as error:
                 notice(f"In {path}, {error}. It is the last, so it is left out.")
                 lines.pop()
-        setups = {line.number: setup for line in starts if source.setup_in and (setup := source.setup_in(line))}
+        setups = _setups(source, starts)
         speeds_of = _by_setup(speeds, setups)
         found = [
             figures
@@ -168,13 +173,27 @@ def labels_for(found: Sequence[Figures], name: str) -> list[str]:
     return [":".join(filter(None, label)) for label in parts]
 
 
-def _by_setup(lines: Sequence[Line], setups: Mapping[int, Setup]) -> defaultdict[Setup, list[Line]]:
-    """One log may go on through several starts of a server. `setups` has each by the number of its line."""
-    numbers = list(setups)
-    in_turn = [Setup(), *setups.values()]
+def _server_of(line: Line) -> str:
+    port = ROUTED.match(line.text)
+    return port[1] if port else ""
+
+
+def _setups(source: Source, starts: Sequence[Line]) -> Setups:
+    """One log may go on through several starts of a server, and a router's holds several servers."""
+    setups: Setups = defaultdict(lambda: [(0, Setup())])
+    for line in starts:
+        in_turn = setups[_server_of(line)]
+        if source.setup_in and (setup := source.setup_in(line, in_turn[-1][1])):
+            in_turn.append((line.number, setup))
+    return setups
+
+
+def _by_setup(lines: Sequence[Line], setups: Setups) -> defaultdict[Setup, list[Line]]:
     grouped = defaultdict[Setup, list[Line]](list)
     for line in lines:
-        grouped[in_turn[bisect(numbers, line.number)]].append(line)
+        in_turn = setups[_server_of(line)]
+        _, setup = in_turn[bisect(in_turn, line.number, key=itemgetter(0)) - 1]
+        grouped[setup].append(line)
     return grouped
 
 

@@ -92,7 +92,7 @@ def read_v0_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
     ]
 
 
-def setup_in(line: Line) -> Setup | None:
+def setup_in(line: Line, earlier: Setup) -> Setup | None:
     if not (start := START.search(line.text)):
         return None
     drafter = " ".join(filter(None, (start["method"], start["head"])))

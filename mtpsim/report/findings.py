@@ -18,6 +18,7 @@ from mtpsim.report.overlay import (
 )
 from mtpsim.report.predictions import departures
 from mtpsim.report.scoring import describe_text
+from mtpsim.report.served import describe_diagnosis, diagnoses_of
 from mtpsim.report.words import (
     NOISY,
     TENTH,
@@ -68,6 +69,7 @@ def findings(overlay: Overlay, brief: bool = False) -> list[str]:
         label = results[0].series.label
         sentences += [f"{label}: {sentence}" if label else sentence for sentence in said]
     sentences += _servers_against_other_runs(overlay)
+    sentences += map(describe_diagnosis, diagnoses_of(overlay.runs))
     return [one_line(sentence) for sentence in sentences]
 
 

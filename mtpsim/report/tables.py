@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from operator import attrgetter
 
 from mtpsim.report.batches import batch_curves
@@ -10,6 +11,7 @@ from mtpsim.report.findings import differences_of
 from mtpsim.report.lengths import LENGTHS, NEW_TEXT, Length
 from mtpsim.report.overlay import Overlay, Result, describe, fastest_by_series, speed_word, within_noise_of
 from mtpsim.report.scoring import LEAST_ROUNDS, breakdowns_of, large_stretches
+from mtpsim.report.served import diagnoses_of, reading_name
 from mtpsim.report.words import (
     category_name,
     describe_copied_categories,
@@ -297,12 +299,39 @@ def along_the_text(overlay: Overlay) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
+def against_the_server(overlay: Overlay) -> Table:
+    """Of scored runs of `measure`: each reading of a head that matters, beside the server."""
+    rows = []
+    for diagnosis in diagnoses_of(overlay.runs):
+        served = [diagnosis.acceptance_length, *(diagnosis.position_acceptance or [])]
+        for reading in diagnosis.readings:
+            ours = [reading.acceptance_length, *reading.position_acceptance]
+            intervals = [reading.difference_ci95, *(reading.position_difference_ci95 or [])]
+            for position, (own, theirs, ends) in enumerate(zip_longest(ours, served, intervals)):
+                names = ["", "", f"position {position}"]
+                if not position:
+                    names = [one_line(diagnosis.drafter), one_line(reading_name(reading)), "accept. length"]
+                difference = None if theirs is None else own - theirs
+                reproduced = "" if position else figure(reading.reproduced_share, "{:.0%}")
+                rows.append(
+                    [*names, figure(own), figure(theirs), figure(difference, "{:+.2f}"), span(ends), reproduced]
+                )
+    headings = ["drafter", "read", "figure", "here", "served", "difference", "difference 95%", "reproduced"]
+    note = (
+        "The head on the server's own answers, at the server's depth. A position's figure is the share of rounds that "
+        "got past it. Reproduced is the share of the server's rounds or counts that the head repeats, of those in "
+        "which either accepted a draft. Intervals are over prompts."
+    )
+    return Table("server", "Beside the server", note, headings, rows, names=3, keys=3)
+
+
 def summary_tables(overlay: Overlay) -> list[Table]:
     tables = [
         *(make(overlay) for make in (results_table, load_table, _best_depths, _break_evens, _differences)),
         *(_categories(overlay, length) for length in LENGTHS.values()),
         _positions(overlay),
         *along_the_text(overlay),
+        against_the_server(overlay),
     ]
     return [table for table in tables if table.rows]
 

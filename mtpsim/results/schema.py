@@ -236,11 +236,53 @@ class Breakdown(Struct, frozen=True, kw_only=True):
         return Combination(self.drafter, policy, self.temperature, self.batch)
 
 
+Evidence = Literal["rounds", "requests", "totals"]  # the finest counts that a server gave
+ServedVerdict = Literal["agrees", "faulty config", "misread", "several fit", "none fits", "too little data"]
+
+
+class ServedReading(Struct, frozen=True, kw_only=True):
+    """One reading of a head, on a server's answers. A difference is its figure less the server's."""
+
+    change: Row  # from the head's config, as --head-option takes it; or "template"
+    samples_drafts: bool
+    fits: bool  # the server may read the head so
+    is_better: bool  # than the server's reading
+    acceptance_length: Number
+    difference: Number
+    difference_ci95: Interval | None
+    position_acceptance: list[Number]
+    position_difference_ci95: list[Interval] | None
+    reproduced_share: Number | None
+
+
+class ServedDiagnosis(Struct, frozen=True, kw_only=True):
+    """A head against the server whose answers were scored. The figures here are the server's."""
+
+    drafter: str
+    depth: int
+    verdict: ServedVerdict
+    evidence: Evidence
+    answers: int
+    rounds: int
+    acceptance_length: Number
+    position_acceptance: list[Number] | None
+    other_templates: int  # prompts that the server templated otherwise than the model does
+    readings: Annotated[list[ServedReading], Meta(min_length=1)]  # the config's first
+    tried: list[Row]  # changes
+    mend: Row  # keys of the config that the server loads, with their values
+    mend_if_stated: Row  # if that config has those values already
+
+    def __post_init__(self) -> None:
+        if self.verdict in ("misread", "several fit") and not any(reading.fits for reading in self.readings):
+            raise ValueError(MISFIT)
+
+
 class Scoring(Struct, frozen=True, kw_only=True):
     answers: int  # behind the rows
     keeps_unfit: bool
     text: list[TextCheck]
     breakdowns: list[Breakdown]
+    served: list[ServedDiagnosis] = []  # for a run of `measure`
 
 
 class Summary(Struct, frozen=True, kw_only=True):

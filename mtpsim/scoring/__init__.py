@@ -3,6 +3,7 @@
     sources, answers    rows and runs, as tokens with their settings
     passes, store       the target's states and margins along each, kept as a record
     fit, verdict        whether this model wrote the text with those settings
+    served, diagnosis   for a run of `measure`: a head beside the server, and why they differ
     writing             the run folder
 
 docs/score.md has the method.

@@ -69,6 +69,15 @@ def describe_answers(answers: Answers) -> str | None:
     return " and ".join(filter(None, names)) or None
 
 
+def served_run(answers: Answers) -> Run | None:
+    """The run of `measure` that all of them are from, if there is one."""
+    first, *others = _listed(answers)
+    if others or not _is_run(first):
+        return None
+    run = first if isinstance(first, Run) else load_run(first)
+    return run if run.served else None
+
+
 def _listed(answers: Answers) -> list[Any]:
     """Each is a path, a run, or rows."""
     if isinstance(answers, list | tuple) and all(isinstance(item, str | os.PathLike | Run) for item in answers):

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from mtpsim.errors import MtpsimError
-from mtpsim.files import owning, read_versioned, write_bytes
+from mtpsim.files import digest, owning, read_versioned, write_bytes
 from mtpsim.machine import describe_machine
 from mtpsim.progress import progress_bar
 from mtpsim.report.scoring import describe_unfit
@@ -27,6 +27,7 @@ from mtpsim.running.plan import Plan
 from mtpsim.running.replayed import COSTS, cost_timers, priced, replay_chunk, save_timings, saved_timings
 from mtpsim.running.writing import Folder, saving_on_interrupt
 from mtpsim.scoring.answers import SavedAnswers
+from mtpsim.scoring.diagnosis import diagnoses
 from mtpsim.scoring.fit import Fit, fit_of
 from mtpsim.scoring.store import Scored, ScoredStore
 from mtpsim.scoring.verdict import Verdict, judge
@@ -41,9 +42,12 @@ BATCHED_TOKENS = 2**14  # of the texts that are replayed side by side
 class ScoredRun:
     """`plan` has the methods at every temperature, and no prompts. Each answer takes those at its own."""
 
-    def __init__(self, plan: Plan, answers: SavedAnswers, unfit: str, is_timed: bool, progress: bool) -> None:
+    def __init__(
+        self, plan: Plan, answers: SavedAnswers, served: Run | None, unfit: str, is_timed: bool, progress: bool
+    ) -> None:
         self._plan = plan
         self._answers = answers
+        self._served = served
         self._unfit = unfit
         self._is_timed = is_timed
         self._progress = progress
@@ -74,6 +78,8 @@ class ScoredRun:
             **self._plan.request(),
             "prompts": {"count": len(self._answers), "digest": self._answers.digest},
             "scored": {"keeps_unfit": self._unfit == "keep", "timed": self._is_timed},
+            # Two servers may give the same answers in other rounds.
+            **({"served": digest(self._served.results)} if self._served else {}),
         }
 
     def _test_sample(self) -> None:
@@ -152,7 +158,12 @@ class ScoredRun:
         breakdowns = Breakdowns()
         outputs = folder.gather(kept, partial(priced, timings)) if timings else folder.gather(kept)
         summary = summarise(map(breakdowns.counting, outputs), self._plan.settings, timings)
-        scoring = Scoring(answers=len(kept), keeps_unfit=keeps_unfit, text=verdict.checks, breakdowns=breakdowns.all())
+        served = (
+            diagnoses(self._plan.drafters, self._served, self._answers, kept, self._progress) if self._served else []
+        )
+        scoring = Scoring(
+            answers=len(kept), keeps_unfit=keeps_unfit, text=verdict.checks, breakdowns=breakdowns.all(), served=served
+        )
         run = folder.with_summary(msgspec.structs.replace(summary, scoring=scoring))
         draw_quick_charts(run)
         folder.finish(run)

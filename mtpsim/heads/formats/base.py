@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 import torch
@@ -22,6 +22,8 @@ OFFSETS = "d2t"  # row i of the output matrix is the target's token i + d2t[i]
 # t2d only repeats d2t, speculators may save the target's last layers, and rotary tables are worked out anew.
 SPARE = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight", "rotary_emb.inv_freq")
 
+Keys = dict[str, Any]  # of a config.json, with a dot between nested ones
+
 
 class Convention(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A checkpoint convention: what a head's tensors mean, where frameworks differ. Each field is a --head-option.
@@ -36,6 +38,9 @@ class Convention(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     norm_output: bool | None = None
     share_indices: bool | None = None
     sample_from_anchor: bool | None = None
+    rope_theta: Annotated[float, msgspec.Meta(gt=1, lt=1e30)] | None = None
+    rope_scaling: Literal["none", "target"] | None = None
+    window: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None  # 0 for none
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -70,8 +75,17 @@ class Loader(ABC):
     def outline(self, convention: Convention) -> Head:
         """The head under that convention. Its weights may be on the meta device."""
 
-    def other_conventions(self, convention: Convention) -> list[Convention]:
-        """The changes to it that other frameworks, or common mistakes, would make."""
+    @property
+    def options(self) -> list[str]:
+        """The fields of a convention that it takes."""
+        return list(self.stated.fields)
+
+    def config_keys(self, convention: Convention) -> Keys:
+        """What a config.json of this form says to state that convention, as far as it can."""
+        return {}
+
+    def other_conventions(self, convention: Convention, longest: int) -> list[Convention]:
+        """The changes to it that other frameworks or common mistakes would make, for texts of `longest` tokens."""
         changes = [Convention(**{key: not value}) for key, value in convention.fields.items() if type(value) is bool]  # type: ignore[arg-type]
         if convention.layers is None:
             return changes

@@ -12,7 +12,8 @@ from mtpsim.cache import cache_folder
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, owning
 from mtpsim.heads.eagle.eagle3 import Eagle3Design, Eagle3Head, usual_layers
-from mtpsim.heads.formats.base import OUTPUT, SPARE, Convention, Loader
+from mtpsim.heads.formats.base import OUTPUT, SPARE, Convention, Keys, Loader
+from mtpsim.heads.formats.llama import LlamaLoader
 from mtpsim.heads.store import save_head
 from mtpsim.targets.model import Model
 
@@ -27,13 +28,13 @@ KEPT = (
 )
 
 
-class Eagle3Loader(Loader):
+class Eagle3Loader(LlamaLoader):
     kind = "eagle3"
 
     def __init__(self, name: str, target: Model, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        super().__init__(name, target)
         tensors = {key.replace("midlayer.", "layers.0."): tensor for key, tensor in tensors.items()}
         config = {**config, **(config.get("eagle_config") or {})}
+        super().__init__(name, target, config, tensors)
         targets = target.checkpoint.config
         self.require_same("width", config.get("target_hidden_size") or config["hidden_size"], targets.hidden_size)
         layers = tuple(config.get(LAYER_IDS) or usual_layers(targets.num_hidden_layers))
@@ -44,33 +45,38 @@ class Eagle3Loader(Loader):
             norm_output=bool(config.get("norm_output")),
         )
         # vLLM and speculators assume opposite things of an absent switch. Outside speculators, ids have two senses.
-        is_speculators = "speculators_model_type" in config
-        if is_speculators and "norm_before_residual" not in config:
+        if self._is_speculators and "norm_before_residual" not in config:
             self.doubtful = ["norm_before_residual"]
-        elif config.get(LAYER_IDS) and not is_speculators:
+        elif config.get(LAYER_IDS) and not self._is_speculators:
             self.doubtful = ["layers"]
 
-        self._config = config
-        self._tensor_names = tuple(tensors)
         self.take_with_tables(config, tensors, SPARE if reads_layers else (*SPARE, "fc.weight"))
         self.tensors["input_sizes"] = torch.ones(len(self.stated.layers or ()))
 
     def outline(self, convention: Convention) -> Eagle3Head:
-        switches = {"norm_before_residual": convention.norm_before_residual, "norm_output": convention.norm_output}
         design = Eagle3Design(
             **self.design_fields(convention.layers or ()),
-            config=self._config | switches,
+            config=self.config_under(convention) | _switches(convention),
             tensor_names=self._tensor_names,
         )
         with torch.device("meta"):
             return Eagle3Head(design)
 
-    def other_conventions(self, convention: Convention) -> list[Convention]:
-        changes = super().other_conventions(convention)
+    def config_keys(self, convention: Convention) -> Keys:
+        is_at_top = LAYER_IDS in self._config and LAYER_IDS not in (self._config.get("eagle_config") or {})
+        key = LAYER_IDS if self._is_speculators or is_at_top else f"eagle_config.{LAYER_IDS}"
+        return {key: list(convention.layers or ())} | _switches(convention) | super().config_keys(convention)
+
+    def other_conventions(self, convention: Convention, longest: int) -> list[Convention]:
+        changes = super().other_conventions(convention, longest)
         usual = tuple(usual_layers(self.target.checkpoint.config.num_hidden_layers))
         if len(usual) == len(convention.layers or ()):
             changes.insert(sum(change.layers is not None for change in changes), Convention(layers=usual))
         return changes
+
+
+def _switches(convention: Convention) -> Keys:
+    return {"norm_before_residual": convention.norm_before_residual, "norm_output": convention.norm_output}
 
 
 def imported(loader: Loader, convention: Convention, identity: dict[str, Any]) -> Path:

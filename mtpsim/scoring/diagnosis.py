@@ -1,0 +1,272 @@
+"""Why a head serves badly: which reading of it reproduces a server's rounds, and whether another does better.
+
+Every reading that differs from the head's config in one point is replayed along a sample of the server's answers.
+Those that matter are then replayed along all of them. docs/diagnosis.md has the method.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from tempfile import TemporaryFile
+from typing import NamedTuple
+
+from mtpsim.drafters.conventions import Published, published_source
+from mtpsim.drafters.trained_head import TrainedHead
+from mtpsim.drafters.trial import SURE, Trial, first_draft_ranks
+from mtpsim.engine.drafter import BaseDrafter
+from mtpsim.errors import MtpsimError, notice
+from mtpsim.heads.formats.base import Convention, Keys
+from mtpsim.progress import progress_bar
+from mtpsim.prompts.encoding import encode_prompt
+from mtpsim.replay.head_chains import chains_along
+from mtpsim.replay.trace import NotFiniteError, Trace
+from mtpsim.replay.walk import Propose, Proposed
+from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, paired_interval
+from mtpsim.results.run import Run
+from mtpsim.results.schema import ResultRow, ServedDiagnosis, ServedReading, ServedVerdict, known
+from mtpsim.scoring.answers import SavedAnswer, SavedAnswers
+from mtpsim.scoring.served import Comparison, is_whole
+from mtpsim.scoring.store import ScoredStore
+from mtpsim.targets.layerwise.model import LayerwiseModel
+
+SAMPLE_TOKENS, LEAST_SAMPLE_ANSWERS = 4096, 16
+# A reading reproduces the server if it has at least this share of so many chances. Rounding costs the rest.
+LEAST_REPRODUCED, LEAST_CHANCES = 0.8, 10
+
+
+class Reading(NamedTuple):
+    convention: Convention
+    own_template: bool = False  # the answers follow the model's own chat template, and not the server's
+    samples_drafts: bool = False
+
+
+class Replayed(NamedTuple):
+    comparison: Comparison
+    ranks: dict[str, int]  # as in a Trial
+
+    def beats(self, other: "Replayed") -> bool:
+        """As in a trial, but only where chance cannot have made it so."""
+        ours, theirs = self.comparison, other.comparison
+        trial = Trial(ours.length, self.ranks)
+        other_trial = Trial(theirs.length, other.ranks)
+        if len(ours.sums) < LEAST_PROMPTS_TO_TELL or not trial.beats(other_trial):
+            return False
+        return trial.lead_over(other_trial) >= SURE or known(paired_interval(ours.sums, theirs.sums))[0] > 0
+
+
+def diagnoses(
+    drafters: Iterable[BaseDrafter], served: Run, answers: SavedAnswers, kept: list[int], progress: bool
+) -> list[ServedDiagnosis]:
+    """For each drafter that is a head as a server loads it. `kept` are the indices of the answers that count."""
+    (row,) = served.rows
+    sources = {drafter.name: source for drafter in drafters if (source := published_source(drafter))}
+    indices = [index for index in kept if is_whole(known(answers[index].served), answers.answer_lengths[index])]
+    obstacles = {
+        "it ran without a drafter, or gave no counts": not row.rounds or row.depth == 0,
+        "no drafter is a head as a server loads it; give the server's, or the folder of `mtpsim export`": not sources,
+        "its depth is not known; give `mtpsim measure` --depth": row.depth is None,
+        "it drafts trees, whose shape is its own; measure it with chains": row.tree,
+        "its counts are of whole answers; leave out --max-new-tokens": not indices,
+    }
+    if obstacle := next((obstacle for obstacle, holds in obstacles.items() if holds), None):
+        notice(f"Nothing is set beside the server of {served.name}, since {obstacle}.")
+        return []
+    return [Diagnoser(source, row, answers, progress).diagnose(name, indices) for name, source in sources.items()]
+
+
+class Diagnoser:
+    def __init__(self, source: Published, row: ResultRow, answers: SavedAnswers, progress: bool) -> None:
+        """`row` is the server's. It has a depth, and drafts chains."""
+        self._source = source
+        self._loader = source.loader
+        self._target = source.loader.target
+        self._row = row
+        self._answers = answers
+        self._progress = progress
+        self._configured = Reading(source.loader.stated)
+
+    def diagnose(self, name: str, indices: list[int]) -> ServedDiagnosis:
+        sample = self._sample(indices)
+        other_templates = sum(self._has_other_template(self._answers[index]) for index in indices)
+        tried = self._replay(self._readings(sample), sample, is_ranked=True)
+
+        configured = self._configured
+        fitting = self._fitting({reading: replayed.comparison for reading, replayed in tried.items()})
+        better = self._better(tried, fitting[0] if len(fitting) == 1 else configured)
+        shown = list(dict.fromkeys([configured, *fitting, *better]))
+        whole = tried if sample == indices else self._replay(shown, indices)
+        comparisons = {reading: whole[reading].comparison for reading in shown}
+        fitting = [reading for reading in self._fitting(comparisons) if reading in fitting]
+
+        if not fitting and self._row.temperature:  # then its drafts may be sampled, which only lengths can show
+            sampling = configured._replace(samples_drafts=True)
+            sampled = self._replay([sampling], indices)[sampling].comparison
+            if not sampled.differs:
+                comparisons = {sampling: sampled} | {reading: comparisons[reading] for reading in better}
+                configured = sampling
+
+        ours = comparisons[configured]
+        verdict = _verdict(ours, [reading for reading in fitting if reading != configured], better)
+        served = fitting[0] if verdict == "misread" else configured
+        has_mend = verdict in ("misread", "faulty config") and len(better) == 1
+        return ServedDiagnosis(
+            drafter=name,
+            depth=known(self._row.depth),
+            verdict=verdict,
+            evidence=ours.evidence,
+            answers=len(indices),
+            rounds=ours.served_rounds,
+            acceptance_length=ours.served_length,
+            position_acceptance=ours.served_positions,
+            other_templates=other_templates,
+            readings=[
+                self._shown(reading, comparison, reading in fitting, reading in better)
+                for reading, comparison in comparisons.items()
+            ],
+            tried=[self._change(reading) for reading in tried if reading != self._configured],
+            mend=self._mend(served.convention, better[0].convention) if has_mend else {},
+            mend_if_stated=self._offset_mend(served.convention, better[0].convention) if has_mend else {},
+        )
+
+    def _sample(self, indices: list[int]) -> list[int]:
+        """Evenly spread."""
+        tokens = sum(self._answers.answer_lengths[index] for index in indices)
+        count = min(len(indices), max(LEAST_SAMPLE_ANSWERS, len(indices) * SAMPLE_TOKENS // tokens))
+        return [indices[at * len(indices) // count] for at in range(count)]
+
+    def _readings(self, sample: list[int]) -> list[Reading]:
+        stated = self._loader.stated
+        in_use = self._source.convention
+        lengths = self._answers.text_lengths
+        changes = self._loader.other_conventions(stated, max(lengths[index] for index in sample))
+        conventions = dict.fromkeys([stated, in_use, *map(stated.changed, changes)])
+        if isinstance(self._target, LayerwiseModel):  # other states would cost another reading of all its weights
+            kept = [self._loader.load(convention).needs for convention in (stated, in_use)]
+            return [Reading(convention) for convention in conventions if self._loader.load(convention).needs in kept]
+        readings = [Reading(convention) for convention in conventions]
+        if any(self._in_own_template(self._answers[index]).key != self._answers.keys[index] for index in sample):
+            readings.append(Reading(stated, own_template=True))
+        return readings
+
+    def _in_own_template(self, answer: SavedAnswer) -> SavedAnswer:
+        """Unchanged unless the server gave its prompt's tokens, and the model's template can take the request."""
+        reply = answer.exchange.reply
+        if reply.prompt_ids and not reply.is_completion:
+            with suppress(MtpsimError):
+                encoded, _ = encode_prompt(answer.prompt, self._target, answer.settings)
+                if len(encoded.tokens) + len(answer.tokens) <= self._target.checkpoint.window:
+                    return replace(answer, encoded=encoded)
+        return answer
+
+    def _has_other_template(self, answer: SavedAnswer) -> bool:
+        is_as_long = answer.exchange.reply.prompt_tokens in (None, len(answer.encoded.tokens))
+        return not is_as_long or self._in_own_template(answer).key != answer.key
+
+    def _replay(
+        self, readings: Sequence[Reading], indices: list[int], is_ranked: bool = False
+    ) -> dict[Reading, Replayed]:
+        replayed = defaultdict[Reading, Replayed](lambda: Replayed(Comparison(self._row), {}))
+        label = "Trying other readings" if is_ranked else "Comparing with the server"
+        with progress_bar(label, len(readings) * len(indices), "replays", self._progress) as bar:
+            for own_template, group in groupby(readings, lambda reading: reading.own_template):
+                heads = {reading: self._source.under(reading.convention) for reading in group}
+                chosen = (self._answers[index] for index in indices)
+                with TemporaryFile() as file:
+                    answers = SavedAnswers(map(self._in_own_template, chosen) if own_template else chosen, file)
+                    store = ScoredStore(self._target, [head.needs for head in heads.values()], answers)
+                    for number, answer, trace, _ in store.scored(range(len(answers))):
+                        for reading, head in heads.items():
+                            comparison, ranks = replayed[reading]
+                            drafted = _drafting(trace, reading.samples_drafts)
+                            comparison.add(known(answer.served), drafted, self._chains(head, drafted))
+                            if is_ranked:
+                                for position, rank in first_draft_ranks(head, drafted).items():
+                                    ranks[f"{number} {position - len(trace.prompt)}"] = rank
+                            bar.update()
+                    store.evict()
+        return dict(replayed)
+
+    def _chains(self, head: TrainedHead, trace: Trace) -> Propose:
+        try:
+            return chains_along(trace, head.source.loaded, known(self._row.depth))
+        except NotFiniteError:
+            return lambda length, depth: Proposed([], 0, 0)
+
+    def _fitting(self, comparisons: dict[Reading, Comparison]) -> list[Reading]:
+        """The readings that the server may have. If the config's is one, there is no reason to suspect another."""
+        possible = {
+            reading: comparison
+            for reading, comparison in comparisons.items()
+            if not reading.own_template and not comparison.differs and _reproduces(comparison)
+        }
+        fitting = [
+            reading
+            for reading, comparison in possible.items()
+            if all(other.lead_over(comparison) < SURE for other in possible.values())
+        ]
+        configured = comparisons[self._configured]
+        if self._configured in fitting:
+            return [self._configured]
+        return [reading for reading in fitting if configured.differs or possible[reading].lead_over(configured) >= SURE]
+
+    def _better(self, tried: dict[Reading, Replayed], served: Reading) -> list[Reading]:
+        """Those that do clearly better than the server's reading, and no clearly worse than each other."""
+        ahead = [reading for reading in tried if tried[reading].beats(tried[served])]
+        best = [reading for reading in ahead if not any(tried[other].beats(tried[reading]) for other in ahead)]
+        return [self._configured] if self._configured in best else best
+
+    def _change(self, reading: Reading) -> Keys:
+        change = reading.convention.change_from(self._loader.stated).fields
+        return change | {"template": "model"} if reading.own_template else change
+
+    def _shown(self, reading: Reading, comparison: Comparison, fits: bool, is_better: bool) -> ServedReading:
+        return ServedReading(
+            change=self._change(reading),
+            samples_drafts=reading.samples_drafts,
+            fits=fits,
+            is_better=is_better,
+            acceptance_length=comparison.length,
+            difference=comparison.length - comparison.served_length,
+            difference_ci95=comparison.difference_interval,
+            position_acceptance=comparison.positions,
+            position_difference_ci95=comparison.position_intervals,
+            reproduced_share=None if reading.samples_drafts else comparison.reproduced_share,
+        )
+
+    def _mend(self, served: Convention, right: Convention) -> Keys:
+        wrong = self._loader.config_keys(served)
+        return {key: value for key, value in self._loader.config_keys(right).items() if wrong[key] != value}
+
+    def _offset_mend(self, served: Convention, right: Convention) -> Keys:
+        """For a server that has this very config, and numbers the layers otherwise."""
+        stated = self._loader.stated.layers or ()
+        shifts = {theirs - ours for ours, theirs in zip(stated, served.layers or (), strict=True)}
+        if shifts not in ({1}, {-1}):
+            return {}
+        layers = tuple(layer - min(shifts) for layer in known(right.layers))
+        if min(layers) < 0 or max(layers) > self._target.checkpoint.config.num_hidden_layers:
+            return {}
+        return self._mend(self._loader.stated, right.changed(Convention(layers=layers)))
+
+
+def _drafting(trace: Trace, samples_drafts: bool) -> Trace:
+    request = replace(trace.request, settings=replace(trace.settings, greedy_drafts=not samples_drafts))
+    return Trace(trace.target, request, trace.tokens, trace.confidence, trace.stop, trace.tensors)
+
+
+def _reproduces(comparison: Comparison) -> bool:
+    if comparison.evidence == "totals":
+        return True
+    return comparison.chances >= LEAST_CHANCES and known(comparison.reproduced_share) >= LEAST_REPRODUCED
+
+
+def _verdict(configured: Comparison, others_fitting: list[Reading], better: list[Reading]) -> ServedVerdict:
+    if others_fitting:
+        return "misread" if len(others_fitting) == 1 else "several fit"
+    if configured.differs:
+        return "none fits"
+    if better:
+        return "faulty config"
+    return "agrees" if configured.agrees else "too little data"
