@@ -273,6 +273,14 @@ def test_it_says_that_it_cannot_decode(model_folder):
         LayerwiseModel(Model(model_folder)).runner.new_cache(8)
 
 
+def test_another_quantisation_is_refused_from_the_config(tmp_path):
+    quantisation = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    folder = edited(make_model(tmp_path / "m"), "config.json", quantization_config=quantisation)
+    Path(folder, "model.safetensors").unlink()
+    with pytest.raises(MtpsimError, match="fp8 that has no blocks, which is not read a layer at a time"):
+        LayerwiseModel(Model(folder)).passes(TEXTS)
+
+
 LAST = "model.layers.2.mlp.experts.7.up_proj.weight"
 
 

@@ -1,6 +1,8 @@
 """The memory that a model takes a layer at a time, beside what the process already holds. Each figure errs high."""
 
+import ctypes
 import math
+import platform
 
 from mtpsim.errors import MtpsimError
 from mtpsim.targets.checkpoint import Checkpoint
@@ -12,7 +14,16 @@ SPARE = 250e6  # what the allocator holds on to, code that is loaded later, and 
 SCORED_AT_ONCE, COPIES_OF_LOGITS = 256, 5
 COPIES_OF_A_STATE = 3  # as tensors, packed, and as it is read
 DRAFTS_KEPT = 4  # on average, by a round of the MTP layer
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 DRIFT = 50e6  # by which two launches may differ in what they hold
+
+
+def keep_some_freed_memory() -> None:
+    """glibc would hand each pass's activations back to the system, and fault them in again. SPARE covers what stays."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 2**25)
+        mallopt(M_TRIM_THRESHOLD, 2**27)
 
 
 def state_bytes(checkpoint: Checkpoint, parts: Parts) -> int:

@@ -83,7 +83,7 @@ class LayerwiseModel(Model):
         A call reads the checkpoint once, however many texts it has. After a kill, each text goes on from the last layer
         that it passed. Load the drafters first, so that they count towards the memory that is needed.
         """
-        from mtpsim.targets.layerwise.memory import needed_bytes, require_room, waiting_bytes
+        from mtpsim.targets.layerwise.memory import keep_some_freed_memory, needed_bytes, require_room, waiting_bytes
         from mtpsim.targets.layerwise.passes import Passes
         from mtpsim.targets.layerwise.spill import TextStates
         from mtpsim.targets.layerwise.stack import CHUNK, Parts
@@ -101,4 +101,5 @@ class LayerwiseModel(Model):
         folder.mkdir(parents=True, exist_ok=True)
         already = sum(path.stat().st_size for path in folder.iterdir())
         require_space(folder, sum(lengths) * waiting_bytes(self.runner, parts) - already, ELSEWHERE)
+        keep_some_freed_memory()
         return iter(Passes(self.runner, texts, parts, TextStates(folder), progress))

@@ -3,17 +3,30 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 LEAST_WEIGHTS = 2**16  # below this, setting up a product takes longer than it saves
+USUAL_ROWS = 256
+
+
+def _suits(weight: Tensor) -> bool:
+    is_large = weight.numel() >= LEAST_WEIGHTS
+    return is_large and weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def pack_matrices(layer: nn.Module) -> None:
+    """Put those of its plain linear parts in oneDNN's own order, which it would otherwise do in every product."""
+    for part in layer.modules():
+        if type(part) is nn.Linear and _suits(part.weight):
+            packed = torch.ops.mkldnn._reorder_linear_weight(part.weight, USUAL_ROWS)
+            part.weight = nn.Parameter(packed, requires_grad=False)
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `linear`."""
-    suits = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() and weight.numel() >= LEAST_WEIGHTS
-    if not (suits and torch.backends.mkldnn.is_available()):
+    if not _suits(weight):
         return linear(inputs, weight, bias)
     products: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")  # with no activation
     return products

@@ -13,6 +13,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.targets.base import Cache, Feed, Pass, Runner
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.layerwise.experts import experts_in
+from mtpsim.targets.layerwise.products import pack_matrices
 from mtpsim.targets.layerwise.stack import Stack, replacing_forward
 from mtpsim.targets.layerwise.tables import Table
 from mtpsim.targets.layerwise.tensors import StoredTensors
@@ -69,6 +70,7 @@ class LayerwiseRunner(Runner):
         """All its weights but the experts, which are read as they are called."""
         try:
             self.weights.load(self.layer_names[layer])
+            pack_matrices(self.stack.layers[layer])
             yield
         finally:
             self.weights.unload(self.layer_names[layer])

@@ -122,11 +122,12 @@ class StoredTensors:
         place = self._places[key]
         shape = place.shape if rows is None else (len(rows), *place.shape[1:])
         tensor = allocate(shape, DTYPES[place.dtype], HOST)
-        parts = [(0, tensor)] if rows is None else zip(rows, tensor, strict=True)
+        memory = as_bytes(tensor)
+        size = len(memory) // len(rows) if rows else len(memory)
         with place.file.open("rb") as file:
-            for row, part in parts:
-                file.seek(place.offset + row * part.nbytes)
-                if file.readinto(as_bytes(part)) != part.nbytes:
+            for index, row in enumerate([0] if rows is None else rows):
+                file.seek(place.offset + row * size)
+                if file.readinto(memory[index * size : (index + 1) * size]) != size:
                     raise MtpsimError(f"{place.file} ends within {key}; copy or download it again")
         return tensor
 
