@@ -86,7 +86,7 @@ def test_rows_best_depths_and_differences_keep_to_their_batch():
         ({1: 1.5, 16: 1.2}, "above 16", "is at a batch above 16."),
         ({1: 1.5, 4: 0.8, 16: 1.2}, "above 16", "It does not pay at batch 4 either."),
         ({1: 1.5, 16: 1.003}, "above 1", "At batch 16 its speed is within noise"),
-        ({1: 0.9, 4: 0.8}, "at 1", "does not pay even at batch 1."),
+        ({1: 0.9, 4: 0.8}, "below 1", "does not pay even at batch 1."),
         ({4: 0.9, 8: 0.8}, "at or below 4", "is at a batch of at most 4."),
         ({1: 1.002, 4: 0.998}, "cannot be told", "cannot be told. At batches 1 and 4"),
     ],
@@ -163,6 +163,15 @@ def test_runs_at_one_batch_each_make_one_curve_or_keep_their_labels():
     assert {row["break_even"] for row in table(joined / "batch.csv")} == {"between 4 and 16"}
     apart = write_report(runs, "apart", labels="a,b", figures="speedup", formats="svg")
     assert {(row["run"], row["batch"]) for row in table(apart / "speedup.csv")} == {("a", "4"), ("b", "16")}
+
+
+def test_runs_are_set_side_by_side_at_one_batch_or_named_by_theirs():
+    sizes = {"one": 1, "four": 4, "again": 4}
+    runs = [batched_run(name, {"mtp": {batch: SPEEDUPS["mtp"][batch]}}) for name, batch in sizes.items()]
+    shown = [(result.series.name, result.row.batch) for result in Overlay(runs).focused]
+    assert shown == [("mtp (one + four)", 4), ("mtp (again)", 4)]
+    apart = Overlay(runs[:2], labels=["a", "b"])
+    assert [result.series.name for result in apart.focused] == ["mtp, batch 1 (a)", "mtp, batch 4 (b)"]
 
 
 def test_a_sentence_on_runs_at_different_batches_names_both():

@@ -176,7 +176,7 @@ def test_each_sequence_has_its_own_copy_of_a_users_drafter(model, monkeypatch):
 class ReadsThroughAClosure(Echo):
     def __init__(self):
         self.prompt = []
-        self.last = lambda: self.prompt[-2]
+        self.last = lambda: len(self.prompt) % 7
 
     def propose(self, context, depth, sampler):
         return [Draft(self.last())]

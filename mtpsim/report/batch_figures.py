@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from mtpsim.report.batches import BatchCurve, batch_curves, describe_break_even
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.overlay import Overlay, describe, speed_word
-from mtpsim.report.words import policy_words, sentences
+from mtpsim.report.words import describe_depths, policy_words, sentences
 from mtpsim.results.schema import columns, known
 
 FIGURE_COLUMNS = (
@@ -57,10 +57,12 @@ def speedup_against_batch(canvas: Canvas, overlay: Overlay) -> Chart | None:
     ]
     explanation = sentences(
         "Speedup is in tokens per second after the prompt pass, over plain decoding at the same batch size.",
-        "Each point is the best depth at that size, which stands beside it. Whiskers are 95% intervals over prompts.",
+        f"Each point is the best at that size of {describe_depths([result.named_depth for result in tried])}.",
+        "Whiskers are 95% intervals.",
         *(describe_break_even(curve, curve.series.name) for curve in curves),
     )
-    return canvas.chart(axes, "batch", f"{title} against batch size", explanation, tried, rows, key, timed=True)
+    drawn = [result for curve in curves for result in curve.best]
+    return canvas.chart(axes, "batch", f"{title} against batch size", explanation, drawn, rows, key, timed=True)
 
 
 def _name_depths(canvas: Canvas, axes: Axes, curves: list[BatchCurve], batch: int) -> None:

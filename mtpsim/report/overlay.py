@@ -19,6 +19,7 @@ Setting = TypeVar("Setting", int, float)
 Cell = tuple[str, int | None, str, float | None, int]  # drafter, depth, mode, temperature and batch size
 
 SWEPT = ("depth", "depths", "temperature", "temperatures", "tree", "batches", "chosen")
+MOST_LISTED = 4  # request speedups in a caption. More are given as a range.
 # The parts of a request that follow from its drafters, depths and batch sizes.
 BY_METHOD = ("drafters", "cost_models", "policies")
 
@@ -241,18 +242,27 @@ def _default_then_deepest(depth: int) -> float:
 
 
 def _at_one_batch(results: list[Result], asked: int | None) -> list[Result]:
-    """By default, each group keeps the smallest of the batch sizes that have the most rows.
+    """By default, the smallest of the batch sizes that have the most rows.
 
-    Another engine's rows are shown at any.
+    A group that lacks that size keeps its own commonest, and then every name says its size. Another engine's rows are
+    shown at any.
     """
 
     def size_among(results: list[Result], asked: int | None) -> int | None:
         return _focus("batch", asked, [result.row.batch for result in results], lambda size: -size)
 
-    if asked is not None:
-        size_among(results, asked)  # refuses a size that no run has
-    sizes = {group[0].series.group: asked or size_among(group, None) for group in by_group(results)}
-    return [result for result in results if result.row.batch in (sizes[result.series.group], None)]
+    focus = size_among(results, asked)
+    sizes = {}
+    for group in by_group(results):
+        has_focus = any(result.row.batch == focus for result in group)
+        sizes[group[0].series.group] = focus if asked or has_focus else size_among(group, None)
+    kept = [result for result in results if result.row.batch in (sizes[result.series.group], None)]
+    if len(set(sizes.values()) - {None}) < 2:
+        return kept
+    return [
+        replace(result, series=result.series.qualified(f"batch {result.row.batch}")) if result.row.batch else result
+        for result in kept
+    ]
 
 
 def _require_present(flag: str, named: Iterable[str], present: list[str]) -> None:
@@ -384,6 +394,9 @@ def _describe_requests(results: Sequence[Result]) -> str:
         speedups.append(f"{result.row.request_speedup:.2f}x for {name}")
     if not speedups:
         return ""
+    if len(speedups) > MOST_LISTED:
+        values = [result.row.request_speedup for result in results if result.depth and result.row.request_speedup]
+        speedups = [f"from {min(values):.2f}x to {max(values):.2f}x"]
     return f"With the prompt pass counted, a request's {speed_word(results)} speedup is {words.listed(speedups)}"
 
 
@@ -450,7 +463,7 @@ def _labels(groups: list[list[Run]]) -> list[str]:
         lambda run: str(run.folder),
     ]
     for label_of in labellers:
-        labels = [label_of(group[0]) for group in groups]
+        labels = [" + ".join(dict.fromkeys(filter(None, map(label_of, group)))) for group in groups]
         if all(labels) and len(set(labels)) == len(labels):
             return labels
     raise MtpsimError("a run is given twice; give each once")

@@ -59,7 +59,7 @@ def _verdict(above: int | None, at_most: int | None) -> str:
     if above:
         return f"above {above}"
     if at_most == 1:
-        return "at 1"
+        return "below 1"
     if at_most:
         return f"at or below {at_most}"
     return "cannot be told"

@@ -62,7 +62,7 @@ def difference(old: Any, new: Any, name: str) -> str:
         before, now = next(pair for pair in zip(old, new, strict=True) if pair[0] != pair[1])
         if isinstance(before, dict) and isinstance(now, dict) and before.get("name") == now.get("name"):
             return difference(before, now, f"{name}.{now.get('name')}")
-    both = f"is {old} there and {new} here"
+    both = f"is {'not given' if old is None else old} there and {'not given' if new is None else new} here"
     is_checksum = isinstance(old, str) and re.fullmatch("[0-9a-f]{16,}", old)
     return f"{name} changed" if is_checksum or len(both) > 100 else f"{name} {both}"
 
