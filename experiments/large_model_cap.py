@@ -48,19 +48,9 @@ def main(folder: Path, model: str = MODEL, max_memory: str = "2GB", answers: int
     cache = folder / "cache"
     written = folder / "answers"
     target = ["--model", model, "--device", "cpu"]
-    writing = [
-        "--limit",
-        answers,
-        "--max-new-tokens",
-        256,
-        "--temperatures",
-        0.7,
-        "--drafters",
-        "lookup",
-        "--depths",
-        1,
-    ]
-    launch(cache, "sweep", *target, *writing, "--out", written)
+    size = ["--limit", answers, "--max-new-tokens", 256]
+    method = ["--temperatures", 0.7, "--drafters", "lookup", "--depths", 1]
+    launch(cache, "sweep", *target, *size, *method, "--out", written)
     launch(cache, "cache", "--clear", "records,layers")
 
     runs: dict[str, dict[str, dict[str, float]]] = {"lookup": {}, "draft": {}}

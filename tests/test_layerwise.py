@@ -72,7 +72,7 @@ def assert_same_as_whole(folder, whole_folder=None, tolerance=2e-4, device="cpu"
     whole = Model(whole_folder or folder, runner="transformers", device="cpu", dtype=dtype)
     target = LayerwiseModel(Model(folder, device=device, dtype=dtype))
     config = whole.checkpoint.config
-    hidden = range(config.num_hidden_layers + (config.model_type != "gpt2"))  # the whole GPT-2 does not keep its last
+    hidden = range(config.num_hidden_layers + 1)
     heads = [(layer, head) for layer, (count, _) in enumerate(whole.checkpoint.kv_shapes) for head in range(count)]
     whole.hidden_layers.update(hidden)
     close = {"atol": tolerance, "rtol": tolerance}

@@ -68,6 +68,13 @@ def load_from_tensors(
     return module
 
 
+def layers_of(decoder: Any, checkpoint: Checkpoint) -> list[torch.nn.Module]:
+    """Whatever the model calls them: its largest list with a module for each layer. It is empty if there is none."""
+    count = checkpoint.config.num_hidden_layers
+    lists = [part for part in decoder.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == count]
+    return list(max(lists, key=lambda part: sum(map(Tensor.numel, part.parameters())))) if lists else []
+
+
 def cache_argument(module: Any) -> str:
     """transformers is renaming it."""
     return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"

@@ -16,7 +16,7 @@ from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.hf.float32 import InFloat32
 from mtpsim.targets.hf.kv_cache import TransformersCache, joined
 from mtpsim.targets.hf.masks import padded_inputs
-from mtpsim.targets.hf.modules import DeviceMap, cache_argument, load_module, watch_indexer, weight_of
+from mtpsim.targets.hf.modules import DeviceMap, cache_argument, layers_of, load_module, watch_indexer, weight_of
 from mtpsim.targets.hf.recurrent_cache import RecurrentCache
 from mtpsim.targets.logits import Logits, as_logits, on_host
 from mtpsim.targets.rotary import Rotation, rotation_between
@@ -148,7 +148,7 @@ class TransformersRunner(Runner):
         last: list[torch.Tensor] = []
         with ExitStack() as hooks:
             if self._checkpoint.config.num_hidden_layers in self._hidden_layers:
-                layer = self.module.get_decoder().layers[-1]
+                layer = layers_of(self.module.get_decoder(), self._checkpoint)[-1]
                 hooks.enter_context(
                     layer.register_forward_hook(
                         lambda _, __, out: last.append(out[0] if isinstance(out, tuple) else out)

@@ -21,7 +21,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.targets.base import KVHead
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.hf.kv_cache import TransformersCache
-from mtpsim.targets.hf.modules import cache_argument, watch_indexer
+from mtpsim.targets.hf.modules import cache_argument, layers_of, watch_indexer
 from mtpsim.targets.layerwise.products import FastProducts
 from mtpsim.targets.layerwise.spill import TextState
 from mtpsim.targets.layerwise.tensors import HOST
@@ -80,11 +80,9 @@ class Stack:
         self._decoder = decoder
         self._cache_argument = cache_argument(decoder)
         self._takes_positions = "position_ids" in inspect.signature(decoder.forward).parameters
-        count = checkpoint.config.num_hidden_layers
-        lists = [part for part in decoder.modules() if isinstance(part, nn.ModuleList) and len(part) == count]
-        if not lists:
+        self.layers: Sequence[nn.Module] = layers_of(decoder, checkpoint)
+        if not self.layers:
             raise self._refusal("its layers are not one list")
-        self.layers: Sequence[nn.Module] = list(max(lists, key=lambda part: sum(map(Tensor.numel, part.parameters()))))
         self._forwards = [layer.forward for layer in self.layers]
         for index, layer in enumerate(self.layers):
             layer.forward = partial(self._call_layer, index)
