@@ -2,7 +2,7 @@
 
     python experiments/batches.py FOLDER > experiments/results/batches.json
 
-It takes about 10 minutes on two cores, and needs them to itself. After a kill, the same command goes on.
+It takes about 7 minutes on two cores, and needs them to itself. After a kill, the same command goes on.
 """
 
 import json
@@ -18,7 +18,7 @@ NEW_TOKENS = 64
 LEAST_PROMPTS = 16
 # Deeper chains are left out where they are far behind, since each would take longer than all the rest.
 DEPTHS = {1: "2-6,auto", 2: "1-5,auto", 4: "1-4,auto", 8: "1-3,auto", 16: "1-2,auto", 32: "1-2,auto"}
-KEPT = ("depth", "mode", "acceptance_length", "tokens_per_second", "speedup", "speedup_ci95", "speedup_noisy")
+KEPT = ("depth", "mode", "acceptance_length", "total_tokens_per_second", "speedup", "speedup_ci95", "speedup_noisy")
 
 
 def at_batch(model: mtpsim.Model, batch: int, folder: Path) -> dict[str, Any]:
@@ -48,9 +48,9 @@ def plain_decoding(model: mtpsim.Model, folder: Path) -> list[dict[str, Any]]:
     run = mtpsim.compare(
         [], model=model, batch=list(DEPTHS), limit=max(DEPTHS), max_new_tokens=NEW_TOKENS, out=folder / "plain"
     )
-    speeds = {row["batch"]: row["tokens_per_second"] for row in run.results}
+    speeds = {row["batch"]: row["total_tokens_per_second"] for row in run.results}
     return [
-        {"batch": batch, "tokens_per_second": speed, "over_batch_1": speed / speeds[1]}
+        {"batch": batch, "total_tokens_per_second": speed, "over_batch_1": speed / speeds[1]}
         for batch, speed in speeds.items()
     ]
 
