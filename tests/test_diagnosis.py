@@ -202,14 +202,27 @@ def test_too_little_data_is_never_agreement(model, answers):
     assert totals.readings[0].position_difference_ci95 is None
 
 
+def test_no_change_is_advised_if_the_server_may_already_have_the_better_reading(model, answers, monkeypatch):
+    monkeypatch.setattr("mtpsim.scoring.served.Comparison.differs", False)  # as when totals are too few to tell
+    found = diagnosis(served(model, answers, head("sound"), "totals"), model, head("faulty", **WINDOW))
+    assert (found.verdict, changes(found, "is_better"), found.mend) == ("too little data", [{"window": 0}], {})
+
+
 def test_a_sample_finds_the_fault_and_all_answers_give_the_figures(model, answers, monkeypatch):
     monkeypatch.setattr("mtpsim.scoring.diagnosis.SAMPLE_TOKENS", 1)
     monkeypatch.setattr("mtpsim.scoring.diagnosis.LEAST_SAMPLE_ANSWERS", 6)
-    run = served(model, answers, head("faulty", **WINDOW), "requests")
+    run = served(model, answers, head("faulty", **WINDOW))
     found = diagnosis(run, model, head("sound"))
     assert (found.verdict, changes(found, "fits"), found.answers) == ("misread", [{"window": 4}], len(PROMPTS))
     assert found.readings[1].acceptance_length == load_run(run).results[0]["acceptance_length"]
-    assert "not by its rounds" in describe_diagnosis(found)
+
+
+def test_a_few_requests_counts_leave_several_readings_where_their_rounds_leave_one(model, answers):
+    """Eight answers cannot put one reading ahead of another by three standard errors."""
+    found = diagnosis(served(model, answers, head("faulty", **WINDOW), "requests"), model, head("sound"))
+    exact = [reading.change for reading in found.readings if reading.reproduced_share == 1]
+    assert (found.verdict, exact, found.mend) == ("several fit", [{"window": 4}], {})
+    assert "a run that has each round may tell those apart" in describe_diagnosis(found)
 
 
 @pytest.mark.parametrize("greedy_drafts", [True, False])

@@ -34,14 +34,17 @@ class Trial(NamedTuple):
     def _rank_gains(self, other: "Trial") -> list[float]:
         return [log(other.ranks[place] / rank) for place, rank in self.ranks.items() if place in other.ranks]
 
+    def outranks(self, other: "Trial") -> bool:
+        is_ahead = self.lead_over(other) >= SURE and fmean(self._rank_gains(other)) >= LEAST_RANK_GAIN
+        return is_ahead and self.length >= NEAR_CHANCE and self.length - other.length > -LEAST_GAIN
+
     def beats(self, other: "Trial", is_doubtful: bool = False) -> bool:
         """Where the files leave the convention in doubt, the other has no better claim than this one."""
         gain = self.length - other.length
         lead = self.lead_over(other)
-        ranks_higher = lead >= SURE and fmean(self._rank_gains(other)) >= LEAST_RANK_GAIN
         return (
             gain >= max(LEAST_GAIN, CLEAR_GAIN * (other.length - 1))
-            or (ranks_higher and self.length >= NEAR_CHANCE and gain > -LEAST_GAIN)
+            or self.outranks(other)
             or (is_doubtful and lead > -SURE and gain >= LEAST_GAIN / 2)
         )
 

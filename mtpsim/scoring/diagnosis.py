@@ -27,7 +27,7 @@ from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, paired_interval
 from mtpsim.results.run import Run
 from mtpsim.results.schema import ResultRow, ServedDiagnosis, ServedReading, ServedVerdict, known
 from mtpsim.scoring.answers import SavedAnswer, SavedAnswers
-from mtpsim.scoring.served import Comparison, is_whole
+from mtpsim.scoring.served import TOLERANCE, Comparison, is_whole
 from mtpsim.scoring.store import ScoredStore
 from mtpsim.targets.layerwise.model import LayerwiseModel
 
@@ -47,13 +47,14 @@ class Replayed(NamedTuple):
     ranks: dict[str, int]  # as in a Trial
 
     def beats(self, other: "Replayed") -> bool:
-        """As in a trial, but only where chance cannot have made it so."""
-        ours, theirs = self.comparison, other.comparison
-        trial = Trial(ours.length, self.ranks)
-        other_trial = Trial(theirs.length, other.ranks)
-        if len(ours.sums) < LEAST_PROMPTS_TO_TELL or not trial.beats(other_trial):
+        """By its length, or by its ranks as in a trial, and so that chance cannot have made it so."""
+        ours = self.comparison
+        theirs = other.comparison
+        if len(ours.sums) < LEAST_PROMPTS_TO_TELL:
             return False
-        return trial.lead_over(other_trial) >= SURE or known(paired_interval(ours.sums, theirs.sums))[0] > 0
+        least_gain, _ = known(paired_interval(ours.sums, theirs.sums))
+        is_longer = least_gain > 0 and ours.length - theirs.length > TOLERANCE * ours.length
+        return is_longer or Trial(ours.length, self.ranks).outranks(Trial(theirs.length, other.ranks))
 
 
 def diagnoses(
@@ -89,27 +90,35 @@ class Diagnoser:
 
     def diagnose(self, name: str, indices: list[int]) -> ServedDiagnosis:
         sample = self._sample(indices)
-        other_templates = sum(self._has_other_template(self._answers[index]) for index in indices)
         tried = self._replay(self._readings(sample), sample, is_ranked=True)
+        on_sample = {reading: replayed.comparison for reading, replayed in tried.items()}
+        on_all = dict(on_sample) if sample == indices else {}
+
+        def compared(*readings: Reading) -> dict[Reading, Comparison]:
+            """On all the answers."""
+            if missing := [reading for reading in dict.fromkeys(readings) if reading not in on_all]:
+                on_all.update((reading, each.comparison) for reading, each in self._replay(missing, indices).items())
+            return {reading: on_all[reading] for reading in readings}
 
         configured = self._configured
-        fitting = self._fitting({reading: replayed.comparison for reading, replayed in tried.items()})
-        better = self._better(tried, fitting[0] if len(fitting) == 1 else configured)
-        shown = list(dict.fromkeys([configured, *fitting, *better]))
-        whole = tried if sample == indices else self._replay(shown, indices)
-        comparisons = {reading: whole[reading].comparison for reading in shown}
-        fitting = [reading for reading in self._fitting(comparisons) if reading in fitting]
-
-        if not fitting and self._row.temperature:  # then its drafts may be sampled, which only lengths can show
-            sampling = configured._replace(samples_drafts=True)
-            sampled = self._replay([sampling], indices)[sampling].comparison
-            if not sampled.differs:
-                comparisons = {sampling: sampled} | {reading: comparisons[reading] for reading in better}
+        ours = compared(configured)[configured]
+        possible = _possible(on_sample)
+        fitting = [configured]  # then there is no reason to suspect another
+        if configured not in possible or ours.differs:
+            others = _possible(compared(*possible))
+            fitting = [reading for reading in others if ours.differs or on_all[reading].lead_over(ours) >= SURE]
+        is_known_by_rounds = fitting and ours.evidence == "rounds"
+        if self._row.temperature and fitting != [configured] and not is_known_by_rounds:
+            sampling = configured._replace(samples_drafts=True)  # only lengths can show that
+            if not compared(sampling)[sampling].differs:
                 configured = sampling
+                ours = on_all[sampling]
+                fitting = [sampling]
 
-        ours = comparisons[configured]
-        verdict = _verdict(ours, [reading for reading in fitting if reading != configured], better)
-        served = fitting[0] if verdict == "misread" else configured
+        served = fitting[0] if len(fitting) == 1 else self._configured
+        better = self._better(tried, served._replace(samples_drafts=False))
+        may_have_better = not set(better).isdisjoint(possible)
+        verdict = _verdict(ours, len(set(fitting) - {configured}), bool(better), may_have_better)
         has_mend = verdict in ("misread", "faulty config") and len(better) == 1
         return ServedDiagnosis(
             drafter=name,
@@ -120,10 +129,10 @@ class Diagnoser:
             rounds=ours.served_rounds,
             acceptance_length=ours.served_length,
             position_acceptance=ours.served_positions,
-            other_templates=other_templates,
+            other_templates=sum(self._has_other_template(self._answers[index]) for index in indices),
             readings=[
                 self._shown(reading, comparison, reading in fitting, reading in better)
-                for reading, comparison in comparisons.items()
+                for reading, comparison in compared(configured, *fitting, *better).items()
             ],
             tried=[self._change(reading) for reading in tried if reading != self._configured],
             mend=self._mend(served.convention, better[0].convention) if has_mend else {},
@@ -194,23 +203,6 @@ class Diagnoser:
         except NotFiniteError:
             return lambda length, depth: Proposed([], 0, 0)
 
-    def _fitting(self, comparisons: dict[Reading, Comparison]) -> list[Reading]:
-        """The readings that the server may have. If the config's is one, there is no reason to suspect another."""
-        possible = {
-            reading: comparison
-            for reading, comparison in comparisons.items()
-            if not reading.own_template and not comparison.differs and _reproduces(comparison)
-        }
-        fitting = [
-            reading
-            for reading, comparison in possible.items()
-            if all(other.lead_over(comparison) < SURE for other in possible.values())
-        ]
-        configured = comparisons[self._configured]
-        if self._configured in fitting:
-            return [self._configured]
-        return [reading for reading in fitting if configured.differs or possible[reading].lead_over(configured) >= SURE]
-
     def _better(self, tried: dict[Reading, Replayed], served: Reading) -> list[Reading]:
         """Those that do clearly better than the server's reading, and no clearly worse than each other."""
         ahead = [reading for reading in tried if tried[reading].beats(tried[served])]
@@ -262,11 +254,22 @@ def _reproduces(comparison: Comparison) -> bool:
     return comparison.chances >= LEAST_CHANCES and known(comparison.reproduced_share) >= LEAST_REPRODUCED
 
 
-def _verdict(configured: Comparison, others_fitting: list[Reading], better: list[Reading]) -> ServedVerdict:
+def _possible(comparisons: dict[Reading, Comparison]) -> list[Reading]:
+    """The readings that the server may have: they reproduce it, and no other does so clearly better."""
+    close = {
+        reading: comparison
+        for reading, comparison in comparisons.items()
+        if not reading.own_template and not comparison.differs and _reproduces(comparison)
+    }
+    return [reading for reading in close if all(other.lead_over(close[reading]) < SURE for other in close.values())]
+
+
+def _verdict(configured: Comparison, others_fitting: int, has_better: bool, may_have_better: bool) -> ServedVerdict:
+    """If the server may already read the head in the better way, a change to its config could do harm."""
     if others_fitting:
-        return "misread" if len(others_fitting) == 1 else "several fit"
+        return "misread" if others_fitting == 1 else "several fit"
     if configured.differs:
         return "none fits"
-    if better:
-        return "faulty config"
+    if has_better:
+        return "too little data" if may_have_better else "faulty config"
     return "agrees" if configured.agrees else "too little data"
