@@ -194,6 +194,7 @@ def test_the_files_of_a_batch_are_joined_in_any_order(order):
         ({"temperature": 0.800000011920929, "top_p": 0.9, "top_k": -1, "max_tokens": 7}, (0.8, 0.9, 0, 7, ())),
         ({"sampling_params": {"temperature": 1, "top_k": 1}}, (0, None, 1, None, ())),
         ({"temperature": "0,7", "repetition_penalty": 1, "presence_penalty": 0}, (0.7, None, None, None, ())),
+        ({"temperature": float("nan"), "max_tokens": "1,200"}, (None, None, None, 1200, ())),
         ({"temperature": 0, "frequency_penalty": 0.5}, (0, None, None, None, ("frequency_penalty",))),
     ],
 )

@@ -1,6 +1,7 @@
 """From one row of a log or a data set to its requests, each with the answer that it got."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -15,6 +16,7 @@ from mtpsim.prompts.rows import FIELDS, Request, prompts_under, request_of, with
 ANSWERS = ("response", "responses", "completion", "output", "outputs", "reply", "generated_text", "result", "chunks")
 REFERENCE = "answer"  # beside one of the others, it is a data set's own
 TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "num_predict")
+THOUSANDS_MARK = re.compile(r"[,.\s](?=[0-9]{3}\b)")
 # They change which tokens a server chooses. Each has the values at which it does nothing.
 UNMODELLED = {
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p", "mirostat", "logit_bias", "bad_words"), (0,)),
@@ -191,9 +193,12 @@ def _as_number(value: Any) -> Any:
 
 
 def _number(where: str, fields: Fields, name: str, least: float, most: float) -> float | None:
-    if name not in fields:
+    value = fields.get(name)
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # which pandas has for none
         return None
-    number = _as_number(fields[name])
+    if name in TOKEN_LIMITS and isinstance(value, str):
+        value = THOUSANDS_MARK.sub("", value)
+    number = _as_number(value)
     if not isinstance(number, float) or not least <= number <= most or math.isinf(number):
         raise MtpsimError(f"{where} has {name} {str(fields[name])[:40]!r}, which no server takes; mend or remove it")
     return abs(round(number, 4)) if number >= 0 else number  # a float32 of 0.8 is logged as 0.800000011920929
