@@ -68,6 +68,6 @@ def _probabilities(margins: Margins, settings: Settings) -> tuple[torch.Tensor, 
     mass = (counts[:, None] * weights).cumsum(2)
     last_kept = torch.searchsorted(mass, mass[..., -1:] * torch.tensor(top_ps_for(settings)))
     total = mass.gather(2, last_kept)
-    bins = bin_of(margins.gaps)
+    bins = torch.from_numpy(bin_of(margins.gaps.numpy()))
     is_kept = bins[:, None, None] <= last_kept
     return weights[:, bins].T[..., None] * is_kept / total, 1 - 1 / total
