@@ -89,6 +89,14 @@ def test_text_alone_gets_its_end_token_back_and_a_cut_answer_gets_none(sharp):
     assert (short.token_ids, short.stop) == (ended.token_ids[:2], "limit")
 
 
+def test_a_draft_model_has_room_for_a_longer_answer_to_the_same_prompt(model, small_folder):
+    (row,) = written(model, PROMPTS[:1])
+    longer = row | {"token_ids": row["token_ids"] * 8}
+    options = {"draft_model": small_folder, "unfit": "keep"}
+    after = score([row | {"token_ids": row["token_ids"][:3]}, longer], model, "draft", **options)
+    assert counts(after)[2:] == counts(score([longer], model, "draft", **options))
+
+
 def test_a_stop_string_that_the_server_names_is_put_back(model):
     row = next(row for row in written(model) if min(row["token_ids"]) > 2)
     text = model.tokenizer.decode(row["token_ids"])

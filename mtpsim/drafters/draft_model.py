@@ -44,7 +44,7 @@ class StoredModel:
         self._narrower = min(target, model, key=lambda either: either.tokenizer.size)
         self.window = model.checkpoint.window
         self._shared = self._narrower.tokenizer.size
-        self._replayed: tuple[list[int], Cache] | None = None  # a prompt's answers are replayed one after another
+        self._replayed: tuple[tuple[list[int], int], Cache] | None = None  # a prompt's answers come together
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -81,8 +81,8 @@ class StoredModel:
         text = trace.text
         prompt = trace.prompt
         vocabulary = self.vocabulary.copy()
-        if self._replayed is None or self._replayed[0] != prompt:
-            self._replayed = prompt, self.model.runner.new_cache(trace.capacity)
+        if self._replayed is None or self._replayed[0] != (prompt, trace.capacity):
+            self._replayed = (prompt, trace.capacity), self.model.runner.new_cache(trace.capacity)
             self.draft_states([Feed(prompt, self._replayed[1], scored=0)])
         cache = self._replayed[1]
         string = as_string(text)
