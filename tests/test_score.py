@@ -214,15 +214,19 @@ def test_the_log_s_own_counts_name_another_template_and_missing_reasoning(model)
 
 
 def test_answers_that_differ_only_in_their_openings_had_another_template(model):
+    """Under 6% of all their tokens are changed, which rounding might also do."""
     settings = Settings(max_new_tokens=TOKENS)
-    openings = [(encode_text(model, row["prompt"]), row["token_ids"][:6]) for row in written(model, temperature=1)]
+    openings = [
+        (encode_text(model, row["prompt"]), row["token_ids"][:3]) for row in written(model, MANY[::2], temperature=1)
+    ]
     requests = [[Request(prompt + opening, 0, settings)] for prompt, opening in openings]
     rows = [
-        {"prompt_token_ids": trace.prompt[:-6], "token_ids": trace.text[len(trace.prompt) - 6 :]}
+        {"prompt_token_ids": trace.prompt[:-3], "token_ids": trace.text[len(trace.prompt) - 3 :]}
         for (trace,) in record(model, requests, Needs())
     ]
     with pytest.raises(MtpsimError, match="first tokens, so they followed another template; give the --system"):
         score(rows, model)
+    assert score(rows, model, unfit="keep").scoring.text[0].changed_share < 0.06
 
 
 def test_foreign_answers_do_not_hide_in_an_average(model, monkeypatch):

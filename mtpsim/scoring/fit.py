@@ -16,7 +16,7 @@ from mtpsim.settings import Settings
 COLDEST = 0.02  # stands for greedy decoding
 TEMPERATURES = (COLDEST, *(step / 20 for step in range(1, 31)))
 TOP_PS = (1.0, 0.95, 0.9, 0.8)
-STRAY_SHARES = (0.01, 0.1, 0.3)  # the first is that of the model's own text
+STRAY_SHARES = (0.005, 0.04, 0.2)  # the first is that of the model's own text
 OPENING_TOKENS = 8  # another template shows most in an answer's first tokens
 TOKENS_AT_ONCE = 128
 
@@ -30,7 +30,8 @@ class Fit:
 
     log_likelihood: np.ndarray  # [temperatures, top-ps, stray shares]
     expected_changes: np.ndarray  # [temperatures, top-ps]
-    counts: np.ndarray  # for its opening and for the rest: the tokens, those changed, and those expected to be
+    of_opening: np.ndarray  # [temperatures, top-ps]: the log likelihood of its first tokens, as the model's own
+    counts: np.ndarray  # its tokens, those that are changed, and those that are expected to be
 
 
 def temperatures_for(settings: Settings) -> list[float]:
@@ -47,11 +48,14 @@ def fit_of(margins: Margins, settings: Settings) -> Fit:
     own, of_change = (torch.cat(parts).double().numpy() for parts in zip(*blocks, strict=True))
     ranks = margins.ranks.double().numpy()
     as_stray = (ranks**-0.5 - (ranks + 1) ** -0.5)[:, None, None]  # a power law, which sums to 1
-    by_share = [np.log((1 - share) * own + share * as_stray).sum(0) for share in STRAY_SHARES]
-    expected = of_change[:, 0, 0] if settings.temperature else np.zeros(len(ranks))
-    by_token = np.stack([np.ones(len(ranks)), margins.gaps.numpy() > 0, expected], 1)
-    counts = np.stack([by_token[:OPENING_TOKENS].sum(0), by_token[OPENING_TOKENS:].sum(0)])
-    return Fit(np.stack(by_share, 2).astype(np.float32), of_change.sum(0).astype(np.float32), counts)
+    by_token = np.stack([np.log((1 - share) * own + share * as_stray) for share in STRAY_SHARES], -1)
+    expected = of_change[:, 0, 0].sum() if settings.temperature else 0
+    return Fit(
+        log_likelihood=by_token.sum(0).astype(np.float32),
+        expected_changes=of_change.sum(0).astype(np.float32),
+        of_opening=by_token[:OPENING_TOKENS, ..., 0].sum(0).astype(np.float32),
+        counts=np.array([len(ranks), (ranks > 1).sum(), expected]),
+    )
 
 
 def _probabilities(margins: Margins, settings: Settings) -> tuple[torch.Tensor, torch.Tensor]:

@@ -23,7 +23,9 @@ ROUNDING_SHARE = 0.06
 PROOF = 10.0
 PREFERENCE = 4.0
 MIXTURE_STEPS = 100
-OPENING_EXCESS = 2.5  # under another template, openings have at least so many times the surplus of changes
+# Under another template, the temperature that fits the openings is above the rest's by this much, and this factor.
+OPENING_EXCESS = 0.3
+OPENING_FACTOR = 1.5
 
 
 class Claim(NamedTuple):
@@ -58,12 +60,15 @@ def judge(answers: Sequence[SavedAnswer], fits: dict[int, Fit]) -> Verdict:
     for claim, indices in groups.items():
         flags = _are_unfit([fits[index] for index in indices], claim)
         failing = [index for index, is_unfit in zip(indices, flags, strict=True) if is_unfit]
+        others = sorted({*indices} - {*failing})
+        if others and _fails_at_openings(_together(fits, others), claim):  # a fault that they all share
+            failing = indices
         unfit.update(failing)
         cause, remedy = (
             _cause(answers, failing, _together(fits, failing), claim, len(indices)) if failing else (None, None)
         )
         passing = _together(fits, [index for index in indices if index not in unfit] or indices)
-        tokens, changed, expected = passing.counts.sum(0).tolist()
+        tokens, changed, expected = passing.counts.tolist()
         temperature, top_p = _best_settings(passing, claim)
         check = TextCheck(
             **claim._asdict(),
@@ -85,11 +90,11 @@ def _together(fits: dict[int, Fit], indices: Sequence[int]) -> Fit:
     def total(name: str) -> np.ndarray:
         return np.asarray(sum(getattr(fits[index], name).astype(np.float64) for index in indices))
 
-    return Fit(total("log_likelihood"), total("expected_changes"), total("counts"))
+    return Fit(total("log_likelihood"), total("expected_changes"), total("of_opening"), total("counts"))
 
 
 def _are_unfit(fits: Sequence[Fit], claim: Claim) -> np.ndarray:
-    tokens = sum(fit.counts[:, 0].sum() for fit in fits)
+    tokens = sum(fit.counts[0] for fit in fits)
     shares = np.stack([fit.expected_changes for fit in fits]).sum(0, np.float64) / tokens
     claimed = shares[0, 0] if claim.temperature else 0.0
     passes = np.zeros(fits[0].log_likelihood.shape, bool)
@@ -135,7 +140,7 @@ def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: 
 
     if "reasoning" in common:
         return "the log leaves out their reasoning", "give rows that keep it, or the --template-kwargs that turn it off"
-    if _fails_at_openings(fit):
+    if _fails_at_openings(fit, claim):
         return "they part from it mostly in their first tokens, so they followed another template", template
     if is_foreign:
         return f"no temperature explains them, so they have another author{named}", "give the --model that wrote them"
@@ -170,12 +175,12 @@ def _signs(answer: SavedAnswer) -> list[str]:
     return [*(sign for sign, is_shown in signs.items() if is_shown), *exchange.settings.unmodelled]
 
 
-def _fails_at_openings(fit: Fit) -> bool:
-    """By three standard errors. A temperature or another author changes tokens all along an answer."""
-    tokens, changed, expected = fit.counts.T
-    if not tokens.all():
-        return False
-    opening, rest = (changed - expected) / tokens
-    share = changed.sum() / tokens.sum()
-    error = np.sqrt(share * (1 - share) * (1 / tokens).sum())
-    return bool(opening > OPENING_EXCESS * rest and opening - rest > 3 * error and opening > 0)
+def _fails_at_openings(fit: Fit, claim: Claim) -> bool:
+    """Rounding, a temperature and another author each act alike all along an answer."""
+    whole = fit.log_likelihood[..., 0]
+    column = int(whole.max(0).argmax())
+    opening = fit.of_opening[:, column]
+    rest = whole[:, column] - opening
+    temperatures = temperatures_for(claim.settings)
+    least = max(temperatures[rest.argmax()] + OPENING_EXCESS, temperatures[rest.argmax()] * OPENING_FACTOR)
+    return bool(temperatures[opening.argmax()] >= least and opening.max() + rest.max() - whole.max() > PROOF)

@@ -171,7 +171,7 @@ class ScoredRun:
 
     def _line(self, index: int, fit: Fit, verdict: Verdict, prompt_index: int | None) -> ScoredAnswer:
         answer = self._answers[index]
-        tokens, changed, _ = fit.counts.sum(0).tolist()
+        tokens, changed, _ = fit.counts.tolist()
         return ScoredAnswer(
             source=answer.exchange.where,
             prompt_index=prompt_index,
