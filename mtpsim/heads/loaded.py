@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mtpsim.engine.drafter import BEFORE_FINAL_NORM, Needs
 from mtpsim.heads.base import Head
+from mtpsim.heads.layers import Linear
 from mtpsim.heads.rounds import TorchStepper
 from mtpsim.heads.steppers import Embed, Stepper
 from mtpsim.heads.vocabulary import DraftVocabulary, PackedVocabulary
@@ -34,7 +35,12 @@ class LoadedHead:
 
     @cached_property
     def torch_stepper(self) -> TorchStepper:
-        return TorchStepper(self.make_module().to(self.target.device), self.embed)
+        module = self.make_module().to(self.target.device)
+        if self.target.is_tuned:
+            for layer in module.modules():
+                if isinstance(layer, Linear):
+                    layer.freeze_on_kernels()
+        return TorchStepper(module, self.embed)
 
     @cached_property
     def stepper(self) -> Stepper:
@@ -50,4 +56,4 @@ class LoadedHead:
 
     @cached_property
     def replay_vocabulary(self) -> DraftVocabulary:
-        return self.make_vocabulary(DraftVocabulary)
+        return self.vocabulary if self.target.is_tuned else self.make_vocabulary(DraftVocabulary)
