@@ -32,7 +32,7 @@ class Scored(NamedTuple):
     number: int  # its index among the answers
     answer: SavedAnswer
     trace: Trace
-    margins: Margins  # of the trace's tokens
+    margins: Margins  # of the saved tokens. An end token that was put back is a guess, and no evidence.
 
 
 class ScoredStore:
@@ -131,11 +131,11 @@ def _scored(target: Model, index: int, answer: SavedAnswer, record: dict[str, Te
     elif answer.stop is None and margins.gaps[-1] <= END_GAP + END_GAP_PER_TEMPERATURE * settings.temperature:
         stop = "end"
         length += 1
-    margins = margins.rows(0, length)
     # The last rounds before a limit draft less. One that is more than a round away has no effect.
     limit = min(max(settings.max_new_tokens, length), length + MAX_DEPTH + 1) if stop == "end" else length
     request = Request(prompt, answer.repeat, replace(settings, max_new_tokens=limit), answer.prompt.stop)
     positions = len(prompt) + length - 1
     tensors = {name: tensor[:positions] for name, tensor in record.items() if not name.startswith(MARGINS)}
-    confidence = [round(prob, 4) for prob in margins.confidence.tolist()]
-    return Scored(index, answer, Trace(target, request, margins.tokens.tolist(), confidence, stop, tensors), margins)
+    confidence = [round(prob, 4) for prob in margins.confidence[:length].tolist()]
+    trace = Trace(target, request, margins.tokens[:length].tolist(), confidence, stop, tensors)
+    return Scored(index, answer, trace, margins.rows(0, -1))
