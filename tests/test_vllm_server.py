@@ -76,8 +76,7 @@ def test_the_ngram_drafter_by_its_counters_on_an_agents_trace():
             measure(server, prompts, depth=2)
         engine = connect(Client(plain, "MTPSIM_API_KEY", 300), None)
         with_tools, without = (
-            engine.complete(Prompt("Hi", tools=tools), Settings(max_new_tokens=1))
-            for tools in (TOOLS, ())
+            engine.complete(Prompt("Hi", tools=tools), Settings(max_new_tokens=1)) for tools in (TOOLS, ())
         )
     (row,) = run.results
     assert (row["depth"], row["same_as_plain"], row["acceptance_rate"]) == (3, 3, None)
