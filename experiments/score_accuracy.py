@@ -1,8 +1,9 @@
 """How far `score` agrees with decoding, what it refuses, and how its memory grows. docs/score.md has the results.
 
-    python experiments/score_accuracy.py FOLDER LLAMA_SERVER LLAMA_CPP_SOURCE > experiments/results/score_accuracy.json
+    python experiments/score_accuracy.py FOLDER > experiments/results/score_accuracy.json
 
-The source is needed for its convert_hf_to_gguf.py. After a kill, the same command goes on.
+With --server LLAMA_SERVER and --source LLAMA_CPP_SOURCE, it also scores the answers of a llama-server. The source is
+needed for its convert_hf_to_gguf.py. After a kill, the same command goes on.
 """
 
 import json
@@ -187,7 +188,7 @@ class Experiment:
         return {"peak_mib_by_rows": peaks}
 
 
-def main(folder: Path, server: Path, source: Path, spec_bench: Path | None = None) -> None:
+def main(folder: Path, server: Path | None = None, source: Path | None = None, spec_bench: Path | None = None) -> None:
     """--spec-bench is a copy of its question.jsonl, or of a part, which has people's answers to GSM8K."""
     folder.mkdir(parents=True, exist_ok=True)
     experiment = Experiment(folder)
@@ -198,9 +199,10 @@ def main(folder: Path, server: Path, source: Path, spec_bench: Path | None = Non
         "greedy": once(folder / "greedy.json", experiment.greedy),
         "sampled": once(folder / "sampled.json", experiment.sampled),
         "refusals": once(folder / "refusals.json", lambda: experiment.refusals(spec_bench)),
-        "served": once(folder / "served.json", lambda: experiment.served(server, source)),
         "memory": once(folder / "memory.json", experiment.memory),
     }
+    if server and source:
+        results["served"] = once(folder / "served.json", lambda: experiment.served(server, source))
     print(json.dumps(results, indent=2))
 
 
