@@ -72,7 +72,8 @@ def said(exchanges):
     ],
 )
 def test_each_layout_gives_the_request_and_its_answer(row):
-    for rows in ([row], [row, row]):  # a file of one row may be taken for a wrapper
+    again = json.loads(json.dumps(row).replace("c1", "c2"))  # another response has another id
+    for rows in ([row], [row, again]):  # a file of one row may be taken for a wrapper
         exchanges = read(write("log.jsonl", rows))
         assert said(exchanges) == [(("why",), "so it is")] * len(rows)
         assert not any(exchange.reply.is_cut or exchange.reply.stop_string for exchange in exchanges)
@@ -276,3 +277,71 @@ def test_reasoning_and_calls_go_back_into_the_markup_that_the_model_wrote(tmp_pa
     tokenizer = Model(make_model(tmp_path / "model", template=template)).tokenizer
     rendered = in_template(Prompt("why"), tokenizer, "model").text
     assert answer_in_template(Prompt("why"), rendered, reply, tokenizer, "model") == text
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"request_body": {"messages": ASK}, "response_body": CHAT},
+        {"request": {"messages": ASK}, "response": ": ping\r\n\r\n" + EVENTS},
+        {
+            "prompt": "why",
+            "response": '{"model": "m", "response": "so", "done": false}\n'
+            '{"model": "m", "response": " it is", "done": true}\n',
+        },
+        {"question": "why", "answer": "a reference", "prediction": "so it is"},
+        {"prompt": "why", "prediction": {"type": "content", "content": "so"}, "response": "so it is"},
+        {"prompt": "why", "generated_text": "whyso it is"},
+        {"request": {"prompt": "why", "echo": True}, "response": {"choices": [{"text": "whyso it is"}]}},
+    ],
+)
+def test_what_surrounds_an_answer_is_not_taken_for_it(row):
+    assert said(read([row])) == said(read([{"prompt": "why", "response": "so it is"}]))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"input_ids": [5, 6], "output_ids": [5, 6, 7, 8]},
+        {"input_ids": [5, 6, 7, 8], "response_ids": [7, 8]},
+        {"prompt_ids": [0, 5, 6], "prompt_mask": [0, 1, 1], "completion_ids": [7, 8, 0], "completion_mask": [1, 1, 0]},
+    ],
+)
+def test_ids_lose_their_padding_and_their_overlap(row):
+    (exchange,) = read([row])
+    assert (exchange.reply.prompt_ids, exchange.reply.token_ids) == ([5, 6], [7, 8])
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0), (2, 1, 0), (1, 0, 2)])
+def test_a_failed_request_s_retry_is_read(order):
+    halves = [{"body": {"messages": ASK}}, {"response": None, "error": {"code": "x"}}, {"response": {"body": CHAT}}]
+    assert [each.reply.message.text for each in read([halves[at] | {"custom_id": "a"} for at in order])] == ["so it is"]
+
+
+def test_an_answer_that_is_saved_twice_counts_once_and_equal_answers_each_count():
+    logged = {"request": {"messages": ASK}, "response": CHAT}
+    assert len(read([logged, logged])) == 1
+    assert len(read([logged, logged | {"response": CHAT | {"id": "c2"}}])) == 2
+    first = {"messages": [*ASK, SAID]}
+    later = {"messages": [*ASK, SAID, *ASK, SAID]}
+    assert [len(read(rows)) for rows in ([first, later], [later, first], [first, first])] == [2, 2, 2]
+    with pytest.raises(MtpsimError, match="give the run's folder"):
+        read([{"drafter": "mtp", "prompt_index": 0, "prompt": "why", "rendered_prompt": "why", "text": "so"}])
+
+
+def test_errors_and_other_endpoints_are_passed_over():
+    others = [{"object": "error", "message": "too long"}, {"detail": "Not Found"}, {"object": "list", "data": [1]}]
+    rows = [{"request": {"messages": ASK}, "response": response} for response in others]
+    assert read([*rows, {"prompt": "why", "response": "Bad Gateway", "status": 502}]) == []
+
+
+def test_a_completion_s_several_prompts_are_not_turns():
+    choices = [{"index": index, "text": text} for index, text in enumerate("wxyz")]
+    exchanges = read([{"request": {"prompt": ["a", "b"], "n": 2}, "response": {"choices": choices}}])
+    assert [(each.prompt.text, each.prompt.earlier) for each in exchanges] == [(text, ()) for text in "aabb"]
+
+
+@pytest.mark.parametrize("holder", ["model_parameters", "modelParameters"])
+def test_a_gateway_s_record_of_the_settings_applies(holder):
+    (exchange,) = read([{"messages": ASK, "response": CHAT, holder: {"temperature": 0.7, "num_beams": 4}}])
+    assert (exchange.settings.temperature, exchange.settings.unmodelled) == (0.7, ("num_beams",))

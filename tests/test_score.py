@@ -399,3 +399,30 @@ def test_a_real_model_s_numbered_list_gets_its_own_tokens_back():
     assert len(model.tokenizer.encode(output.text)) >= len(output.token_ids) + 2
     (scored,) = score([{"prompt": output.prompt, "response": output.text}], model, []).outputs
     assert scored.token_ids == output.token_ids
+
+
+@pytest.mark.real
+def test_a_real_model_s_text_is_read_through_line_ends_and_stop_strings_and_told_from_a_person_s():
+    model = Model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = {"model": model, "system": "Be brief."}
+    own = sweep("lookup", ["List three fruits."], depths=3, max_new_tokens=32, **options).outputs[0]
+    cut = own.text.partition("its")[0]  # inside " fruits"
+    rows = [
+        {"prompt": own.prompt, "response": own.text.replace("\n", "\r\n")},
+        {"prompt": own.prompt, "response": cut, "stop": ["its"]},
+    ]
+    whole, stopped = (output.token_ids for output in score(rows, **options).outputs if output.depth)
+    assert whole == own.token_ids
+    assert stopped == own.token_ids[: own.pieces.index(" fruits") + 1]
+    people = {
+        "What is the capital of France?": "Paris, obviously.",
+        "Say yes.": "Sure thing, yes",
+        "Count from 1 to 10.": "1 2 3 4 5 6 7 8 9 10",
+        "List three fruits.": "mango, kiwi and plums",
+        "Name a bird.": "A wren, I guess",
+        "Translate to Chinese: good morning, my friend": "早上好朋友",
+        "Write a python function that adds two numbers.": "add=lambda a,b:a+b",
+        "Give me three emojis 😀": "nope sorry",
+    }
+    with pytest.raises(MtpsimError, match="too short to tell whether they have another author"):
+        score([{"prompt": prompt, "response": answer} for prompt, answer in people.items()], **options)

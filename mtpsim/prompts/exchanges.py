@@ -10,17 +10,22 @@ from mtpsim.errors import MtpsimError
 from mtpsim.prompts.fields import Fields, OtherContentError, Row, Sought, first_of, is_token_ids, normal, parsed
 from mtpsim.prompts.prompt import ASSISTANT, USER, Message, Prompt
 from mtpsim.prompts.replies import ANSWER_IDS, FINISHES, PROMPT_IDS, Reply, filled, ids_in, replies_in
-from mtpsim.prompts.requests import as_it_stands, with_held_options
+from mtpsim.prompts.requests import as_it_stands, is_set, with_held_options
 from mtpsim.prompts.rows import FIELDS, Request, prompts_under, request_of, with_fields
 
-ANSWERS = ("response", "responses", "completion", "output", "outputs", "reply", "generated_text", "result", "chunks")
+ANSWERS = (
+    *("response", "responses", "response_body", "completion", "output", "outputs", "reply", "generated_text"),
+    *("result", "chunks", "prediction", "generation", "model_output", "model_response"),
+)
+REQUESTS = ("request", "request_body", "body")
 REFERENCE = "answer"  # beside one of the others, it is a data set's own
 TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "num_predict")
 THOUSANDS_MARK = re.compile(r"[,.\s](?=[0-9]{3}\b)")
 # They change which tokens a server chooses. Each has the values at which it does nothing.
 UNMODELLED = {
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p", "mirostat", "logit_bias", "bad_words"), (0,)),
-    **dict.fromkeys(("repetition_penalty", "repeat_penalty", "typical_p", "tfs_z"), (1,)),
+    **dict.fromkeys(("repetition_penalty", "repeat_penalty", "typical_p", "tfs_z", "num_beams"), (1,)),
+    **dict.fromkeys(("use_beam_search", "previous_response_id"), (0,)),
     **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     "response_format": ({"type": "text"},),
 }
@@ -62,6 +67,8 @@ def split_row(row: Row, answer_field: str | None) -> tuple[Any, list[Reply] | No
     if not isinstance(value, dict):
         return value, None
     fields = {normal(key): content for key, content in value.items()}
+    if {"drafter", "prompt_index", "rendered_prompt"} <= fields.keys():
+        raise MtpsimError(f"{where} is a run's output, where each method repeats the answer; give the run's folder")
     if answer_field:
         path = normal(answer_field)
         names = [path if path in fields else path.partition(".")[0]]
@@ -72,16 +79,19 @@ def split_row(row: Row, answer_field: str | None) -> tuple[Any, list[Reply] | No
         return value, None
     request = {key: content for key, content in value.items() if normal(key) not in names}
     beside = filled({name: content for name, content in fields.items() if name not in ("text", "stop", *names)})
-    if isinstance(inner := parsed(first_of(beside, ("request", "body"))), dict):
+    if isinstance(inner := parsed(first_of(beside, REQUESTS)), dict):
         beside = {name: content for name, content in filled(inner).items() if name in (*PROMPT_IDS, "model")} | beside
     if answer_field and "." in answer_field:  # the request may lie under the same first step
         request = value
-    return request, [reply for reply in replies_in(where, answer, beside) if not reply.is_empty]
+    replies = (reply for reply in replies_in(where, answer, beside) if not reply.is_empty)
+    return request, [replace(reply, may_echo="generated_text" in names) for reply in replies]
 
 
 def _answer_in(where: str, fields: Fields) -> tuple[list[str], Any]:
     """The names that hold it, and what they hold."""
     held = filled(fields)
+    if isinstance(held.get("prediction"), dict):  # OpenAI's predicted output, which is part of the request
+        del held["prediction"]
     choices = parsed(held.get("choices"))
     if isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices):
         return ["choices"], {"choices": choices, "usage": parsed(held.get("usage"))}
@@ -94,7 +104,7 @@ def _answer_in(where: str, fields: Fields) -> tuple[list[str], Any]:
         return ["text"], {"text": held["text"], "meta_info": held.get("meta_info")}
     if any(name in held for name in ANSWER_IDS):
         return [], ""
-    has_failed = "error" in held or any(name in fields for name in ANSWERS)
+    has_failed = "error" in held or any(name in fields for name in ANSWERS if name != "prediction")
     return [], [] if has_failed else None
 
 
@@ -112,7 +122,7 @@ def exchanges_in(row: Row, replies: list[Reply] | None, prompt_field: str | None
     """`row` and `replies` are as `split_row` gives them. With no reply, each of the assistant's turns is an answer."""
     where = row.where
     fields = filled(row.value) if isinstance(row.value, dict) else {}
-    if isinstance(inner := parsed(first_of(fields, ("request", "body"))), dict):
+    if isinstance(inner := parsed(first_of(fields, REQUESTS)), dict):
         fields |= filled(inner)
     if replies and is_token_ids(fields.get("prompt")):  # the completions API takes them
         ids = ids_in(where, fields, ("prompt",))
@@ -156,16 +166,29 @@ def _asked(where: str, request: Request, replies: list[Reply]) -> list[tuple[Pro
         last = max(at for at, message in enumerate(request.messages) if message.role != ASSISTANT)
         prompt = replace(as_it_stands(request.messages[: last + 1]), prefill=prompt.prefill)
     if not prompt.later:
-        return [(prompt, reply) for reply in replies]
+        return [(prompt, _without_echo(prompt, reply, request.fields)) for reply in replies]
+    texts = (prompt.text, *prompt.later)
+    if all(reply.is_completion for reply in replies) and len(replies) % len(texts) == 0:
+        # The completions API takes several prompts at once, and gives each one's samples in turn.
+        each = len(replies) // len(texts)
+        return [(Prompt(texts[at // each]), reply) for at, reply in enumerate(replies)]
     if len(replies) != 1 + len(prompt.later):
         raise MtpsimError(f"{where} has {1 + len(prompt.later)} turns and {len(replies)} answers; give one for each")
     turns = []
     messages = list(prompt.conversation[:-1])
-    for text, reply in zip((prompt.text, *prompt.later), replies, strict=True):
+    for text, reply in zip(texts, replies, strict=True):
         messages.append(Message(USER, text))
         turns.append((as_it_stands(messages), reply))
         messages.append(reply.message)
     return turns
+
+
+def _without_echo(prompt: Prompt, reply: Reply, fields: Fields) -> Reply:
+    """transformers' pipelines put the prompt before the answer, and so does a completion with `echo`."""
+    content = reply.message.content
+    if not (reply.may_echo or is_set(fields.get("echo"))) or content == prompt.text:
+        return reply
+    return replace(reply, message=replace(reply.message, content=content.removeprefix(prompt.text)))
 
 
 def _own_settings(where: str, fields: Fields) -> OwnSettings:

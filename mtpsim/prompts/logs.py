@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
+from mtpsim.files import digest
 from mtpsim.prompts.exchanges import Exchange, answers_under, exchanges_in, split_row
 from mtpsim.prompts.fields import OtherContentError, Row, first_of
 from mtpsim.prompts.reading import PassedOver, RowReader
@@ -16,6 +17,7 @@ KEYS = ("custom_id", "request_id")  # by which an answer that stands apart finds
 NO_ANSWER = "with no answer"
 FAILED = "whose answer is empty, or is an error"
 NO_REQUEST = "with an answer to a request that was not given"
+REPEATED = "with an answer that an earlier row holds"
 
 
 class LogReader:
@@ -23,6 +25,7 @@ class LogReader:
         self._prompt_field = prompt_field
         self._answer_field = answer_field
         self._rows = RowReader(answers_under(prompt_field, answer_field), self._require_answer, "ANSWERS")
+        self._seen: dict[str, bool] = {}  # for each answer, whether another copy would be the same one
         self.passed_over = PassedOver()
 
     def read(self, sources: Iterable[Any]) -> Iterator[list[Exchange]]:
@@ -35,10 +38,33 @@ class LogReader:
         for row in self._joined(rows):
             request, replies = split_row(row, self._answer_field)
             exchanges = [] if replies == [] else exchanges_in(Row(row.where, request), replies, self._prompt_field)
-            if exchanges:
-                yield exchanges
-            else:
+            if not exchanges:
                 self.passed_over.add(FAILED if replies == [] else NO_ANSWER, row.where)
+                continue
+            new = self._without_repeats(exchanges, are_turns=replies is None)
+            if len(new) < len(exchanges):
+                self.passed_over.add(REPEATED, row.where)
+            if new:
+                yield new
+
+    def _without_repeats(self, exchanges: list[Exchange], are_turns: bool) -> list[Exchange]:
+        """A response may be logged twice, and a conversation saved again after each turn.
+
+        Two requests may get equal answers too, so a repeat must have a response's id, or be a conversation's history.
+        """
+        new = []
+        seen = {}
+        for exchange in exchanges:
+            reply = exchange.reply
+            if not (reply.response_id or are_turns):
+                new.append(exchange)
+                continue
+            key = digest(repr((exchange.prompt and exchange.prompt.conversation, reply, exchange.settings)))
+            seen[key] = bool(reply.response_id) or exchange is not exchanges[-1] or self._seen.get(key, False)
+            if not (key in self._seen and seen[key]):
+                new.append(exchange)
+        self._seen |= seen
+        return new
 
     def _require_answer(self, row: Row) -> None:
         """For a .json file in a folder, which may only describe the data set."""
@@ -63,6 +89,7 @@ class LogReader:
         with closing(sqlite3.connect("")) as waiting:
             waiting.execute("create table halves (key text, answers, place, value)")
             waiting.execute("create index by_key on halves (key, answers)")
+            waiting.execute("create table failed (key text primary key, value)")
             for row in rows:
                 if (half := self._half(row)) is None:
                     yield row
@@ -77,5 +104,12 @@ class LogReader:
                 other = Row(*map(json.loads, found[1:]))
                 request, answer = (other, row) if answers else (row, other)
                 yield Row(answer.where, request.value | answer.value)
-            for answers, place in waiting.execute("select answers, place from halves order by rowid"):
-                self.passed_over.add(NO_REQUEST if answers else NO_ANSWER, json.loads(place))
+                if split_row(answer, self._answer_field)[1] == []:
+                    waiting.execute("replace into failed values (?, ?)", (key, json.dumps(request.value)))
+            # An answer that is left over may be a second try at a request that failed.
+            left = "select answers, place, halves.value, failed.value from halves left join failed using (key)"
+            for answers, place, value, asked in waiting.execute(f"{left} order by halves.rowid"):
+                if answers and asked:
+                    yield Row(json.loads(place), json.loads(asked) | json.loads(value))
+                else:
+                    self.passed_over.add(NO_REQUEST if answers else NO_ANSWER, json.loads(place))

@@ -4,8 +4,9 @@ The servers' forms are OpenAI's chat, completions and Responses, with vLLM's tok
 SGLang's /generate, llama-server's /completion and Ollama.
 """
 
+import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mtpsim.errors import MtpsimError
@@ -23,6 +24,8 @@ LIMITS = ("length", "limit", "max_tokens")  # as a reason to finish
 STOP_STRINGS = ("stop_reason", "stop_sequence", "stopping_word", "matched")
 # Any of these tells a server's response from an answer that happens to be JSON.
 RESPONSE_MARKS = ("choices", "meta_info", "usage", "status_code", "done_reason", "tokens_predicted")
+# A stream of events may open with comments, which keep the connection alive.
+EVENTS = re.compile(r"\s*+(?::.*+\s++)*+(?:data: ?\{|event: )")
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,11 @@ class Reply:
     is_cut: bool = False  # by a token limit
     stop_string: str | None = None  # at which it ended
     is_completion: bool = False  # from an endpoint that applies no chat template
+    may_echo: bool = False  # its prompt, before the answer
     model: str | None = None  # as the log calls it
     prompt_tokens: int | None = None  # as the server counted them
     new_tokens: int | None = None
+    response_id: str | None = None  # as the server gave it
 
     @property
     def is_empty(self) -> bool:
@@ -44,6 +49,8 @@ class Reply:
 
 def replies_in(where: str, value: Any, beside: Fields) -> list[Reply]:
     """One for each sample, and none for a request that failed. `beside` may hold their token ids, and how they end."""
+    if _has_failed(beside):
+        return []
     value = _as_objects(where, value)
     if isinstance(value, dict):
         return _of_response(where, filled(value), beside)
@@ -67,13 +74,17 @@ def _as_objects(where: str, value: Any) -> Any:
     """A table holds a response as text, and a proxy's log holds a stream as its events."""
     if not isinstance(value, str):
         return value
-    if value.lstrip().startswith(("data: {", "data:{", "event: ")):
+    if EVENTS.match(value):
         lines = (line.removeprefix("data:").strip() for line in value.splitlines() if line.startswith("data:"))
         events = [parsed(line) for line in lines if line != "[DONE]"]
         if not all(isinstance(event, dict) for event in events):
             raise MtpsimError(f"{where} has a streamed answer that is cut off, or is not JSON; mend or remove the row")
         return events or value
     inner = parsed(value)
+    if isinstance(inner, str) and value.startswith("{"):  # Ollama streams a line of JSON for each chunk
+        chunks = [parsed(line) for line in value.strip().split("\n")]
+        if all(isinstance(chunk, dict) and "done" in chunk and "model" in chunk for chunk in chunks):
+            return chunks
     first = inner[0] if isinstance(inner, list) and inner else inner
     return inner if isinstance(first, dict) and any(mark in first for mark in RESPONSE_MARKS) else value
 
@@ -126,10 +137,21 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _has_failed(fields: Fields) -> bool:
+    status = first_of(fields, ("status_code", "status"))
+    return isinstance(status, int) and status >= 400
+
+
 def _of_response(where: str, response: Fields, beside: Fields) -> list[Reply]:
-    status = response.get("status_code")
-    has_failed = response.get("type") in ("error", "errored", "canceled", "expired")
-    if has_failed or response.get("error") or (isinstance(status, int) and status >= 400):
+    is_error = first_of(response, ("type", "object")) in ("error", "errored", "canceled", "expired")
+    is_of_another_endpoint = response.get("object") == "list"  # embeddings, or the server's models
+    if (
+        is_error
+        or is_of_another_endpoint
+        or response.get("error")
+        or [*response] == ["detail"]
+        or _has_failed(response)
+    ):
         return []
     wrapped = response.get("message") if response.get("type") == "succeeded" else response.get("body")
     if wrapped is not None:  # a batch's output
@@ -149,7 +171,8 @@ def _of_response(where: str, response: Fields, beside: Fields) -> list[Reply]:
         if said is None and not any(name in fields for name in (*ANSWER_IDS, *FINISHES)):
             names = ", ".join(list(sample)[:12]) or "none"
             raise MtpsimError(f"{where} has an answer with no text (its fields: {names}); give --answer-field")
-        replies.append(_reply(where, fields, said or "", is_completion))
+        reply = _reply(where, fields, said or "", is_completion)
+        replies.append(replace(reply, response_id=str(response["id"])) if "id" in response else reply)
     return replies
 
 
@@ -160,10 +183,15 @@ def _reply(where: str, fields: Fields, said: Any, is_completion: bool = False) -
     finish = normal(first_of(fields, FINISHES))
     stop_string = first_of(fields, STOP_STRINGS[1:] if normal(fields.get("stop_reason")) == finish else STOP_STRINGS)
     id_names = (*ANSWER_IDS, "tokens") if "tokens_predicted" in fields else ANSWER_IDS
+    prompt_ids, token_ids = _apart(
+        _unpadded(ids_in(where, fields, PROMPT_IDS), first_of(fields, ("prompt_mask", "attention_mask"))),
+        _unpadded(ids_in(where, fields, id_names), fields.get("completion_mask")),
+        fields,
+    )
     return Reply(
         _message(where, said, fields),
-        token_ids=ids_in(where, fields, id_names),
-        prompt_ids=ids_in(where, fields, PROMPT_IDS),
+        token_ids=token_ids,
+        prompt_ids=prompt_ids,
         is_cut=finish in LIMITS or fields.get("status") == "incomplete",
         stop_string=stop_string if isinstance(stop_string, str) else None,
         is_completion=is_completion,
@@ -171,6 +199,27 @@ def _reply(where: str, fields: Fields, said: Any, is_completion: bool = False) -
         prompt_tokens=_count(first_of(fields, ("prompt_tokens", "tokens_evaluated"))),
         new_tokens=_count(first_of(fields, ("completion_tokens", "output_tokens", "eval_count", "tokens_predicted"))),
     )
+
+
+def _unpadded(ids: list[int] | None, mask: Any) -> list[int] | None:
+    """Only at its ends: a trainer also masks what it will not learn from."""
+    flags = parsed(mask)
+    if not (ids and is_token_ids(flags) and len(flags) == len(ids) and any(flags)):
+        return ids
+    kept = [at for at, flag in enumerate(flags) if flag]
+    return ids[kept[0] : kept[-1] + 1]
+
+
+def _apart(
+    prompt: list[int] | None, answer: list[int] | None, fields: Fields
+) -> tuple[list[int] | None, list[int] | None]:
+    """transformers' output starts with the prompt, and a trainer's `input_ids` end with the answer."""
+    if prompt and answer:
+        if "output_ids" in fields and "meta_info" not in fields and answer[:-1][: len(prompt)] == prompt:
+            return prompt, answer[len(prompt) :]
+        if "input_ids" in fields and "response_ids" in fields and prompt[1:][-len(answer) :] == answer:
+            return prompt[: -len(answer)], answer
+    return prompt, answer
 
 
 def _message(where: str, said: Any, fields: Fields) -> Message:

@@ -17,7 +17,7 @@ STOPS = ("stop", "stop_sequences", "stopsequences")
 # Objects in which clients and engines put a request's options.
 HOLDERS = (
     *("extra_body", "sampling_params", "generation_config", "config", "inference_config", "tool_config"),
-    *("parameters", "options"),
+    *("parameters", "model_parameters", "options"),
 )
 # One run has one set of these, so that its methods can be compared.
 SAMPLING = (
@@ -27,7 +27,7 @@ SAMPLING = (
     *("repeat_penalty", "logit_bias", "bad_words", "tool_choice", "function_calling_config", "thinking"),
     *("thinking_config", "response_format", "response_mime_type", "response_schema", "response_json_schema"),
     *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    *("previous_response_id", "cached_content", "do_sample"),
+    *("previous_response_id", "cached_content", "do_sample", "num_beams", "use_beam_search"),
 )
 # Ollama's. Data sets use these words too, so they count only in a row that names a model.
 OLLAMA_FIELDS = ("format", "raw", "suffix", "template")

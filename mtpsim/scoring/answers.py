@@ -44,7 +44,12 @@ class SavedAnswer:
     @property
     def key(self) -> str:
         """All that decides the target's pass over it."""
-        return digest([self.encoded.tokens, self.tokens, self.has_ids])
+        return digest([self.encoded.tokens, self.tokens, self.has_ids, *self.possible_stops])
+
+    @property
+    def possible_stops(self) -> tuple[str, ...]:
+        """The stop strings that may have cut its last token in two."""
+        return () if self.has_ids or self.stop else self.prompt.stop
 
     @property
     def lacks_reasoning(self) -> bool:
@@ -170,6 +175,8 @@ def _encoded_prompt(
 def _encoded_answer(prompt: Prompt, encoded: Encoded, reply: Reply, target: Model, is_raw: bool) -> list[int]:
     text = answer_in_template(prompt, encoded.text, reply, None if is_raw else target.tokenizer, target.name)
     text = text.rstrip(BROKEN) if reply.is_cut else text + (reply.stop_string or "")  # a server leaves that out
+    if "\r" not in encoded.text and text.count("\r\n") == text.count("\n"):  # an editor's line ends
+        text = text.replace("\r\n", "\n")
     try:
         text.encode()
     except UnicodeError as error:

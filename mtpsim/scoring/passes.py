@@ -40,11 +40,26 @@ class Passes:
         text = answer.text
         margins = self._margins(text, prompt_length, prompt_length)
         if not answer.has_ids and (respelt := self._respelt(text, prompt_length, margins)) != text:
-            margins = self._margins(respelt, prompt_length, prompt_length)
-        else:
-            self._run(text)
+            text = respelt
+            margins = self._margins(text, prompt_length, prompt_length)
+        if (mended := self._with_whole_last_token(text, margins, answer.possible_stops)) != text:
+            text = mended
+            margins = self._margins(text, prompt_length, prompt_length)
+        self._run(text)
         parts = kept_tensors(self._cache, self._kept.kv_heads, self._kept.hidden_layers)
         return {"states": self._states, **parts}, margins
+
+    def _with_whole_last_token(self, text: list[int], margins: Margins, stops: tuple[str, ...]) -> list[int]:
+        """A server cuts the text where a stop string starts, which may be inside a token such as ".\\n"."""
+        spell = self._target.tokenizer.spell
+        best = margins.best[:-1].tolist()[-RESPELT_TOKENS:] if stops else []
+        for at, token in enumerate(best, start=len(text) - len(best)):
+            kept = "".join(spell(text[at:]))
+            (piece,) = spell([token])
+            lost = piece[len(kept) :] if piece.startswith(kept) else ""
+            if lost and any(stop.startswith(lost) or lost.startswith(stop) for stop in stops):
+                return [*text[:at], token]
+        return text
 
     def _run(self, text: list[int]) -> Tensor:
         parted = (at for at, (old, new) in enumerate(zip(self._text, text, strict=False)) if old != new)

@@ -13,7 +13,7 @@ import numpy as np
 
 from mtpsim.results.schema import TextCheck
 from mtpsim.scoring.answers import SavedAnswer
-from mtpsim.scoring.fit import COLDEST, TEMPERATURES, Fit, temperatures_for, top_ps_for
+from mtpsim.scoring.fit import COLDEST, OPENING_TOKENS, TEMPERATURES, Fit, temperatures_for, top_ps_for
 from mtpsim.settings import Settings
 
 # A way passes for the claimed one if the shares of tokens that they change are this close, or both are this small.
@@ -141,6 +141,9 @@ def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: 
     if "reasoning" in common:
         return "the log leaves out their reasoning", "give rows that keep it, or the --template-kwargs that turn it off"
     if _fails_at_openings(fit, claim):
+        if fit.counts[0] < 2 * OPENING_TOKENS * len(failing):
+            cause = "they are too short to tell whether they have another author or followed another template"
+            return cause, f"give the --model that wrote them, or {template.removeprefix('give ')}"
         return "they part from it mostly in their first tokens, so they followed another template", template
     if is_foreign:
         return f"no temperature explains them, so they have another author{named}", "give the --model that wrote them"
