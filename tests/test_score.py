@@ -424,5 +424,5 @@ def test_a_real_model_s_text_is_read_through_line_ends_and_stop_strings_and_told
         "Write a python function that adds two numbers.": "add=lambda a,b:a+b",
         "Give me three emojis 😀": "nope sorry",
     }
-    with pytest.raises(MtpsimError, match="too short to tell whether they have another author"):
+    with pytest.raises(MtpsimError, match="another author"):
         score([{"prompt": prompt, "response": answer} for prompt, answer in people.items()], **options)

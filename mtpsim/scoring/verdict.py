@@ -135,13 +135,14 @@ def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: 
     temperature, top_p = _best_settings(fit, claim)
     by_share = fit.log_likelihood.max((0, 1))
     is_foreign = by_share[1:].max() - by_share[0] > PREFERENCE or temperature == TEMPERATURES[-1]
+    are_short = fit.counts[0] < 2 * OPENING_TOKENS * len(failing)
     named = f" (the log calls it {claim.model})" if claim.model else ""
     template = "give the --system, --template-kwargs or --raw that the server had, or rows with prompt_token_ids"
 
     if "reasoning" in common:
         return "the log leaves out their reasoning", "give rows that keep it, or the --template-kwargs that turn it off"
     if _fails_at_openings(fit, claim):
-        if fit.counts[0] < 2 * OPENING_TOKENS * len(failing):
+        if are_short:
             cause = "they are too short to tell whether they have another author or followed another template"
             return cause, f"give the --model that wrote them, or {template.removeprefix('give ')}"
         return "they part from it mostly in their first tokens, so they followed another template", template
@@ -158,6 +159,8 @@ def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: 
     fitted = f"temperature {temperature:g}" + (f" with top-p {top_p:g}" if top_p != claim.top_p else "")
     is_hotter = temperature > claim.temperature
     related = f"a closely related model{named} or a coarsely quantised one"
+    if are_short:
+        related = f"another author{named}, which such short answers cannot rule out"
     flags = f"--temperature {temperature:g}" + (f" --top-p {top_p:g}" if top_p != claim.top_p else "")
     if "own temperature" not in common:
         remedy = f"give {flags}" if 2 * len(failing) > among else "give their rows that temperature"
