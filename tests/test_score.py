@@ -426,3 +426,29 @@ def test_a_real_model_s_text_is_read_through_line_ends_and_stop_strings_and_told
     }
     with pytest.raises(MtpsimError, match="another author"):
         score([{"prompt": prompt, "response": answer} for prompt, answer in people.items()], **options)
+
+
+def test_white_space_that_a_logger_added_is_not_the_models(sharp):
+    rows = [row for row in written(sharp, MANY) if 2 < len(row["token_ids"]) < TOKENS]
+    rows = [row for row in rows if min(row["token_ids"][:-1]) > UNKNOWN]  # text leaves special tokens out
+    texts = [{"prompt": row["prompt"], "response": sharp.tokenizer.decode(row["token_ids"])} for row in rows]
+    clean = score(texts, sharp, unfit="keep")
+    padded = score([row | {"response": row["response"] + " "} for row in texts], sharp, unfit="keep")
+    assert len(rows) > 3
+    assert counts(padded) == counts(clean)
+
+
+def test_a_log_given_twice_counts_once_and_a_projection_says_if_its_text_failed(sharp):
+    Path("log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in written(sharp, temperature=1.0)))
+    run = score(["log.jsonl", "./log.jsonl"], sharp, unfit="keep")
+    assert run.scoring.answers == len(PROMPTS)
+    assert "did not write" in mtpsim.project(run, depths=3)["notes"][0]
+
+
+def test_a_missing_shard_is_named(model):
+    folder = Path(shutil.copytree(model.name, "sharded"))
+    (folder / "model.safetensors").rename(folder / "first.safetensors")
+    index = {"weight_map": {"one": "first.safetensors", "other": "second.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(MtpsimError, match=r"lacks second\.safetensors"):
+        score([{"prompt": "why", "response": "so"}], Model(folder))

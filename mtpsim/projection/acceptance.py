@@ -123,4 +123,9 @@ def from_rows(run: Run, rows: list[ResultRow], assumed_depth: int | None) -> Acc
             raise MtpsimError(f"the depth of the run in {run.folder} is unknown or too small; give it with --at-depth")
         lengths |= _by_depth(row.position_acceptance or []) | {depth: length}
     settings = words.describe_settings(run, [row.depth or assumed_depth for row in rows], [rows[0].temperature])
-    return Acceptance(f"{words.drafter_name(rows[0].drafter)} in {run.folder} ({settings})", lengths)
+    source = f"{words.drafter_name(rows[0].drafter)} in {run.folder} ({settings})"
+    if run.scoring and run.scoring.keeps_unfit and any(check.unfit for check in run.scoring.text):
+        source += ", on text that its model did not write with those settings, so it is not a server's"
+    if fault := next((row.fault for row in rows if row.fault), None):
+        source += f". That drafter is broken: {words.one_line(fault)}"
+    return Acceptance(source, lengths)

@@ -79,9 +79,12 @@ def served_run(answers: Answers) -> Run | None:
 
 
 def _listed(answers: Answers) -> list[Any]:
-    """Each is a path, a run, or rows."""
+    """Each is a path, a run, or rows. One that is given twice counts once."""
     if isinstance(answers, list | tuple) and all(isinstance(item, str | os.PathLike | Run) for item in answers):
-        return list(answers)
+        by_path = {
+            Path(item.folder if isinstance(item, Run) else item).expanduser().resolve(): item for item in answers
+        }
+        return list(by_path.values())
     return [answers]
 
 

@@ -124,18 +124,34 @@ def _scored(target: Model, index: int, answer: SavedAnswer, record: dict[str, Te
     margins = Margins(*(record[MARGINS + name] for name in Margins._fields))
     settings = answer.settings
     prompt = answer.encoded.tokens
-    length = len(margins.tokens) - 1
+    *tokens, end_token = margins.tokens.tolist()
+    saved = len(tokens)
+    most_gap = END_GAP + END_GAP_PER_TEMPERATURE * settings.temperature
     stop = answer.stop or "limit"
-    if stop == "limit" and len(prompt) + length == target.checkpoint.window:
+    if stop == "limit" and len(prompt) + saved == target.checkpoint.window:
         stop = "window"
-    elif answer.stop is None and margins.gaps[-1] <= END_GAP + END_GAP_PER_TEMPERATURE * settings.temperature:
+    elif answer.stop is None and not answer.has_ids and _ends_in_added_space(target, margins, most_gap):
         stop = "end"
-        length += 1
+        saved -= 1
+        tokens[saved] = int(margins.best[saved])
+    elif answer.stop is None and margins.gaps[-1] <= most_gap:
+        stop = "end"
+        tokens.append(end_token)
+    length = len(tokens)
     # The last rounds before a limit draft less. One that is more than a round away has no effect.
     limit = min(max(settings.max_new_tokens, length), length + MAX_DEPTH + 1) if stop == "end" else length
     request = Request(prompt, answer.repeat, replace(settings, max_new_tokens=limit), answer.prompt.stop)
     positions = len(prompt) + length - 1
     tensors = {name: tensor[:positions] for name, tensor in record.items() if not name.startswith(MARGINS)}
     confidence = [round(prob, 4) for prob in margins.confidence[:length].tolist()]
-    trace = Trace(target, request, margins.tokens[:length].tolist(), confidence, stop, tensors)
-    return Scored(index, answer, trace, margins.rows(0, -1))
+    trace = Trace(target, request, tokens, confidence, stop, tensors)
+    return Scored(index, answer, trace, margins.rows(0, saved))
+
+
+def _ends_in_added_space(target: Model, margins: Margins, most_gap: float) -> bool:
+    """Whether a logger put a newline where the target ended its answer."""
+    last = len(margins.tokens) - 2
+    could_be_its_own = margins.gaps[last:].sum() <= most_gap  # with the end token after it
+    if last < 1 or could_be_its_own or int(margins.best[last]) not in target.generation.end_tokens:
+        return False
+    return target.tokenizer.spell([int(margins.tokens[last])])[0].isspace()

@@ -84,6 +84,9 @@ class Checkpoint:
             if self.revision and not self._is_local:
                 fetch_weights(self.name, self.revision)
             if not weight_files(self.folder):
+                shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
+                if missing := sorted({shard for shard in shards if not (self.folder / shard).is_file()}):
+                    raise MtpsimError(f"{self.name} lacks {missing[0]}, which its index names; copy or download it")
                 raise MtpsimError(f"{self.name} lacks safetensors weights, and no pickle is loaded; convert them")
         return self.folder
 
