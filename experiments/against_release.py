@@ -3,7 +3,8 @@
     python experiments/against_release.py CHECKOUT > experiments/results/against_release.json
 
 Each checkout runs in a process of its own, and they take turns at every answer. Both draft with this checkout's heads.
-It takes about 3 minutes on two cores, and needs them to itself.
+A process keeps a speed of its own, since its weights lie in other pages of memory, so both are launched several times.
+It takes about 5 minutes on two cores, and needs them to itself.
 """
 
 import json
@@ -11,12 +12,11 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import typer
 
 import mtpsim
@@ -24,8 +24,7 @@ from mtpsim.machine import describe_machine
 from mtpsim.prompts.sources import gather_prompts
 
 HERE = Path(__file__).resolve().parent.parent
-DRAFTERS = ["plain", "lookup", "mtp", "eagle"]
-RESAMPLES = 2000
+DRAFTERS = ["plain", "mtp", "eagle"]
 
 # It uses only names from the user's docs, which every release has.
 WORKER = """
@@ -36,14 +35,14 @@ for line in sys.stdin:
     prompt, drafter = json.loads(line)
     output = mtpsim.generate(prompt, drafter, model=model, max_new_tokens=64)
     rounds = [[each.drafts, each.tokens] for each in output.rounds]
-    print(json.dumps({"rounds": rounds, "seconds": output.seconds}), flush=True)
+    drafting = sum(each.draft_seconds for each in output.rounds)
+    print(json.dumps({"rounds": rounds, "seconds": output.seconds, "drafting": drafting}), flush=True)
 """
 
 
 class Checkout:
-    def __init__(self, path: Path, stack: ExitStack) -> None:
-        cache = stack.enter_context(TemporaryDirectory())
-        environment = {**os.environ, "PYTHONPATH": str(path.resolve()), "MTPSIM_CACHE": cache}
+    def __init__(self, path: Path, cache: Path, stack: ExitStack) -> None:
+        environment = {**os.environ, "PYTHONPATH": str(path.resolve()), "MTPSIM_CACHE": str(cache)}
         process = subprocess.Popen(
             [sys.executable, "-c", WORKER],
             cwd=path,
@@ -65,36 +64,41 @@ class Checkout:
         return json.loads(self._process.stdout.readline())
 
 
-def compared(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+def time_ratio(pairs: list[tuple[Any, Any]]) -> float:
     """Each pair has this checkout's answer, and the other's."""
-    seconds = np.array([[ours["seconds"], theirs["seconds"]] for ours, theirs in pairs])
-    picks = np.random.default_rng(0).integers(len(pairs), size=(RESAMPLES, len(pairs)))
-    resampled = seconds[picks].sum(1)
+    return float(sum(ours["seconds"] for ours, _ in pairs) / sum(theirs["seconds"] for _, theirs in pairs))
+
+
+def compared(launches: list[list[tuple[Any, Any]]]) -> dict[str, Any]:
+    pairs = list(chain(*launches))
     return {
         "answers": len(pairs),
         "same_rounds": sum(ours["rounds"] == theirs["rounds"] for ours, theirs in pairs),
-        "time_over_the_others": seconds[:, 0].sum() / seconds[:, 1].sum(),
-        "ci95": np.quantile(resampled[:, 0] / resampled[:, 1], [0.025, 0.975]).tolist(),
+        "time_over_the_others": time_ratio(pairs),
+        "by_launch": list(map(time_ratio, launches)),
+        "drafting_seconds": [sum(answer["drafting"] for answer in side) for side in zip(*pairs, strict=True)],
     }
 
 
-def main(checkout: Path, limit: int = 24) -> None:
-    prompts = [prompt.text for prompt in gather_prompts(None, limit)]
-    pairs: dict[str, list[tuple[Any, Any]]] = {drafter: [] for drafter in DRAFTERS}
-    with ExitStack() as stack:
-        ours = Checkout(HERE, stack)
-        theirs = Checkout(checkout, stack)
-        for side, drafter in product((ours, theirs), DRAFTERS):
-            side.answer(prompts[0], drafter)  # it compiles the kernels
-        for (index, prompt), drafter in product(enumerate(prompts), DRAFTERS):
-            order = (ours, theirs) if index % 2 else (theirs, ours)
-            answers = {side: side.answer(prompt, drafter) for side in order}
-            pairs[drafter].append((answers[ours], answers[theirs]))
+def main(checkout: Path, launches: int = 4, prompts_a_launch: int = 10) -> None:
+    prompts = [prompt.text for prompt in gather_prompts(None, launches * prompts_a_launch)]
+    pairs: dict[str, list[list[tuple[Any, Any]]]] = {drafter: [[] for _ in range(launches)] for drafter in DRAFTERS}
+    with TemporaryDirectory() as caches:
+        for launch in range(launches):
+            with ExitStack() as stack:
+                ours = Checkout(HERE, Path(caches, "ours"), stack)
+                theirs = Checkout(checkout, Path(caches, "theirs"), stack)
+                for side, drafter in product((ours, theirs) if launch % 2 else (theirs, ours), DRAFTERS):
+                    side.answer(prompts[0], drafter)  # it loads the weights and compiles the kernels
+                for (index, prompt), drafter in product(enumerate(prompts[launch::launches]), DRAFTERS):
+                    order = (ours, theirs) if index % 2 else (theirs, ours)
+                    answers = {side: side.answer(prompt, drafter) for side in order}
+                    pairs[drafter][launch].append((answers[ours], answers[theirs]))
     results = {
         "format": 1,
         "machine": describe_machine(mtpsim.Model(device="cpu").device),
         "other_version": theirs.version,
-        "drafters": {drafter: compared(own) for drafter, own in pairs.items()},
+        "drafters": {drafter: compared(by_launch) for drafter, by_launch in pairs.items()},
     }
     print(json.dumps(results, indent=2))
 
