@@ -30,7 +30,8 @@ from mtpsim.results.spreadsheet import as_csv
 HERE = Path(__file__).parent
 CONTEXT = 2048  # DeepSeek-R1's mean. The other sources give none.
 # A first guess for each constant. It pulls weakly, and decides only what the data cannot.
-PRIOR, PULL = Constants(0.8, 50e-6, 3e-6, 0.15e-9, 300e-6, 0.3), 0.05
+PRIOR = Constants(0.8, 50e-6, 3e-6, 0.15e-9, 300e-6, 0.3)
+PULL = 0.05
 COLOURS = "#E69F00", "#0072B2", "#009E73", "#56B4E9", "#CC79A7", "#D55E00"
 UPPER = Constants(1, 1, 1, 1, 1, 1)
 
@@ -74,7 +75,8 @@ def read_points() -> list[Point]:
 
 def predict(point: Point, constants: Constants) -> tuple[float, float]:
     """Plain tokens a second, and speedup."""
-    setup, model = SETUPS[point.model], MODELS[point.model]
+    setup = SETUPS[point.model]
+    model = MODELS[point.model]
     server = Server(Placed(model, GPUS[setup.gpu], setup.gpus, setup.weights, "bf16", constants), model.own_drafter)
     plain = server.tokens_per_second(point.batch, CONTEXT, 0, 1)
     return plain, server.tokens_per_second(point.batch, CONTEXT, point.depth, point.length, setup.tree) / plain
@@ -82,7 +84,8 @@ def predict(point: Point, constants: Constants) -> tuple[float, float]:
 
 def fit(points: Sequence[Point]) -> Constants:
     """Least squares on the logarithms of plain throughput and of speedup."""
-    prior, published = np.log(astuple(PRIOR)), np.log([(point.plain, point.speedup) for point in points])
+    prior = np.log(astuple(PRIOR))
+    published = np.log([(point.plain, point.speedup) for point in points])
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         predicted = np.log([predict(point, Constants(*np.exp(logs))) for point in points])
@@ -111,7 +114,8 @@ def errors(points: Sequence[Point], predicted: Sequence[tuple[float, float]]) ->
 
 
 def chart(points: Sequence[Point], predicted: Sequence[tuple[float, float]]) -> bytes:
-    canvas, key = Canvas("screen", []), dict[str, Any]()
+    canvas = Canvas("screen", [])
+    key = dict[str, Any]()
     with canvas.in_style():
         panels = canvas.axes(2, shared=False)
         for column, (axes, title) in enumerate(zip(panels, ("Plain tokens per second", "Speedup"), strict=True)):
@@ -143,7 +147,8 @@ def chart(points: Sequence[Point], predicted: Sequence[tuple[float, float]]) -> 
 
 def main(write: bool = False) -> None:
     points = read_points()
-    constants, unseen = fit(points), left_out(points, task_or_depth)
+    constants = fit(points)
+    unseen = left_out(points, task_or_depth)
     ways = {
         "all_in_the_fit": [predict(point, constants) for point in points],
         "task_or_depth_left_out": unseen,

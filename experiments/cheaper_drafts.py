@@ -29,8 +29,11 @@ from mtpsim.results.schema import Row
 from mtpsim.settings import DEFAULT_DRAFT_MODEL
 from mtpsim.targets.base import Feed
 
-GROUP, SHARE_OF_BYTES = 32, 4.5 / 8  # each group has a 16-bit scale
-REPLAYED_PROMPTS, LIVE_PROMPTS = 30, 12
+# Each group has a 16-bit scale.
+GROUP = 32
+SHARE_OF_BYTES = 4.5 / 8
+REPLAYED_PROMPTS = 30
+LIVE_PROMPTS = 12
 
 
 def in_four_bits(matrix: Tensor) -> Tensor:
@@ -44,7 +47,9 @@ def in_four_bits(matrix: Tensor) -> Tensor:
 
 
 def rounded_copies(folder: Path) -> tuple[Path, Path]:
-    stored, head, model = stored_head("mtp"), folder / "four-bits", folder / "model"
+    stored = stored_head("mtp")
+    head = folder / "four-bits"
+    model = folder / "model"
     module = stored.module()
     for weight in (weight for weight in module.parameters() if weight.ndim == 2):
         weight.data = in_four_bits(weight.data)
@@ -72,7 +77,8 @@ def four_bits(folder: Path, model: mtpsim.Model) -> dict[str, Any]:
     rows = mtpsim.sweep(drafters, model=model, limit=REPLAYED_PROMPTS, depths="1-6", out=folder / "replayed").results
 
     def speedup(row: Row) -> float:
-        drafting, verifying = row["draft_seconds_per_round"], row["verify_seconds_per_round"]
+        drafting = row["draft_seconds_per_round"]
+        verifying = row["verify_seconds_per_round"]
         return float(row["speedup"] * (drafting + verifying) / (shares[row["drafter"]] * drafting + verifying))
 
     return {
@@ -90,7 +96,10 @@ class Cascade(BaseDrafter):
     """Greedy only. The draft model's first pass of a round verifies a head's drafts, so it takes fewer passes."""
 
     def __init__(self, head: BaseDrafter, model: Int8Model, ahead: int) -> None:
-        self.name, self.head, self.model, self.ahead = f"cascade-{ahead}", head, model, ahead
+        self.name = f"cascade-{ahead}"
+        self.head = head
+        self.model = model
+        self.ahead = ahead
 
     def new_state(self, context: Context) -> "_CascadeState":
         return _CascadeState(self, context)
@@ -106,7 +115,8 @@ class _CascadeState:
         self._head = cascade.head
         self._head_state = cascade.head.new_state(context)
         self._cache = self._model.model.runner.new_cache(context.capacity + MAX_DEPTH)
-        self._vocabulary, self._fed = self._model.vocabulary.copy(), list(context.tokens[:-1])
+        self._vocabulary = self._model.vocabulary.copy()
+        self._fed = list(context.tokens[:-1])
         self._model.draft_states([Feed(self._fed, self._cache, 0)])
         self._vocabulary.add(self._fed)
 
@@ -115,7 +125,8 @@ class _CascadeState:
         request = DraftRequest(self._head_state, context, min(self._ahead, depth - 1), sampler)
         offered = self._head.propose([request], DraftPolicy())[0].tokens
         steps = 0
-        text, end = list(context.tokens), len(context.tokens) + depth
+        text = list(context.tokens)
+        end = len(context.tokens) + depth
         while len(text) < end:
             steps += 1
             kept = min(len(self._fed), len(text) - 1)

@@ -32,7 +32,9 @@ from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.sources import describe_source, gather_prompts
 from mtpsim.training.corpus import Corpus
 
-NEW_TOKENS, SHARES, TIMED_TOKENS = 128, 2, 800
+NEW_TOKENS = 128
+SHARES = 2
+TIMED_TOKENS = 800
 MEASUREMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "greedy": ([*VARIANTS, *CONTINUED], {"depths": 5}),
     "sampled_drafts": (SAMPLED, {"depths": GLM_DEPTH, "temperatures": 1}),
@@ -56,7 +58,8 @@ def train(folder: Path, name: str) -> None:
 def measure(folder: Path, way: str, prompts: list[mtpsim.Prompt], share: int) -> dict[str, list[list[int]]]:
     """For each head and prompt: the tokens, the rounds, whether the answer loops, and the first two on new text."""
     names, settings = MEASUREMENTS[way]
-    heads, out = [folder / "heads" / name for name in names], folder / "runs" / f"{way}-{share}"
+    heads = [folder / "heads" / name for name in names]
+    out = folder / "runs" / f"{way}-{share}"
     run = mtpsim.sweep([*heads, "lookup"], prompts, model=target(), max_new_tokens=NEW_TOKENS, out=out, **settings)
     counts: dict[str, list[list[int]]] = {}
     for output in (output for output in run.outputs if output.depth):
@@ -88,12 +91,15 @@ def copied_tokens(folder: Path, prompts: list[mtpsim.Prompt], counts: dict[str, 
 
 def prompt_costs(folder: Path, names: Iterable[str]) -> dict[str, dict[str, float]]:
     """Each head's own cache and its work on a prompt, as shares of the target's."""
-    model, names = target(), list(names)
+    model = target()
+    names = list(names)
     _, drafters = choose_drafters([folder / "heads" / name for name in names], model)
     tokens = next(talk.tokens for talk in Corpus(model).first(TOKENS) if len(talk.tokens) > TIMED_TOKENS)
-    text, shares = tokens[: TIMED_TOKENS + 1].tolist(), dict[str, list[float]]()
+    text = tokens[: TIMED_TOKENS + 1].tolist()
+    shares = dict[str, list[float]]()
     for _ in range(9):
-        started, kept = model.clock(), model.runner.new_cache(len(text))
+        started = model.clock()
+        kept = model.runner.new_cache(len(text))
         context = Context(text, model.runner.forward(text[:-1], kept, scored=1).states, kept, len(text), model)
         prompt_pass = model.clock() - started
         for name, drafter in zip(names, drafters, strict=True):
@@ -124,7 +130,8 @@ def about(folder: Path, name: str) -> dict[str, Any]:
 
 def in_parallel(workers: int, work: Callable[..., Any], tasks: Iterable[tuple[Any, ...]]) -> list[Any]:
     """A process for each core gets more done than threads that wait for each other."""
-    before, threads = dict(os.environ), str(max(1, torch.get_num_threads() // workers))
+    before = dict(os.environ)
+    threads = str(max(1, torch.get_num_threads() // workers))
     os.environ.update(OMP_NUM_THREADS=threads, NUMBA_NUM_THREADS=threads)
     try:
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:

@@ -21,7 +21,8 @@ from mtpsim.results.spreadsheet import as_csv
 MEASURED = Path(__file__).parent / "results/claims/measured.json"
 LONG_PROMPT = 512  # tokens
 LITTLE_COPIED = 0.1  # of an answer's tokens
-BLUE, ORANGE = LOOKS["mtp"].colour, LOOKS["eagle"].colour
+BLUE = LOOKS["mtp"].colour
+ORANGE = LOOKS["eagle"].colour
 # From z.ai/blog/glm-5.2: GLM-5.1 as the target, 7 draft steps. Each row adds to the one before.
 GLM_RECIPE = {
     "baseline": ("greedy_drafts", "glm-baseline", 4.56),
@@ -54,7 +55,8 @@ Head = tuple[str, str]  # how it was measured, and its name
 
 class Figures:
     def __init__(self, measured: dict[str, Any]) -> None:
-        self._measured, self.canvas = measured, Canvas("screen", [])
+        self._measured = measured
+        self.canvas = Canvas("screen", [])
         self._by_round = len(measured["counts"]["greedy"]["lookup"][0]) > 3  # the counts have those of new text
 
     def _sums(self, head: Head, least: int, loops: bool = True) -> Sums:
@@ -105,8 +107,10 @@ class Figures:
         }
 
     def row(self, label: object, head: Head, against: Head, least: int = 0) -> Row:
-        ours, other = self._sums(head, least), self._sums(against, least)
-        length, base = pooled(ours) or 0, pooled(other) or 0
+        ours = self._sums(head, least)
+        other = self._sums(against, least)
+        length = pooled(ours) or 0
+        base = pooled(other) or 0
         figures = {"acceptance_length": length, "without_loops": pooled(self._sums(head, least, loops=False))}
         figures |= dict(zip(("low", "high"), interval(ours) or (), strict=True)) | {"difference": length - base}
         figures |= dict(zip(("difference_low", "difference_high"), paired_interval(ours, other) or (), strict=True))
@@ -116,7 +120,8 @@ class Figures:
         return {"label": label, "head": head[1], "against": against[1], "prompts": len(ours), **rounded}
 
     def finish(self, axes: Axes, name: str, title: str, rows: list[Row], key: dict[str, Any], how: str) -> Chart:
-        model, source = self._measured["model"].split("/")[-1], self._measured["prompt_source"]
+        model = self._measured["model"].split("/")[-1]
+        source = self._measured["prompt_source"]
         settings = f"{model}, {rows[0]['prompts']} prompts of {source}, {how}. Bars are 95% intervals over prompts"
         notes = [
             note
@@ -139,7 +144,9 @@ class Figures:
         return chart
 
     def sparse(self) -> Chart:
-        (axes,), full, key = self.canvas.axes(), ("greedy", "full"), dict[str, Any]()
+        (axes,) = self.canvas.axes()
+        full = ("greedy", "full")
+        key = dict[str, Any]()
         rows = [self.row("full", full, full, LONG_PROMPT)]
         key["full attention"] = axes.axhline(rows[0]["acceptance_length"], **self.canvas.guide())
         for way, label, look in (
@@ -174,7 +181,8 @@ class Figures:
         return self.finish(ours, "recipe", "GLM's recipe, step by step", rows, {}, how)
 
     def scale(self) -> Chart:
-        sizes, (axes,) = [*(TOKENS // fraction for fraction in FRACTIONS), TOKENS], self.canvas.axes()
+        sizes = [*(TOKENS // fraction for fraction in FRACTIONS), TOKENS]
+        (axes,) = self.canvas.axes()
         heads = [("greedy", "mtp" if size == TOKENS else f"tokens-{size}") for size in sizes]
         rows = [self.row(*parts) for parts in zip(sizes, heads, heads[:1] + heads, strict=False)]
         line_with_intervals(axes, sizes, rows, BLUE, "o")

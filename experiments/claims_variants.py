@@ -3,8 +3,11 @@
 from typing import Any
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, EPOCHS = 400_000, 2
-GLM_DEPTH, TOP_KS, FRACTIONS = 7, (16, 64, 256), (16, 8, 4, 2)
+TOKENS = 400_000
+EPOCHS = 2
+GLM_DEPTH = 7
+TOP_KS = (16, 64, 256)
+FRACTIONS = (16, 8, 4, 2)
 
 Variants = dict[str, dict[str, Any]]
 

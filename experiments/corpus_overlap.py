@@ -37,11 +37,15 @@ def main(
         for index, words in enumerate(words_of(prompt.text) for prompt in prompts):
             for at in range(max(1, len(words) - stretch + 1)):
                 owners[words[at : at + stretch]].add((name, index))
-    lengths, openings = {len(words) for words in owners}, {words[:2] for words in owners}
+    lengths = {len(words) for words in owners}
+    openings = {words[:2] for words in owners}
 
-    tokenizer, total, found = mtpsim.Model(model).tokenizer, 0, set[tuple[str, int]]()
+    tokenizer = mtpsim.Model(model).tokenizer
+    total = 0
+    found = set[tuple[str, int]]()
     for tokens in (tokens for run in runs for tokens in trained_text(run)):
-        words, total = words_of(tokenizer.decode(tokens)), total + len(tokens)
+        words = words_of(tokenizer.decode(tokens))
+        total = total + len(tokens)
         for at in (at for at in range(len(words)) if words[at : at + 2] in openings or words[at : at + 1] in openings):
             found.update(*(owners.get(words[at : at + length], ()) for length in lengths))
     shared = {

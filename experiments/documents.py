@@ -73,7 +73,8 @@ def some(texts: Iterable[str], characters: int) -> Iterator[str]:
 
 
 def main(packages: Path, folder: Path) -> None:
-    corpora, library = packages / "nltk/lib/nltk_data/corpora", Path(sysconfig.get_path("stdlib"))
+    corpora = packages / "nltk/lib/nltk_data/corpora"
+    library = Path(sysconfig.get_path("stdlib"))
     addresses = (path.read_text(encoding="latin-1") for path in sorted(corpora.glob("state_union/[12]*.txt")))
     sources = {
         "wikipedia": some(wikipedia(packages), LIMITS["wikipedia"]),

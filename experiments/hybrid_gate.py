@@ -42,7 +42,10 @@ from mtpsim.training.documents import read_documents
 from mtpsim.training.mix import weights_of
 from mtpsim.training.scripts import Scripts
 
-HIDDEN, STEPS, BATCH, RATE = 32, 4000, 256, 0.02
+HIDDEN = 32
+STEPS = 4000
+BATCH = 256
+RATE = 0.02
 HELD_OUT_EVERY = 8  # conversations
 ABSENT = -1e4  # the log probability of a candidate that a short text lacks
 
@@ -60,8 +63,10 @@ class Step(NamedTuple):
 def step_of(text: list[int], string: str, logits: np.ndarray, known: np.ndarray, wanted: int) -> Step:
     """The draft that follows `string`, which is the start of `text`. `known` names the logits."""
     places, rows = evidence(string, logits, known)
-    probs, lacking = torch.from_numpy(logits).softmax(0).numpy(), CANDIDATES - len(places)
-    candidates, probs[places] = probs[places], 0
+    probs = torch.from_numpy(logits).softmax(0).numpy()
+    lacking = CANDIDATES - len(places)
+    candidates = probs[places]
+    probs[places] = 0
     other = probs.argmax()
     tokens = [*known[places], *[-1] * lacking, known[other], wanted]
     shares = np.log(np.r_[candidates, probs[other], max(probs.sum() - probs[other], 0)] + 1e-30)
@@ -73,15 +78,20 @@ def step_of(text: list[int], string: str, logits: np.ndarray, known: np.ndarray,
 @torch.no_grad()
 def head_steps(head: Head, common: DraftVocabulary, model: mtpsim.Model, talk: Conversation) -> Iterator[Step]:
     """A round from every position, for as long as the head or one of the first three candidates could be right."""
-    batch, text, vocabulary = Batch.of([talk], head, model), talk.tokens.tolist(), common.copy()
-    sizes, string, answered = vocabulary.sizes_along(text), as_string(text), batch.roles == ANSWERED
+    batch = Batch.of([talk], head, model)
+    text = talk.tokens.tolist()
+    vocabulary = common.copy()
+    sizes = vocabulary.sizes_along(text)
+    string = as_string(text)
+    answered = batch.roles == ANSWERED
     known = vocabulary.tokens
     greedy = [0, *known[on_host(vocabulary.logits(batch.text.states)).argmax(1)]]
     rounds = Rounds(head, batch.text, (answered[1:-1] & answered[2:]).nonzero()[:, 0])
     while rounds.depth < DEFAULT_DEPTH and len(rounds.starts):
         going_on = []
         for start, logits in zip(rounds.starts.tolist(), on_host(vocabulary.logits(rounds.step())), strict=True):
-            at, size = start + rounds.depth + 1, sizes[start + 2]
+            at = start + rounds.depth + 1
+            size = sizes[start + 2]
             yield (step := step_of(text, string[:at], logits[:size], known[:size], greedy[at]))
             in_reach = step.right_choice < 3 or step.right_choice == step.log_probs[:-1].argmax()
             going_on.append(in_reach and text[at] == greedy[at] and bool(answered[at + 1]))
@@ -90,8 +100,11 @@ def head_steps(head: Head, common: DraftVocabulary, model: mtpsim.Model, talk: C
 
 def model_steps(drafter: StoredModel, common: DraftVocabulary, talk: Conversation) -> Iterator[Step]:
     """A draft model's step at a position is the same in every round. `common` has the target's rows."""
-    text, own, targets = talk.tokens.tolist(), drafter.vocabulary.copy(), common.copy()
-    sizes, string = own.sizes_along(text), as_string(text)
+    text = talk.tokens.tolist()
+    own = drafter.vocabulary.copy()
+    targets = common.copy()
+    sizes = own.sizes_along(text)
+    string = as_string(text)
     targets.add(text)
     greedy = targets.tokens[on_host(targets.logits(talk.states.float())).argmax(1)]
     logits = on_host(
@@ -113,7 +126,8 @@ def fit(rows: Tensor, log_probs: Tensor, right: Tensor) -> nn.Sequential:
     gate = nn.Sequential(first := nn.Linear(len(FEATURES), HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1))
     optimiser = torch.optim.AdamW(gate.parameters())
     for step in range(STEPS):
-        some, optimiser.param_groups[0]["lr"] = torch.randint(len(rows), (BATCH,)), RATE * (1 - step / STEPS)
+        some = torch.randint(len(rows), (BATCH,))
+        optimiser.param_groups[0]["lr"] = RATE * (1 - step / STEPS)
         optimiser.zero_grad()
         functional.cross_entropy(weighed(gate, (rows[some] - mean) / spread, log_probs[some]), right[some]).backward()
         optimiser.step()

@@ -55,9 +55,12 @@ QUANTISATION = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_b
 UNQUANTISED = ("embed_tokens.weight", "lm_head.weight", "mlp.gate.weight", "weights_proj.weight", "eh_proj.weight")
 
 LAYERS = 2
-SHARD_BYTES, POOL = 2**30, 2**27
+SHARD_BYTES = 2**30
+POOL = 2**27
 CODE_SIZE = 100  # the standard deviation of FP8 codes, which end at 448
-PROMPT_TOKENS, ANSWER_TOKENS, DEEPEST = 200, 800, 8
+PROMPT_TOKENS = 200
+ANSWER_TOKENS = 800
+DEEPEST = 8
 
 app = typer.Typer()
 
@@ -72,7 +75,8 @@ def stored_shapes() -> Iterator[tuple[str, tuple[int, ...]]]:
     """The MTP layer is stored as one more layer, and each expert's matrices by themselves."""
     with torch.device("meta"):
         module = AutoModelForCausalLM.from_config(AutoConfig.for_model(**cut_to(LAYERS + 1)))
-    width, inner = SIZES["hidden_size"], SIZES["moe_intermediate_size"]
+    width = SIZES["hidden_size"]
+    inner = SIZES["moe_intermediate_size"]
     for name, tensor in module.state_dict().items():
         if ".experts." not in name:
             yield name, tuple(tensor.shape)

@@ -23,7 +23,8 @@ ARGUMENTS = ["generate", "Why is the sea salty?", "--drafter", "mtp", "--max-new
 
 
 def launch(cache: str) -> dict[str, float]:
-    command, started = [sys.executable, "-m", "mtpsim", *ARGUMENTS], perf_counter()
+    command = [sys.executable, "-m", "mtpsim", *ARGUMENTS]
+    started = perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "MTPSIM_CACHE": cache})
     assert process.stdout is not None
     process.stdout.read(1)

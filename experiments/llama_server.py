@@ -21,13 +21,15 @@ import typer
 import mtpsim
 from mtpsim.settings import DEFAULT_DRAFT_MODEL
 
-PROMPTS, DEPTH = 24, 5
+PROMPTS = 24
+DEPTH = 5
 
 
 def converted(source: Path, files: Path, out: Path, target: Path | None = None, precision: str = "f32") -> Path:
     """In float32, the server runs the very same weights."""
     if not out.exists():
-        partial, of_head = out.with_suffix(".partial"), ["--target-model-dir", target] if target else []
+        partial = out.with_suffix(".partial")
+        of_head = ["--target-model-dir", target] if target else []
         command = [sys.executable, source / "convert_hf_to_gguf.py", files, *of_head]
         command += ["--outtype", precision, "--outfile", partial]
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)

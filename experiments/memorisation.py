@@ -25,7 +25,8 @@ from mtpsim.training.checkpoint import trained_text
 from mtpsim.training.conversation import READ, Text
 from mtpsim.training.corpus import Corpus
 
-PARTS, CONVERSATIONS = 5, 150  # of each part
+PARTS = 5
+CONVERSATIONS = 150  # of each part
 
 
 @torch.no_grad()
@@ -33,7 +34,9 @@ def first_drafts_right(heads: dict[str, Head], model: mtpsim.Model, texts: list[
     head = heads["after"]
     needs = Needs(head.design.inputs, head.design.reads)
     opening = next(at for at, tokens in enumerate(zip(*texts, strict=False)) if len(set(tokens)) > 1)
-    corpus, right, drafts = Corpus(model, needs=[needs]), dict.fromkeys(heads, 0), 0
+    corpus = Corpus(model, needs=[needs])
+    right = dict.fromkeys(heads, 0)
+    drafts = 0
     for tokens in texts[:: max(1, len(texts) // CONVERSATIONS)]:
         text = Text(0, "read again", tokens, bytes([READ] * len(tokens)))
         batch = Batch.of([corpus.conversation(text).narrowed(needs)], head, model)
@@ -48,7 +51,8 @@ def first_drafts_right(heads: dict[str, Head], model: mtpsim.Model, texts: list[
 
 
 def main(before: Path, after: Path, later: Path) -> None:
-    model, stored = mtpsim.Model(), {"before": StoredHead(before), "after": StoredHead(after)}
+    model = mtpsim.Model()
+    stored = {"before": StoredHead(before), "after": StoredHead(after)}
     heads = {name: head.module().to(model.device) for name, head in stored.items()}
     seen = list(trained_text(after))
     parts = [seen[part * len(seen) // PARTS : (part + 1) * len(seen) // PARTS] for part in range(PARTS)]

@@ -41,8 +41,11 @@ from mtpsim.targets.hf.modules import load_module
 
 Start = Callable[[], AbstractContextManager[Engine]]
 Chooser = Callable[[str, dict[str, Start]], str]  # the fastest of some ways to run a mode
-OURS, OUR_PLAIN = ("mtp", "mtp+lookup", "eagle+lookup", "draft-int8+lookup"), "mtpsim, plain"
-TRIAL_PROMPTS, TRIAL_TOKENS, PROMPTS_A_TURN = 6, 64, 4
+OURS = ("mtp", "mtp+lookup", "eagle+lookup", "draft-int8+lookup")
+OUR_PLAIN = "mtpsim, plain"
+TRIAL_PROMPTS = 6
+TRIAL_TOKENS = 64
+PROMPTS_A_TURN = 4
 ROUNDED = "q8_0"  # a target in it is another model, so it is outside the ratios of note
 
 
@@ -57,7 +60,8 @@ def in_process(target: mtpsim.Model, decode: Callable[[list[int], int], Answer])
 def ours(target: mtpsim.Model, drafters: list[BaseDrafter]) -> Iterator[tuple[str, Start]]:
     def decode(drafter: BaseDrafter | None, settings: Settings, prompt: list[int], limit: int) -> Answer:
         done = Prefill(target, prompt, limit).decode(drafter, replace(settings, max_new_tokens=limit))
-        text, seconds = target.tokenizer.decode(done.token_ids), sum(latest.seconds for latest in done.rounds)
+        text = target.tokenizer.decode(done.token_ids)
+        seconds = sum(latest.seconds for latest in done.rounds)
         return Answer(text, len(done.token_ids) - 1, seconds, done.first_token_seconds or 0.0)
 
     plain = Settings(max_new_tokens=1, policy=NO_DRAFTS)
@@ -160,7 +164,8 @@ def main(
 ) -> None:
     """`--with-transformers` adds its `generate`, plain, assisted and with prompt lookup."""
     target, small = (mtpsim.Model(name, device="cpu") for name in (DEFAULT_MODEL, DEFAULT_DRAFT_MODEL))
-    drafters, texts = choose_drafters(OURS, target)[1], [prompt.text for prompt in gather_prompts(prompts, every=every)]
+    drafters = choose_drafters(OURS, target)[1]
+    texts = [prompt.text for prompt in gather_prompts(prompts, every=every)]
     trials = [prompt.text for prompt in gather_prompts(None, TRIAL_PROMPTS)]
     version = subprocess.run([server, "--version"], check=True, capture_output=True, text=True).stderr.strip()
     setup = {"format": 2, "model": target.identity, "machine": describe_machine(target.device), "llama_server": version}

@@ -43,7 +43,9 @@ SETTINGS: dict[str, list[Flags]] = {
 
 class LlamaServer:
     def __init__(self, program: Path, source: Path, folder: Path) -> None:
-        self._program, self._source, self._folder = program, source, folder
+        self._program = program
+        self._source = source
+        self._folder = folder
 
     def file(self, model: mtpsim.Model, precision: str) -> Path:
         out = self._folder / f"{model.checkpoint.digests.whole}-{precision}.gguf"

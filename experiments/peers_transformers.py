@@ -25,8 +25,11 @@ class _Clock:
 
 
 def stock_generate(module: Any, model: Model, prompt: list[int], new_tokens: int, **options: Any) -> Answer:
-    clock, ids = _Clock(), torch.tensor([prompt])
+    clock = _Clock()
+    ids = torch.tensor([prompt])
     options |= {"do_sample": False, "max_new_tokens": new_tokens, "streamer": clock}
     tokens = module.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
-    before, first, last = clock.times[0], clock.times[1], clock.times[-1]
+    before = clock.times[0]
+    first = clock.times[1]
+    last = clock.times[-1]
     return Answer(model.tokenizer.decode(tokens), sum(clock.counts[2:]), last - first, first - before)

@@ -24,16 +24,19 @@ from mtpsim.replay.stepwise import replay_rounds
 from mtpsim.replay.store import TraceStore
 from mtpsim.settings import Settings
 
-NEW_TOKENS, DEPTHS = 128, range(1, 9)
+NEW_TOKENS = 128
+DEPTHS = range(1, 9)
 
 
 def main(head: str, model: str, prompts: str = "spec-bench", every: int = 10) -> None:
     keep_freed_memory()
     target, (drafter,) = choose_drafters([head], model)  # its trial loads the weights, and compiles the kernels
-    chosen, settings = gather_prompts(prompts, every=every), Settings(max_new_tokens=NEW_TOKENS)
+    chosen = gather_prompts(prompts, every=every)
+    settings = Settings(max_new_tokens=NEW_TOKENS)
     requests = [Request(encode_text(target, prompt.text), 0, settings) for prompt in chosen]
     with TemporaryDirectory() as scratch:
-        os.environ["MTPSIM_CACHE"], started = scratch, perf_counter()
+        os.environ["MTPSIM_CACHE"] = scratch
+        started = perf_counter()
         traces = list(TraceStore(target, [drafter.needs]).traces(requests))
         recorded = perf_counter()
         for trace in traces:

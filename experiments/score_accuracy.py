@@ -28,8 +28,11 @@ from mtpsim.results.intervals import by_prompt, paired_interval
 from mtpsim.results.schema import known
 from mtpsim.settings import DEFAULT_DRAFT_MODEL
 
-TOKENS, DEPTH, TEMPERATURE = 96, 5, 0.7
-SERVED_PROMPTS, SERVED_TOKENS = 24, 64
+TOKENS = 96
+DEPTH = 5
+TEMPERATURE = 0.7
+SERVED_PROMPTS = 24
+SERVED_TOKENS = 64
 SEEDS = 3  # of replay's coins
 FEW_ROWS = 20
 Figures = dict[str, Any]

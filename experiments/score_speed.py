@@ -18,7 +18,8 @@ import mtpsim
 from mtpsim.machine import describe_machine
 from mtpsim.prompts.encoding import encode_text
 
-MOST_RATIO, SPARE_SECONDS = 1.25, 20
+MOST_RATIO = 1.25
+SPARE_SECONDS = 20
 
 
 def passes(model: mtpsim.Model, texts: list[list[int]]) -> float:

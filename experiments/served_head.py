@@ -32,7 +32,8 @@ def shifted(head: Path, folder: Path, model: mtpsim.Model, shift: int) -> dict[s
 
 def main(head: Path, folder: Path, server: Path, source: Path) -> None:
     record = StoredHead(head).record
-    model, exported = mtpsim.Model(record["target"]["name"]), folder / "exported"
+    model = mtpsim.Model(record["target"]["name"])
+    exported = folder / "exported"
     if not exported.exists():
         mtpsim.export(head, exported, format="sglang", model=model)
     target = model.checkpoint.whole_folder

@@ -16,7 +16,8 @@ import mtpsim
 from mtpsim.machine import describe_machine, keep_freed_memory
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
-BASE_TOKENS, CATCHING_UP = 200_000, (10_000, 40_000)
+BASE_TOKENS = 200_000
+CATCHING_UP = (10_000, 40_000)
 
 
 def measured(heads: dict[str, Path], model: mtpsim.Model, out: Path) -> dict[str, Any]:
@@ -46,7 +47,8 @@ def designs(folder: Path, model: mtpsim.Model) -> dict[str, Any]:
         "mtp-inputs": {"drafter": "mtp", "inputs": "chosen"},
     }
     for name, design in alone.items():
-        heads[name], records[name] = folder / name, mtpsim.train(out=folder / name, **design, **budget)
+        heads[name] = folder / name
+        records[name] = mtpsim.train(out=folder / name, **design, **budget)
     lengths = measured(heads, model, folder / "run")
     return {kind: lengths[kind] | {"parameters": record["parameters"]} for kind, record in records.items()}
 

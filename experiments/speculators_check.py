@@ -25,8 +25,11 @@ def main(folder: Path, python: str) -> None:
     command = [python, str(Path(__file__).with_name("speculators_heads.py")), str(folder), SMALL_MODEL]
     subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})
     with safe_open(folder / "logits.safetensors", "pt") as saved:
-        theirs, start = {name: saved.get_tensor(name) for name in saved.offset_keys()}, int(saved.metadata()["start"])
-    text, model, results = theirs.pop("text").tolist(), mtpsim.Model(SMALL_MODEL, device="cpu"), {}
+        theirs = {name: saved.get_tensor(name) for name in saved.offset_keys()}
+        start = int(saved.metadata()["start"])
+    text = theirs.pop("text").tolist()
+    model = mtpsim.Model(SMALL_MODEL, device="cpu")
+    results = {}
     for name, wanted in theirs.items():
         loader = loader_of(HeadFiles(str(folder / name)), model)
         head = loader.load(loader.stated)

@@ -15,7 +15,11 @@ from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 from transformers import AutoConfig, AutoModelForCausalLM
 
-LENGTH, START, STEPS, DRAFTED, LAYERS = 40, 30, 4, 512, [3, 14, 25]
+LENGTH = 40
+START = 30
+STEPS = 4
+DRAFTED = 512
+LAYERS = [3, 14, 25]
 SIZES = {"intermediate_size": 256, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 32}
 HEADS: dict[str, tuple[str, dict[str, Any]]] = {
     "eagle3": ("llama", {"norm_before_residual": False}),
@@ -26,7 +30,8 @@ HEADS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def make(name: str, model: str, target: Any) -> Any:
-    (layout, switches), algorithm = HEADS[name], name.split("-")[0]
+    (layout, switches) = HEADS[name]
+    algorithm = name.split("-")[0]
     shape = {"hidden_size": target.config.hidden_size, "vocab_size": target.config.vocab_size, **SIZES}
     layer = AutoConfig.for_model(layout, **shape, num_hidden_layers=2 if algorithm == "dflash" else 1)
     layer._attn_implementation = "eager"
@@ -53,11 +58,14 @@ def make(name: str, model: str, target: Any) -> Any:
 def main(folder: Path, model: str) -> None:
     """The logits are those of a round at START that is fed the text's own tokens."""
     torch.manual_seed(0)
-    target, text = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), torch.randint(99, 999, (1, LENGTH))
+    target = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    text = torch.randint(99, 999, (1, LENGTH))
     streams = target(text, output_hidden_states=True).hidden_states
-    hidden, results = torch.cat([streams[layer] for layer in LAYERS], -1), {"text": text[0]}
+    hidden = torch.cat([streams[layer] for layer in LAYERS], -1)
+    results = {"text": text[0]}
     for name in HEADS:
-        head, steps = make(name, model, target), list[torch.Tensor]()
+        head = make(name, model, target)
+        steps = list[torch.Tensor]()
         head.save_pretrained(folder / name)
         if name == "dflash":
             anchors = (torch.arange(LENGTH) == START + 1)[None]

@@ -42,7 +42,8 @@ def draw(canvas: Canvas, bench: dict[str, Any], modes: dict[str, list[Row]]) -> 
 
 
 def main(bench_json: Path, out: Path) -> None:
-    bench, modes = json.loads(bench_json.read_bytes()), dict[str, list[Row]]()
+    bench = json.loads(bench_json.read_bytes())
+    modes = dict[str, list[Row]]()
     for row in bench["decoding"]:
         if row["drafter"] != PLAIN:
             modes.setdefault(row["drafter"], []).append(row)

@@ -34,7 +34,8 @@ def timed(*arguments: object) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
         if (cache_folder() / "prompts").exists():  # a download is not part of the job
             shutil.copytree(cache_folder() / "prompts", Path(cache, "prompts"))
-        command, started = [sys.executable, "-m", "mtpsim", *map(str, arguments)], perf_counter()
+        command = [sys.executable, "-m", "mtpsim", *map(str, arguments)]
+        started = perf_counter()
         process = subprocess.Popen(command, stdout=sys.stderr, env=os.environ | {"MTPSIM_CACHE": cache})
         _, status, usage = os.wait4(process.pid, 0)
         seconds = perf_counter() - started
@@ -125,7 +126,8 @@ def main(folder: Path, prompts: str = "spec-bench", every: int = 10, live_every:
         "time_for_10x_prompts": ratio("built_in_60", "built_in_6"),
         "memory_for_10x_prompts": ratio("built_in_60", "built_in_6", "peak_gib"),
     }
-    replayed, live = mtpsim.load_run(folder / "replay_part"), mtpsim.load_run(folder / "live_part")
+    replayed = mtpsim.load_run(folder / "replay_part")
+    live = mtpsim.load_run(folder / "live_part")
     about = {"format": 1, "model": live.about["request"]["model"], "machine": live.about["machine"]}
     counts = {"prompts": len(chosen), "prompts_in_the_part": len(chosen[::live_every])}
     measured = {

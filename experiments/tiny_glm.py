@@ -35,7 +35,8 @@ def snippets(texts: list[str], count: int) -> list[str]:
 
 def experts_touched(model: mtpsim.Model, head: Path, prompts: list[str]) -> list[dict[str, Any]]:
     """The distinct experts of a layer in real verifying passes, beside what independent routing would give."""
-    runner, counts = model.runner, defaultdict(list)
+    runner = model.runner
+    counts = defaultdict(list)
     assert isinstance(runner, TransformersRunner)
 
     def count(_router: Any, _inputs: Any, output: Any) -> None:
@@ -63,8 +64,10 @@ def experts_touched(model: mtpsim.Model, head: Path, prompts: list[str]) -> list
 def main(folder: Path, steps: int = 800, corpus_tokens: int = 40_000, prompts: int = 32) -> None:
     if not (about := folder / "model.json").exists():
         write_json(about, train_model(folder / "model", steps))
-    model, (seen, unseen) = mtpsim.Model(str(folder / "model"), runner="transformers"), library_sources()
-    heads, chosen = [folder / kind for kind in ("mtp", "eagle")], snippets(unseen, prompts)
+    model = mtpsim.Model(str(folder / "model"), runner="transformers")
+    (seen, unseen) = library_sources()
+    heads = [folder / kind for kind in ("mtp", "eagle")]
+    chosen = snippets(unseen, prompts)
     for head in heads:
         mtpsim.train(
             head.name, head, model=model, prompts=snippets(seen, 400), tokens=corpus_tokens, epochs=16, progress=True

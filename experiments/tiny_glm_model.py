@@ -13,7 +13,10 @@ from tqdm import trange
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
-LENGTH, BATCH, TOP_K, END = 192, 8, 32, "<end>"
+LENGTH = 192
+BATCH = 8
+TOP_K = 32
+END = "<end>"
 SPARSE_FROM = 0.7  # of the steps. Until then attention is full, and the indexer only learns to imitate it.
 CONFIG: dict[str, Any] = {
     **{"vocab_size": 2048, "hidden_size": 192, "num_hidden_layers": 4, "max_position_embeddings": LENGTH},
@@ -33,8 +36,10 @@ def library_sources() -> tuple[list[str], list[str]]:
 
 
 def train_tokenizer(texts: list[str]) -> Any:
-    inner, level = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel
-    inner.pre_tokenizer, inner.decoder = level(add_prefix_space=False), decoders.ByteLevel()
+    inner = Tokenizer(models.BPE())
+    level = pre_tokenizers.ByteLevel
+    inner.pre_tokenizer = level(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
     options: dict[str, Any] = {"special_tokens": [END], "initial_alphabet": level.alphabet(), "show_progress": False}
     inner.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=CONFIG["vocab_size"], **options))
     return PreTrainedTokenizerFast(tokenizer_object=inner, eos_token=END)
@@ -69,13 +74,15 @@ class Helpers:
 
 def train_model(folder: Path, steps: int) -> dict[str, Any]:
     texts, _ = library_sources()
-    tokenizer, generator = train_tokenizer(texts), torch.Generator().manual_seed(0)
+    tokenizer = train_tokenizer(texts)
+    generator = torch.Generator().manual_seed(0)
     tokens = torch.tensor([token for text in texts for token in tokenizer.encode(text + END)])
     torch.manual_seed(0)
     module = AutoModelForCausalLM.from_config(
         AutoConfig.for_model("glm_moe_dsa", **CONFIG), attn_implementation="eager"
     )
-    helpers, losses = Helpers(module), []
+    helpers = Helpers(module)
+    losses = []
     optimiser = torch.optim.AdamW(module.parameters(), betas=(0.9, 0.95), weight_decay=0.05, fused=True)
     for step in (bar := trange(steps, desc="Training the model", mininterval=5)):
         optimiser.param_groups[0]["lr"] = 0.003 * min((step + 1) / 40, 1, 2.5 * (1 - step / steps))

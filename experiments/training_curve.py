@@ -21,7 +21,8 @@ from mtpsim.heads.store import RECORD, StoredHead
 from mtpsim.machine import describe_machine
 from mtpsim.prompts.sources import gather_prompts
 
-NEW_TOKENS, DEPTH = 128, 5
+NEW_TOKENS = 128
+DEPTH = 5
 
 
 def measure(stage: Path, sets: dict[str, list[mtpsim.Prompt]], model: mtpsim.Model, runs: Path) -> dict[str, Any]:
@@ -29,7 +30,8 @@ def measure(stage: Path, sets: dict[str, list[mtpsim.Prompt]], model: mtpsim.Mod
     stored = {kind: StoredHead(stage / kind) for kind in HEADS}
     counts: dict[str, dict[str, list[list[int]]]] = {kind: {name: [] for name in sets} for kind in HEADS}
     for name, prompts in sets.items():
-        heads, out = [stage / kind for kind in HEADS], runs / f"{stage.name}-{name}"
+        heads = [stage / kind for kind in HEADS]
+        out = runs / f"{stage.name}-{name}"
         run = mtpsim.sweep(heads, prompts, model=model, depths=DEPTH, max_new_tokens=NEW_TOKENS, out=out, progress=True)
         for output in (output for output in run.outputs if output.depth):
             new = [len(latest.tokens) for latest in output.new_text_rounds]
@@ -46,7 +48,8 @@ def main(
     humaneval: Path | None = None,
 ) -> None:
     if folder is not None:
-        model, files = mtpsim.Model(), {"spec-bench": spec_bench, "humaneval": humaneval}
+        model = mtpsim.Model()
+        files = {"spec-bench": spec_bench, "humaneval": humaneval}
         sets = {name: gather_prompts(file or name, every=1 if file else 2) for name, file in files.items()}
         finished = [stage for stage in folder.iterdir() if all((stage / kind / RECORD).exists() for kind in HEADS)]
         stages = [measure(stage, sets, model, folder / "runs") for stage in finished]

@@ -18,7 +18,8 @@ from mtpsim.results.spreadsheet import as_csv
 
 MEASURED = Path(__file__).parent / "results/training_curve/measured.json"
 SHIPPED = Path(__file__).parent / "results/new_text.json"  # the last stage's heads, on the same answers
-HEADS, CLAIMED = ("mtp", "eagle"), 4.5
+HEADS = ("mtp", "eagle")
+CLAIMED = 4.5
 # A panel's prompts: a set, and one of its categories or all.
 KINDS = {
     "Spec-Bench, all": ("spec-bench", None),
@@ -34,7 +35,8 @@ class Curve:
     """One head on one kind of prompt. Every stage is resampled with the same prompts, so differences are paired."""
 
     def __init__(self, measured: dict[str, Any], head: str, kind: str) -> None:
-        (name, category), stages = KINDS[kind], measured["stages"]
+        (name, category) = KINDS[kind]
+        stages = measured["stages"]
         wanted = [category in (None, each) for each in measured["categories"][name]]
         counts = np.array([stage["counts"][head][name] for stage in stages])[:, wanted]
         self.is_new_text = counts.shape[2] > 2  # if so, its tokens and rounds follow those over all text
@@ -76,10 +78,13 @@ def shipped(curve: Curve) -> Row:
 
 
 def chart(canvas: Canvas, measured: dict[str, Any], curves: list[Curve]) -> Chart:
-    figure, key = Figure(figsize=(8, 5.4), dpi=canvas.size.dpi, layout="constrained"), dict[str, Any]()
+    figure = Figure(figsize=(8, 5.4), dpi=canvas.size.dpi, layout="constrained")
+    key = dict[str, Any]()
     panels = dict(zip(KINDS, figure.subplots(2, math.ceil(len(KINDS) / 2), sharex=True).flat, strict=False))
     for curve in curves:
-        axes, look, rows = panels[curve.about["prompts_of"]], LOOKS[curve.about["head"]], list(curve.rows())
+        axes = panels[curve.about["prompts_of"]]
+        look = LOOKS[curve.about["head"]]
+        rows = list(curve.rows())
         aside = [tokens * (0.97 if curve.about["head"] == HEADS[0] else 1.03) for tokens in curve.tokens]
         key[curve.about["head"]] = line_with_intervals(axes, aside, rows, look.colour, look.marker)
         first, last = (round(math.log2(curve.tokens[end] / 1e6)) for end in (0, -1))
@@ -103,7 +108,8 @@ def chart(canvas: Canvas, measured: dict[str, Any], curves: list[Curve]) -> Char
 
 
 def draw(source: Path = MEASURED, folder: Path = MEASURED.parent) -> None:
-    measured, canvas = json.loads(source.read_bytes()), Canvas("screen", [])
+    measured = json.loads(source.read_bytes())
+    canvas = Canvas("screen", [])
     curves = [Curve(measured, head, kind) for kind in KINDS for head in HEADS]
     with canvas.in_style():
         drawn = chart(canvas, measured, curves)

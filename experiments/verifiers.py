@@ -13,7 +13,8 @@ import typer
 import mtpsim
 from mtpsim.results.intervals import Sums, by_prompt, paired_interval, pooled
 
-DRAFTERS, DEPTHS = ("mtp", "draft"), (3, 5, 8)
+DRAFTERS = ("mtp", "draft")
+DEPTHS = (3, 5, 8)
 
 
 def sums(run: mtpsim.Run, drafter: str, depth: int) -> Sums:
@@ -30,7 +31,8 @@ def main(folder: Path) -> None:
     )
     rows = []
     for drafter, depth in ((drafter, depth) for drafter in DRAFTERS for depth in DEPTHS):
-        before, after = sums(token, drafter, depth), sums(block, drafter, depth)
+        before = sums(token, drafter, depth)
+        after = sums(block, drafter, depth)
         lengths = {"token": pooled(before), "block": pooled(after), "gain_ci95": paired_interval(after, before)}
         rows.append({"drafter": drafter, "depth": depth, **lengths})
     print(json.dumps({"format": 1, "machine": block.about["machine"], "results": rows}, indent=2))

@@ -25,13 +25,15 @@ SIZES = (4096, 8192, 12288, 16384, 32768)
 
 def main(head: Path) -> None:
     stored = StoredHead(head)
-    model, data = mtpsim.Model(stored.target["name"]), stored.record["data"]
+    model = mtpsim.Model(stored.target["name"])
+    data = stored.record["data"]
     entries = (
         cache_folder() / "corpora" / data["corpus"] / "text" / str(-1 - n) for n in range(data["held_out_prompts"])
     )
     prompts = [msgspec.msgpack.decode(read_entry(entry) or b"", type=Text) for entry in entries]
     counts = sum(torch.bincount(torch.tensor(tokens), minlength=model.tokenizer.size) for tokens in trained_text(head))
-    weights, heads = stored.module().state_dict(), []
+    weights = stored.module().state_dict()
+    heads = []
     for size in SIZES:
         heads.append(stored.architecture.head_class(msgspec.structs.replace(stored.design, vocabulary_size=size)))
         vocabulary = common_tokens(torch.as_tensor(counts), size, reserved_tokens(model.tokenizer, size))

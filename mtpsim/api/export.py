@@ -31,7 +31,8 @@ def export(
     model: str | Model | None = None,
 ) -> dict[str, Any]:
     """Write an eagle3 head to `out`. `model` is its target, if that is no longer where its record says."""
-    form, folder = one_of("--format", format, EXPORT_FORMATS), Path(out).expanduser()
+    form = one_of("--format", format, EXPORT_FORMATS)
+    folder = Path(out).expanduser()
     if names_published_head(head):
         raise MtpsimError(f"{head} is no folder that `mtpsim train` wrote; a published head needs no export")
     stored = stored_head(head)

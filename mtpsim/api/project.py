@@ -41,7 +41,9 @@ COSTED_AS = {"eagle3": "eagle", "native": "nextn", "assistant": "mtp", "draft-in
 UNCOSTED = ("dflash", "medusa")
 DEFAULT_PRESET = "glm-5"
 DEFAULT_CURVE = "glm-5.2"
-LONGEST_CONTEXT, MOST_ROLLOUTS, MOST_ROWS = 2**24, 100_000, 5_000
+LONGEST_CONTEXT = 2**24
+MOST_ROLLOUTS = 100_000
+MOST_ROWS = 5_000
 
 
 @takes(ProjectRequest)

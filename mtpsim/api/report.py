@@ -26,7 +26,8 @@ from mtpsim.results.folder import RUNS, new_folder
 from mtpsim.results.schema import Row
 from mtpsim.settings import FIGURE_FORMATS, FIGURE_SIZES, names_in, one_of
 
-PAGE, SYNTHETIC = "report.html", "vllm_synthetic_acceptance.json"
+PAGE = "report.html"
+SYNTHETIC = "vllm_synthetic_acceptance.json"
 
 
 @takes(ReportRequest)
@@ -57,7 +58,8 @@ def write_report(request: ReportRequest) -> Path:
             files |= chart.files(kinds)
             drawings[chart.name] = files.get(f"{chart.name}.svg") or chart.render("svg")
     _notice_left_out(overlay)
-    tables, reasons = summary_tables(overlay), diagnosis_tables(diagnoses)
+    tables = summary_tables(overlay)
+    reasons = diagnosis_tables(diagnoses)
     files |= table_files([*tables, *reasons])
     if rates := _synthetic_rates(overlay):
         files[SYNTHETIC] = (json.dumps({"format": 1, "results": rates}, indent=2) + "\n").encode()

@@ -30,7 +30,9 @@ class Stream:
     """Prints tokens as they come. A character that spans several tokens waits for its last."""
 
     def __init__(self, console: Console, decode: Callable[[Sequence[int]], str]) -> None:
-        self._console, self._decode, self._shown = console, decode, 0
+        self._console = console
+        self._decode = decode
+        self._shown = 0
         self._tokens: list[int] = []
 
     def __call__(self, tokens: Sequence[int]) -> None:

@@ -12,7 +12,9 @@ from mtpsim.policy import DEFAULT_DEPTH, MAX_DEPTH, MAX_TREE
 from mtpsim.registry import VERIFIERS
 from mtpsim.settings import COMPARE_PROMPTS, DEFAULT_DRAFT_MODEL, DEFAULT_DRAFTERS, FIGURE_SIZES
 
-MODELS, DECODING, OUTPUT = "Models", "Decoding", "Output"
+MODELS = "Models"
+DECODING = "Decoding"
+OUTPUT = "Output"
 
 ModelName = Annotated[
     str, Option("--model", help="The target: a name on huggingface.co, or a folder.", rich_help_panel=MODELS)

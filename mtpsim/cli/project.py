@@ -16,7 +16,9 @@ def _in(panel: str, text: str, default: str | bool = True) -> Any:
     return Option(help=text, show_default=default, rich_help_panel=panel)
 
 
-SERVER, LOAD, ACCEPTANCE = "Model and GPUs", "Load", "Acceptance"
+SERVER = "Model and GPUs"
+LOAD = "Load"
+ACCEPTANCE = "Acceptance"
 
 
 @options.flags_of(

@@ -69,13 +69,15 @@ class Stretch(NamedTuple):
 
 
 def pooled(stretches: Sequence[Stretch], depth: int | None, method: str) -> Figures:
-    accepted, proposed = sum(each.accepted for each in stretches), sum(each.proposed for each in stretches)
+    accepted = sum(each.accepted for each in stretches)
+    proposed = sum(each.proposed for each in stretches)
     known = [(each, each.rounds) for each in stretches if each.rounds]
     # One that does not tell its rounds, as when nothing was accepted, is taken to draft as deep as the others.
     rounds = ratio(proposed * sum(count for _, count in known), sum(each.proposed for each, _ in known))
     shares = None
     if rounds and depth and all(each.shares for each, _ in known):
-        padded, weights = [[*each.shares, *[0.0] * depth] for each, _ in known], [count for _, count in known]
+        padded = [[*each.shares, *[0.0] * depth] for each, _ in known]
+        weights = [count for _, count in known]
         shares = [fmean([row[at] for row in padded], weights) * sum(weights) / rounds for at in range(depth)]
     return Figures(
         method=method,

@@ -52,13 +52,16 @@ def read_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
     for line in lines:
         if "acc per pos" not in line.text:
             match = parsed(REQUEST, line)
-            accepted, proposed, length = int(match[1]), int(match[2]), float(match[3] or "nan")
+            accepted = int(match[1])
+            proposed = int(match[2])
+            length = float(match[3] or "nan")
             require_fit(line, not proposed or (accepted <= proposed and not length < 1))
             requests.append(
                 Stretch(accepted, proposed, accepted / (length - 1) if accepted and length > 1 else None, [])
             )
         if requests and ("acc per pos" in line.text or POSITIONS.search(line.text)):
-            shares, latest = [float(share) for share in re.findall(NUMBER, parsed(POSITIONS, line)[1])], requests[-1]
+            shares = [float(share) for share in re.findall(NUMBER, parsed(POSITIONS, line)[1])]
+            latest = requests[-1]
             drafts = ratio(latest.accepted, latest.rounds)
             require_fit(line, is_falling(shares) and (drafts is None or abs(sum(shares) - drafts) < 0.02))
             requests[-1] = latest._replace(rounds=ratio(latest.accepted, sum(shares)), shares=shares)

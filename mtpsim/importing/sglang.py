@@ -29,7 +29,8 @@ RATES: list[Callable[[float, int], float]] = [
     lambda length, drafts: length / (drafts + 1),
     lambda length, drafts: length / drafts,
 ]
-NEWEST_SINCE, MOST_DRAFTS = "2026-04", 256
+NEWEST_SINCE = "2026-04"
+MOST_DRAFTS = 256
 
 
 class Drafting(msgspec.Struct):

@@ -51,7 +51,9 @@ def read_log(lines: Sequence[Line], depth: int | None) -> list[Figures]:
                 by_depth[0].append(stretch)
             continue
         match = parsed(METRICS, line)
-        length, accepted, proposed = float(match[1]), int(match[2]), int(match[3])
+        length = float(match[1])
+        accepted = int(match[2])
+        proposed = int(match[3])
         shares = [float(share) for share in re.findall(NUMBER, match[4])]
         if not proposed:  # an idle interval
             continue

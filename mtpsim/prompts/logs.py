@@ -94,10 +94,12 @@ class LogReader:
                 if (half := self._half(row)) is None:
                     yield row
                     continue
-                key, answers = json.dumps(half[0]), half[1]
+                key = json.dumps(half[0])
+                answers = half[1]
                 find = "select rowid, place, value from halves where key = ? and answers = ? order by rowid"
                 if not (found := waiting.execute(find, (key, not answers)).fetchone()):
-                    place, value = json.dumps(row.where), json.dumps(row.value)
+                    place = json.dumps(row.where)
+                    value = json.dumps(row.value)
                     waiting.execute("insert into halves values (?, ?, ?, ?)", (key, answers, place, value))
                     continue
                 waiting.execute("delete from halves where rowid = ?", found[:1])

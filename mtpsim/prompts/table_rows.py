@@ -26,7 +26,8 @@ class Header(NamedTuple):
 def _records(text: str, delimiter: str, name: str, spaced: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Those that are not blank, each with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=spaced), 1
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    line = 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):

@@ -9,7 +9,8 @@ from mtpsim.replay.trace import Trace, kept_tensors
 from mtpsim.targets.model import Model
 
 # Past about a dozen rows a pass costs in proportion, so a wider batch would only take memory.
-WIDEST_BATCH, CACHE_BYTES = 24, 400 * 2**20
+WIDEST_BATCH = 24
+CACHE_BYTES = 400 * 2**20
 WIDEST_ON_A_GPU = 64
 
 

@@ -44,10 +44,13 @@ class _Following(Sampler):
         self.begin(len(trace.text))
 
     def begin(self, length: int) -> None:
-        self._position, self._carry, self.made = length, FIRST_CARRY, list[Draft]()
+        self._position = length
+        self._carry = FIRST_CARRY
+        self.made = list[Draft]()
 
     def draft(self, logits: Logits, tokens: np.ndarray | None = None) -> Draft:
-        draft, text = super().draft(logits, tokens), self._trace.text
+        draft = super().draft(logits, tokens)
+        text = self._trace.text
         if draft.probs is None:
             return draft
         if self._position < len(text):

@@ -85,10 +85,12 @@ class TraceStore:
         self, by_prompt: Sequence[Sequence[Request]], on_prompt: Callable[[], object] = lambda: None
     ) -> Iterator[list[list[Trace]]]:
         """The answers in order, some prompts at a time. Those that are missing or damaged are recorded."""
-        first, paths = 0, [[self._path(request) for request in requests] for requests in by_prompt]
+        first = 0
+        paths = [[self._path(request) for request in requests] for requests in by_prompt]
         most_bytes = self._chunk_bytes()
         while first < len(by_prompt):
-            end, size = first + 1, self._bytes(by_prompt[first])
+            end = first + 1
+            size = self._bytes(by_prompt[first])
             while end < len(by_prompt) and (size := size + self._bytes(by_prompt[end])) <= most_bytes:
                 end += 1
             traces = self._load_or_record(by_prompt[first:end], on_prompt)
@@ -121,7 +123,8 @@ class TraceStore:
             self._records.require_space(sum(map(self._bytes, missing)))
             for traces in record(self._target, missing, self._records.kept):
                 for trace in traces:
-                    found[self._path(trace.request)], self.generated = trace, self.generated + 1
+                    found[self._path(trace.request)] = trace
+                    self.generated = self.generated + 1
                     self.save(trace)
                 on_prompt()
         return [list(filter(None, (found[self._path(request)] for request in requests))) for requests in by_prompt]

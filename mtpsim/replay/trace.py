@@ -18,7 +18,8 @@ from mtpsim.targets.logits import Logits
 from mtpsim.targets.model import Model
 
 FIRST_CARRY = 1.0
-SCORED_AT_ONCE, SCORED_KEPT = 48, 4  # positions, and blocks of them
+SCORED_AT_ONCE = 48  # positions
+SCORED_KEPT = 4  # blocks of those
 
 
 def replayable_verifier(name: str) -> ReplayableVerifier:
@@ -43,9 +44,15 @@ class Trace:
         stop: str,
         tensors: dict[str, Tensor],
     ) -> None:
-        self.request, self.prompt, self.settings = request, request.prompt, request.settings
-        self.tokens, self.confidence, self.stop, self.tensors = tokens, confidence, stop, tensors
-        self.text, self.capacity = self.prompt + tokens, capacity_for(target, self.prompt, self.settings.max_new_tokens)
+        self.request = request
+        self.prompt = request.prompt
+        self.settings = request.settings
+        self.tokens = tokens
+        self.confidence = confidence
+        self.stop = stop
+        self.tensors = tensors
+        self.text = self.prompt + tokens
+        self.capacity = capacity_for(target, self.prompt, self.settings.max_new_tokens)
         self.grown = False  # whether `tensors` has gained a part
         self.target = target
         self._target_probs: dict[int, list[np.ndarray]] = {}
@@ -91,11 +98,16 @@ class Trace:
             raise NotFiniteError
         if not self.settings.samples_drafts:
             return {carry: (int(tokens[best]), carry) for carry in carries}
-        token, (coin, pick) = self.text[position], self._uniforms[position - len(self.prompt)]
-        draft_probs, drafts = distribution(logits, self.settings), {}
+        token = self.text[position]
+        (coin, pick) = self._uniforms[position - len(self.prompt)]
+        draft_probs = distribution(logits, self.settings)
+        drafts = {}
         if not len(found := np.flatnonzero(tokens == token)):  # the drafter cannot draft it
-            tokens, draft_probs, found = np.append(tokens, token), np.append(draft_probs, 0), np.array([len(tokens)])
-        target_probs, index = self._probs_at(position)[tokens], int(found[0])
+            found = np.array([len(tokens)])
+            tokens = np.append(tokens, token)
+            draft_probs = np.append(draft_probs, 0)
+        target_probs = self._probs_at(position)[tokens]
+        index = int(found[0])
         for carry in carries:
             accept_prob, rejected, carried = self._verifier.couple(target_probs, draft_probs, index, carry)
             rejected[index] = 0

@@ -126,7 +126,8 @@ def categories(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None
         return None
     largest = sorted(sizes, key=lambda category: -sizes[category])[:MOST_CATEGORIES]
     shown = [category for category in sizes if category in largest]
-    (axes,), step = canvas.axes(height=len(shown) / (14 if canvas.size.titled else 9)), 0.7 / len(results)
+    (axes,) = canvas.axes(height=len(shown) / (14 if canvas.size.titled else 9))
+    step = 0.7 / len(results)
     for index, result in enumerate(results):
         look = canvas.line_style(result.series)
         for row in result.row.by_category:

@@ -23,7 +23,8 @@ from mtpsim.results.schema import Row
 from mtpsim.results.spreadsheet import as_csv
 from mtpsim.settings import HYBRID, PLAIN
 
-INK, FAINT = "#222222", "#777777"
+INK = "#222222"
+FAINT = "#777777"
 PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False}
 SIDESTEP = 1.6  # points between the marks of series that share an x
 
@@ -87,11 +88,14 @@ class Chart:
 class Canvas:
     def __init__(self, size: str, drafters: Iterable[str], own_style: Mapping[str, Any] | None = None) -> None:
         """An author's `own_style` holds matplotlib's settings. Its sizes and colours replace ours."""
-        usual, self._style = SIZES[size], dict(own_style or {})
+        usual = SIZES[size]
+        self._style = dict(own_style or {})
         width, height = self._style.get("figure.figsize", usual[:2])
         self.size = usual._replace(width=width, height=height, points=self._style.get("font.size", usual.points))
         self.ink = self._style.get("text.color", INK)
-        drafters, self._looks, taken = list(dict.fromkeys(drafters)), dict(LOOKS), set[int]()
+        drafters = list(dict.fromkeys(drafters))
+        self._looks = dict(LOOKS)
+        taken = set[int]()
         self.unit = self.size.points / 8  # of line widths and markers
         for name in sorted(set(drafters) - LOOKS.keys()):  # by its name, so that it looks the same in other reports
             first = zlib.crc32(name.encode(errors="replace"))
@@ -106,7 +110,8 @@ class Canvas:
     @contextmanager
     def in_style(self) -> Iterator[None]:
         """Figures are made and rendered in here, where the user's own matplotlib settings do not reach."""
-        points, unit = self.size.points, self.unit
+        points = self.size.points
+        unit = self.unit
         settings = {
             "font.size": points,
             "axes.titlesize": points,
@@ -135,7 +140,8 @@ class Canvas:
 
     def axes(self, panels: int = 1, height: float = 1, shared: bool = True) -> list[Axes]:
         """A new figure. Its panels stand side by side, or one above the other in a column."""
-        size, stacked = self.size, panels > 1 and not self.size.titled
+        size = self.size
+        stacked = panels > 1 and not self.size.titled
         shape = (size.width, size.height * max(height, 1.5 if stacked else 1))
         figure = Figure(figsize=shape, dpi=size.dpi, layout="constrained")
         grid = figure.subplots(*((panels, 1) if stacked else (1, panels)), squeeze=False, sharex=shared)
@@ -181,7 +187,8 @@ class Canvas:
         among: Sequence[Series] = (),
     ) -> None:
         """With whiskers for the intervals. It steps a little aside from the series that it stands `among`."""
-        look, aside = self.line_style(series), self.aside(axes, series, among)
+        look = self.line_style(series)
+        aside = self.aside(axes, series, among)
         (line,) = axes.plot(xs, np.array(ys, float), **look, clip_on=False, in_layout=False, zorder=3)
         line.set_transform(aside)  # only now, so that the axes' limits have taken the data in
         if any(ends):

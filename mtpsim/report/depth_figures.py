@@ -94,7 +94,8 @@ def acceptance_length(
         if not all(NEW_TEXT.is_known(result.row) for result in results):
             explanation += " A run that does not keep its rounds is drawn over all text, copied or not."
         credit = "Grey and stars: large models, over all text of other prompts."
-    top, depths = max(axes.get_ylim()[1], 2.1), [row["depth"] for row in rows if row["depth"]]
+    top = max(axes.get_ylim()[1], 2.1)
+    depths = [row["depth"] for row in rows if row["depth"]]
     ideal = [min(depths) - 0.2, max(depths) + 0.2]
     (key["ideal"],) = axes.plot(ideal, [depth + 1 for depth in ideal], color=canvas.ink, lw=0.6 * canvas.unit)
     axes.set_ylim(1, max(top, min(depths) + 1.2))

@@ -41,7 +41,8 @@ class Diagnosis:
     def add(self, output: Output) -> None:
         tops: Counter[str] = Counter()
         bottoms: Counter[str] = Counter()
-        at, misses = 1, set(output.misses)
+        at = 1
+        misses = set(output.misses)
         if output.misses_outside_vocabulary is not None:
             self.outside_vocabulary = (self.outside_vocabulary or 0) + output.misses_outside_vocabulary
         for latest, rejected in zip(output.rounds, output.rejected, strict=True):
@@ -81,7 +82,8 @@ class Diagnosis:
 
 def _groups(output: Output, at: int) -> tuple[str, str, str]:
     band = CONFIDENCE_BANDS[bisect_right(CONFIDENCE_EDGES[1:-1], output.confidence[at])]
-    piece, before = output.pieces[at], output.pieces[at - 1]
+    piece = output.pieces[at]
+    before = output.pieces[at - 1]
     stretch = "".join(output.pieces[max(0, at - 2) : at + 1]).strip()
     repeats = stretch in output.prompt or stretch in "".join(output.pieces[: max(0, at - 1)])
     return band, kind_of(piece, before), NOVELTIES[not repeats]

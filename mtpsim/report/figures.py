@@ -109,7 +109,8 @@ def _of_length(draw: Callable[[Canvas, Overlay, Length], Chart | None], needs: s
     return Figure(lambda canvas, material: draw(canvas, material.overlay, material.length), needs)
 
 
-TIMED, ROUND_FILES = "a drafter with plain decoding beside it", f"a drafter, {OUTPUTS} and {ROUNDS}"
+TIMED = "a drafter with plain decoding beside it"
+ROUND_FILES = f"a drafter, {OUTPUTS} and {ROUNDS}"
 FIGURES = {
     "headline": _of_length(depth_figures.headline, TIMED),
     "rounds": Figure(lambda canvas, given: rounds_picture(canvas, given.outputs.examples, given.rounds), ROUND_FILES),

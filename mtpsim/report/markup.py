@@ -15,7 +15,9 @@ from rich.text import Text
 
 from mtpsim.report.tables import Table
 
-ROWS_ON_A_PAGE, LETTERS_ON_A_LINE = 36, 92  # of LaTeX's article class
+# These two are of LaTeX's article class.
+ROWS_ON_A_PAGE = 36
+LETTERS_ON_A_LINE = 92
 LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     **{character: "{" + character + "}" for character in "[]*"},  # after a row's end, these would be arguments
@@ -55,7 +57,8 @@ def as_html(table: Table) -> str:
 
 def as_latex(table: Table) -> str:
     """It needs no package. A table that is too long or too wide for a page goes on in further floats."""
-    lines, parts = list[str](), -(-len(table.rows) // ROWS_ON_A_PAGE) or 1
+    lines = list[str]()
+    parts = -(-len(table.rows) // ROWS_ON_A_PAGE) or 1
     headings = [textwrap.wrap(heading, 9, break_long_words=False, break_on_hyphens=False) for heading in table.headings]
     step = -(-len(table.rows) // parts)
     for columns, part in product(_columns_that_fit(table, headings, LETTERS_ON_A_LINE), range(parts)):

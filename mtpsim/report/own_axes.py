@@ -22,7 +22,8 @@ class OwnAxes(Canvas):
         if panels:
             settings["figure.figsize"] = [dots / panels[0].figure.dpi for dots in panels[0].bbox.size]
         super().__init__("column", drafters, settings)
-        self.panels, self._legend = panels, legend
+        self.panels = panels
+        self._legend = legend
 
     def axes(self, panels: int = 1, height: float = 1, shared: bool = True) -> list[Axes]:
         if not self.panels:

@@ -10,7 +10,8 @@ from mtpsim.results.run import Run
 
 
 def draw_quick_charts(run: Run) -> None:
-    overlay, canvas = Overlay([run]), Canvas("screen", (row.drafter for row in run.rows))
+    overlay = Overlay([run])
+    canvas = Canvas("screen", (row.drafter for row in run.rows))
     with canvas.in_style():
         for draw in (acceptance_length, position_acceptance, speedup, speedup_against_batch, throughput):
             if chart := draw(canvas, overlay):

@@ -12,14 +12,19 @@ from mtpsim.report.overlay import Result
 from mtpsim.report.words import one_line
 from mtpsim.results.records import Output
 
-ACCEPTED, REJECTED, UNTESTED, OWN = "accepted draft", "rejected draft", "draft thrown away", "the target's own"
+ACCEPTED = "accepted draft"
+REJECTED = "rejected draft"
+UNTESTED = "draft thrown away"
+OWN = "the target's own"
 BOXES: dict[str, dict[str, Any]] = {
     ACCEPTED: {"facecolor": "#c4e2f5", "edgecolor": "#c4e2f5"},
     REJECTED: {"facecolor": "#ffe0b3", "edgecolor": "#d55e00", "linestyle": (0, (2, 1))},
     UNTESTED: {"facecolor": "#e4e4e4", "edgecolor": "#e4e4e4"},
     OWN: {"facecolor": "white", "edgecolor": INK},
 }
-CELL, GAP, LONGEST = 0.602, 0.85, 12  # a monospaced letter and the space between boxes, in ems; and letters
+CELL = 0.602  # a monospaced letter, in ems
+GAP = 0.85  # between boxes, in ems
+LONGEST = 12  # letters
 
 
 class Token(NamedTuple):
@@ -56,16 +61,20 @@ def rounds_picture(canvas: Canvas, outputs: Mapping[Result, Output], count: int)
         return None
     every = [tokens for rounds in shown.values() for tokens in rounds]
     columns = 2 if canvas.size.titled and len(shown) > 3 else 1
-    blocks, tall = -(-len(shown) // columns), max(map(len, shown.values())) + 1.3
-    (axes,), rows = canvas.axes(height=(blocks * tall + 3) / (16 if canvas.size.titled else 13)), []
+    blocks = -(-len(shown) // columns)
+    tall = max(map(len, shown.values())) + 1.3
+    (axes,) = canvas.axes(height=(blocks * tall + 3) / (16 if canvas.size.titled else 13))
+    rows = []
     widest = max(sum(token.ems for token in tokens) for tokens in every) + 3
     points = min(0.85 * canvas.size.points, canvas.width_of(axes) / columns / widest)
     for block, (result, rounds) in enumerate(shown.items()):
-        left, top = block // blocks / columns, block % blocks * tall
+        left = block // blocks / columns
+        top = block % blocks * tall
         place: dict[str, Any] = {"textcoords": "offset points", "va": "center", "annotation_clip": False}
         axes.annotate(one_line(result.series.name, 40), (left, top), (0, 0), fontweight="bold", size="small", **place)
         for number, tokens in enumerate(rounds, start=1):
-            where, ems = (left, top + number), 2.2
+            where = (left, top + number)
+            ems = 2.2
             emitted = sum(token.kind in (ACCEPTED, OWN) for token in tokens)
             axes.annotate(f"+{emitted}", where, (0, 0), size=points, **place)
             for token in tokens:
@@ -76,7 +85,8 @@ def rounds_picture(canvas: Canvas, outputs: Mapping[Result, Output], count: int)
                 ems += token.ems
     axes.set(xlim=(0, 1), ylim=(blocks * tall - 0.7, -0.6))
     axes.set_axis_off()
-    first, kinds = outputs[next(iter(shown))], {row["kind"] for row in rows}
+    first = outputs[next(iter(shown))]
+    kinds = {row["kind"] for row in rows}
     explanation = (
         f"Each line is one pass of the target, with the number of tokens that it emitted. The prompt is number "
         f"{first.prompt_index + 1}, \u201c{one_line(first.prompt, 120)}\u201d, and the answer opens with "

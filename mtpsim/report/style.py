@@ -38,7 +38,8 @@ def read_style(style: str | os.PathLike[str]) -> dict[str, Any]:
         return {name: matplotlib.rcParamsDefault[name] for name in matplotlib.rcParamsDefault if name.startswith(LOOK)}
     if not path.is_file() and str(style) in matplotlib.style.library:
         return dict(matplotlib.style.library[str(style)].items())
-    logger, complaints = logging.getLogger("matplotlib"), BufferingHandler(MOST_SETTINGS_BYTES)
+    logger = logging.getLogger("matplotlib")
+    complaints = BufferingHandler(MOST_SETTINGS_BYTES)
     logger.addHandler(complaints)  # it only logs the lines that it cannot read
     try:
         with path.open("rb") as file, tempfile.TemporaryDirectory() as scratch:

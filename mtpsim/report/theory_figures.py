@@ -19,7 +19,8 @@ MODEL = "Each tested draft is accepted with the same probability, alpha (Leviath
 
 
 def write_theory(answer: dict[str, Any], folder: Path, size: str) -> None:
-    canvas, files = Canvas(size, []), {"theory.json": (json.dumps(answer, indent=2) + "\n").encode()}
+    canvas = Canvas(size, [])
+    files = {"theory.json": (json.dumps(answer, indent=2) + "\n").encode()}
     speedup = partial(expected_speedup, draft_cost=answer["draft_cost"], verify_cost=answer["verify_cost"])
     with canvas.in_style():
         for chart in (
@@ -36,7 +37,9 @@ def _costs(answer: dict[str, Any]) -> list[str]:
 
 
 def _over_depth(canvas: Canvas, answer: dict[str, Any], name: str, expected: Callable[[float, int], float]) -> Chart:
-    (axes,), key, own = canvas.axes(), dict[str, Any](), answer["alpha"]
+    (axes,) = canvas.axes()
+    key = dict[str, Any]()
+    own = answer["alpha"]
     depths = [row["depth"] for row in answer["results"]]
     alphas = sorted({own, *(alpha for alpha in OTHER_ALPHAS if abs(alpha - own) > 0.02)}, reverse=True)
     for at, alpha in enumerate(alphas):
@@ -58,9 +61,11 @@ def _over_depth(canvas: Canvas, answer: dict[str, Any], name: str, expected: Cal
 
 
 def _over_alpha(canvas: Canvas, answer: dict[str, Any], speedup: Callable[[float, int], float]) -> Chart:
-    depths, alphas = [row["depth"] for row in answer["results"]], [at / 200 for at in range(201)]
+    depths = [row["depth"] for row in answer["results"]]
+    alphas = [at / 200 for at in range(201)]
     best = [max(depths, key=partial(speedup, alpha)) for alpha in alphas]
-    speedups, (fastest, deepest) = list(map(speedup, alphas, best)), canvas.axes(2)
+    speedups = list(map(speedup, alphas, best))
+    (fastest, deepest) = canvas.axes(2)
     fastest.plot(alphas, speedups, color=INK)
     deepest.step(alphas, best, color=INK, where="mid")
     fastest.yaxis.set_major_formatter("{x:.3g}x")

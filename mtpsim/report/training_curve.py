@@ -24,7 +24,8 @@ def curve_files(kind: str, record: dict[str, Any]) -> dict[str, bytes]:
         for name, length in {ALL: point["acceptance_length"], **point["by_kind"]}.items()
     ]
     last = {row["kind"]: row["acceptance_length"] or 0 for row in rows}
-    canvas, key = Canvas("screen", []), {}
+    canvas = Canvas("screen", [])
+    key = {}
     with canvas.in_style():
         (axes,) = canvas.axes()
         looks = dict(zip(sorted(last), zip(cycle(COLOURS), cycle(DASHES[:3])), strict=False))

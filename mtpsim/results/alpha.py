@@ -16,7 +16,8 @@ def expected_speedup(alpha: float, depth: int, draft_cost: float, verify_cost: f
 
 
 def alpha_for(length: float, depth: int) -> float:
-    low, high = 0.0, 1.0
+    low = 0.0
+    high = 1.0
     for _ in range(50):
         middle = (low + high) / 2
         if expected_length(middle, depth) < length:

@@ -117,8 +117,10 @@ class RunFolder:
             write_json(self.path / ABOUT, {"format": FORMAT, **about})
             return
         settle(self.path)
-        about, earlier = read_versioned(self.path / ABOUT, FORMAT), earlier_request(self.path)
-        request, doubt = json.loads(json.dumps(request)), ""
+        about = read_versioned(self.path / ABOUT, FORMAT)
+        earlier = earlier_request(self.path)
+        request = json.loads(json.dumps(request))
+        doubt = ""
         if self.finished and is_from_first_release(earlier):
             request = as_first_release_recorded(request, earlier)
             doubt = " It is from mtpsim 0.1, which did not record the model's config or a drafter's code."

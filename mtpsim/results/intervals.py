@@ -7,7 +7,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-RESAMPLES, AT_ONCE = 4000, 250
+RESAMPLES = 4000
+AT_ONCE = 250
 # With fewer, even a drafter that wins on every prompt does so by luck more than one time in twenty.
 LEAST_PROMPTS_TO_TELL = 6
 
@@ -61,7 +62,8 @@ def _draws(count: int) -> list[np.ndarray]:
 
 def ends_of(estimates: np.ndarray, count: int) -> list[float]:
     """The expanded percentile interval. Plain 2.5% tails are too narrow for a few dozen prompts."""
-    normal, freedom = NormalDist(), count - 1
+    normal = NormalDist()
+    freedom = count - 1
     z = normal.inv_cdf(0.975)
     student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)  # Cornish-Fisher
     tail = normal.cdf(-student * math.sqrt(count / freedom))

@@ -28,5 +28,6 @@ def _without_list_numbers(tokens: Sequence[int], pieces: Sequence[str]) -> list[
             number.append(token)
             continue
         kept += [token] if piece.startswith((".", ")")) else [*number, token]
-        number, opens_line = [], piece.rstrip(" ").endswith("\n") or (opens_line and not piece.strip())
+        number = []
+        opens_line = piece.rstrip(" ").endswith("\n") or (opens_line and not piece.strip())
     return kept

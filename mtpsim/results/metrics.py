@@ -191,7 +191,8 @@ def _differences(tallies: Tallies) -> Iterator[Difference]:
     for drafters in rivals.values():
         ranked = sorted(drafters, key=lambda drafter: -drafter[0])
         for (high, winner, first), (low, loser, second) in combinations(ranked, 2):
-            ends, prompts = paired_interval(first, second), min(len(first), len(second))
+            ends = paired_interval(first, second)
+            prompts = min(len(first), len(second))
             yield Difference(
                 **winner.fields,
                 against=loser.drafter,

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     import pandas
 
 FORMAT = 2  # format 1 had no batches, and its readers would take every row for one of batch 1
-ABOUT, SUMMARY, OUTPUTS, ROUNDS = "run.json", "summary.json", "outputs.jsonl", "rounds.jsonl"
+ABOUT = "run.json"
+SUMMARY = "summary.json"
+OUTPUTS = "outputs.jsonl"
+ROUNDS = "rounds.jsonl"
 EXTENDED = ".mtpsim-extended"  # inside a run: the files that replace its own
 
 # By the mode of a run's request. Any other is "live" or "replay".

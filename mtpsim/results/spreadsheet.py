@@ -31,7 +31,8 @@ def with_interval_ends(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_csv(rows: Sequence[dict[str, Any]]) -> bytes:
-    table, rows = io.StringIO(), list(map(with_interval_ends, rows))
+    table = io.StringIO()
+    rows = list(map(with_interval_ends, rows))
     writer = csv.DictWriter(table, list(dict.fromkeys(name for row in rows for name in row)))
     writer.writeheader()
     writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)

@@ -31,9 +31,11 @@ from mtpsim.scoring.served import TOLERANCE, Comparison, is_whole
 from mtpsim.scoring.store import ScoredStore
 from mtpsim.targets.layerwise.model import LayerwiseModel
 
-SAMPLE_TOKENS, LEAST_SAMPLE_ANSWERS = 4096, 16
+SAMPLE_TOKENS = 4096
+LEAST_SAMPLE_ANSWERS = 16
 # A reading reproduces the server if it has at least this share of so many chances. Rounding costs the rest.
-LEAST_REPRODUCED, LEAST_CHANCES = 0.8, 10
+LEAST_REPRODUCED = 0.8
+LEAST_CHANCES = 10
 
 
 class Reading(NamedTuple):

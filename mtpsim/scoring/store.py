@@ -25,7 +25,8 @@ MARGINS = "margins."  # before the names of a record's margins
 EVICTED_EVERY = 2**28  # bytes that are written
 # An end token is taken to have followed an answer if its gap is within this, and so much more for each unit of
 # temperature. At a gap of 5 temperatures it is 150 times less likely than the first choice.
-END_GAP, END_GAP_PER_TEMPERATURE = 1.0, 5.0
+END_GAP = 1.0
+END_GAP_PER_TEMPERATURE = 5.0
 
 
 class Scored(NamedTuple):

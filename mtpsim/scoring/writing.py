@@ -35,7 +35,8 @@ from mtpsim.timing.cost_timer import CostTimer
 
 SAMPLE = 24  # answers that are tested before any other is run
 # Up to the first share of unfit answers are left out unasked. The sample ends a run only well beyond that.
-MOST_UNFIT, MOST_UNFIT_IN_SAMPLE = 0.05, 0.2
+MOST_UNFIT = 0.05
+MOST_UNFIT_IN_SAMPLE = 0.2
 BATCHED_TOKENS = 2**14  # of the texts that are replayed side by side
 
 

@@ -44,7 +44,8 @@ class Checkpoint:
 
         if name.lower().endswith(".gguf"):
             raise gguf_refusal(name)
-        self.name, self._is_local = name, bool(name) and Path(name).expanduser().is_dir()
+        self.name = name
+        self._is_local = bool(name) and Path(name).expanduser().is_dir()
         self.folder = Path(name).expanduser() if self._is_local else fetch_description(name)
         require_readable(name, self.folder)
         with blaming(name, "config"):

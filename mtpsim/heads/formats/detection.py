@@ -35,7 +35,8 @@ def format_of(files: HeadFiles) -> str:
 
 
 def loader_of(files: HeadFiles, target: Model) -> Loader:
-    kind, config = format_of(files), dict[str, Any](files.config)
+    kind = format_of(files)
+    config = dict[str, Any](files.config)
     config = {**(config.pop("transformer_layer_config", None) or {}), **config}  # speculators nests it
     tensors = files.tensors
     if kind != "assistant":

@@ -19,7 +19,8 @@ from mtpsim.targets.hub import fetch_files
 
 CONFIG = "config.json"
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
-SAFETENSORS, PICKLES = "*.safetensors", "pytorch_model*.bin"
+SAFETENSORS = "*.safetensors"
+PICKLES = "pytorch_model*.bin"
 
 
 def is_published(name: str) -> bool:
@@ -32,7 +33,8 @@ def is_published(name: str) -> bool:
 
 class HeadFiles:
     def __init__(self, name: str) -> None:
-        self.name, self._is_local = name, Path(name).expanduser().is_dir()
+        self.name = name
+        self._is_local = Path(name).expanduser().is_dir()
         self.folder = Path(name).expanduser() if self._is_local else fetch_files(name, CONFIG, what="drafter")
         self.revision = self.folder.name if self.folder.parent.name == "snapshots" else None
         with blaming(name, "config"):

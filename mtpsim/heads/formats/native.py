@@ -60,7 +60,8 @@ def find_layout(checkpoint: Checkpoint) -> tuple[Layout, str] | None:
 
 def _one_layer(config: Any) -> Any:
     """The target's config, cut down to one layer like its last that attends to everything, with no vocabulary."""
-    values, layers = config.to_dict(), config.num_hidden_layers
+    values = config.to_dict()
+    layers = config.num_hidden_layers
     values = {
         key: value[-1:] if isinstance(value, list) and len(value) == layers and key.endswith("_types") else value
         for key, value in values.items()

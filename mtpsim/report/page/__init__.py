@@ -32,7 +32,7 @@ class Viewer:
         share = output.copied_share or 0
         copied = f"{share:.0%} copied" if share > TENTH else ""
         text = tuple(output.pieces), tuple(round(100 * prob) for prob in output.confidence), output.loops, copied
-        lengths = [len(latest.tokens) for latest in output.rounds]
+        lengths = [len(round_.tokens) for round_ in output.rounds]
         entry = [prompt, self._answers.setdefault(text, len(self._answers)), lengths, output.rejected]
         self._outputs.setdefault(result, []).append(entry)
 

@@ -11,10 +11,12 @@ from mtpsim.targets.layerwise.stack import CHUNK, Parts
 
 FLOAT = 4
 SPARE = 250e6  # what the allocator holds on to, code that is loaded later, and the rounds of a run
-SCORED_AT_ONCE, COPIES_OF_LOGITS = 256, 5
+SCORED_AT_ONCE = 256
+COPIES_OF_LOGITS = 5
 COPIES_OF_A_STATE = 3  # as tensors, packed, and as it is read
 DRAFTS_KEPT = 4  # on average, by a round of the MTP layer
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 DRIFT = 50e6  # by which two launches may differ in what they hold
 
 

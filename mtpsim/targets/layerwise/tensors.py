@@ -32,7 +32,8 @@ DTYPES = {
 }
 SCALES = "_scale_inv"  # follows the name of an FP8 tensor
 READABLE = "give the model in bfloat16 or in block-scaled FP8"
-SAMPLES, SAMPLE_BYTES = 16, 4096  # of each file
+SAMPLES = 16  # of each file
+SAMPLE_BYTES = 4096
 
 
 class _Place(NamedTuple):

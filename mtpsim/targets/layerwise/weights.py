@@ -93,7 +93,8 @@ class Weights:
         for seen in sorted(stored_as, key=dot_natural_key):
             name, pattern = rename_source_key(seen, renamings, converters, self.module.base_model_prefix, self.empty)
             if name not in self.empty and seen in self.empty:
-                name, pattern = seen, None
+                name = seen
+                pattern = None
             if name in self.empty:
                 source = sources.setdefault(name, Source(name, by_pattern[pattern] if pattern else None))
                 source.keys[pattern or ""].append(stored_as[seen])
