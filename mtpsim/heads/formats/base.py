@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import torch
@@ -61,7 +61,7 @@ class Convention(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Loader(ABC):
     """Its __init__ checks the files against the target's config, and loads none of the target's weights."""
 
-    kind: ClassVar[str]
+    kind: str
     stated: Convention  # by its files
     doubtful: Sequence[str] = ()  # the fields that its files leave open
 
