@@ -44,6 +44,10 @@ def narrowest(weight: Tensor) -> Tensor:
     return weight.float()
 
 
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
 class DraftVocabulary:
     """This one is for many rows at once, as in replay. Its rows of the output matrix are rounded to int8."""
 
@@ -162,10 +166,10 @@ class TrainingVocabulary(DraftVocabulary):
 
 
 class FixedVocabulary(DraftVocabulary):
-    """The target's whole vocabulary, under a function that scores it. It takes in no token from the text."""
+    """Some tokens, or else all of the target's, under a function that scores it. It takes in no token from the text."""
 
-    def __init__(self, target: Model, score: Callable[[Tensor], Tensor]) -> None:
-        self.tokens = np.arange(target.tokenizer.size)  # without the rows that only pad it
+    def __init__(self, target: Model, score: Callable[[Tensor], Tensor], tokens: np.ndarray | None = None) -> None:
+        self.tokens = np.arange(target.tokenizer.size) if tokens is None else tokens  # without rows that only pad it
         self._score = score
 
     def copy(self) -> Self:
@@ -191,22 +195,35 @@ class FixedVocabulary(DraftVocabulary):
 class MatrixVocabulary(FixedVocabulary):
     """That of a head with an output matrix of its own, which has a row for each of `tokens`."""
 
-    def __init__(self, target: Model, tokens: Tensor, matrix: Tensor, dtype: torch.dtype, scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        target: Model,
+        tokens: Tensor,
+        matrix: Tensor,
+        dtype: torch.dtype,
+        scale: float = 1.0,
+        cap: float | None = None,
+        row_scales: Tensor | None = None,
+    ) -> None:
+        """An int8 matrix comes with `row_scales`."""
         known = tokens < target.tokenizer.size
         if not known.all():
             matrix = matrix[known]
+            row_scales = None if row_scales is None else row_scales[known]
         self.tokens = tokens[known].numpy()
         self._scale = scale
+        self._cap = cap
         self._packed = None
         if target.has_kernels and dtype == torch.float32:
             from mtpsim.kernels.decode.linear import Matrix  # numba is slow to import
 
-            self._packed = Matrix.exact(narrowest(matrix))
+            self._packed = Matrix.exact(narrowest(matrix), scales=row_scales)
         else:
-            self._matrix = matrix.to(target.device, dtype)
+            self._matrix = (matrix if row_scales is None else matrix * row_scales[:, None]).to(target.device, dtype)
 
     def logits(self, draft_states: DraftStates) -> Logits:
         if self._packed is None:
-            return as_logits(self._scale * (torch.as_tensor(draft_states) @ self._matrix.T).float())
-        logits: np.ndarray = self._scale * self._packed(np.asarray(draft_states))
-        return logits
+            products = (torch.as_tensor(draft_states).to(self._matrix.dtype) @ self._matrix.T).float()
+        else:
+            products = torch.from_numpy(self._packed(np.asarray(draft_states)))
+        return as_logits(capped(self._scale * products, self._cap))
