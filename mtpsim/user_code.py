@@ -1,7 +1,8 @@
-"""A user's own class, named as package.module:Class or file.py:Class."""
+"""A user's own class, named as package.module:Class or file.py:Class, and its options."""
 
 import importlib
 import itertools
+import json
 import os
 import re
 import sys
@@ -16,6 +17,23 @@ _numbers = itertools.count()
 
 def names_a_class(choice: object) -> bool:
     return isinstance(choice, str) and bool(re.fullmatch(r"([\w.]+|.+\.py):\w+", choice)) and not os.path.isdir(choice)
+
+
+def split_option(entry: str, flag: str, example: str) -> tuple[str, str]:
+    """From KEY=VALUE."""
+    key, equals, value = entry.partition("=")
+    key = key.strip().replace("-", "_")
+    if not equals or not key.isidentifier():
+        raise MtpsimError(f"{flag} is {entry!r}; give KEY=VALUE, such as {example}")
+    return key, value
+
+
+def option_value(text: str) -> Any:
+    """One that reads as JSON is taken as that, and any other as text."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def load_class(choice: str) -> Any:

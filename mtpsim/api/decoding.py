@@ -44,7 +44,7 @@ def generate(request: GenerateRequest) -> Output:
     plan = Plan(target, prompts, _tuned(target, prompts, methods, request.fastest, request.out)[-1:])
     if request.out is None:
         return next(decode_prompts(plan, [0], False, request.on_tokens))[0]
-    asked = _as_asked(settings.flags, plan.methods, request.fastest)
+    asked = as_asked(settings.flags, plan.methods, request.fastest)
     return write_run(plan, asked, None, request.out, listener=request.on_tokens).outputs[0]
 
 
@@ -61,7 +61,7 @@ def compare(request: CompareRequest) -> Run:
     target, drafters, settings = _set_up(request, request.drafters, prompts, settings)
     methods = methods_for(drafters, settings, [settings.policy], [settings.temperature], batches)
     methods = _tuned(target, prompts, methods, request.fastest, request.out)
-    asked = _as_asked(settings.flags, methods, request.fastest)
+    asked = as_asked(settings.flags, methods, request.fastest)
     return _run(request, target, prompts, methods, asked, replayed=False)
 
 
@@ -81,7 +81,7 @@ def sweep(request: SweepRequest) -> Run:
     methods = methods_for(drafters, settings, policies, temperatures, batches)
     methods = _tuned(target, prompts, methods, fastest=False, out=request.out)
     flags = swept_flags(settings, policies, temperatures)
-    return _run(request, target, prompts, methods, _as_asked(flags, methods, fastest=False), not request.live)
+    return _run(request, target, prompts, methods, as_asked(flags, methods), not request.live)
 
 
 def require_replayable(drafters: Sequence[BaseDrafter], remedy: str) -> None:
@@ -127,7 +127,7 @@ def _tuned(
     return list(map(tuner.fastest, methods)) if fastest else tuner.fit(methods)
 
 
-def _as_asked(flags: dict[str, Any], methods: Sequence[Method], fastest: bool) -> dict[str, Any]:
+def as_asked(flags: dict[str, Any], methods: Sequence[Method], fastest: bool = False) -> dict[str, Any]:
     """For run.json. It has what `fastest` chose, so that a killed run goes on under the same policies."""
     if (batches := sorted({method.batch for method in methods})) != [1]:
         flags = flags | {"batches": batches}

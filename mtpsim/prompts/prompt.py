@@ -74,6 +74,7 @@ class Prompt:
     tools: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
     template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     stop: tuple[str, ...] = ()  # the answer ends at the first of these
+    answer: str | None = field(default=None, compare=False)  # the right one, as its row gives it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", _as_tuple(self.stop))

@@ -45,8 +45,9 @@ def _describe_fit(check: TextCheck) -> str:
     if not check.temperature:
         return f"{said}."
     best = describe_temperatures([check.fitted_temperature]).replace("greedy", "greedy decoding")
-    if check.fitted_top_p != check.top_p:
-        best += f" with top-p {check.fitted_top_p:g}"
+    top_k = check.top_k if check.fitted_top_k is None else check.fitted_top_k
+    if (check.fitted_top_p, top_k) != (check.top_p, check.top_k):
+        best += f" with {' and '.join(describe_cuts(check.fitted_top_p, top_k)) or 'no cut'}"
     return f"{said}, where {check.expected_changed_share:.1%} are expected, and {best} fits best."
 
 
@@ -66,6 +67,8 @@ def describe_text(run: Run) -> list[str]:
     said = [*failed[:MOST_CHECKS], *passed[:MOST_CHECKS]]
     if len(said) < len(failed) + len(passed):
         said.append("summary.json has the test of the answers under further settings.")
+    if passed_over := sum(rows.count for rows in scoring.passed_over):
+        said.append(f"The figures leave out {counted(passed_over, 'row')} of the log; summary.json has the causes.")
     if len({row.temperature for row in run.rows}) > 1:
         said.append("Each temperature has its own requests, so their figures differ by task too.")
     return list(map(one_line, said))

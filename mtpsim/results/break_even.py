@@ -8,11 +8,11 @@ from mtpsim.results.schema import BreakEven, ResultRow, known
 
 
 def break_evens(rows: Iterable[ResultRow]) -> Iterator[BreakEven]:
-    """One for each drafter and temperature that was timed at several batch sizes."""
-    groups: dict[tuple[str, float], list[ResultRow]] = defaultdict(list)
+    """One for each drafter, temperature and rule that was timed at several batch sizes."""
+    groups: dict[tuple[str, float, str | None], list[ResultRow]] = defaultdict(list)
     for row in rows:
         if row.depth and row.speedup is not None:
-            groups[row.drafter, known(row.temperature)].append(row)
+            groups[row.drafter, known(row.temperature), row.lossy_rule].append(row)
     for group in groups.values():
         if len({row.batch for row in group}) > 1:
             yield _break_even(group)
@@ -28,6 +28,7 @@ def _break_even(rows: Sequence[ResultRow]) -> BreakEven:
     return BreakEven(
         drafter=rows[0].drafter,
         temperature=known(rows[0].temperature),
+        lossy_rule=rows[0].lossy_rule,
         batches=batches,
         pays_at=pays_at,
         does_not_pay_at=does_not_pay_at,

@@ -31,6 +31,7 @@ ADDED_TO_ROWS = (
     "request_speedup",
     "request_speedup_ci95",
     "fault",
+    "lossy_rule",
 )
 
 

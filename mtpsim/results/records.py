@@ -1,7 +1,7 @@
 """Rounds and outputs. Every figure is computed from these."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ class Combination(NamedTuple):
     policy: DraftPolicy
     temperature: float
     batch: int = 1
+    lossy_rule: str | None = None  # its label, such as "relaxed delta=0.5"
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -31,6 +32,7 @@ class Combination(NamedTuple):
             "temperature": self.temperature,
             **self.policy.fields,
             "batch": self.batch,
+            **({"lossy_rule": self.lossy_rule} if self.lossy_rule else {}),
         }
 
 
@@ -62,6 +64,7 @@ class Round:
     verified: int | None = None  # the drafts in the target's pass, before an end token cut any off
     fault: str | None = None  # what was wrong with the drafter in this round, as in "its logits are not finite"
     batch_work: Work | None = None  # in a batch: that of the whole step, whose seconds this round has
+    forgiven: tuple[int, ...] = ()  # where in `tokens` a lossy rule kept a draft that the lossless rule refused
 
     @property
     def work(self) -> Work:
@@ -92,6 +95,8 @@ class Decoded:
     rounds: list[Round]
     stop: str  # "end", "limit" or "window"
     first_token_seconds: float | None  # the time to the first token, which a replay does not have
+    # Of the new tokens under the target at temperature 1, in nats. A replay does not have that either.
+    log_likelihood: float | None = field(default=None, kw_only=True)
 
     @property
     def acceptance_length(self) -> float | None:
@@ -105,6 +110,12 @@ class Decoded:
     def round_starts(self) -> list[int]:
         """Where in `token_ids` each round's first token stands."""
         return list(accumulate((len(round_.tokens) for round_ in self.rounds), initial=1))[:-1]
+
+    @property
+    def forgiven(self) -> list[int]:
+        """Where in `token_ids` a lossy rule kept a draft that the lossless rule refused."""
+        rounds = zip(self.round_starts, self.rounds, strict=True)
+        return [start + at for start, round_ in rounds for at in round_.forgiven]
 
     @property
     def misses(self) -> list[int]:
@@ -151,6 +162,8 @@ class Output(Decoded):
     misses_outside_vocabulary: int | None = None  # of a head: those where it could not have drafted the target's token
     stop_strings: tuple[str, ...] = ()  # the prompt's own
     batch: int = 1  # the sequences that shared each of its steps
+    lossy_rule: str | None = None  # under one, the text is not the target's own
+    right_answer: str | None = None  # as the prompt's row gives it
 
     @property
     def policy(self) -> DraftPolicy:
@@ -195,7 +208,7 @@ class Output(Decoded):
 
     @property
     def combination(self) -> Combination:
-        return Combination(self.drafter, self.policy, self.temperature, self.batch)
+        return Combination(self.drafter, self.policy, self.temperature, self.batch, self.lossy_rule)
 
 
 def falls_short(reached: int | None, concurrency: int) -> bool:

@@ -59,6 +59,30 @@ class CategoryRow(Lengths, frozen=True, kw_only=True):
         self.require_counts()
 
 
+class Damage(Struct, frozen=True, kw_only=True):
+    """What a method gains and loses, in a run with a lossy rule. Each change is paired over prompts."""
+
+    acceptance_gain: Number | None = None  # over the same drafter under the lossless rule
+    acceptance_gain_ci95: Interval | None = None
+    acceptance_gain_without_loops: Number | None = None
+    forgiven_share: Number  # of the tokens: the drafts that were kept although the lossless rule refused them
+    forgiven_share_ci95: Interval | None
+    log_likelihood: Number | None = None  # under the target, in nats a token
+    plain_log_likelihood: Number | None = None
+    log_likelihood_change: Number | None = None
+    log_likelihood_change_ci95: Interval | None = None
+    graded: int = 0  # the prompts whose right answer is known
+    accuracy: Number | None = None
+    accuracy_ci95: Interval | None = None
+    plain_accuracy: Number | None = None
+    plain_accuracy_ci95: Interval | None = None
+    accuracy_change: Number | None = None
+    accuracy_change_ci95: Interval | None = None
+    cut_off: int | None = None  # of the graded answers, by the limit on tokens
+    plain_cut_off: int | None = None
+    plain_looping_outputs: int | None = None
+
+
 class ResultRow(Lengths, frozen=True, kw_only=True):
     drafter: str
     depth: int | None = None
@@ -68,6 +92,7 @@ class ResultRow(Lengths, frozen=True, kw_only=True):
     adaptive: bool = False
     batch: int | None = None
     verify: str | None = None
+    lossy_rule: str | None = None  # its label. Under one, the text is not the target's own.
     hybrid: bool = False
     greedy_drafts: bool | None = None
     proposed: int | None = None
@@ -92,6 +117,7 @@ class ResultRow(Lengths, frozen=True, kw_only=True):
     same_as_plain: int | None = None
     fault: str | None = None
     by_category: list[CategoryRow] = []
+    damage: Damage | UnsetType = UNSET
     method: str | UnsetType = UNSET  # how another engine's figures were combined
     model: str | UnsetType | None = UNSET  # as an imported file names it
     echoing_outputs: int | UnsetType | None = UNSET  # only in a run of release 0.2, like the next
@@ -105,7 +131,7 @@ class ResultRow(Lengths, frozen=True, kw_only=True):
     @property
     def combination(self) -> Combination:
         """Of a row that mtpsim decoded or replayed."""
-        return Combination(self.drafter, self.policy, known(self.temperature), known(self.batch))
+        return Combination(self.drafter, self.policy, known(self.temperature), known(self.batch), self.lossy_rule)
 
     def require_fit(self, is_foreign: bool) -> None:
         """For a row that was read from a file. Only one of another engine may lack its counts."""
@@ -135,6 +161,7 @@ class Difference(Struct, frozen=True, kw_only=True):
     tree: int
     adaptive: bool
     batch: int = 1
+    lossy_rule: str | None = None
     prompts: int
     difference: Number
     difference_ci95: Interval | None
@@ -143,9 +170,8 @@ class Difference(Struct, frozen=True, kw_only=True):
     @property
     def combination(self) -> Combination:
         """That of the drafter that is ahead."""
-        return Combination(
-            self.drafter, DraftPolicy(self.depth, self.tree, self.adaptive), self.temperature, self.batch
-        )
+        policy = DraftPolicy(self.depth, self.tree, self.adaptive)
+        return Combination(self.drafter, policy, self.temperature, self.batch, self.lossy_rule)
 
 
 class TiedPolicy(Struct, frozen=True):
@@ -163,6 +189,7 @@ class BestDepth(Struct, frozen=True, kw_only=True):
     tree: int
     adaptive: bool
     batch: int = 1
+    lossy_rule: str | None = None
     speedup: Number
     speedup_ci95: Interval | None = None
     speedup_estimated: bool
@@ -172,6 +199,7 @@ class BestDepth(Struct, frozen=True, kw_only=True):
 class BreakEven(Struct, frozen=True, kw_only=True):
     drafter: str
     temperature: Number
+    lossy_rule: str | None = None
     batches: list[int]
     pays_at: list[int]
     does_not_pay_at: list[int]
@@ -201,6 +229,7 @@ class TextCheck(Struct, frozen=True, kw_only=True):
     expected_changed_share: Number
     fitted_temperature: Number
     fitted_top_p: Number
+    fitted_top_k: int | None = None
     unfit: int
     first_unfit: str | None
     cause: str | None
@@ -277,12 +306,21 @@ class ServedDiagnosis(Struct, frozen=True, kw_only=True):
             raise ValueError(MISFIT)
 
 
+class PassedRows(Struct, frozen=True, kw_only=True):
+    """The rows of a log that are not scored, for one cause."""
+
+    count: int
+    cause: str
+    first: str  # its place in the log, with what is wrong there
+
+
 class Scoring(Struct, frozen=True, kw_only=True):
     answers: int  # behind the rows
     keeps_unfit: bool
     text: list[TextCheck]
     breakdowns: list[Breakdown]
     served: list[ServedDiagnosis] = []  # for a run of `measure`
+    passed_over: list[PassedRows] = []
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -373,6 +411,11 @@ class DrafterRecord(Struct, frozen=True):
     weights: str | None = None
 
 
+class RuleRecord(Struct, frozen=True):
+    name: str
+    options: Row  # all of them, given or not
+
+
 class ServedSettings(Struct, frozen=True, kw_only=True):
     max_new_tokens: int
     top_p: Number
@@ -400,6 +443,7 @@ class DecodedRequest(Struct, frozen=True):
     model: ModelRecord
     prompts: PromptCount
     drafters: list[DrafterRecord]
+    lossy_rules: dict[str, RuleRecord] = {}  # by their labels. `settings.verify` is the lossless rule beside them.
 
 
 class Machine(Struct, frozen=True):

@@ -178,6 +178,7 @@ class Plan:
                 turn=prompt.turn,
                 opening=prompt.opening,
                 stop_strings=prompt.stop,
+                right_answer=prompt.answer,
                 prompt_tokens=len(self.tokens[index]),
                 **self._read(tuple(answer.token_ids), answer.stop, prompt.stop),
                 misses_outside_vocabulary=_outside_vocabulary(method.drafter, self.tokens[index], answer),

@@ -39,9 +39,8 @@ def _next_turn(prompt: Prompt, reply: str, origin: str) -> Prompt:
     asked = Message(USER, prompt.text, parts=prompt.parts)
     earlier = (*prompt.earlier, asked, *prompt.steps, Message(ASSISTANT, reply))
     text, *later = prompt.later
-    return replace(
-        prompt, text=text, parts=(), earlier=earlier, steps=(), prefill=None, later=tuple(later), origin=origin
-    )
+    fresh = replace(prompt, parts=(), steps=(), prefill=None, answer=None)
+    return replace(fresh, text=text, earlier=earlier, later=tuple(later), origin=origin)
 
 
 class _Replies:
