@@ -12,6 +12,7 @@ DRAFTERS = {
     "draft": "mtpsim.drafters.draft_model:DraftModelDrafter",
     "draft-int8": "mtpsim.drafters.draft_model:Int8ModelDrafter",
     "lookup": "mtpsim.drafters.lookup:LookupDrafter",
+    "suffix": "mtpsim.drafters.suffix:SuffixDrafter",
 }
 
 # Subclasses of heads.base.Head

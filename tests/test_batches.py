@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from test_timing import machine  # noqa: F401 - a fixture
-from tiny import Killed, build_drafters, kill_at, make_model, rounds_of
+from tiny import Killed, kill_at, make_model, rounds_of
 
 from mtpsim import Draft, Model, MtpsimError, compare, load_run, sweep
 from mtpsim.engine import scheduler
@@ -262,10 +262,6 @@ def test_batches_that_do_not_fit_in_memory_are_refused(model, monkeypatch):
 
 
 def test_what_replay_cannot_assume_is_decoded_live(model, monkeypatch):
-    (drafter,) = build_drafters(["lookup"], model)
-    drafter.remembers_requests = True
-    with pytest.raises(MtpsimError, match=r"remembers other requests.*--live"):
-        sweep([drafter], PROMPTS, model=model)
     monkeypatch.setattr("mtpsim.engine.token_verifier.TokenVerifier.is_lossless", False)
     with pytest.raises(MtpsimError, match=r"cannot be replayed; use --live"):
         sweep(["lookup"], PROMPTS, model=model)

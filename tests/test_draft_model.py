@@ -1,5 +1,7 @@
 """A draft model, as stored and in int8, against transformers run anew on every path."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -84,3 +86,23 @@ def test_without_the_kernels_int8_is_refused_by_name_and_left_out_by_default(mod
     run = compare(None, ["abc"], model=model, draft_model=small, max_new_tokens=4)
     assert [row["drafter"] for row in run.results] == ["plain", "draft", "lookup"]
     assert "Leaving out draft-int8" in caplog.text
+
+
+def test_models_among_the_drafters_are_paired_and_named(model, small_folder, tmp_path, cli):
+    others = [make_model(tmp_path / parent / "twin", seed=seed) for seed, parent in enumerate("ab")]
+    run = sweep([*others, Model(small_folder), f"{small_folder}+lookup"], PROMPTS, model=model, depths=3)
+    small = f"draft:{Path(small_folder).name}"
+    assert [row.drafter for row in run.rows] == [
+        "plain",
+        *(f"draft:{name}" for name in others),
+        small,
+        f"{small}+lookup",
+    ]
+    assert run.rows[1].acceptance_rate == 1  # it has the target's weights
+    assert len(run.summary["differences"]) == 6
+
+    flags = ["--model", model.name, "--depths", 3, "--limit", 2, "--max-new-tokens", 8]
+    status, out, _ = cli("sweep", "--drafters", "draft", "--draft-model", others[1], *flags)
+    assert (status, "draft drafts with twin" in out) == (0, True)
+    with pytest.raises(MtpsimError, match="tokenizer"):
+        sweep([make_model(tmp_path / "other", letters="zyx")], PROMPTS, model=model)

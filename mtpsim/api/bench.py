@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from mtpsim.api.logs import read_log
 from mtpsim.api.requests import BenchRequest, takes
 from mtpsim.drafters.choice import choose_drafters
 from mtpsim.errors import MtpsimError, notice
@@ -98,6 +99,7 @@ def bench(request: BenchRequest) -> dict[str, Any]:
     limit = BENCH_PROMPTS if request.prompts is None and request.limit is None else request.limit
     chosen = gather_prompts(request.prompts, limit, request.every, request.prompt_field)
     target, built = choose_drafters(request.drafters, request.model, request.draft_model, request.drafter_options)
+    read_log(built, target, settings)
     room = shared_window(target, built) - max(ROWS)
     if context > room:
         raise MtpsimError(f"--context is {context:,}, and {target.name} leaves room for {room:,}; lower it")

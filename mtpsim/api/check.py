@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from mtpsim.api.logs import read_log
 from mtpsim.api.requests import CheckRequest, takes
 from mtpsim.checking.conventions import check_conventions
 from mtpsim.checking.greedy import Case, check_greedy, check_tree, check_verifier
@@ -32,6 +33,7 @@ def check(request: CheckRequest) -> dict[str, Any]:
     chosen = gather_prompts(request.prompts, request.limit, field=request.prompt_field)
     target, built = choose_drafters(request.drafters, request.model, request.draft_model, request.drafter_options)
     sampling = fit_to_template(sampling, target)
+    read_log(built, target, sampling)
     cases = [
         Case(target, str(prompt.origin), tokens, replace(sampling, temperature=0.0), prompt.stop)
         for prompt, (_, tokens) in zip(chosen, encode_for(target, built, chosen, sampling), strict=True)

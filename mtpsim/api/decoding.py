@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from mtpsim.api.logs import read_log
 from mtpsim.api.requests import CompareRequest, Folder, GenerateRequest, Models, RunRequest, SweepRequest, takes
 from mtpsim.drafters.choice import Choice, choose_drafters
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.engine.verifier import verifier_named
-from mtpsim.errors import MtpsimError
 from mtpsim.policy import AUTO, FASTEST, DraftPolicy
 from mtpsim.prompts.encoding import fit_to_template
 from mtpsim.prompts.prompt import Prompt
@@ -76,17 +76,10 @@ def sweep(request: SweepRequest) -> Run:
         replayable_verifier(settings.verify)
     prompts = _checked_prompts(request)
     target, drafters, settings = _set_up(request, request.drafters, prompts, settings)
-    if not request.live:
-        require_replayable(drafters, "use --live")
     methods = methods_for(drafters, settings, policies, temperatures, batches)
     methods = _tuned(target, prompts, methods, fastest=False, out=request.out)
     flags = swept_flags(settings, policies, temperatures)
     return _run(request, target, prompts, methods, as_asked(flags, methods), not request.live)
-
-
-def require_replayable(drafters: Sequence[BaseDrafter], remedy: str) -> None:
-    if remembering := [drafter.name for drafter in drafters if drafter.remembers_requests]:
-        raise MtpsimError(f"drafter {remembering[0]} remembers other requests, so it cannot be replayed; {remedy}")
 
 
 def swept_flags(settings: Settings, policies: Sequence[DraftPolicy], temperatures: list[float]) -> dict[str, Any]:
@@ -114,6 +107,7 @@ def _set_up(
 ) -> tuple[Model, list[BaseDrafter], Settings]:
     target, drafters = choose_drafters(choices, request.model, request.draft_model, request.drafter_options)
     settings = fit_to_template(settings, target)
+    read_log(drafters, target, settings)
     encode_for(target, drafters, prompts, settings, quiet=True)  # a prompt that is too long is named before any timing
     return target, drafters, settings
 

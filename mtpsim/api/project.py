@@ -37,7 +37,7 @@ from mtpsim.settings import (
     whole_number,
 )
 
-COSTED_AS = {"eagle3": "eagle", "native": "nextn", "assistant": "mtp", "draft-int8": "draft"}
+COSTED_AS = {"eagle3": "eagle", "native": "nextn", "assistant": "mtp", "draft-int8": "draft", "suffix": "lookup"}
 UNCOSTED = ("dflash", "medusa")
 DEFAULT_PRESET = "glm-5"
 DEFAULT_CURVE = "glm-5.2"

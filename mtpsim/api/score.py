@@ -4,10 +4,12 @@ from dataclasses import replace
 from tempfile import TemporaryFile
 from typing import Any
 
-from mtpsim.api.decoding import require_replayable, swept_flags
+from mtpsim.api.decoding import swept_flags
+from mtpsim.api.logs import read_log
 from mtpsim.api.requests import ScoreRequest, takes
 from mtpsim.drafters.choice import choose_drafters
-from mtpsim.drafters.draft_model import DraftModelDrafter, StoredModel
+from mtpsim.drafters.draft_model import StoredModel
+from mtpsim.drafters.head import HeadDrafter
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.prompts.encoding import fit_to_template
@@ -47,10 +49,10 @@ def score(request: ScoreRequest) -> Run:
             f"--batch and --depths auto go by timings, and {model.name} runs a layer at a time; leave them out"
         )
     target, drafters = choose_drafters(request.drafters, model, request.draft_model, request.drafter_options)
-    require_replayable(drafters, "give another drafter")
     if not can_decode:
         _load_draft_models(drafters)
     settings = fit_to_template(settings, target)
+    read_log(drafters, target, settings)
     with TemporaryFile() as file:
         answers = SavedAnswers(encode_answers(given, target, settings, request.max_new_tokens), file)
         lengths = answers.text_lengths
@@ -72,7 +74,7 @@ def score(request: ScoreRequest) -> Run:
 def _load_draft_models(drafters: list[BaseDrafter]) -> None:
     """So that they count against the memory that a pass by layers may take."""
     for drafter in drafters:
-        if isinstance(drafter, DraftModelDrafter) and isinstance(drafter.head, StoredModel):
+        if isinstance(drafter, HeadDrafter) and isinstance(drafter.head, StoredModel):
             drafter.head.model.runner  # noqa: B018
 
 

@@ -8,14 +8,16 @@ from typing import Any
 
 from mtpsim import registry
 from mtpsim.drafters.conventions import native_head, published_head
-from mtpsim.drafters.head import DraftingHead, HeadDrafter
+from mtpsim.drafters.draft_model import named_draft_model
+from mtpsim.drafters.head import DraftingHead, HeadDrafter, labels_for
 from mtpsim.drafters.hybrid import HybridDrafter
 from mtpsim.drafters.trained_head import TrainedHead
 from mtpsim.drafters.user import DrafterOptions, UserDrafter, make_drafter, parse_options
 from mtpsim.engine.drafter import BaseDrafter, Drafter, Setup, hidden_index
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.heads.architectures import TRUST_OPTION
-from mtpsim.heads.formats.files import is_published
+from mtpsim.heads.formats.detection import KNOWN, format_of
+from mtpsim.heads.formats.files import HeadFiles, is_published
 from mtpsim.heads.store import RECORD, SHIPPED, StoredHead
 from mtpsim.settings import (
     DEFAULT_DRAFTERS,
@@ -30,7 +32,8 @@ from mtpsim.settings import (
 from mtpsim.targets.model import Model, as_model
 from mtpsim.user_code import names_a_class
 
-Choice = str | os.PathLike[str] | Drafter | BaseDrafter
+Choice = str | os.PathLike[str] | Model | Drafter | BaseDrafter
+Recognised = str | os.PathLike[str] | Model | BaseDrafter
 
 
 def is_head(name: str | os.PathLike[str]) -> bool:
@@ -84,10 +87,10 @@ def _require_taken(options: dict[str, Any], taken: set[str]) -> None:
         raise MtpsimError(f"no drafter takes the option {unused[0]}; these drafters take {', '.join(sorted(taken))}")
 
 
-def _recognise(choice: Choice, options: dict[str, Any], taken: set[str]) -> str | os.PathLike[str] | BaseDrafter:
+def _recognise(choice: Choice, options: dict[str, Any], taken: set[str]) -> Recognised:
     """A user's drafter is made at once. Any other is only known to exist, until there is a target."""
     if not isinstance(choice, str | os.PathLike):
-        return choice if isinstance(choice, BaseDrafter) else UserDrafter(choice)
+        return choice if isinstance(choice, BaseDrafter | Model) else UserDrafter(choice)
     if names_a_class(choice):
         drafter, keys = make_drafter(str(choice), options)
         taken |= keys
@@ -100,7 +103,8 @@ def _recognise(choice: Choice, options: dict[str, Any], taken: set[str]) -> str 
         raise MtpsimError(f"no {head} head is shipped; make one with `mtpsim train --drafter {head} --out {head}`")
     names = ", ".join([*SHIPPED_HEADS, NATIVE, *registry.DRAFTERS, f"mtp{HYBRID}", PLAIN])
     raise MtpsimError(
-        f"unknown drafter {str(choice)!r}; give one of {names}, a head's folder or hub name, or module:Class"
+        f"unknown drafter {str(choice)!r}; give one of {names}, the folder or hub name of a head or a model, "
+        "or module:Class"
     )
 
 
@@ -119,9 +123,11 @@ def _default_drafters(setup: Setup) -> list[BaseDrafter]:
     return drafters
 
 
-def _build(choice: str | os.PathLike[str] | BaseDrafter, setup: Setup) -> BaseDrafter:
+def _build(choice: Recognised, setup: Setup) -> BaseDrafter:
     if isinstance(choice, BaseDrafter):
         return choice
+    if isinstance(choice, Model):
+        return HeadDrafter(named_draft_model(choice, setup.target))
     if choice in registry.DRAFTERS:
         drafter: BaseDrafter = registry.load(registry.DRAFTERS, str(choice)).build(setup)
         return drafter
@@ -136,9 +142,18 @@ def _head(name: str | os.PathLike[str], setup: Setup) -> DraftingHead:
     if name == NATIVE:
         return native_head(setup.target, setup.options)
     if names_published_head(name):
-        return published_head(str(name), setup.target, setup.options)
+        return _head_or_model(str(name), setup)
     stored = stored_head(name, setup.options.get(TRUST_OPTION) is True)
-    label = str(name)
-    if name not in SHIPPED_HEADS:  # the suffix alone marks a hybrid, so a folder's name may not end in it
-        label = f"{stored.design.kind}:{stored.folder.resolve().name.replace(HYBRID, '-lookup')}"
+    label = str(name) if name in SHIPPED_HEADS else labels_for(stored.design.kind, str(name))[0]
     return TrainedHead.stored(label, stored, setup.target, setup.options)
+
+
+def _head_or_model(name: str, setup: Setup) -> DraftingHead:
+    if format_of(HeadFiles(name)) is not None:
+        return published_head(name, setup.target, setup.options)
+    try:
+        model = Model(name, device=str(setup.target.device))
+        model.tokenizer  # noqa: B018 - a head of an unknown format has none
+    except MtpsimError as error:
+        raise MtpsimError(f"{name} is no head of a known format ({KNOWN}), nor a whole model: {error}") from error
+    return named_draft_model(model, setup.target)

@@ -7,13 +7,12 @@ text, and where its files are ambiguous or it does hardly better than chance, so
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
 from mtpsim.cache import cache_folder, recall, remember
-from mtpsim.drafters.head import HeadDrafter
+from mtpsim.drafters.head import HeadDrafter, labels_for
 from mtpsim.drafters.trained_head import Settled, TrainedHead
 from mtpsim.drafters.trial import NEAR_CHANCE, Trial, trial_of
 from mtpsim.engine.answer import Request
@@ -27,7 +26,7 @@ from mtpsim.heads.loaded import LoadedHead
 from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.trial import MANY_TRIAL_PROMPTS, TRIAL_PROMPTS
 from mtpsim.replay.store import TraceStore
-from mtpsim.settings import HYBRID, Settings
+from mtpsim.settings import Settings
 from mtpsim.targets.layerwise.model import LayerwiseModel
 from mtpsim.targets.model import Model
 
@@ -39,10 +38,7 @@ WANTED = {"rope_theta": "a number such as 10000", "rope_scaling": "none or targe
 def published_head(name: str, target: Model, options: Mapping[str, Any]) -> TrainedHead:
     """By its folder, or its name on huggingface.co."""
     source = Published.named(name, target, options)
-    folder = Path(name).expanduser()
-    short = folder.resolve().name if folder.is_dir() else name.partition("/")[2]
-    label, long_label = (f"{source.loader.kind}:{text.replace(HYBRID, '-lookup')}" for text in (short, name))
-    return TrainedHead(label, long_label, source)
+    return TrainedHead(*labels_for(source.loader.kind, name), source)
 
 
 def published_source(drafter: BaseDrafter) -> "Published | None":

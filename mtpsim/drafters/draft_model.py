@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from mtpsim.drafters.head import HeadDrafter
+from mtpsim.drafters.head import HeadDrafter, labels_for
 from mtpsim.engine.drafter import Context, Needs, Setup
 from mtpsim.errors import MtpsimError
 from mtpsim.heads.steppers import MOST_DRAFT_ROWS, Branches, DraftStates, Stepper, parent_of
@@ -196,12 +196,20 @@ class DraftModelDrafter(HeadDrafter):
 
     @classmethod
     def build(cls, setup: Setup) -> Self:
-        target = setup.target
-        model = setup.draft_model
-        if not isinstance(model, Model):
-            model = Model(DEFAULT_DRAFT_MODEL if model is None else model, device=str(target.device))
-        return cls(cls.form(target, model))
+        model = DEFAULT_DRAFT_MODEL if setup.draft_model is None else setup.draft_model
+        return cls(cls.form(setup.target, _beside(setup.target, model)))
 
 
 class Int8ModelDrafter(DraftModelDrafter):
     form = Int8Model
+
+
+def named_draft_model(choice: str | Model, target: Model) -> StoredModel:
+    """A model that stands among the drafters. Its label names it, so that a run can have several."""
+    drafting = StoredModel(target, _beside(target, choice))
+    drafting.name, drafting.long_name = labels_for(StoredModel.name, drafting.model.name)
+    return drafting
+
+
+def _beside(target: Model, model: str | Model) -> Model:
+    return model if isinstance(model, Model) else Model(model, device=str(target.device))

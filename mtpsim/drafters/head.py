@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from mtpsim.heads.vocabulary import DraftVocabulary, LogitsProcessor, as_string
 from mtpsim.policy import DraftBudget, DraftPolicy
 from mtpsim.replay.trace import Trace
 from mtpsim.replay.walk import Propose
+from mtpsim.settings import HYBRID
 from mtpsim.targets.logits import Logits, on_host
 
 
@@ -59,6 +61,16 @@ class _State:
     def take_in(self, context: Context) -> None:
         self.vocabulary.add(context.tokens[self._seen :])
         self._seen = len(context.tokens)
+
+
+def labels_for(kind: str, source: str) -> tuple[str, str]:
+    """The name and the long name of what drafts from a folder or a name on the hub.
+
+    The suffix alone marks a hybrid, so neither may end in it.
+    """
+    folder = Path(source).expanduser()
+    short = folder.resolve().name if folder.is_dir() else source.rpartition("/")[2]
+    return f"{kind}:{short.replace(HYBRID, '-lookup')}", f"{kind}:{source.replace(HYBRID, '-lookup')}"
 
 
 class HeadDrafter(BaseDrafter):

@@ -129,7 +129,6 @@ class BaseDrafter(ABC):
     name: str
     options: Collection[str] = ()  # the keys of --drafter-option that it takes
     is_adaptive = True  # whether it knows its confidence, as --depth auto needs
-    remembers_requests = False  # if it does, its drafts depend on their order, and cannot be replayed
 
     @classmethod
     def build(cls, setup: Setup) -> Self:

@@ -25,7 +25,7 @@ def replay_at_batch(
     if batch == 1:
         return [alone[policy] for policy in policies]
     return [
-        replay_together(drafter, traces, policy, batch)
+        replay_together([drafter] * len(traces), traces, policy, batch)
         if policy.adaptive
         else with_batch_work(traces, alone[policy], batch)
         for policy in policies
@@ -50,19 +50,22 @@ def with_batch_work(traces: Sequence[Trace], alone: Sequence[list[Round]], batch
 
 
 def replay_together(
-    drafter: BaseDrafter, traces: Sequence[Trace], policy: DraftPolicy, batch: int
+    drafters: Sequence[BaseDrafter], traces: Sequence[Trace], policy: DraftPolicy, batch: int
 ) -> list[list[Round]]:
-    """Under an adaptive policy the answers share a budget, so the drafter is asked about the whole batch."""
+    """Under an adaptive policy the answers share a budget, so the drafter is asked about the whole batch.
+
+    `drafters` has it for each answer, as it stands when that answer starts.
+    """
     followers: dict[Walk, Follower] = {}
 
     def start(index: int) -> Walk:
         walk = Walk(traces[index])
-        followers[walk] = Follower(drafter, traces[index])
+        followers[walk] = Follower(drafters[index], traces[index])
         return walk
 
     def step(walks: list[Walk]) -> None:
         requests = [followers[walk].request(walk.length, walk.room(policy.depth)) for walk in walks]
-        for walk, made in zip(walks, drafter.propose(requests, policy), strict=True):
+        for walk, made in zip(walks, drafters[0].propose(requests, policy), strict=True):
             walk.verify(followers[walk].proposed(made))
             if walk.is_finished:
                 del followers[walk]

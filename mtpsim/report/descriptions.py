@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from mtpsim.heads.records import current_design, lineage_of
+from mtpsim.report.drafter_notes import drafter_record
 from mtpsim.report.overlay import Overlay, Result
 from mtpsim.report.words import counted, one_line
-from mtpsim.results.schema import DecodedAbout, DrafterRecord
+from mtpsim.results.schema import DecodedAbout
 from mtpsim.settings import HYBRID, PLAIN
 
 FIXED_DESIGNS = {
@@ -35,7 +36,7 @@ def _described(result: Result) -> str:
     if not isinstance(setup, DecodedAbout):
         return f"A drafter inside {setup.request.source}, whose training is not on record."
     name = result.row.drafter
-    drafter = next((drafter for drafter in setup.request.drafters if drafter.name == name), DrafterRecord(name))
+    drafter = drafter_record(result.run, name)
     mixed = " Its guesses are mixed with matches in the text so far." if name.endswith(HYBRID) else ""
     if drafter.head:
         return describe_head(drafter.head) + mixed
@@ -46,6 +47,8 @@ def _described(result: Result) -> str:
         return (
             f"A separate, smaller language model, {drafter.model.name}, with all of its own training.{rounded}{mixed}"
         )
+    if drafter.memory:
+        return "It drafts what most often followed the same words, here or in earlier answers, and has no training."
     if name == "lookup":
         return "It copies what followed the same words earlier in the text, and has no training."
     return "A drafter of the author's own, whose training is not on record."

@@ -54,7 +54,7 @@ class Diagnosis:
             if missed and rejected is not None:
                 self.misses[rejected, _label(output, at + latest.accepted)] += 1
             at += len(latest.tokens)
-        prompt = digest(output.conversation)
+        prompt = digest(output.cluster)
         for key, bottom in bottoms.items():
             self._parts[key].append((prompt, tops[key], bottom))
         self._add_rounds(prompt, output)

@@ -11,6 +11,7 @@ from mtpsim.report.batch_figures import speedup_against_batch, throughput
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.diagnosis import Diagnosis
 from mtpsim.report.lengths import ALL_TEXT, LENGTHS, NEW_TEXT, Length
+from mtpsim.report.memory_figure import memory
 from mtpsim.report.overlay import Overlay, Result
 from mtpsim.report.page import Viewer
 from mtpsim.report.rounds_figure import rounds_picture
@@ -132,6 +133,7 @@ FIGURES = {
         ROUND_FILES,
     ),
     "answer_position": _of_overlay(breakdown_figures.answer_position, "a run of `score`"),
+    "memory": _of_overlay(memory, "a run with the drafter suffix"),
     "drafting_cost": _of_length(depth_figures.drafting_cost, TIMED),
     "confidence": Figure(
         lambda canvas, given: breakdown_figures.confidence(canvas, given.outputs.diagnoses), ROUND_FILES

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import AUTO, DEFAULT_DEPTH, FASTEST, DraftPolicy
 from mtpsim.report import words
+from mtpsim.report.drafter_notes import drafter_notes
 from mtpsim.report.lengths import ALL_TEXT, Estimate, Length
 from mtpsim.results.records import falls_short
 from mtpsim.results.run import Run
@@ -355,9 +356,15 @@ def describe(results: Iterable[Result], timed: bool = False, every_load: bool = 
         faults = dict.fromkeys(
             f"{result.drafter} is broken: {words.one_line(result.row.fault)}" for result in group if result.row.fault
         )
+        drafters = {result.row.drafter: result for result in group}
+        notes = [
+            note
+            for name, result in drafters.items()
+            for note in drafter_notes(result.run, name, result.series._replace(mode="").method)
+        ]
         loads = (load for result in group for load in (result.run.load if every_load else result.run.load[:1]))
         queues = dict.fromkeys(map(describe_queue, loads))
-        said = [settings, *faults, *queues, copying, _describe_requests(group) if timed else ""]
+        said = [settings, *notes, *faults, *queues, copying, _describe_requests(group) if timed else ""]
         lines += [f"{label}: {line}" if label else line for line in said if line]
         if timed and not run.imported:
             clocked = (result for result in group if result.row.tokens_per_second or result.row.first_token_seconds)

@@ -5,6 +5,7 @@ from mtpsim.report.batch_figures import speedup_against_batch, throughput
 from mtpsim.report.breakdown_figures import position_acceptance
 from mtpsim.report.canvas import Canvas
 from mtpsim.report.depth_figures import acceptance_length, speedup
+from mtpsim.report.memory_figure import memory
 from mtpsim.report.overlay import Overlay
 from mtpsim.results.run import Run
 
@@ -13,6 +14,6 @@ def draw_quick_charts(run: Run) -> None:
     overlay = Overlay([run])
     canvas = Canvas("screen", (row.drafter for row in run.rows))
     with canvas.in_style():
-        for draw in (acceptance_length, position_acceptance, speedup, speedup_against_batch, throughput):
+        for draw in (acceptance_length, position_acceptance, speedup, speedup_against_batch, throughput, memory):
             if chart := draw(canvas, overlay):
                 write_bytes(run.folder / f"{chart.name}.png", chart.render("png"))

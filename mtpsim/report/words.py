@@ -99,9 +99,13 @@ def describe_batches(batches: Iterable[int]) -> str:
     return f"{'batch' if len(ascending) == 1 else 'batches'} {listed(map(str, ascending))}"
 
 
+def short_name(model: str) -> str:
+    """Without its owner or its parent folders."""
+    return one_line(model.replace("\\", "/").rstrip("/").split("/")[-1])
+
+
 def model_name(run: Run) -> str:
-    name = run.setup.request.model.name or "model not given"
-    return one_line(name.replace("\\", "/").rstrip("/").split("/")[-1])
+    return short_name(run.setup.request.model.name or "model not given")
 
 
 def _describe_prompts(run: Run, setup: DecodedAbout | ServedAbout, temperatures: Sequence[float | None]) -> str:

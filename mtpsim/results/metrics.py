@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 from mtpsim.policy import NO_DRAFTS, DraftPolicy
 from mtpsim.results.break_even import break_evens
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, Sums, by_prompt, interval, paired_interval, pooled
+from mtpsim.results.order import by_order
 from mtpsim.results.records import IMPOSSIBLE_SPEEDUP, MOST_CONTENTION, Combination, Output, ratio
 from mtpsim.results.schema import (
     BestDepth,
@@ -74,6 +75,7 @@ def summarise(outputs: Iterable[Output], settings: Settings, timings: Sequence[R
         best_depths=list(_best_depths(speedups, replayed)),
         timing=quality,
         break_even=list(break_evens(rows)),
+        by_order=list(by_order(tallies)),
     )
 
 
@@ -184,13 +186,14 @@ def _by_category(tallies: Sequence[Tally]) -> list[CategoryRow]:
 
 def _differences(tallies: Tallies) -> Iterator[Difference]:
     """Each pair of drafters at each policy, temperature and batch size, the one with the greater length first."""
-    rivals: dict[tuple[DraftPolicy, float, int], list[tuple[float, Combination, Sums]]] = defaultdict(list)
+    rivals: dict[tuple[DraftPolicy, float, int], list[tuple[float, Combination]]] = defaultdict(list)
     for method, ours in tallies.items():
-        if method.policy.depth and (length := pooled(sums := _sums(ours))):
-            rivals[method.policy, method.temperature, method.batch].append((length, method, sums))
+        if method.policy.depth and (length := pooled(_sums(ours))):
+            rivals[method.policy, method.temperature, method.batch].append((length, method))
     for drafters in rivals.values():
         ranked = sorted(drafters, key=lambda drafter: -drafter[0])
-        for (high, winner, first), (low, loser, second) in combinations(ranked, 2):
+        for (high, winner), (low, loser) in combinations(ranked, 2):
+            first, second = _paired_sums(tallies[winner], tallies[loser])
             ends = paired_interval(first, second)
             prompts = min(len(first), len(second))
             yield Difference(
@@ -201,6 +204,17 @@ def _differences(tallies: Tallies) -> Iterator[Difference]:
                 difference_ci95=ends,
                 within_noise=ends is None or prompts < LEAST_PROMPTS_TO_TELL or ends[0] <= 0,
             )
+
+
+def _paired_sums(first: Sequence[Tally], second: Sequence[Tally]) -> tuple[Sums, Sums]:
+    """If one drafter remembers earlier requests, both are resampled by its stretches of the run."""
+    clusters = [tally.prompt for tally in (first if second[0].remembered_tokens is None else second)]
+
+    def sums(tallies: Sequence[Tally]) -> Sums:
+        pairs = zip(clusters, tallies, strict=True)
+        return by_prompt((cluster, tally.tokens, tally.rounds) for cluster, tally in pairs)
+
+    return sums(first), sums(second)
 
 
 def _siblings(method: Combination, speedups: dict[Combination, Speedup]) -> list[Combination]:

@@ -164,6 +164,8 @@ class Output(Decoded):
     batch: int = 1  # the sequences that shared each of its steps
     lossy_rule: str | None = None  # under one, the text is not the target's own
     right_answer: str | None = None  # as the prompt's row gives it
+    remembered_tokens: int | None = None  # of earlier answers, if its drafter has a memory
+    stretch: int | None = None  # of the run, likewise
 
     @property
     def policy(self) -> DraftPolicy:
@@ -203,8 +205,12 @@ class Output(Decoded):
 
     @property
     def conversation(self) -> str:
-        """Outputs that share this are not independent of each other."""
         return self.opening or self.prompt
+
+    @property
+    def cluster(self) -> str:
+        """Outputs that share this are not independent of each other, so an interval resamples them together."""
+        return self.conversation if self.stretch is None else f"stretch {self.stretch}"
 
     @property
     def combination(self) -> Combination:

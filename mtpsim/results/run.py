@@ -126,7 +126,7 @@ class Run:
         """The tokens and rounds behind a row, by the prompt's text. Empty if they were not kept."""
         if self.has_outputs:
             outputs = (output for output in self.read_outputs() if output.combination == row.combination)
-            return by_prompt((output.conversation, len(output.token_ids) - 1, len(output.rounds)) for output in outputs)
+            return by_prompt((output.cluster, len(output.token_ids) - 1, len(output.rounds)) for output in outputs)
         return by_prompt((answer.prompt, answer.new_tokens - 1, answer.rounds or 0) for answer in self.served_answers())
 
     def served_answers(self) -> list[ServedAnswer]:

@@ -209,6 +209,29 @@ class BreakEven(Struct, frozen=True, kw_only=True):
     speedup_estimated: bool
 
 
+class OrderRow(Struct, frozen=True, kw_only=True):
+    """One method on one stretch of a run's requests."""
+
+    drafter: str
+    depth: int
+    temperature: Number
+    mode: str
+    tree: int
+    adaptive: bool
+    batch: int
+    first_prompt_index: int
+    prompts: int
+    remembered_tokens: int | None  # their mean
+    rounds: int
+    acceptance_length: Number | None
+    acceptance_length_ci95: Interval | None
+
+    @property
+    def combination(self) -> Combination:
+        policy = DraftPolicy(self.depth, self.tree, self.adaptive)
+        return Combination(self.drafter, policy, self.temperature, self.batch)
+
+
 class TimingQuality(Struct, frozen=True):
     contention: Number | None = None
     noisy: bool = False
@@ -336,6 +359,7 @@ class DecodedSummary(Summary, frozen=True, kw_only=True):
 
     timing: TimingQuality | None = None
     break_even: list[BreakEven] = []
+    by_order: list[OrderRow] = []  # if a drafter remembers earlier requests
     scoring: Scoring | UnsetType = UNSET
 
 
@@ -403,12 +427,23 @@ class ModelRecord(Struct, frozen=True):
     dtype: str | None = None
 
 
+class LogRecord(Struct, frozen=True):
+    source: str | None
+    answers: int
+
+
+class MemoryRecord(Struct, frozen=True):
+    repeats: bool
+    log: LogRecord | None
+
+
 class DrafterRecord(Struct, frozen=True):
     name: str
     head: Row | None = None  # its head.json
     published: Row | None = None
     model: ModelRecord | None = None
     weights: str | None = None
+    memory: MemoryRecord | None = None
 
 
 class RuleRecord(Struct, frozen=True):

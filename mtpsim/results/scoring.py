@@ -55,7 +55,7 @@ class _Part(NamedTuple):
     """One answer's rounds in one stretch."""
 
     like: Hashable  # rounds are compared only with those that have the same
-    conversation: str
+    cluster: str
     tokens: int
     rounds: int
 
@@ -77,10 +77,10 @@ class Breakdowns:
 
     def counting(self, output: Output) -> Output:
         if output.depth:
-            conversation = digest(output.conversation)
+            cluster = digest(output.cluster)
             by_position, by_context = self._parts[output.combination]
-            _add(by_position, output, 0, output.prompt_index, conversation)
-            _add(by_context, output, output.prompt_tokens, output.category or conversation, conversation)
+            _add(by_position, output, 0, output.prompt_index, cluster)
+            _add(by_context, output, output.prompt_tokens, output.category or digest(output.conversation), cluster)
         return output
 
     def all(self) -> list[Breakdown]:
@@ -90,7 +90,7 @@ class Breakdowns:
         ]
 
 
-def _add(parts: Parts, output: Output, offset: int, like: Hashable, conversation: str) -> None:
+def _add(parts: Parts, output: Output, offset: int, like: Hashable, cluster: str) -> None:
     tokens: Counter[int] = Counter()
     rounds: Counter[int] = Counter()
     for round_, at in zip(output.rounds, output.round_starts, strict=True):
@@ -98,14 +98,14 @@ def _add(parts: Parts, output: Output, offset: int, like: Hashable, conversation
         tokens[start] += len(round_.tokens)
         rounds[start] += 1
     for start in rounds:
-        parts[start].append(_Part(like, conversation, tokens[start], rounds[start]))
+        parts[start].append(_Part(like, cluster, tokens[start], rounds[start]))
 
 
 def _stretches(parts: Parts) -> list[Stretch]:
     stretches = []
     before: list[_Part] = []
     for start in sorted(parts):
-        sums = by_prompt((part.conversation, part.tokens, part.rounds) for part in parts[start])
+        sums = by_prompt((part.cluster, part.tokens, part.rounds) for part in parts[start])
         later, earlier = _like_with_like(parts[start], before)
         stretch = Stretch(
             start=start,
@@ -132,6 +132,6 @@ def _like_with_like(first: list[_Part], second: list[_Part]) -> tuple[Sums, Sums
     def weighted(parts: list[_Part], own: Counter[Hashable], other: Counter[Hashable]) -> Sums:
         weights = [WEIGHT_STEPS * other[part.like] // (own[part.like] + other[part.like]) for part in parts]
         pairs = zip(parts, weights, strict=True)
-        return by_prompt((part.conversation, weight * part.tokens, weight * part.rounds) for part, weight in pairs)
+        return by_prompt((part.cluster, weight * part.tokens, weight * part.rounds) for part, weight in pairs)
 
     return weighted(first, *rounds), weighted(second, *reversed(rounds))

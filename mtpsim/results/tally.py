@@ -9,7 +9,7 @@ from mtpsim.results.records import Output, Work
 
 @dataclass(frozen=True, slots=True)
 class Tally:
-    prompt: str  # a digest of its conversation's first
+    prompt: str  # a digest of its cluster, which is usually its conversation's first prompt
     category: str | None
     replayed: bool
     loops: bool
@@ -28,6 +28,7 @@ class Tally:
     contention: float | None
     fault: str | None
     answer: int  # a hash of its tokens
+    remembered_tokens: int | None
 
     @classmethod
     def of(cls, output: Output) -> "Tally":
@@ -35,7 +36,7 @@ class Tally:
         on_new_text = output.new_text_rounds
         is_live_batch = output.batch > 1 and not output.replayed
         return cls(
-            prompt=digest(output.conversation),
+            prompt=digest(output.cluster),
             category=output.category,
             replayed=output.replayed,
             loops=output.loops,
@@ -54,6 +55,7 @@ class Tally:
             contention=output.contention,
             fault=output.fault,
             answer=hash(tuple(output.token_ids)),
+            remembered_tokens=output.remembered_tokens,
         )
 
     @property

@@ -10,6 +10,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
+from mtpsim.drafters.suffix import remembering
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import DIGEST, digest, owning, write_json
 from mtpsim.machine import describe_machine
@@ -101,6 +102,11 @@ class _Extension:
             raise MtpsimError(
                 f"{in_words(new_methods[0])} must be run on all the prompts of {old.folder}, and {left_out} of its "
                 f"{len(self._had)} are not given; give the same --prompts, --limit and --every, or more"
+            )
+        if (drafter := remembering(plan.drafters)) and list(self._asked) != list(self._had):
+            raise MtpsimError(
+                f"the figures of {drafter.name} depend on all the prompts and their order, which are not those of "
+                f"{old.folder}; give the same prompts, or choose another --out, without --extend"
             )
         # Plain decoding is timed again beside the new methods, since the machine's speed drifts.
         timed = {*new_methods, *map(plain_for, new_methods)}

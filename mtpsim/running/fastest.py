@@ -88,7 +88,7 @@ class Tuner:
         traces = self._trial_traces(drafter, Settings(max_new_tokens=min(COPY_TRIAL_TOKENS, room)), room, count=3)
         policy = DraftPolicy()
         alone = [replay_rounds(drafter, trace, [policy])[0] for trace in traces]
-        together = replay_together(drafter.for_batches(), traces, policy, batch=2)
+        together = replay_together([drafter.for_batches()] * len(traces), traces, policy, batch=2)
         if [round_.drafts for round_ in chain(*alone)] != [round_.drafts for round_ in chain(*together)]:
             raise MtpsimError(
                 f"drafter {drafter.name} gives other drafts in a batch than alone; keep its state in its own "

@@ -24,6 +24,7 @@ CACHE_SHARE = 0.6  # of the free memory. The drafters' own caches need some too.
 def decode_prompts(
     plan: Plan, indices: Sequence[int], progress: bool, listener: Listener | None = None
 ) -> Iterator[list[Output]]:
+    plan.record_histories(progress)
     _warm_up(plan)
     _require_room_for_batches(plan)
     prefills = _Prefills(plan)
@@ -132,8 +133,9 @@ class _Lane:
             yield answer
 
     def _answer(self, index: int, listener: Listener | None = None) -> Answer:
-        repeat = self._prefills.plan.repeats[index]
-        return Answer(self._prefills[index], self._drafter, self.method.settings, listener, repeat)
+        plan = self._prefills.plan
+        drafter = self._drafter and plan.placed(self._drafter, self.method, index)
+        return Answer(self._prefills[index], drafter, self.method.settings, listener, plan.repeats[index])
 
 
 def _warm_up(plan: Plan) -> None:

@@ -4,17 +4,23 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
-from mtpsim.engine.answer import capacity_for
+from mtpsim.drafters.memory import PastAnswer
+from mtpsim.drafters.suffix import SuffixDrafter, remembering
+from mtpsim.engine.answer import Request, capacity_for
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
 from mtpsim.policy import NO_DRAFTS, DraftPolicy
+from mtpsim.progress import progress_bar
 from mtpsim.prompts.encoding import Encoded, encode_prompts
 from mtpsim.prompts.prompt import Prompt, copies_before
+from mtpsim.replay.store import TraceStore
 from mtpsim.results.loops import loops
 from mtpsim.results.records import Combination, Decoded, Output
+from mtpsim.running.history import History
 from mtpsim.settings import PLAIN, Settings
 from mtpsim.targets.generation import before_stop
 from mtpsim.targets.model import Model
@@ -99,6 +105,8 @@ class Plan:
         self.rendered = [text for text, _ in encoded]
         self.tokens = [tokens for _, tokens in encoded]
         self.repeats = copies_before(self.rendered)
+        self.histories: dict[float, History] = {}  # by temperature, if a drafter remembers earlier requests
+        self._first_index = 0  # in the run, of its first prompt
         self._read = lru_cache(8)(self._read_answer)  # most methods give the same answer
         self._broken: set[str] = set()  # the drafters that have been named as such
         is_greedy = not any(method.settings.temperature for method in methods)
@@ -113,14 +121,44 @@ class Plan:
         part.drafters = [drafter for drafter in self.drafters if drafter in used]
         return part
 
-    def with_prompt(self, prompt: Prompt, encoded: Encoded) -> "Plan":
-        """For one prompt in place of its own."""
+    def with_prompt(self, prompt: Prompt, encoded: Encoded, index: int) -> "Plan":
+        """For one prompt in place of its own, which has that index in the run."""
         part = copy(self)
+        part._first_index = index
         part.prompts = [prompt]
         part.rendered = [encoded.text]
         part.tokens = [encoded.tokens]
         part.repeats = [0]
         return part
+
+    def plain_requests(self, index: int) -> list[Request]:
+        """For the target's own answers to a prompt, one at each temperature."""
+        plain = dict.fromkeys(method.settings for method in self.methods if method.drafter is None)
+        return [Request(self.tokens[index], self.repeats[index], each, self.prompts[index].stop) for each in plain]
+
+    def record_histories(self, progress: bool) -> None:
+        """A drafter's memory is filled from the target's own answers, which are the same for every method."""
+        if self.histories or (drafter := remembering(self.drafters)) is None:
+            return
+        temperatures = dict.fromkeys(method.settings.temperature for method in self.methods)
+        answers: dict[float, list[list[int]]] = {temperature: [] for temperature in temperatures}
+        if len(self.prompts) > 1:
+            store = TraceStore(self.target, [drafter.needs for drafter in self.drafters])
+            requests = [self.plain_requests(index) for index in range(len(self.prompts))]
+            with progress_bar(f"Recording answers for {drafter.name}", len(requests), "prompts", progress) as bar:
+                for trace in chain.from_iterable(chain.from_iterable(store.chunks(requests, bar.update))):
+                    answers[trace.settings.temperature].append(trace.tokens)
+        conversations = [prompt.opening or prompt.text for prompt in self.prompts]
+        for temperature, own in answers.items():
+            past = list(map(PastAnswer.to, self.prompts, self.tokens, own or [[]]))
+            self.histories[temperature] = History(drafter, past, conversations)
+        self.histories[temperature].give_notice()
+
+    def placed(self, drafter: BaseDrafter, method: Method, index: int) -> BaseDrafter:
+        """The method's drafter as it stands when that prompt comes."""
+        if not isinstance(drafter, SuffixDrafter):
+            return drafter
+        return drafter.recalling(self.histories[method.settings.temperature].recall(index, method.batch))
 
     def request(self) -> dict[str, Any]:
         """What a run folder records of the model, drafters and prompts."""
@@ -171,7 +209,7 @@ class Plan:
                 verify=method.settings.verify,
                 replayed=contention is None,
                 contention=None if contention is None else contention[turn],
-                prompt_index=index,
+                prompt_index=self._first_index + index,
                 category=prompt.category,
                 prompt=prompt.text,
                 rendered_prompt=self.rendered[index],
@@ -181,11 +219,18 @@ class Plan:
                 right_answer=prompt.answer,
                 prompt_tokens=len(self.tokens[index]),
                 **self._read(tuple(answer.token_ids), answer.stop, prompt.stop),
+                **self._place_of(method, self._first_index + index),
                 misses_outside_vocabulary=_outside_vocabulary(method.drafter, self.tokens[index], answer),
                 rejected=[None if round_.rejected is None else label(round_.rejected) for round_ in answer.rounds],
             )
             for turn, (method, answer) in enumerate(zip(self.methods, decoded, strict=True))
         ]
+
+    def _place_of(self, method: Method, index: int) -> dict[str, Any]:
+        if not isinstance(method.drafter, SuffixDrafter):
+            return {}
+        history = self.histories[method.settings.temperature]
+        return {"remembered_tokens": history.recall(index, method.batch).tokens, "stretch": history.stretches[index]}
 
     def _read_answer(self, tokens: tuple[int, ...], stop: str, stop_strings: tuple[str, ...]) -> dict[str, Any]:
         pieces = self.target.tokenizer.spell(tokens)

@@ -1,13 +1,14 @@
 """Record the target once, and replay every method against the record."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 
 import msgspec
 
-from mtpsim.engine.answer import Request
+from mtpsim.drafters.suffix import SuffixDrafter
 from mtpsim.errors import notice
 from mtpsim.files import read_versioned, write_json
 from mtpsim.policy import DraftPolicy
@@ -31,11 +32,8 @@ Rounds = dict[Combination, list[Round]]  # of one prompt
 def replay_prompts(plan: Plan, indices: Sequence[int], folder: Path, progress: bool) -> Iterator[list[Output]]:
     """Laps of timing are spread between the prompts. The rounds get their seconds later, from `saved_timings`."""
     store = TraceStore(plan.target, [drafter.needs for drafter in plan.drafters])
-    plain = list(dict.fromkeys(method.settings for method in plan.methods if method.drafter is None))
-    requests = [
-        [Request(plan.tokens[index], plan.repeats[index], settings, plan.prompts[index].stop) for settings in plain]
-        for index in indices
-    ]
+    plan.record_histories(progress)
+    requests = [plan.plain_requests(index) for index in indices]
     done = 0
     timers: list[CostTimer] = []
     # Half of a prompt's share of the bar is for its record, and half for its replay.
@@ -44,7 +42,7 @@ def replay_prompts(plan: Plan, indices: Sequence[int], folder: Path, progress: b
     ) as bar:
         for chunk in store.chunks(requests, bar.update):
             timers = timers or _timers(plan, [trace for traces in chunk for trace in traces])
-            for answers in replay_chunk(plan, chunk):
+            for answers in replay_chunk(plan, chunk, indices[done : done + len(chunk)]):
                 outputs = plan.outputs(indices[done], answers)
                 done += 1
                 for timer in timers:
@@ -53,7 +51,7 @@ def replay_prompts(plan: Plan, indices: Sequence[int], folder: Path, progress: b
                     save_timings(folder / COSTS, [timer.finish() for timer in timers])
                 yield outputs
                 bar.update()
-    if progress and not store.generated:
+    if progress and not store.generated and not plan.histories:
         notice("The target's answers were already on record, so nothing was generated.")
 
 
@@ -75,15 +73,16 @@ def priced(timings: Sequence[Timing], output: Output) -> Output:
     return next(timing for timing in timings if timing.costs.batch == output.batch).priced(output)
 
 
-def replay_chunk(plan: Plan, chunk: list[list[Trace]]) -> Iterator[list[Decoded]]:
+def replay_chunk(plan: Plan, chunk: list[list[Trace]], indices: Sequence[int]) -> Iterator[list[Decoded]]:
     """For each prompt, every method's answer in the plan's order. The prompts of a chunk share their batches."""
-    alone: Iterable[Rounds] = (_replay_alone(plan, traces) for traces in chunk)
+    alone: Iterable[Rounds] = map(partial(_replay_alone, plan), chunk, indices)
     if batched := [method for method in plan.methods if method.batch > 1]:
         alone = list(alone)
         for method in batched:
             traces = [_at_temperature_of(method, traces) for traces in chunk]
-            if method.drafter and method.policy.adaptive:
-                together = replay_together(method.drafter, traces, method.policy, method.batch)
+            if method.drafter and _depends_on_batch(method):
+                drafters = [plan.placed(method.drafter, method, index) for index in indices]
+                together = replay_together(drafters, traces, method.policy, method.batch)
             else:
                 together = with_batch_work(traces, [rounds[_at_batch_1(method)] for rounds in alone], method.batch)
             for rounds, own in zip(alone, together, strict=True):
@@ -93,21 +92,27 @@ def replay_chunk(plan: Plan, chunk: list[list[Trace]]) -> Iterator[list[Decoded]
         yield [Decoded(trace.tokens, trace.confidence, own, trace.stop, None) for trace, own in answers]
 
 
-def _replay_alone(plan: Plan, traces: list[Trace]) -> Rounds:
+def _depends_on_batch(method: Method) -> bool:
+    """An adaptive policy shares a budget, and a memory lacks the answers that are still under way."""
+    return method.batch > 1 and (method.policy.adaptive or isinstance(method.drafter, SuffixDrafter))
+
+
+def _replay_alone(plan: Plan, traces: list[Trace], index: int) -> Rounds:
     """One prompt at batch 1, by every method whose rounds at its own batch size are the same."""
-    methods = [method for method in plan.methods if method.batch == 1 or not method.policy.adaptive]
+    methods = [method for method in plan.methods if not _depends_on_batch(method)]
     rounds: Rounds = {}
     for trace, drafter in product(traces, [None, *plan.drafters]):
-        asked = [
-            _at_batch_1(method)
+        own = [
+            method
             for method in methods
             if method.drafter is drafter and method.settings.temperature == trace.settings.temperature
         ]
-        asked = list(dict.fromkeys(asked))
+        asked = list(dict.fromkeys(map(_at_batch_1, own)))
         if drafter is None:
             rounds[asked[0]] = walk(trace, 0, None)
         elif asked:
-            rounds.update(zip(asked, replay_rounds(drafter, trace, [method.policy for method in asked]), strict=True))
+            replayed = replay_rounds(plan.placed(drafter, own[0], index), trace, [method.policy for method in asked])
+            rounds.update(zip(asked, replayed, strict=True))
     return rounds
 
 

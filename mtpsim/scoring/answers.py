@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
+from mtpsim.drafters.memory import PastAnswer
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
 from mtpsim.prompts.encoding import Encoded, encode_inside, encode_prompt
@@ -40,6 +41,10 @@ class SavedAnswer:
     @property
     def text(self) -> list[int]:
         return self.encoded.tokens + self.tokens
+
+    @property
+    def as_past(self) -> PastAnswer:
+        return PastAnswer.to(self.prompt, self.encoded.tokens, self.tokens)
 
     @property
     def key(self) -> str:

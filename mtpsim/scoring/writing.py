@@ -3,7 +3,6 @@
 import json
 import shlex
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from mtpsim.drafters.suffix import remembering
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, owning, read_versioned, write_bytes
 from mtpsim.machine import describe_machine
@@ -23,6 +23,7 @@ from mtpsim.results.metrics import summarise
 from mtpsim.results.run import ABOUT, FORMAT, Run, load_run
 from mtpsim.results.schema import Scoring
 from mtpsim.results.scoring import Breakdowns, ScoredAnswer, write_scored_answers
+from mtpsim.running.history import History
 from mtpsim.running.plan import Plan
 from mtpsim.running.replayed import COSTS, cost_timers, priced, replay_chunk, save_timings, saved_timings
 from mtpsim.running.writing import Folder, saving_on_interrupt
@@ -112,6 +113,7 @@ class ScoredRun:
         count = len(self._answers)
         left = [index for index in range(count) if not folder.has_prompt(index)]
         (folder.path / PROGRESS).mkdir(exist_ok=True)
+        self._recall_answers()
         is_batched = any(method.batch > 1 for method in self._plan.methods)
         if is_batched:
             left.sort(key=lambda index: self._answers[index].settings.temperature)
@@ -121,17 +123,25 @@ class ScoredRun:
             for chunk in chunks:
                 temperature = chunk[0].trace.settings.temperature
                 plan = self._plan.of([each for each in self._plan.methods if each.settings.temperature == temperature])
-                replayed = replay_chunk(plan, [[scored.trace] for scored in chunk])
+                replayed = replay_chunk(plan, [[scored.trace] for scored in chunk], [scored.number for scored in chunk])
                 for (index, answer, _, margins), decoded in zip(chunk, replayed, strict=True):
-                    outputs = plan.with_prompt(answer.prompt, answer.encoded).outputs(0, decoded)
+                    outputs = plan.with_prompt(answer.prompt, answer.encoded, index).outputs(0, decoded)
                     _save_fit(folder.path, index, fit_of(margins, answer.settings))
-                    folder.save_prompt([replace(output, prompt_index=index) for output in outputs])
+                    folder.save_prompt(outputs)
                     done += 1
                     for timer in self._timers:
                         timer.time_up_to(done / len(left))
                     bar.update()
         if self._is_timed and not (folder.path / COSTS).exists():
             save_timings(folder.path / COSTS, [timer.finish() for timer in self._timers])
+
+    def _recall_answers(self) -> None:
+        """As on a server, a drafter's memory takes every answer in the log's order, at whatever temperature."""
+        if drafter := remembering(self._plan.drafters):
+            conversations = [digest(answer.prompt.opening or answer.prompt.text) for answer in self._answers]
+            history = History(drafter, [answer.as_past for answer in self._answers], conversations)
+            history.give_notice()
+            self._plan.histories = dict.fromkeys(self._answers.temperatures, history)
 
     @cached_property
     def _timers(self) -> list[CostTimer]:

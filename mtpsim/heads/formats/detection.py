@@ -15,7 +15,8 @@ SPECULATORS = {"eagle3": "eagle3", "peagle": "eagle3", "dflash": BLOCKS, "dflash
 BLOCK_KEYS = {"dflash_config", "dflare_config", "markov_rank", "target_layer_ids"}
 
 
-def format_of(files: HeadFiles) -> str:
+def format_of(files: HeadFiles) -> str | None:
+    """None for what is no head of a known format, such as a whole model."""
     config = files.config
     architecture = str(config.get("architectures")).lower()
     if stated := config.get("speculators_model_type"):
@@ -36,14 +37,13 @@ def format_of(files: HeadFiles) -> str:
         names = {name.removeprefix("model.") for name in files.tensors}
         if "fc.weight" in names:
             return "eagle3" if any("hidden_norm" in name for name in names) else "eagle"
-    raise MtpsimError(
-        f"{files.name} is no head of a known format ({KNOWN}); if it is a whole model, give it as --draft-model "
-        "with the drafter `draft`"
-    )
+    return None
 
 
 def loader_of(files: HeadFiles, target: Model) -> Loader:
     kind = format_of(files)
+    if kind is None:
+        raise MtpsimError(f"{files.name} is no head of a known format; give {KNOWN}")
     tensors = files.tensors
     if kind != "assistant":
         tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}

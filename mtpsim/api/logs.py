@@ -1,0 +1,19 @@
+"""The log that `suffix` starts from. It is read as `score` reads answers, but any text will do."""
+
+from collections.abc import Sequence
+
+from mtpsim.drafters.suffix import remembering
+from mtpsim.engine.drafter import BaseDrafter
+from mtpsim.scoring.answers import encode_answers
+from mtpsim.scoring.sources import describe_answers, read_answers
+from mtpsim.settings import Settings
+from mtpsim.targets.model import Model
+
+
+def read_log(drafters: Sequence[BaseDrafter], target: Model, settings: Settings) -> None:
+    drafter = remembering(drafters)
+    if drafter is None or drafter.log_source is None:
+        return
+    given = read_answers(drafter.log_source, limit=None, every=1, prompt_field=None, answer_field=None)
+    answers = encode_answers(given, target, settings, most_tokens=None)
+    drafter.start_from((answer.as_past for answer in answers), describe_answers(drafter.log_source))
