@@ -23,7 +23,7 @@ USUAL = {"max_tree_depth": 64, "max_spec_factor": 1.0, "min_token_prob": 0.1}
 SETTINGS = (USUAL, {"max_tree_depth": 24, "max_spec_factor": 4.0, "min_token_prob": 0.02})
 
 
-class AsInAnEngine(SuffixDecodingCache):
+class AsInAnEngine(SuffixDecodingCache):  # type: ignore[misc]
     prompt_length = 0
     capacity = 0
 

@@ -261,12 +261,6 @@ def test_batches_that_do_not_fit_in_memory_are_refused(model, monkeypatch):
         compare(["lookup"], PROMPTS, model=model, batch=4)
 
 
-def test_what_replay_cannot_assume_is_decoded_live(model, monkeypatch):
-    monkeypatch.setattr("mtpsim.engine.token_verifier.TokenVerifier.is_lossless", False)
-    with pytest.raises(MtpsimError, match=r"cannot be replayed; use --live"):
-        sweep(["lookup"], PROMPTS, model=model)
-
-
 def test_a_batch_drafts_nothing_unless_its_first_step_pays_for_its_start():
     """Each of four sequences expects 0.28 tokens more than its row costs."""
     passes = tuple(4 + 0.35 * drafts for drafts in range(9))

@@ -117,9 +117,10 @@ def test_no_other_depth_retry_or_resumed_run_changes_its_rounds(model, monkeypat
     swept = sweep(["suffix"], PROMPTS, depths="1-8", **asked)
     monkeypatch.setattr("mtpsim.running.live._was_disturbed", lambda _: True)
     for depth in (1, 3, 8):
-        with monkeypatch.context() as patch, pytest.raises(Killed):
+        with monkeypatch.context() as patch:
             kill_at(patch, RunFolder, "save_prompt", 5)
-            compare(["suffix"], PROMPTS, depth=depth, out=f"run{depth}", **asked)
+            with pytest.raises(Killed):
+                compare(["suffix"], PROMPTS, depth=depth, out=f"run{depth}", **asked)
         alone = compare(["suffix"], PROMPTS, depth=depth, out=f"run{depth}", **asked)
         assert list(map(rounds_of, of_suffix(alone))) == list(map(rounds_of, of_suffix(swept, depth=depth)))
 
@@ -184,8 +185,8 @@ def test_intervals_are_over_stretches_of_the_run(model):
 def test_the_figure_shows_every_drafter_on_the_same_stretches(model):
     run = sweep(["suffix", "lookup"], [*PROMPTS, "x", "y", "z"], model=model, max_new_tokens=TOKENS, depths=3)
     assert [output.stretch for output in of_suffix(run)] == [0, 0, 1, 2, 3, 4, 5, 5, 6, 7, 8, 9]
-    lines = mtpsim.plot(run, "memory").axes[0].lines
-    assert [line.get_xdata().tolist() for line in lines] == [[2, 3, 4, 5, 6, 8, 9, 10, 11, 12]] * 2
+    lines = mtpsim.plot(run, "memory").lines
+    assert [list(line.get_xdata()) for line in lines] == [[2, 3, 4, 5, 6, 8, 9, 10, 11, 12]] * 2
     assert lines[0].get_ydata()[-1] == of_suffix(run)[-1].acceptance_length
 
 
@@ -204,7 +205,7 @@ def test_a_run_takes_more_depths_but_no_other_prompts_or_order(model):
     [
         ("min_token_prob=2", "min_token_prob is 2; expected float <= 1"),
         ("repeats=yes", "expected bool"),
-        ("log=no", "no"),
+        ("log=old.jsonl", "old.jsonl"),
     ],
 )
 def test_a_bad_option_is_named_before_any_weights_load(model_folder, no_long_work, option, message):

@@ -96,6 +96,8 @@ def _recognise(choice: Choice, options: dict[str, Any], taken: set[str]) -> Reco
         taken |= keys
         return drafter
     head = str(choice).removesuffix(HYBRID)
+    if choice in registry.DRAFTERS:
+        taken.update(registry.load(registry.DRAFTERS, str(choice)).options)
     is_built_in = choice in registry.DRAFTERS or head in (NATIVE, *DRAFT_MODELS)
     if is_built_in or is_head(choice) or is_head(head) or is_published(head):
         return choice

@@ -1,10 +1,8 @@
 """A user's own drafter, with its `start` and `propose`, behind the engine's interface."""
 
 import inspect
-import json
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -15,7 +13,7 @@ from mtpsim.engine.drafter import BaseDrafter, Chain, Context, Drafter, DraftReq
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.policy import DraftBudget
 from mtpsim.settings import PLAIN
-from mtpsim.user_code import load_class
+from mtpsim.user_code import load_class, option_value, split_option
 
 DrafterOptions = Mapping[str, Any] | Sequence[str]
 
@@ -24,16 +22,8 @@ def parse_options(given: DrafterOptions | None) -> dict[str, Any]:
     """From KEY=VALUE. A value that reads as JSON is taken as that, and any other as text."""
     if given is None or isinstance(given, Mapping):
         return dict(given or {})
-    options: dict[str, Any] = {}
-    for entry in given:
-        key, equals, value = entry.partition("=")
-        key = key.strip().replace("-", "_")
-        if not equals or not key.isidentifier():
-            raise MtpsimError(f"--drafter-option is {entry!r}; give KEY=VALUE, such as weights=head.pt")
-        options[key] = value
-        with suppress(ValueError):
-            options[key] = json.loads(value.lower() if value in ("True", "False") else value)
-    return options
+    pairs = (split_option(entry, "--drafter-option", "weights=head.pt") for entry in given)
+    return {key: option_value(value) for key, value in pairs}
 
 
 def make_drafter(choice: str, options: Mapping[str, Any]) -> tuple["UserDrafter", set[str]]:

@@ -86,6 +86,9 @@ def rows_for(run: Run, drafter: str | None, temperature: float | None) -> list[R
     rows = [row for row in run.rows if row.depth != 0 and row.acceptance_length is not None]
     if not rows:
         raise MtpsimError(f"the run in {run.folder} has no acceptance length; give another, or --acceptance-length")
+    rows = [row for row in rows if not row.lossy_rule]
+    if not rows:
+        raise MtpsimError(f"the run in {run.folder} has only a lossy rule's acceptance; give one of a lossless rule")
     rows = [row for row in rows if row.policy.is_fixed_chain]
     if not rows:
         raise MtpsimError(f"the run in {run.folder} has no chains of a fixed depth, which servers draft; give another")
@@ -124,6 +127,8 @@ def from_rows(run: Run, rows: list[ResultRow], assumed_depth: int | None) -> Acc
         lengths |= _by_depth(row.position_acceptance or []) | {depth: length}
     settings = words.describe_settings(run, [row.depth or assumed_depth for row in rows], [rows[0].temperature])
     source = f"{words.drafter_name(rows[0].drafter)} in {run.folder} ({settings})"
+    if any(row.lossy_rule for row in run.rows):
+        source += ", under the lossless rule"
     if run.scoring and run.scoring.keeps_unfit and any(check.unfit for check in run.scoring.text):
         source += ", on text that its model did not write with those settings, so it is not a server's"
     if fault := next((row.fault for row in rows if row.fault), None):

@@ -23,7 +23,7 @@ SCORED_KEPT = 4  # blocks of those
 
 
 def replayable_verifier(name: str) -> ReplayableVerifier:
-    if not isinstance(verifier := verifier_named(name), ReplayableVerifier) or not verifier.is_lossless:
+    if not isinstance(verifier := verifier_named(name), ReplayableVerifier):
         raise MtpsimError(f"--verify {name} cannot be replayed; use --live")
     return verifier
 
