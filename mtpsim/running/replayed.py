@@ -142,7 +142,11 @@ def cost_timers(plan: Plan, text: list[int], context: float, prompt_lengths: lis
     policies = [method.policy for method in plan.methods]
     widest = DraftPolicy(max(policy.depth for policy in policies), max(policy.tree for policy in policies))
     settings = [method.settings for method in plan.methods if method.drafter is None]
+    drafters = plan.drafters
+    if history := next(iter(plan.histories.values()), None):  # a larger memory takes longer to search
+        halfway = history.recall(len(history.stretches) // 2)
+        drafters = [each.recalling(halfway) if isinstance(each, SuffixDrafter) else each for each in drafters]
     return [
-        CostTimer(plan.target, plan.drafters, settings, text, round(context), widest, prompt_lengths, batch)
+        CostTimer(plan.target, drafters, settings, text, round(context), widest, prompt_lengths, batch)
         for batch in sorted({method.batch for method in plan.methods})
     ]
