@@ -183,7 +183,7 @@ def test_a_folder_gives_its_text_and_code_and_says_what_it_leaves_out(caplog):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(STORY, encoding="utf-8")
     assert [block.language for block in read_documents([Path("notes")])] == [None, "python"]
-    assert "left out: 1, as notes/c.png" in caplog.text
+    assert "1 file in notes not named as text or code (first: notes/c.png)" in caplog.text
 
 
 @pytest.mark.parametrize("unit", ["A word.\n\n", "word ", "字"])

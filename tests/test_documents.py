@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,7 @@ def test_a_rows_document_is_found_under_its_usual_names(name, field, caplog):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_question_is_not_taken_for_the_document_and_is_counted(name, caplog):
     assert read(name, FORMATS[name]([{"query": "How does it rise? " * 30, "text": TALE}] * 2)) == PROSE * 2
-    assert 'Texts under "query", beside a document, are left out: 2' in caplog.text
+    assert '2 texts under "query", beside a document' in caplog.text
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -76,7 +77,7 @@ def test_all_of_a_conversation_is_a_document():
 
 def test_other_rows_give_their_long_text_or_are_counted(caplog):
     assert read("a.jsonl", as_lines([{"id": 1}, {"abstract": TALE}, 7])) == PROSE
-    assert "Rows without a document are left out: 2, as a.jsonl, line 1" in caplog.text
+    assert "2 rows without a document (first: a.jsonl, line 1)" in caplog.text
 
 
 def test_a_repositorys_other_files_are_counted_and_stop_nothing(caplog):
@@ -91,8 +92,8 @@ def test_a_repositorys_other_files_are_counted_and_stop_nothing(caplog):
     for name, data in others.items():
         Path("repo", name).write_bytes(data)
     assert read("repo/main.js", TALE.encode()) == [Block(TALE, "javascript")]
-    assert "cannot be read as documents are left out: 4" in caplog.text
-    assert "under 100 characters are left out: 1" in caplog.text
+    assert re.search("4 files in .* that cannot be read as documents", caplog.text)
+    assert "1 document of under 100 characters" in caplog.text
     with pytest.raises(MtpsimError, match=r"shard\.jsonl, line 1 is not JSON"):
         read("repo/shard.jsonl", b'{"text": "cut')
 

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -30,6 +31,26 @@ CHUNKS = [delta(role="assistant", content=None), delta(content="so"), delta(cont
 EVENTS = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in CHUNKS) + "data: [DONE]\n\n"
 ITEMS = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "so it is"}]}]
 ANTHROPIC = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "so it is"}], "usage": {}}
+GEMINI_ASK = {"contents": [{"role": "user", "parts": [{"text": "why"}]}]}
+
+
+def block(index, start, kind, name, *pieces):
+    deltas = [{"type": "content_block_delta", "delta": {"type": kind, name: piece}} for piece in pieces]
+    events = [{"type": "content_block_start", "content_block": start}, *deltas, {"type": "content_block_stop"}]
+    return [event | {"index": index} for event in events]
+
+
+ANTHROPIC_EVENTS = [
+    {"type": "message_start", "message": ANTHROPIC | {"id": "c1", "content": [], "stop_reason": None}},
+    {"type": "ping"},
+    *block(0, {"type": "text", "text": ""}, "text_delta", "text", "so", " it is"),
+    {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 4}},
+    {"type": "message_stop"},
+]
+
+
+def gemini(text, **fields):
+    return {"candidates": [{"content": {"role": "model", "parts": [{"text": text}]}, **fields}], "responseId": "c1"}
 
 
 def write(name, rows):
@@ -39,6 +60,11 @@ def write(name, rows):
 
 def read(*sources, prompt_field=None, answer_field=None):
     return [exchange for row in LogReader(prompt_field, answer_field).read(sources) for exchange in row]
+
+
+def read_and_count(*sources):
+    reader = LogReader(None, None)
+    return [exchange for row in reader.read(sources) for exchange in row], list(reader.passed_over)
 
 
 def said(exchanges):
@@ -68,6 +94,18 @@ def said(exchanges):
             "request": {"prompt": "why"},
             "response": [{"response": "so", "done": False}, {"response": " it is", "done": True}],
         },
+        {"request": GEMINI_ASK, "response": gemini("so it is", finishReason="STOP"), "status": ""},
+        {"request": GEMINI_ASK, "response": [gemini("so"), gemini(" it is", finishReason="STOP")]},
+        {"recordId": "r", "modelInput": {"messages": ASK}, "modelOutput": ANTHROPIC},
+        {"modelInput": {"prompt": "why"}, "modelOutput": {"generation": "so it is", "stop_reason": "stop"}},
+        {"modelInput": {"messages": ASK}, "modelOutput": {"output": {"message": SAID}, "stopReason": "end_turn"}},
+        {"event": "request.finished", "obj": {"text": "why"}, "out": {"text": "so it is", "meta_info": {}}},
+        {"request": {"inputs": "why"}, "response": [{"generated_text": "so it is"}]},
+        {"inputs": "why", "generated_text": "so it is"},
+        {"generated_text": [*ASK, SAID]},
+        [{"generated_text": [*ASK, SAID]}],
+        {"prompt": ASK, "output": [{"generated_text": [*ASK, SAID]}]},
+        {"request": {"messages": ASK}, "response": ANTHROPIC_EVENTS},
         {"prompt": "why", "outputs": [{"index": 0, "text": "so it is", "finish_reason": "stop"}]},
     ],
 )
@@ -181,7 +219,7 @@ def test_the_files_of_a_batch_are_joined_in_any_order(order):
     exchanges = [exchange for row in reader.read(order) for exchange in row]
     assert sorted(said(exchanges)) == [(("a",), "so it is"), (("c",), "so it is")]
     assert {exchange.settings.temperature for exchange in exchanges} == {0.5}
-    assert sorted(rows.partition(" (")[0] for rows in reader.passed_over) == [
+    assert sorted(str(rows).partition(" (")[0] for rows in reader.passed_over) == [
         "1 row with an answer to a request that was not given",
         "1 row with no answer",
         "2 rows whose answer is empty, or is an error",
@@ -196,6 +234,8 @@ def test_the_files_of_a_batch_are_joined_in_any_order(order):
         ({"sampling_params": {"temperature": 1, "top_k": 1}}, (0, None, 1, None, ())),
         ({"temperature": "0,7", "repetition_penalty": 1, "presence_penalty": 0}, (0.7, None, None, None, ())),
         ({"temperature": float("nan"), "max_tokens": "1,200"}, (None, None, None, 1200, ())),
+        ({"temperature": -1, "top_p": -1, "top_k": -5, "n_predict": -1}, (0, None, 0, None, ())),
+        ({"temperature": "None", "top_p": "null", "max_gen_len": 9}, (None, None, None, 9, ())),
         ({"temperature": 0, "frequency_penalty": 0.5}, (0, None, None, None, ("frequency_penalty",))),
     ],
 )
@@ -225,13 +265,35 @@ def test_fields_can_be_named():
         ({"prompt": "why", "response": "so", "top_p": 1.5}, "has top_p '1.5'"),
         ({"prompt": "why", "token_ids": [[1], [2]]}, "not one list of token ids"),
         ({"prompt": "why", "response": {"score": 3}}, "no text .its fields: score"),
-        ({"prompt": "why", "response": EVENTS[:60]}, "streamed answer that is cut off"),
+        ({"prompt": "why", "response": EVENTS[:30]}, "streamed answer that is cut off"),
         ({"turns": ["why", "and"], "response": "so"}, "2 turns and 1 answers"),
     ],
 )
 def test_a_row_that_cannot_be_read_is_named(row, cause):
-    with pytest.raises(MtpsimError, match=f"line 2 .*{cause}"):
-        read(write("log.jsonl", [{"prompt": "a", "response": "b"}, row]))
+    good = {"prompt": "a", "response": "b"}
+    exchanges, (passed,) = read_and_count(write("log.jsonl", [good, row, good, row]))
+    assert (len(exchanges), passed.number) == (2, 2)
+    assert re.search(f"line 2 .*{cause}", passed.first)
+    with pytest.raises(MtpsimError, match=f"^2 of 3 rows cannot be used, as log.jsonl, line 2 .*{cause}"):
+        read(write("log.jsonl", [good, row, row]))
+
+
+@pytest.mark.parametrize("cut", [1, 9, 13, 20])
+@pytest.mark.parametrize("at", [0, 1, 2])
+def test_a_cut_line_costs_only_itself(at, cut):
+    """The third of these cuts is within a character."""
+    lines = ['{"prompt": "é", "response": "so"}'.encode()] * 3
+    lines[at] = lines[at][cut:] if at == 0 else lines[at][:cut]
+    Path("log.jsonl").write_bytes(b"\n".join(lines))
+    exchanges, (passed,) = read_and_count("log.jsonl")
+    assert said(exchanges) == [(("é",), "so")] * 2
+    assert passed.first.startswith(f"log.jsonl, line {at + 1} ")
+
+
+def test_so_does_a_short_row_of_a_table():
+    Path("log.csv").write_text("prompt,response\nwhy,so\nand,no\nwh")
+    exchanges, (passed,) = read_and_count("log.csv")
+    assert (len(exchanges), passed.number) == (2, 1)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -243,8 +305,7 @@ def test_a_long_log_is_read_in_blocks_with_its_line_numbers(monkeypatch, pack):
     found = [(exchange.prompt.text, exchange.where) for exchange in read("-")]
     assert found == [(f"é{at}", f"standard input, line {at + 1}") for at in range(100)]
     Path("log.jsonl").write_bytes(pack(data + b'{"prompt": '))
-    with pytest.raises(MtpsimError, match="line 101 is not JSON"):
-        read("log.jsonl")
+    assert "line 101 is not JSON" in read_and_count("log.jsonl")[1][0].first
 
 
 THINKING = (
@@ -345,3 +406,78 @@ def test_a_completion_s_several_prompts_are_not_turns():
 def test_a_gateway_s_record_of_the_settings_applies(holder):
     (exchange,) = read([{"messages": ASK, "response": CHAT, holder: {"temperature": 0.7, "num_beams": 4}}])
     assert (exchange.settings.temperature, exchange.settings.unmodelled) == (0.7, ("num_beams",))
+
+
+def test_an_anthropic_stream_keeps_its_reasoning_and_calls():
+    thinking = block(0, {"type": "thinking", "thinking": ""}, "thinking_delta", "thinking", "h", "m")
+    call = {"type": "tool_use", "id": "k", "name": "tides", "input": {}}
+    calling = block(1, call, "input_json_delta", "partial_json", '{"po', 'rt": "a"}')
+    events = [ANTHROPIC_EVENTS[0], *thinking, *calling, *ANTHROPIC_EVENTS[-2:]]
+    text = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+    (exchange,) = read([{"messages": ASK, "response": text}])
+    calls = (ToolCall("k", "tides", '{"port": "a"}'),)
+    assert exchange.reply == Reply(
+        Message("assistant", "", tool_calls=calls, reasoning="hm"), new_tokens=4, response_id="c1"
+    )
+
+
+TGI_TOKENS = [{"id": 5, "text": "s", "special": False}, {"id": 6, "text": "o", "special": False}]
+HALF_A_CALL = delta(tool_calls=[CALL | {"function": {"name": "tides", "arguments": '{"po'}}])
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        CHUNKS[:2],
+        [*CHUNKS[:2], HALF_A_CALL],
+        [*CHUNKS[:2], delta("abort")],
+        EVENTS[: EVENTS.index(" it is")],
+        ANTHROPIC_EVENTS[:4],
+        [gemini("so")],
+        gemini("so", finishReason="MAX_TOKENS"),
+        [{"token": token, "generated_text": None} for token in TGI_TOKENS],
+        {"text": "so", "meta_info": {"finish_reason": {"type": "abort"}}},
+    ],
+)
+def test_an_answer_that_the_model_did_not_end_is_cut(response):
+    (exchange,) = read([{"prompt": "why", "response": response}])
+    assert (exchange.reply.message.text, exchange.reply.is_cut) == ("so", True)
+
+
+def test_tgi_and_sglang_give_their_tokens_and_settings():
+    details = {"finish_reason": "length", "generated_tokens": 2, "tokens": TGI_TOKENS}
+    tgi = {"inputs": "why", "parameters": {"temperature": 0.5}, "generated_text": "so", "details": details}
+    asked = {"text": "why", "input_ids": [3], "image_data": None, "sampling_params": {"temperature": 0.5}}
+    out = {"text": "so", "output_ids": [5, 6], "meta_info": {"finish_reason": {"type": "length"}}}
+    finished = {"event": "request.finished", "obj": asked, "out": out}
+    shortened = finished | {"out": {"text": "s" * 1024 + "..." + "o" * 1024}}
+    exchanges, (passed,) = read_and_count([tgi, {"event": "request.received", "obj": asked}, finished, shortened])
+    found = [(each.reply.token_ids, each.reply.is_cut, each.reply.is_completion) for each in exchanges]
+    assert found == [([5, 6], True, True)] * 2
+    assert [(each.settings.temperature, each.reply.prompt_ids) for each in exchanges] == [(0.5, None), (0.5, [3])]
+    assert "--log-requests-level 3" in passed.first
+
+
+def test_pairs_of_request_and_response_are_read():
+    rows = [
+        [{"messages": ASK}, CHAT],
+        [{"messages": ASK}, CHAT | {"id": "c2"}, {"row": 2}],
+        [{"messages": ASK}, ["429"]],
+    ]
+    exchanges, (passed,) = read_and_count(write("results.jsonl", rows))
+    assert said(exchanges) == [(("why",), "so it is")] * 2
+    assert "is an error" in passed.cause
+
+
+def test_mt_bench_s_answers_find_their_questions():
+    write("question.jsonl", [{"question_id": 81, "category": "writing", "turns": ["why", "and"]}])
+    choices = [{"index": 0, "turns": ["so", "no"]}, {"index": 1, "turns": ["as", "or"]}]
+    write("model.jsonl", [{"question_id": 81, "model_id": "m", "choices": choices}])
+    exchanges = read("model.jsonl", "question.jsonl")
+    assert said(exchanges) == [
+        (("why",), "so"),
+        (("why", "so", "and"), "no"),
+        (("why",), "as"),
+        (("why", "as", "and"), "or"),
+    ]
+    assert {(each.prompt.category, each.reply.model) for each in exchanges} == {("writing", "m")}

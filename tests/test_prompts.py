@@ -221,3 +221,24 @@ def test_the_built_in_prompts_cover_six_categories_evenly():
 def test_a_file_that_is_not_unicode_is_read_as_windows_1252_and_says_so(caplog):
     assert [prompt.text for prompt in parse_prompts(b"caf\xe9 \x80", "p.txt")] == ["café €"]
     assert "p.txt is not UTF-8, so it is read as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize(
+    ("fields", "right"),
+    [
+        ({"answer": "so\n#### 72"}, "so\n#### 72"),
+        ({"answer": 0}, "0"),
+        ({"answer": ["x"]}, None),
+        ({"choices": ["1", "2", "3"], "answer": 2}, "C"),
+        ({"choices": ["x", "y"], "answer": "y"}, "B"),
+        ({"options": ["x", "y"], "answer": "B"}, "B"),
+        ({"choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": "1"}, "A"),
+    ],
+)
+def test_a_row_s_right_answer_is_kept(suffix, fields, right):
+    import pandas as pd
+
+    frame = pd.DataFrame([{"question": "a", **fields}])
+    frame.to_parquet("p.parquet") if suffix == "parquet" else frame.to_json("p.jsonl", orient="records", lines=True)
+    assert [prompt.answer for prompt in gather_prompts(f"p.{suffix}")] == [right]

@@ -1,6 +1,7 @@
 """`score`: the rounds of a sweep from saved answers alone, and the test of their text."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from itertools import product, takewhile
@@ -452,3 +453,27 @@ def test_a_missing_shard_is_named(model):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(MtpsimError, match=r"lacks second\.safetensors"):
         score([{"prompt": "why", "response": "so"}], Model(folder))
+
+
+def test_rows_that_cannot_be_used_are_left_out_counted_and_recorded(model, cli):
+    rows = written(model)
+    image = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "response": "so"}
+    too_long = [{"prompt": "a" * (model.checkpoint.window + extra), "response": "so"} for extra in (1, 2)]
+    surrogates = [{"prompt": "why", "response": "\ud83d"}, rows[0] | {"category": "\ud83d"}]
+    lines = [json.dumps(row) for row in [image, *too_long, *rows, *surrogates]]
+    Path("log.jsonl").write_text("\n".join([*lines, lines[3][:20]]))
+    flags = ["--model", model.name, "--drafters", "lookup", "--depths", "3", "--no-timing"]
+    status, out, _ = cli("score", "log.jsonl", *flags, "--out", "run")
+    run = load_run("run")
+    assert (status, counts(run)) == (0, counts(score(rows, model)))
+    found = {re.search(r"line (\d+)", rows.first)[1]: rows.count for rows in run.scoring.passed_over}
+    assert found == {"1": 1, "2": 2, "16": 2, "18": 1}
+    assert "leave out 6 rows" in out
+    with pytest.raises(MtpsimError, match=r"2 of 3 rows cannot be used, as the prompt in item 1 .* is too long"):
+        score([*too_long, rows[0]], model)
+
+
+def test_an_engine_s_values_for_greedy_and_for_no_cut_are_understood(model):
+    rows = written(model)
+    run = score([row | {"temperature": -1, "top_k": 2**30} for row in rows], model, temperature=1)
+    assert [(check.temperature, check.top_k, check.unfit) for check in run.scoring.text] == [(0, 0, 0)]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from mtpsim.drafters.suffix import remembering
 from mtpsim.engine.drafter import BaseDrafter
-from mtpsim.scoring.answers import encode_answers
+from mtpsim.prompts.logs import LogReader
+from mtpsim.scoring.answers import AnswerEncoder
 from mtpsim.scoring.sources import describe_answers, read_answers
 from mtpsim.settings import Settings
 from mtpsim.targets.model import Model
@@ -14,6 +15,7 @@ def read_log(drafters: Sequence[BaseDrafter], target: Model, settings: Settings)
     drafter = remembering(drafters)
     if drafter is None or drafter.log_source is None:
         return
-    given = read_answers(drafter.log_source, limit=None, every=1, prompt_field=None, answer_field=None)
-    answers = encode_answers(given, target, settings, most_tokens=None)
+    reader = LogReader(prompt_field=None, answer_field=None)
+    given = read_answers(drafter.log_source, limit=None, every=1, reader=reader)
+    answers = AnswerEncoder(target, [], settings, most_tokens=None).encode(given, reader.passed_over)
     drafter.start_from((answer.as_past for answer in answers), describe_answers(drafter.log_source))

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 from tempfile import TemporaryFile
-from typing import Any
 
-from mtpsim.api.decoding import swept_flags
+from mtpsim.api.decoding import as_asked, swept_flags
 from mtpsim.api.logs import read_log
 from mtpsim.api.requests import ScoreRequest, takes
 from mtpsim.drafters.choice import choose_drafters
@@ -13,12 +12,13 @@ from mtpsim.drafters.head import HeadDrafter
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.prompts.encoding import fit_to_template
+from mtpsim.prompts.logs import LogReader
 from mtpsim.replay.trace import replayable_verifier
 from mtpsim.results.folder import earlier_request, require_room
 from mtpsim.results.run import Run
 from mtpsim.running.fastest import Tuner
-from mtpsim.running.plan import Plan, methods_for, require_windows
-from mtpsim.scoring.answers import SavedAnswers, encode_answers
+from mtpsim.running.plan import Plan, methods_for
+from mtpsim.scoring.answers import AnswerEncoder, SavedAnswers
 from mtpsim.scoring.sources import describe_answers, read_answers, served_run
 from mtpsim.scoring.writing import ScoredRun, mean_context
 from mtpsim.settings import UNFIT, batch_list, byte_count, one_of, policy_list
@@ -40,7 +40,8 @@ def score(request: ScoreRequest) -> Run:
     max_bytes = None if request.max_memory is None else byte_count("--max-memory", request.max_memory)
     replayable_verifier(settings.verify)
     require_room(request.out)
-    given = read_answers(request.answers, request.limit, request.every, request.prompt_field, request.answer_field)
+    reader = LogReader(request.prompt_field, request.answer_field)
+    given = read_answers(request.answers, request.limit, request.every, reader)
 
     model = _fitting(as_model(request.model), max_bytes)
     can_decode = not isinstance(model, LayerwiseModel)
@@ -54,21 +55,18 @@ def score(request: ScoreRequest) -> Run:
     settings = fit_to_template(settings, target)
     read_log(drafters, target, settings)
     with TemporaryFile() as file:
-        answers = SavedAnswers(encode_answers(given, target, settings, request.max_new_tokens), file)
-        lengths = answers.text_lengths
-        require_windows(drafters, answers[lengths.index(max(lengths))].prompt, max(lengths) + 1)
+        encoder = AnswerEncoder(target, drafters, settings, request.max_new_tokens)
+        answers = SavedAnswers(encoder.encode(given, reader.passed_over), file)
         settings = replace(settings, max_new_tokens=max(answers.answer_lengths))
         temperatures = sorted(answers.temperatures)
         methods = methods_for(drafters, settings, policies, temperatures, batches)
         methods = Tuner(target, earlier_request(request.out), mean_context(answers)).fit(methods)
 
-        flags: dict[str, Any] = swept_flags(settings, policies, temperatures)
-        if batches != [1]:
-            flags["batches"] = batches
+        asked = as_asked(swept_flags(settings, policies, temperatures), methods)
         is_timed = request.timing and can_decode
         served = served_run(request.answers)
         run = ScoredRun(Plan(target, [], methods), answers, served, unfit, is_timed, request.progress)
-        return run.write(flags, describe_answers(request.answers), request.out)
+        return run.write(asked, describe_answers(request.answers), reader.passed_over, request.out)
 
 
 def _load_draft_models(drafters: list[BaseDrafter]) -> None:

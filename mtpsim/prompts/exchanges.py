@@ -7,19 +7,24 @@ from itertools import pairwise
 from typing import Any
 
 from mtpsim.errors import MtpsimError
-from mtpsim.prompts.fields import Fields, OtherContentError, Row, Sought, first_of, is_token_ids, normal, parsed
+from mtpsim.prompts.fields import Fields, OtherContentError, Row, Sought, filled, first_of, is_token_ids, normal, parsed
+from mtpsim.prompts.layouts import FINISHES
 from mtpsim.prompts.prompt import ASSISTANT, USER, Message, Prompt
-from mtpsim.prompts.replies import ANSWER_IDS, FINISHES, PROMPT_IDS, Reply, filled, ids_in, replies_in
+from mtpsim.prompts.replies import ANSWER_IDS, PROMPT_IDS, Reply, ids_in, replies_in
 from mtpsim.prompts.requests import as_it_stands, is_set, with_held_options
 from mtpsim.prompts.rows import FIELDS, Request, prompts_under, request_of, with_fields
 
 ANSWERS = (
     *("response", "responses", "response_body", "completion", "output", "outputs", "reply", "generated_text"),
-    *("result", "chunks", "prediction", "generation", "model_output", "model_response"),
+    *("result", "chunks", "prediction", "generation", "model_output", "modeloutput", "model_response"),
 )
-REQUESTS = ("request", "request_body", "body")
+REQUESTS = ("request", "request_body", "body", "modelinput")
 REFERENCE = "answer"  # beside one of the others, it is a data set's own
-TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "num_predict")
+TOKEN_LIMITS = (
+    *("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"),
+    *("num_predict", "n_predict", "max_gen_len"),
+)
+NO_VALUES = ("", "none", "null", "nan")  # as tables and pandas spell that
 THOUSANDS_MARK = re.compile(r"[,.\s](?=[0-9]{3}\b)")
 # They change which tokens a server chooses. Each has the values at which it does nothing.
 UNMODELLED = {
@@ -55,9 +60,10 @@ def answers_under(prompt_field: str | None, answer_field: str | None) -> Sought:
     named = {normal(answer_field), normal(answer_field).partition(".")[0]} if answer_field else set()
     answers = {*ANSWERS, REFERENCE, *ANSWER_IDS, *FINISHES, *named, "usage", "meta_info", "reasoning_content"}
     return prompts._replace(
-        names=prompts.names | {*PROMPT_IDS, "custom_id", "request"},
+        names=prompts.names | {*PROMPT_IDS, "custom_id", "request", "inputs", "modelinput"},
         beside=prompts.beside | answers | {"body", "text"},
         noted=frozenset(),
+        is_log=True,
     )
 
 
@@ -84,7 +90,7 @@ def split_row(row: Row, answer_field: str | None) -> tuple[Any, list[Reply] | No
     if answer_field and "." in answer_field:  # the request may lie under the same first step
         request = value
     replies = (reply for reply in replies_in(where, answer, beside) if not reply.is_empty)
-    return request, [replace(reply, may_echo="generated_text" in names) for reply in replies]
+    return request, [replace(reply, may_echo=reply.may_echo or "generated_text" in names) for reply in replies]
 
 
 def _answer_in(where: str, fields: Fields) -> tuple[list[str], Any]:
@@ -192,16 +198,17 @@ def _without_echo(prompt: Prompt, reply: Reply, fields: Fields) -> Reply:
 
 
 def _own_settings(where: str, fields: Fields) -> OwnSettings:
-    temperature = _number(where, fields, "temperature", 0, math.inf)
-    top_p = _number(where, fields, "top_p", 0, 1)
-    top_k = _number(where, fields, "top_k", -1, math.inf)
-    limit = next((_number(where, fields, name, -2, math.inf) for name in TOKEN_LIMITS if name in fields), None)
-    if top_k == 1 or top_p == 0 or normal(fields.get("do_sample")) == "false":
+    """A negative temperature is greedy, as in llama.cpp. A negative cut or limit is none."""
+    temperature = _number(where, fields, "temperature")
+    top_p = _number(where, fields, "top_p", most=1)
+    top_k = _number(where, fields, "top_k")
+    limit = next((_number(where, fields, name) for name in TOKEN_LIMITS if name in fields), None)
+    if (temperature or 0) < 0 or top_k == 1 or top_p == 0 or normal(fields.get("do_sample")) == "false":
         temperature = 0.0
     return OwnSettings(
         temperature,
-        top_p or None,
-        None if top_k is None else max(0, int(top_k)),  # -1 is all, as is 0
+        top_p if top_p and top_p > 0 else None,
+        None if top_k is None else max(0, int(top_k)),
         int(limit) if limit and limit >= 1 else None,
         tuple(name for name, idle in UNMODELLED.items() if fields.get(name) and _as_number(fields[name]) not in idle),
     )
@@ -215,13 +222,13 @@ def _as_number(value: Any) -> Any:
         return parsed(value)
 
 
-def _number(where: str, fields: Fields, name: str, least: float, most: float) -> float | None:
+def _number(where: str, fields: Fields, name: str, most: float = math.inf) -> float | None:
     value = fields.get(name)
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # which pandas has for none
+    if normal(value) in NO_VALUES:
         return None
     if name in TOKEN_LIMITS and isinstance(value, str):
         value = THOUSANDS_MARK.sub("", value)
     number = _as_number(value)
-    if not isinstance(number, float) or not least <= number <= most or math.isinf(number):
+    if not isinstance(number, float) or not math.isfinite(number) or number > most:
         raise MtpsimError(f"{where} has {name} {str(fields[name])[:40]!r}, which no server takes; mend or remove it")
     return abs(round(number, 4)) if number >= 0 else number  # a float32 of 0.8 is logged as 0.800000011920929

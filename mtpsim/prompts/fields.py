@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 class Sought(NamedTuple):
-    """What a file's rows are read for: prompts or documents."""
+    """What a file's rows are read for: prompts, answers or documents."""
 
     names: frozenset[str]  # of the fields that may hold it
     beside: frozenset[str]  # of the other fields that are read
@@ -31,10 +31,18 @@ class Sought(NamedTuple):
     remedy: str  # for a table without one
     noted: frozenset[str] = frozenset()  # of the fields that matter only by being there
     is_named: bool = False  # by the user
+    is_log: bool = False  # so that a damaged line does not end the reading
 
 
 class OtherContentError(MtpsimError):
     """A file is sound, but holds something other than what is sought."""
+
+
+def damaged_row(where: str, error: MtpsimError, sought: Sought) -> Row:
+    """In a log, a line that cannot be read is a row with its error for a value."""
+    if not sought.is_log:
+        raise error
+    return Row(where, error)
 
 
 def too_many(name: str, most: int, what: str) -> MtpsimError:
@@ -43,6 +51,11 @@ def too_many(name: str, most: int, what: str) -> MtpsimError:
 
 def normal(name: object) -> str:
     return str(name).strip().strip("\ufeff").lower()
+
+
+def filled(value: Fields) -> Fields:
+    """Those that hold something, by their names in lower case."""
+    return {normal(key): content for key, content in value.items() if content not in (None, "", [])}
 
 
 def first_of(fields: Mapping[str, Any], names: tuple[str, ...]) -> Any:

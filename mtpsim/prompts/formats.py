@@ -1,22 +1,23 @@
 """Tell a file's format, and read its rows."""
 
-import codecs
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path, PurePath
 from typing import IO
 
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.files import decode_text
-from mtpsim.prompts.fields import MOST_ROWS, Row, Sought, too_many
+from mtpsim.prompts.fields import MOST_ROWS, Row, Sought, parsed, too_many
 from mtpsim.prompts.json_rows import json_lines, json_rows
 from mtpsim.prompts.table_rows import find_header, parquet_rows, table_rows
 
 MOST_BYTES = 2**28
 BLOCK_BYTES = 2**22
+LINES_LOOKED_AT = 20  # to tell JSON Lines from other JSON
 GZIP = b"\x1f\x8b"
 FORMATS = "text, JSON Lines, JSON, CSV, TSV or Parquet"
 JSON = (".json", ".jsonl", ".ndjson")
@@ -31,7 +32,7 @@ def suffix_of(name: str | Path) -> str:
 
 
 def read_limited(stream: IO[bytes] | gzip.GzipFile, name: str, begun: bytes = b"") -> bytes:
-    if len(data := begun + stream.read(MOST_BYTES + 1 - len(begun))) > MOST_BYTES:
+    if len(data := begun + stream.read(max(0, MOST_BYTES + 1 - len(begun)))) > MOST_BYTES:
         raise _too_large(name)
     return data
 
@@ -53,39 +54,38 @@ def rows_of_file(path: Path, sought: Sought, remedy: str) -> Iterator[Row]:
 
 
 def rows_of_stream(stream: IO[bytes], name: str, sought: Sought) -> Iterator[Row]:
-    """Long JSON Lines in UTF-8 are read a block at a time, so a log may have any size. Other files are read whole."""
+    """JSON Lines in UTF-8 are read a line at a time if they are long or a log. Other files are read whole."""
     buffered = io.BufferedReader(stream)  # type: ignore[type-var]
     file = gzip.GzipFile(fileobj=buffered) if buffered.peek(2).startswith(GZIP) else buffered
     try:
-        block = _whole_lines(file, name)
-        if len(block) < BLOCK_BYTES or not _opens_as_json_lines(block):
+        block = file.read(BLOCK_BYTES) + _line_of(file, name)
+        if (len(block) >= BLOCK_BYTES or (sought.is_log and not _is_in_a_code_page(block))) and _is_json_lines(block):
+            yield from json_lines(chain(io.BytesIO(block), iter(lambda: _line_of(file, name), b"")), name, sought)
+        else:
             yield from rows_in(read_limited(file, name, block), name, sought)
-            return
-        line = 1
-        while block:
-            try:
-                text = block.decode()
-            except UnicodeError as error:
-                line += block.count(b"\n", 0, getattr(error, "start", 0))
-                raise MtpsimError(f"{name}, line {line} has a byte that is not UTF-8; mend it") from error
-            yield from json_lines(text, name, line)
-            line += text.count("\n")
-            block = _whole_lines(file, name)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise _damaged_gzip(name, error) from error
     finally:
         buffered.detach()  # or it would close the caller's stream
 
 
-def _whole_lines(file: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
-    if len(block := file.read(BLOCK_BYTES) + file.readline(MOST_BYTES)) > MOST_BYTES:
+def _line_of(file: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
+    if len(line := file.readline(MOST_BYTES + 1)) > MOST_BYTES:
         raise _too_large(name)
-    return block
+    return line
 
 
-def _opens_as_json_lines(block: bytes) -> bool:
-    first, _, rest = block.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
-    return first.startswith(b'{"') and first.rstrip().endswith(b"}") and rest.lstrip().startswith(b'{"')
+def _is_json_lines(block: bytes) -> bool:
+    """Any of its lines may be damaged, even the first."""
+    lines = list(islice(filter(bytes.strip, io.BytesIO(block)), LINES_LOOKED_AT))
+    whole = sum(isinstance(parsed(line.decode("utf-8-sig", "replace")), dict | list) for line in lines)
+    return len(lines) > 1 and 2 * whole >= len(lines)
+
+
+def _is_in_a_code_page(block: bytes) -> bool:
+    """Whether it has bytes beyond ASCII, and none of them is UTF-8. Its last line may be cut within a character."""
+    lines = block.rpartition(b"\n")[0]
+    return not lines.isascii() and lines.decode(errors="ignore").isascii()
 
 
 def _too_large(name: str) -> MtpsimError:

@@ -3,7 +3,7 @@
 import json
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -15,6 +15,7 @@ from mtpsim.prompts.fields import (
     OtherContentError,
     Row,
     Sought,
+    damaged_row,
     is_shallow,
     normal,
     too_many,
@@ -114,10 +115,19 @@ def _scanner(text: str, name: str, first_line: int = 1) -> _Scanner:
     return _Scanner(text, name, first_line)
 
 
-def json_lines(text: str, name: str, first_line: int) -> Iterator[Row]:
-    """Those in a block of a longer file."""
-    scanner = _scanner(text, name, first_line)
-    return scanner.rows(scanner.starts()[0])
+def json_lines(lines: Iterable[bytes], name: str, sought: Sought) -> Iterator[Row]:
+    """In UTF-8. Each line is read by itself."""
+    for number, line in enumerate(lines, start=1):
+        where = f"{name}, line {number}"
+        try:
+            scanner = _scanner(line.decode().rstrip(), name, number)
+            yield from scanner.rows(scanner.starts()[0])
+        except UnicodeError:
+            yield damaged_row(
+                where, MtpsimError(f"{where} is cut off, or has a byte that is not UTF-8; mend it"), sought
+            )
+        except MtpsimError as error:
+            yield damaged_row(where, error, sought)
 
 
 def json_rows(text: str, name: str, sought: Sought) -> Iterator[Row]:
@@ -138,7 +148,8 @@ def _unwrapped(row: Row, name: str, sought: Sought) -> Iterator[Row]:
     """The rows of {"data": [...]} and the like."""
     fields = row.value if isinstance(row.value, dict) else {}
     lists = {key: value for key, value in fields.items() if isinstance(value, list) and value}
-    if not lists or {*map(normal, fields)} & sought.names or any(map(is_conversation, lists.values())):
+    is_a_row = {*map(normal, fields)} & sought.names or (sought.is_log and "choices" in fields)
+    if not lists or is_a_row or any(map(is_conversation, lists.values())):
         return iter([row])
     if len(lists) > 1:
         names = ", ".join(list(lists)[:12])

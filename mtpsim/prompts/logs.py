@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
+from mtpsim.errors import MtpsimError
 from mtpsim.files import digest
 from mtpsim.prompts.exchanges import Exchange, answers_under, exchanges_in, split_row
-from mtpsim.prompts.fields import OtherContentError, Row, first_of
-from mtpsim.prompts.reading import PassedOver, RowReader
-from mtpsim.prompts.replies import filled
+from mtpsim.prompts.fields import OtherContentError, Row, filled, first_of
+from mtpsim.prompts.layouts import in_usual_layout
+from mtpsim.prompts.passed_over import PassedOver
+from mtpsim.prompts.reading import RowReader
 
-KEYS = ("custom_id", "request_id")  # by which an answer that stands apart finds its request
+KEYS = ("custom_id", "request_id", "question_id")  # by which an answer that stands apart finds its request
 NO_ANSWER = "with no answer"
 FAILED = "whose answer is empty, or is an error"
 NO_REQUEST = "with an answer to a request that was not given"
@@ -35,17 +37,38 @@ class LogReader:
             for source in sources
             for row in (self._rows.of_path if isinstance(source, str | os.PathLike) else self._rows.of_objects)(source)
         )
-        for row in self._joined(rows):
-            request, replies = split_row(row, self._answer_field)
-            exchanges = [] if replies == [] else exchanges_in(Row(row.where, request), replies, self._prompt_field)
-            if not exchanges:
-                self.passed_over.add(FAILED if replies == [] else NO_ANSWER, row.where)
+        usable = 0
+        for row in self._joined(self._in_usual_layout(rows)):
+            try:
+                exchanges = self._exchanges(row)
+            except MtpsimError as error:
+                self.passed_over.add_error(row.where, error)
                 continue
-            new = self._without_repeats(exchanges, are_turns=replies is None)
-            if len(new) < len(exchanges):
-                self.passed_over.add(REPEATED, row.where)
-            if new:
-                yield new
+            if exchanges:
+                usable += 1
+                yield exchanges
+        if self.passed_over.unusable > usable:
+            raise self.passed_over.refusal(usable)
+
+    def _in_usual_layout(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            try:
+                if isinstance(row.value, MtpsimError):
+                    raise row.value
+                yield from in_usual_layout(row)
+            except MtpsimError as error:
+                self.passed_over.add_error(row.where, error)
+
+    def _exchanges(self, row: Row) -> list[Exchange]:
+        """Those that are new. A row that has others, or none, is counted."""
+        request, replies = split_row(row, self._answer_field)
+        exchanges = [] if replies == [] else exchanges_in(Row(row.where, request), replies, self._prompt_field)
+        new = self._without_repeats(exchanges, are_turns=replies is None)
+        if not exchanges:
+            self.passed_over.add(FAILED if replies == [] else NO_ANSWER, row.where)
+        elif len(new) < len(exchanges):
+            self.passed_over.add(REPEATED, row.where)
+        return new
 
     def _without_repeats(self, exchanges: list[Exchange], are_turns: bool) -> list[Exchange]:
         """A response may be logged twice, and a conversation saved again after each turn.
@@ -68,20 +91,23 @@ class LogReader:
 
     def _require_answer(self, row: Row) -> None:
         """For a .json file in a folder, which may only describe the data set."""
-        if not self._half(row):
-            request, replies = split_row(row, self._answer_field)
-            exchanges_in(Row(row.where, request), replies, self._prompt_field)
+        for usual in [] if isinstance(row.value, MtpsimError) else in_usual_layout(row):
+            if not self._half(usual):
+                request, replies = split_row(usual, self._answer_field)
+                exchanges_in(Row(row.where, request), replies, self._prompt_field)
 
     def _half(self, row: Row) -> tuple[str, bool] | None:
         """If it is half of an exchange, as the lines of a batch's two files are: its key, and whether it answers."""
         key = first_of(filled(row.value), KEYS) if isinstance(row.value, dict) else None
         if key is None:
             return None
-        request, replies = split_row(row, self._answer_field)
         try:
+            request, replies = split_row(row, self._answer_field)
             is_whole = exchanges_in(Row(row.where, request), replies, self._prompt_field) or replies is not None
         except OtherContentError:
             return str(key), True
+        except MtpsimError:  # it is counted when it is read
+            return None
         return None if is_whole else (str(key), False)
 
     def _joined(self, rows: Iterable[Row]) -> Iterator[Row]:
@@ -89,7 +115,7 @@ class LogReader:
         with closing(sqlite3.connect("")) as waiting:
             waiting.execute("create table halves (key text, answers, place, value)")
             waiting.execute("create index by_key on halves (key, answers)")
-            waiting.execute("create table failed (key text primary key, value)")
+            waiting.execute("create table matched (key text primary key, value)")
             for row in rows:
                 if (half := self._half(row)) is None:
                     yield row
@@ -106,10 +132,9 @@ class LogReader:
                 other = Row(*map(json.loads, found[1:]))
                 request, answer = (other, row) if answers else (row, other)
                 yield Row(answer.where, request.value | answer.value)
-                if split_row(answer, self._answer_field)[1] == []:
-                    waiting.execute("replace into failed values (?, ?)", (key, json.dumps(request.value)))
-            # An answer that is left over may be a second try at a request that failed.
-            left = "select answers, place, halves.value, failed.value from halves left join failed using (key)"
+                waiting.execute("replace into matched values (?, ?)", (key, json.dumps(request.value)))
+            # An answer that is left over may be a second try, or another sample.
+            left = "select answers, place, halves.value, matched.value from halves left join matched using (key)"
             for answers, place, value, asked in waiting.execute(f"{left} order by halves.rowid"):
                 if answers and asked:
                     yield Row(json.loads(place), json.loads(asked) | json.loads(value))

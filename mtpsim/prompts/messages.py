@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from mtpsim.errors import MtpsimError
-from mtpsim.prompts.fields import Fields, first_of, flat_text, is_python_list, normal, parsed
+from mtpsim.prompts.fields import Fields, filled, first_of, flat_text, is_python_list, normal, parsed
 from mtpsim.prompts.prompt import ASSISTANT, DEVELOPER, SYSTEM, TOOL, USER, Message, ToolCall
 
 # Each of these is a message's speaker, or the type of an item or of a part of a message.
@@ -55,14 +55,14 @@ def is_conversation(value: Any) -> bool:
 
 def is_unfinished(conversation: list[Fields]) -> bool:
     """Whether a mark on its last message asks the model to continue it."""
-    last = _filled(conversation[-1])
+    last = filled(conversation[-1])
     return last.get("prefix") is True or last.get("partial") is True
 
 
 def messages_in(where: str, conversation: list[Fields]) -> list[Message]:
     messages: list[Message] = []
     is_after_piece = False
-    for fields in map(_filled, conversation):
+    for fields in map(filled, conversation):
         refuse_images(where, fields)
         if "parts" in fields and not first_of(fields, SPEAKER_FIELDS):
             fields["role"] = USER
@@ -101,10 +101,6 @@ def instructions_in(value: Any) -> str:
     return "\n".join(filter(None, map(_without_billing_header, parts)))
 
 
-def _filled(value: Fields) -> Fields:
-    return {normal(key): content for key, content in value.items() if content not in (None, "", [])}
-
-
 def _read(where: str, speaker: str, fields: Fields) -> Iterator[Message]:
     if not any(name in fields for name in SPEAKER_FIELDS):
         if speaker not in (*CALLS, *RESULTS, *THOUGHTS):
@@ -128,10 +124,12 @@ def _kind(part: Any) -> tuple[str, Fields]:
     """The type of a part of a message, and its fields. Gemini's have no type, but a field of that name."""
     if not isinstance(part, dict):
         return "text", {"text": part}
-    fields = _filled(part)
+    fields = filled(part)
     for name in (*CALLS, *RESULTS):
         if isinstance(fields.get(name), dict):
-            return name, _filled(fields[name])
+            return name, filled(fields[name])
+    if isinstance(reasoning := fields.get("reasoningcontent"), dict):  # Bedrock's
+        return "thinking", {"thinking": flat_text(filled(reasoning.get("reasoningText") or {}).get("text"))}
     return "thinking" if fields.get("thought") is True else normal(fields.get("type", "text")), fields
 
 
@@ -166,7 +164,7 @@ def _from_parts(where: str, role: str, parts: list[Any], fields: Fields) -> Iter
 
 
 def _is_bare_signature(part: Any) -> bool:
-    names = set(_filled(part)) if isinstance(part, dict) else set()
+    names = set(filled(part)) if isinstance(part, dict) else set()
     return bool(names) and names <= SIGNATURES
 
 
@@ -180,7 +178,7 @@ def _text_of(where: str, part: Any) -> str:
         given = {normal(key): value for key, value in part.items() if value is not None}
         text = first_of(given, CONTENT_FIELDS)
     if not isinstance(text, str):
-        fields = _filled(part) if isinstance(part, dict) else {}
+        fields = filled(part) if isinstance(part, dict) else {}
         kind = str(fields.get("type") or ", ".join(fields) or type(part).__name__)
         raise MtpsimError(f"{where} has a message that is not all text; remove its {kind[:60]!r} part, or make it text")
     return text
@@ -200,8 +198,8 @@ def _calls_in(content: Any) -> tuple[ToolCall, ...]:
 
 
 def _call(where: str, call: Any) -> ToolCall:
-    fields = _filled(call) if isinstance(call, dict) else {}
-    function = _filled(fields["function"]) if isinstance(fields.get("function"), dict) else fields
+    fields = filled(call) if isinstance(call, dict) else {}
+    function = filled(fields["function"]) if isinstance(fields.get("function"), dict) else fields
     if not isinstance(function.get("name"), str):
         raise MtpsimError(f"{where} has a tool call that names no function; give its name and arguments")
     arguments = first_of(function, ("arguments", "input", "args", "parameters")) or {}

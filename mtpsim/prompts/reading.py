@@ -4,7 +4,6 @@ import json
 import math
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -14,6 +13,7 @@ from mtpsim.errors import MtpsimError, first_line, notice
 from mtpsim.prompts.fields import DEEPEST, OtherContentError, Row, Sought, is_shallow
 from mtpsim.prompts.formats import FORMATS, ROWS, rows_in, rows_of_file, rows_of_stream, suffix_of
 from mtpsim.prompts.messages import is_conversation
+from mtpsim.prompts.passed_over import PassedOver
 from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.public_sets import PUBLIC_SETS
 from mtpsim.prompts.rows import Reading, prompts_under, read_row
@@ -24,22 +24,6 @@ PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"
 NO_USER = "with no message from the user"
 PLACEHOLDERS = "with SPEED-Bench's placeholder for a prompt, which its specdec_bench tool fetches"
 ABOUT_A_FOLDER = ("readme", "license", "licence", "notice", "copying", "changelog", "requirements")
-
-
-class PassedOver:
-    """Rows that are not used, by cause."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._firsts: dict[str, str] = {}
-
-    def add(self, cause: str, where: str) -> None:
-        self._counts[cause] += 1
-        self._firsts.setdefault(cause, where)
-
-    def __iter__(self) -> Iterator[str]:
-        for cause, count in self._counts.items():
-            yield f"{count:,} {'row' if count == 1 else 'rows'} {cause} (first: {self._firsts[cause]})"
 
 
 class RowReader:

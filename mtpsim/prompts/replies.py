@@ -1,31 +1,35 @@
 """A saved answer, as a server returned it or as a data set holds it.
 
-The servers' forms are OpenAI's chat, completions and Responses, with vLLM's token ids; Anthropic's; and those of
-SGLang's /generate, llama-server's /completion and Ollama.
+The servers' forms are OpenAI's chat, completions and Responses, with vLLM's token ids; Anthropic's, Gemini's and
+Bedrock's; and those of SGLang's and TGI's /generate, llama-server's /completion and Ollama.
 """
 
-import re
-from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from mtpsim.errors import MtpsimError
 from mtpsim.prompts.fields import Fields, first_of, is_token_ids, normal, parsed
+from mtpsim.prompts.layouts import FINISHES, response_fields
 from mtpsim.prompts.messages import REASONING_FIELDS, is_conversation, messages_in
-from mtpsim.prompts.prompt import ASSISTANT, Message
+from mtpsim.prompts.prompt import ASSISTANT, USER, Message
+from mtpsim.prompts.streams import chunks_in, joined_stream
 
 PROMPT_IDS = ("prompt_token_ids", "prompt_ids", "input_ids")
 ANSWER_IDS = (
     *("token_ids", "output_ids", "output_token_ids", "completion_ids", "completion_token_ids"),
     *("response_ids", "response_token_ids"),
 )
-FINISHES = ("finish_reason", "done_reason", "stop_type", "stop_reason")
-LIMITS = ("length", "limit", "max_tokens")  # as a reason to finish
+# The reasons to finish that are not the model's: a limit, a client that left, a fault, a filter.
+CUTS = ("length", "limit", "max_tokens", "abort", "error", "repetition", "content_filter", "safety", "recitation")
+COMPLETIONS = ("generated_text", "generation")  # the text of TGI, and of Bedrock's Llama
+TEXTS = ("message", "output", "text", "content", "response", *COMPLETIONS)
 STOP_STRINGS = ("stop_reason", "stop_sequence", "stopping_word", "matched")
 # Any of these tells a server's response from an answer that happens to be JSON.
-RESPONSE_MARKS = ("choices", "meta_info", "usage", "status_code", "done_reason", "tokens_predicted")
-# A stream of events may open with comments, which keep the connection alive.
-EVENTS = re.compile(r"\s*+(?::.*+\s++)*+(?:data: ?\{|event: )")
+RESPONSE_MARKS = (
+    *("choices", "meta_info", "usage", "status_code", "done_reason", "tokens_predicted"),
+    *("usageMetadata", "generated_text", "generation_token_count"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Reply:
     message: Message
     token_ids: list[int] | None = None
     prompt_ids: list[int] | None = None
-    is_cut: bool = False  # by a token limit
+    is_cut: bool = False  # by a token limit, or anything else but the model
     stop_string: str | None = None  # at which it ended
     is_completion: bool = False  # from an endpoint that applies no chat template
     may_echo: bool = False  # its prompt, before the answer
@@ -53,84 +57,28 @@ def replies_in(where: str, value: Any, beside: Fields) -> list[Reply]:
         return []
     value = _as_objects(where, value)
     if isinstance(value, dict):
-        return _of_response(where, filled(value), beside)
+        return _of_response(where, response_fields(value), beside)
     if is_token_ids(value):
         return [_reply(where, beside | {"token_ids": value}, "")]
     if not isinstance(value, list):
         return [_reply(where, beside, str(value))]
-    if _is_stream(value):
-        return _of_response(where, _joined_stream(where, value), beside)
+    if (response := joined_stream(where, value)) is not None:
+        return _of_response(where, response_fields(response), beside)
     if all(isinstance(item, dict) and ("role" in item or "type" in item) for item in value):
         return [_reply(where, beside, value)]
     shared = {name: content for name, content in beside.items() if name not in ANSWER_IDS}
     return [reply for sample in value if sample for reply in replies_in(where, sample, shared)]
 
 
-def filled(value: Fields) -> Fields:
-    return {normal(key): content for key, content in value.items() if content not in (None, "", [])}
-
-
 def _as_objects(where: str, value: Any) -> Any:
     """A table holds a response as text, and a proxy's log holds a stream as its events."""
     if not isinstance(value, str):
         return value
-    if EVENTS.match(value):
-        lines = (line.removeprefix("data:").strip() for line in value.splitlines() if line.startswith("data:"))
-        events = [parsed(line) for line in lines if line != "[DONE]"]
-        if not all(isinstance(event, dict) for event in events):
-            raise MtpsimError(f"{where} has a streamed answer that is cut off, or is not JSON; mend or remove the row")
-        return events or value
+    if chunks := chunks_in(where, value):
+        return chunks
     inner = parsed(value)
-    if isinstance(inner, str) and value.startswith("{"):  # Ollama streams a line of JSON for each chunk
-        chunks = [parsed(line) for line in value.strip().split("\n")]
-        if all(isinstance(chunk, dict) and "done" in chunk and "model" in chunk for chunk in chunks):
-            return chunks
     first = inner[0] if isinstance(inner, list) and inner else inner
     return inner if isinstance(first, dict) and any(mark in first for mark in RESPONSE_MARKS) else value
-
-
-def _is_stream(items: list[Any]) -> bool:
-    if not all(isinstance(item, dict) for item in items):
-        return False
-    is_one_response = len({str(item.get("id")) for item in items if item.get("choices")}) == 1
-    kinds = (str(item.get("type")) for item in items)
-    has_events = any(kind.startswith(("response.", "message_", "content_block_")) for kind in kinds)
-    return is_one_response or has_events or any(item.get("done") is False for item in items)
-
-
-def _joined_stream(where: str, chunks: list[Fields]) -> Fields:
-    """The response that it would have been without streaming."""
-    if isinstance(whole := chunks[-1].get("response"), dict):  # the Responses API ends with all of it
-        return filled(whole)
-    if "type" in chunks[-1]:
-        raise MtpsimError(f"{where} has a stream that is cut off, or is not OpenAI's; save the whole response")
-    response: Fields = {}
-    choices: dict[str, Fields] = defaultdict(dict)
-    for chunk in map(filled, chunks):
-        response |= chunk
-        parts = chunk.get("choices", [chunk] if "done" in chunk else [])
-        for choice in (part for part in _listed(parts) if isinstance(part, dict)):
-            _add(choices[str(choice.get("index"))], choice)
-    return response | {"choices": list(choices.values())}
-
-
-def _add(whole: Fields, part: Fields) -> None:
-    for name, value in filled(part).items():
-        name = "message" if name == "delta" else name
-        before = whole.get(name)
-        if isinstance(value, dict):
-            whole[name] = before if isinstance(before, dict) else {}
-            _add(whole[name], value)
-        elif name == "tool_calls" and isinstance(value, list) and all(isinstance(call, dict) for call in value):
-            calls = whole[name] = before if isinstance(before, list) else []
-            for call in value:
-                if "index" not in call or all(call["index"] != known.get("index") for known in calls):
-                    calls.append({"index": call.get("index", len(calls))})
-                _add(next(known for known in calls if known["index"] == call.get("index", len(calls) - 1)), call)
-        elif name in ("content", "text", "response", "arguments", "token_ids", *REASONING_FIELDS):
-            whole[name] = whole[name] + value if type(before) is type(value) else value
-        else:
-            whole[name] = value
 
 
 def _listed(value: Any) -> list[Any]:
@@ -162,24 +110,31 @@ def _of_response(where: str, response: Fields, beside: Fields) -> list[Reply]:
     if len(samples) > 1:
         response.pop("usage", None)  # it counts them all
     replies = []
-    for sample in map(filled, samples):
+    for sample in map(response_fields, samples):
         fields = beside | response | sample
+        said = [sample] if "role" in sample else first_of(sample, TEXTS)
         is_completion = (
-            "meta_info" in sample or "tokens_predicted" in sample or ("choices" in response and "text" in sample)
+            "meta_info" in sample
+            or "tokens_predicted" in sample
+            or ("choices" in response and "text" in sample)
+            or isinstance(first_of(sample, COMPLETIONS), str)
         )
-        said = [sample] if "role" in sample else first_of(sample, ("message", "output", "text", "content", "response"))
         if said is None and not any(name in fields for name in (*ANSWER_IDS, *FINISHES)):
             names = ", ".join(list(sample)[:12]) or "none"
             raise MtpsimError(f"{where} has an answer with no text (its fields: {names}); give --answer-field")
         reply = _reply(where, fields, said or "", is_completion)
-        replies.append(replace(reply, response_id=str(response["id"])) if "id" in response else reply)
+        response_id = str(response["id"]) if "id" in response else None
+        replies.append(replace(reply, response_id=response_id, may_echo="generated_text" in sample))
     return replies
 
 
 def _reply(where: str, fields: Fields, said: Any, is_completion: bool = False) -> Reply:
-    for name in ("usage", "meta_info", "finish_reason"):  # SGLang's reason is an object, inside meta_info
+    for name in ("usage", "details", "meta_info", "finish_reason"):  # SGLang's reason is an object, inside meta_info
         if isinstance(inner := fields.get(name), dict):
-            fields = fields | ({"finish_reason": inner.get("type")} if name == "finish_reason" else {}) | filled(inner)
+            reason = {"finish_reason": inner.get("type")} if name == "finish_reason" else {}
+            fields = fields | reason | response_fields(inner)
+    if "details" in fields and (tokens := fields.get("tokens")) and all(isinstance(t, dict) for t in _listed(tokens)):
+        fields = fields | {"token_ids": [token.get("id") for token in _listed(tokens)]}  # TGI's
     finish = normal(first_of(fields, FINISHES))
     stop_string = first_of(fields, STOP_STRINGS[1:] if normal(fields.get("stop_reason")) == finish else STOP_STRINGS)
     id_names = (*ANSWER_IDS, "tokens") if "tokens_predicted" in fields else ANSWER_IDS
@@ -188,11 +143,16 @@ def _reply(where: str, fields: Fields, said: Any, is_completion: bool = False) -
         _unpadded(ids_in(where, fields, id_names), fields.get("completion_mask")),
         fields,
     )
+    message = _message(where, said, fields)
+    is_cut = finish in CUTS or fields.get("status") == "incomplete"
+    if is_cut:  # no template can write half a call
+        whole_calls = (call for call in message.tool_calls if isinstance(parsed(call.arguments), dict))
+        message = replace(message, tool_calls=tuple(whole_calls))
     return Reply(
-        _message(where, said, fields),
+        message,
         token_ids=token_ids,
         prompt_ids=prompt_ids,
-        is_cut=finish in LIMITS or fields.get("status") == "incomplete",
+        is_cut=is_cut,
         stop_string=stop_string if isinstance(stop_string, str) else None,
         is_completion=is_completion,
         model=str(fields["model"]) if "model" in fields else None,
@@ -224,14 +184,17 @@ def _apart(
 
 def _message(where: str, said: Any, fields: Fields) -> Message:
     if isinstance(said, dict):
-        said = [{"role": ASSISTANT} | said]
+        inner = said.get("message")  # Bedrock's Converse wraps it
+        said = [{"role": ASSISTANT} | (inner if isinstance(inner, dict) else said)]
     if not is_conversation(said):
         reasoning = first_of(fields, REASONING_FIELDS)
         apart = {"reasoning": reasoning} if isinstance(reasoning, str) else {}
         is_items = isinstance(said, list) and any(isinstance(item, dict) and "role" in item for item in said)
         said = said if is_items else [{"role": ASSISTANT, "content": said, **apart}]
-    spoken = (message for message in messages_in(where, said) if message.role == ASSISTANT)
-    return next(spoken, Message(ASSISTANT, ""))
+    # It may repeat the chat, up to the user's last message.
+    following = list(takewhile(lambda message: message.role != USER, reversed(messages_in(where, said))))
+    spoken = next((message for message in reversed(following) if message.role == ASSISTANT), Message(ASSISTANT, ""))
+    return spoken.saying("".join(spoken.parts)) if spoken.parts else spoken  # a server cut one text into them
 
 
 def ids_in(where: str, fields: Fields, names: tuple[str, ...]) -> list[int] | None:

@@ -41,6 +41,7 @@ PASSAGES = ("context", "contexts", "passage", "passages", "document", "documents
 HISTORIES = ("history", "chat_history")
 AFTER_A_HISTORY = ("input", "message")
 CHOICES = ("choices", "options")
+RIGHT_ANSWERS = ("answer", "answerkey")
 ANSWERS = ("response", "responses", "output", "outputs", "completion", "answer", "reply")
 KNOWN = frozenset((*FIELDS, *LAST_RESORTS, *PASSAGES, *CHOICES, *REQUEST_FIELDS))
 
@@ -75,7 +76,7 @@ def prompts_under(field: str | None) -> Sought:
     names = {normal(field), normal(field).partition(".")[0]} if field else {*FIELDS, *LAST_RESORTS}
     return Sought(
         names=frozenset(names),
-        beside=KNOWN | {*SPELLINGS, *OLLAMA_FIELDS, *HISTORIES, "images", "model"},
+        beside=KNOWN | {*SPELLINGS, *OLLAMA_FIELDS, *HISTORIES, *RIGHT_ANSWERS, "images", "model"},
         column=f'column "{field}"' if field else "prompt column",
         remedy="add one, or name it with --prompt-field",
         noted=frozenset(ANSWERS),
@@ -90,6 +91,8 @@ def read_row(row: Row, field: str | None) -> Reading:
         return reading
     prompt = with_fields(row.where, reading.prompt, request)
     fields = with_held_options(request.fields)
+    if not prompt.later and request.name not in RIGHT_ANSWERS:
+        prompt = replace(prompt, answer=_right_answer(reading.prompt.text, fields))
     left_out = [*reading.unapplied, *unapplied(fields, prompt)]
     if is_token_ids(fields.get("context")):
         left_out.append("context")
@@ -191,6 +194,7 @@ def _search(where: str, fields: Fields, path: tuple[str, ...] = (), above: Field
         or [name for name in AFTER_A_HISTORY if has_history and isinstance(fields.get(name), str)]
         or [name for name in usable if name not in ANSWERS and is_conversation(parsed(fields[name]))]
         or [name for name in LAST_RESORTS if name in usable]
+        or (["inputs"] if isinstance(fields.get("inputs"), str) else [])  # TGI's
         or (["contents"] if "contents" in usable or is_message(fields.get("contents")) else [])
     )
     if names:
@@ -264,10 +268,38 @@ def _with_passages(text: str, name: str, fields: Fields) -> str:
     following = COMPANIONS if name in ("instruction", "question") else ()
     before = [flat_text(fields[other]) for other in PASSAGES if other in fields and other not in (name, *following)]
     after = [flat_text(fields[other]) for other in following if other in fields]
-    for choices in (parsed(fields[other]) for other in CHOICES if other in fields):
-        choices = choices.get("text", list(choices.values())) if isinstance(choices, dict) else choices
-        is_texts = isinstance(choices, list) and all(isinstance(choice, str) for choice in choices)
-        if is_texts and not all(choice in text for choice in choices):
-            lettered = zip(ascii_uppercase, choices, strict=False)
+    for choices in _choices(fields):
+        if not all(choice in text for choice in choices.values()):
+            lettered = zip(ascii_uppercase, choices.values(), strict=False)
             after.append("\n".join(f"{letter}. {choice}" for letter, choice in lettered))
     return "\n\n".join([*(passage for passage in before if passage not in text), text, *filter(None, after)])
+
+
+def _choices(fields: Fields) -> Iterator[dict[str, str]]:
+    """Each list of them, by the row's own labels, or else by letters."""
+    for given in (parsed(fields[name]) for name in CHOICES if name in fields):
+        labels: Any = None
+        texts = given
+        if isinstance(given, dict):
+            labels = given.get("label") if "text" in given else list(given)
+            texts = given.get("text", list(given.values()))
+        if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
+            has_labels = isinstance(labels, list) and len({*map(str, labels)}) == len(texts)
+            yield dict(zip(map(str, labels if has_labels else ascii_uppercase), texts, strict=False))
+
+
+def _right_answer(question: str, fields: Fields) -> str | None:
+    """As the row gives it. But one that names a choice by its label, text or index is that choice's letter."""
+    given = first_of(fields, RIGHT_ANSWERS)
+    if type(given) not in (str, int, float):
+        return None
+    choices = next(_choices(fields), {})
+    indices = [str(at) for at in range(len(choices))]
+    is_lettered_here = not all(choice in question for choice in choices.values())
+    ways = [list(choices), list(choices.values()), indices] if isinstance(given, str) else [list(choices), indices]
+    for names in ways:
+        if str(given) in names and is_lettered_here:
+            return dict(zip(names, ascii_uppercase, strict=False)).get(str(given))
+        if str(given) in names:  # the question shows them in its own way, so an index says nothing
+            return None if names is indices else str(given)
+    return str(given)

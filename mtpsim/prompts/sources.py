@@ -50,8 +50,7 @@ def gather_prompts(
         only = "".join(f", only {rows}" for rows in reader.passed_over)
         raise MtpsimError(f"{name} has no prompts{only}; give at least one, as {FORMATS}")
     prompts = [_checked(prompt, number) for number, prompt in enumerate(_prompts(taken), start=1)]
-    for rows in reader.passed_over:
-        notice(f"Passed over: {rows}.")
+    reader.passed_over.tell()
     if lost := {prompt.category for prompt in _prompts(read)} - {prompt.category for prompt in prompts} - {None}:
         notice(f"--every {every} takes no prompt of these categories: {', '.join(sorted(map(str, lost))[:12])}.")
     _notice_unused(taken)
@@ -82,7 +81,7 @@ def _checked(prompt: Prompt, number: int) -> Prompt:
     if not all(isinstance(string, str) and string for string in prompt.stop):
         raise MtpsimError(f"{prompt.origin} has a stop string that is empty or not text; mend or remove it")
     try:
-        "".join([*prompt.texts, *prompt.later, *prompt.stop, str(prompt.category)]).encode()
+        "".join([*prompt.texts, *prompt.later, *prompt.stop, str(prompt.category), prompt.answer or ""]).encode()
     except UnicodeError as error:
         raise MtpsimError(f"{prompt.origin} is not valid Unicode; give it as UTF-8") from error
     return prompt
@@ -92,7 +91,7 @@ def _notice_unused(readings: list[Reading]) -> None:
     of_all = f"of the {len(readings):,} rows"
     if answered := sum(reading.has_unused_answer for reading in readings):
         notice(
-            f"The answers in {answered:,} {of_all} are not used: the model writes its own. "
+            f"The answers in {answered:,} {of_all} are not used in decoding: the model writes its own. "
             "For the acceptance on those very answers, give the same rows to `mtpsim score`."
         )
     if names := dict.fromkeys(name for reading in readings for name in reading.unapplied):

@@ -8,7 +8,7 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 from mtpsim.errors import MtpsimError, first_line, notice
-from mtpsim.prompts.fields import MOST_ROWS, MOST_VALUES, Row, Sought, normal, too_many
+from mtpsim.prompts.fields import MOST_ROWS, MOST_VALUES, Row, Sought, damaged_row, normal, too_many
 from mtpsim.prompts.prompt import copies_before
 
 DELIMITERS = (",", ";", "\t", "|")
@@ -70,11 +70,13 @@ def table_rows(text: str, name: str, header: Header | None, sought: Sought) -> I
     spaced = width > 1 and all(cell.startswith(" ") for cell in header.cells[1:])  # as in "a, b, c"
     needed = max(at for at, title in enumerate(titles, start=1) if title)
     for line, cells in _records("\n" * len(above) + body, delimiter, name, spaced):
+        where = f"{name}, line {line}"
         if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
             remedy = f"put a cell that holds {delimiter!r} or a line break in quotes"
-            raise MtpsimError(f"{name}, line {line} has {len(cells)} cells where the header has {width}; {remedy}")
-        if list(map(normal, cells)) != titles:  # joined files repeat the header
-            yield Row(f"{name}, line {line}", dict(zip(names, cells, strict=False)))
+            error = MtpsimError(f"{where} has {len(cells)} cells where the header has {width}; {remedy}")
+            yield damaged_row(where, error, sought)
+        elif list(map(normal, cells)) != titles:  # joined files repeat the header
+            yield Row(where, dict(zip(names, cells, strict=False)))
 
 
 def parquet_rows(data: bytes, name: str, sought: Sought, most_bytes: int) -> Iterator[Row]:

@@ -1,22 +1,26 @@
 """Saved answers as tokens, each with the settings that it is said to have been written with."""
 
 import hashlib
+import json
 import pickle
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
 from typing import IO, Any
 
 from mtpsim.drafters.memory import PastAnswer
+from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
 from mtpsim.prompts.encoding import Encoded, encode_inside, encode_prompt
-from mtpsim.prompts.exchanges import Exchange
+from mtpsim.prompts.exchanges import Exchange, OwnSettings
+from mtpsim.prompts.passed_over import PassedOver
 from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.reasoning import is_left_in_reasoning
 from mtpsim.prompts.replies import Reply
 from mtpsim.prompts.templating import answer_in_template
+from mtpsim.running.plan import require_windows
 from mtpsim.scoring.sources import Given
 from mtpsim.servers.replies import Reply as ServedReply
 from mtpsim.settings import Settings
@@ -100,49 +104,92 @@ class SavedAnswers(Sequence[SavedAnswer]):
         return [prompt + answer for prompt, answer in zip(self.prompt_lengths, self.answer_lengths, strict=True)]
 
 
-def encode_answers(
-    given: Iterable[Given], target: Model, flags: Settings, most_tokens: int | None
-) -> Iterable[SavedAnswer]:
+class AnswerEncoder:
     """A row's own temperature and cuts come before the `flags`. An answer is cut after `most_tokens`."""
-    notices: dict[str, None] = {}
-    unmodelled: Counter[str] = Counter()
-    copies: Counter[str] = Counter()
-    for one in given:
+
+    def __init__(
+        self, target: Model, drafters: Sequence[BaseDrafter], flags: Settings, most_tokens: int | None
+    ) -> None:
+        self._target = target
+        self._drafters = drafters
+        self._flags = flags
+        self._most_tokens = most_tokens or target.checkpoint.window
+        self._notices: dict[str, None] = {}
+        self._copies: Counter[str] = Counter()
+
+    def encode(self, given: Iterable[Given], passed_over: PassedOver) -> Iterator[SavedAnswer]:
+        """An answer that the target cannot take is left out, and its row is counted."""
+        target = self._target
+        target.tokenizer, target.generation  # noqa: B018 - a fault of the model's is no row's
+        unmodelled: Counter[str] = Counter()
+        usable = 0
+        unusable = 0
+        failed_row = None
+        for one in given:
+            try:
+                answer = self._encoded(one)
+            except MtpsimError as error:
+                if one.exchange.where != failed_row:
+                    failed_row = one.exchange.where
+                    passed_over.add_error(failed_row, error)
+                    unusable += 1
+                continue
+            usable += 1
+            unmodelled.update(one.exchange.settings.unmodelled)
+            yield answer
+        if unusable > usable:
+            raise passed_over.refusal(usable)
+        passed_over.tell()
+        for message in self._notices:
+            notice(message)
+        if unmodelled:
+            counts = ", ".join(f"{name} ({count:,})" for name, count in unmodelled.items())
+            notice(f"Answers whose requests set these are scored as if they did not: {counts}.")
+
+    def _encoded(self, one: Given) -> SavedAnswer:
+        target = self._target
+        flags = self._flags
         exchange = one.exchange
+        _require_unicode(exchange)
         reply = _with_usable_ids(exchange.reply, target.tokenizer)
-        prompt, encoded, is_raw = _encoded_prompt(exchange, reply, one.rendered, target, flags, notices)
+        prompt, encoded, is_raw = _encoded_prompt(exchange, reply, one.rendered, target, flags, self._notices)
         tokens = reply.token_ids or _encoded_answer(
             prompt.under(flags.system, flags.template_kwargs), encoded, reply, target, is_raw
         )
-        room = min(target.checkpoint.window - len(encoded.tokens), most_tokens or len(tokens))
+        room = min(target.checkpoint.window - len(encoded.tokens), self._most_tokens)
         tokens, stop = _ended(tokens, room, exchange, prompt, target)
         if not tokens or max(tokens) >= target.tokenizer.size:
             raise MtpsimError(
                 f"the answer in {exchange.where} has text that {target.name} has no tokens for; remove it"
             )
-        settings = _settings_of(exchange, flags, target.checkpoint.window, most_tokens)
+        require_windows(self._drafters, prompt, len(encoded.tokens) + len(tokens) + 1)
+        settings = self._settings_of(exchange.settings)
         same = digest([encoded.tokens, settings.temperature])
-        yield SavedAnswer(
-            exchange, prompt, encoded, tokens, bool(reply.token_ids), stop, settings, copies[same], one.served
+        repeat = self._copies[same]
+        self._copies[same] += 1
+        return SavedAnswer(exchange, prompt, encoded, tokens, bool(reply.token_ids), stop, settings, repeat, one.served)
+
+    def _settings_of(self, own: OwnSettings) -> Settings:
+        flags = self._flags
+        top_k = flags.top_k if own.top_k is None else own.top_k
+        return replace(
+            flags,
+            temperature=flags.temperature if own.temperature is None else own.temperature,
+            top_p=flags.top_p if own.top_p is None else own.top_p,
+            top_k=top_k if top_k < self._target.tokenizer.size else 0,  # SGLang has 2**30 for no cut
+            max_new_tokens=min(own.max_new_tokens or self._most_tokens, self._most_tokens),
         )
-        copies[same] += 1
-        unmodelled.update(exchange.settings.unmodelled)
-    for message in notices:
-        notice(message)
-    if unmodelled:
-        counts = ", ".join(f"{name} ({count:,})" for name, count in unmodelled.items())
-        notice(f"Answers whose requests set these are scored as if they did not: {counts}.")
 
 
-def _settings_of(exchange: Exchange, flags: Settings, window: int, most_tokens: int | None) -> Settings:
-    own = exchange.settings
-    return replace(
-        flags,
-        temperature=flags.temperature if own.temperature is None else own.temperature,
-        top_p=flags.top_p if own.top_p is None else own.top_p,
-        top_k=flags.top_k if own.top_k is None else own.top_k,
-        max_new_tokens=min(own.max_new_tokens or window, most_tokens or window),
-    )
+def _require_unicode(exchange: Exchange) -> None:
+    """JSON can hold half of a surrogate pair, which no tokenizer or file takes."""
+    parts = [astuple(exchange.reply.message), exchange.reply.model, exchange.reply.stop_string]
+    if prompt := exchange.prompt:
+        parts += [prompt.texts, prompt.category, prompt.stop]
+    try:
+        json.dumps(parts, ensure_ascii=False).encode()
+    except UnicodeError as error:
+        raise MtpsimError(f"{exchange.where} is not valid Unicode; give it as UTF-8") from error
 
 
 def _with_usable_ids(reply: Reply, tokenizer: Tokenizer) -> Reply:
@@ -182,10 +229,6 @@ def _encoded_answer(prompt: Prompt, encoded: Encoded, reply: Reply, target: Mode
     text = text.rstrip(BROKEN) if reply.is_cut else text + (reply.stop_string or "")  # a server leaves that out
     if "\r" not in encoded.text and text.count("\r\n") == text.count("\n"):  # an editor's line ends
         text = text.replace("\r\n", "\n")
-    try:
-        text.encode()
-    except UnicodeError as error:
-        raise MtpsimError(f"the answer to {prompt.origin} is not valid Unicode; give it as UTF-8") from error
     if encoded.text[-1:].isspace() or text[:1].isspace():
         return encode_inside(target.tokenizer, text)
     return target.tokenizer.encode(text)  # if that puts a space in front, decoding took one away

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from mtpsim.errors import MtpsimError, notice
+from mtpsim.errors import MtpsimError
 from mtpsim.prompts.exchanges import Exchange, OwnSettings
 from mtpsim.prompts.fields import Row
 from mtpsim.prompts.logs import LogReader
@@ -34,14 +34,11 @@ class Given:
     served: ServedReply | None = None  # of a run of `measure`, with the server's rounds
 
 
-def read_answers(
-    answers: Answers, limit: int | None, every: int, prompt_field: str | None, answer_field: str | None
-) -> Iterator[Given]:
+def read_answers(answers: Answers, limit: int | None, every: int, reader: LogReader) -> Iterator[Given]:
     """Those of one row in `every`, up to `limit` rows. The first is read at once, so that a bad source fails early."""
     whole_number("--every", every, 1)
     if limit is not None:
         whole_number("--limit", limit, 1)
-    reader = LogReader(prompt_field, answer_field)
     sources = _listed(answers)
     runs = [source if isinstance(source, Run) else load_run(source) for source in sources if _is_run(source)]
     logs = reader.read(source for source in sources if not _is_run(source))
@@ -53,14 +50,7 @@ def read_answers(
             f"{describe_answers(answers) or 'the input'} has no request with its answer{only}; "
             "name the answers with --answer-field, give both files of a batch, or have `mtpsim sweep` write answers"
         )
-
-    def then_notices() -> Iterator[Given]:
-        yield first
-        yield from taken
-        for rows in reader.passed_over:
-            notice(f"Passed over: {rows}.")
-
-    return then_notices()
+    return chain([first], taken)
 
 
 def describe_answers(answers: Answers) -> str | None:
@@ -98,6 +88,10 @@ def _is_run(source: Any) -> bool:
 def _of_run(run: Run) -> Iterator[list[Given]]:
     if isinstance(run.setup, ServedAbout) and (run.folder / OUTPUTS).is_file():
         return _of_served_run(run, run.setup.request.settings)
+    if all(row.lossy_rule for row in run.rows):
+        raise MtpsimError(
+            f"the answers in {run.folder} are a lossy rule's, not the target's own; give a run with plain decoding"
+        )
     if isinstance(run.setup, DecodedAbout) and run.has_outputs:
         return _of_own_run(run, run.setup.request.settings)
     raise MtpsimError(f"the run in {run.folder} keeps no answers; give one that has its {OUTPUTS}")
@@ -113,7 +107,7 @@ def _of_own_run(run: Run, settings: ServedSettings) -> Iterator[list[Given]]:
     for index, outputs in groupby(run.read_outputs(), lambda output: output.prompt_index):
         cuts = next(scored, settings)
         given: dict[float, Given] = {}
-        for output in outputs:
+        for output in (output for output in outputs if not output.lossy_rule):
             where = f"prompt {index + 1} of {run.folder}"
             earlier = (Message(USER, output.opening or ""),) * output.turn
             prompt = Prompt(output.prompt, output.category, where, earlier=earlier, stop=output.stop_strings)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from itertools import groupby
@@ -10,18 +11,19 @@ from statistics import fmean
 from typing import Any
 
 import msgspec
-import numpy as np
+from safetensors.numpy import load, save
 
 from mtpsim.drafters.suffix import remembering
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, owning, read_versioned, write_bytes
 from mtpsim.machine import describe_machine
 from mtpsim.progress import progress_bar
+from mtpsim.prompts.passed_over import Passed
 from mtpsim.report.scoring import describe_unfit
 from mtpsim.results.folder import PROGRESS, RunFolder, folder_for
 from mtpsim.results.metrics import summarise
 from mtpsim.results.run import ABOUT, FORMAT, Run, load_run
-from mtpsim.results.schema import Scoring
+from mtpsim.results.schema import PassedRows, Scoring
 from mtpsim.results.scoring import Breakdowns, ScoredAnswer, write_scored_answers
 from mtpsim.running.history import History
 from mtpsim.running.plan import Plan
@@ -55,14 +57,16 @@ class ScoredRun:
         self._progress = progress
         self._store = ScoredStore(plan.target, [drafter.needs for drafter in plan.drafters], answers, progress)
 
-    def write(self, flags: dict[str, Any], source: str | None, out: Folder | None) -> Run:
+    def write(
+        self, asked: dict[str, Any], source: str | None, passed_over: Iterable[Passed], out: Folder | None
+    ) -> Run:
         """Answers that the folder already holds are not run again. A log that fails its sample leaves no folder."""
         if out is None or not (folder_for(out) / ABOUT).exists():
             self._test_sample()
         path = folder_for(out)
         folder = RunFolder(path)
         with owning(path):
-            folder.claim(self._request(flags), describe_machine(self._plan.target.device), source)
+            folder.claim(self._request(asked), describe_machine(self._plan.target.device), source)
             if folder.finished:
                 return load_run(path)
             with saving_on_interrupt(path):
@@ -71,12 +75,12 @@ class ScoredRun:
             fits = {index: _saved_fit(path, index) for index in range(len(self._answers))}
             verdict = judge(self._answers, fits)
             self._require_fit(verdict, MOST_UNFIT, f" and --out {shlex.quote(str(path))}")
-            return self._finish(folder, verdict, fits)
+            return self._finish(folder, verdict, fits, passed_over)
 
-    def _request(self, flags: dict[str, Any]) -> dict[str, Any]:
+    def _request(self, asked: dict[str, Any]) -> dict[str, Any]:
         return {
             "mode": "replay",
-            "settings": flags,
+            **asked,
             **self._plan.request(),
             "prompts": {"count": len(self._answers), "digest": self._answers.digest},
             "scored": {"keeps_unfit": self._unfit == "keep", "timed": self._is_timed},
@@ -156,7 +160,7 @@ class ScoredRun:
                 break
         return cost_timers(self._plan, text, context, answers.prompt_lengths)
 
-    def _finish(self, folder: RunFolder, verdict: Verdict, fits: dict[int, Fit]) -> Run:
+    def _finish(self, folder: RunFolder, verdict: Verdict, fits: dict[int, Fit], passed_over: Iterable[Passed]) -> Run:
         from mtpsim.report.quick import draw_quick_charts
 
         keeps_unfit = self._unfit == "keep"
@@ -173,7 +177,12 @@ class ScoredRun:
             diagnoses(self._plan.drafters, self._served, self._answers, kept, self._progress) if self._served else []
         )
         scoring = Scoring(
-            answers=len(kept), keeps_unfit=keeps_unfit, text=verdict.checks, breakdowns=breakdowns.all(), served=served
+            answers=len(kept),
+            keeps_unfit=keeps_unfit,
+            text=verdict.checks,
+            breakdowns=breakdowns.all(),
+            served=served,
+            passed_over=[PassedRows(count=rows.number, cause=rows.cause, first=rows.first) for rows in passed_over],
         )
         run = folder.with_summary(msgspec.structs.replace(summary, scoring=scoring))
         draw_quick_charts(run)
@@ -220,10 +229,10 @@ def _fit_file(folder: Path, index: int) -> Path:
 
 
 def _save_fit(folder: Path, index: int, fit: Fit) -> None:
-    arrays = {name: array.tolist() for name, array in vars(fit).items()}
+    """Its thousands of numbers would be slow to write and to read as text."""
+    arrays = b64encode(save(vars(fit))).decode()
     write_bytes(_fit_file(folder, index), json.dumps({"format": FORMAT, "fit": arrays}).encode())
 
 
 def _saved_fit(folder: Path, index: int) -> Fit:
-    arrays = read_versioned(_fit_file(folder, index), FORMAT)["fit"]
-    return Fit(**{name: np.array(values, np.float32) for name, values in arrays.items()})
+    return Fit(**load(b64decode(read_versioned(_fit_file(folder, index), FORMAT)["fit"])))

@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mtpsim.errors import MtpsimError, notice
+from mtpsim.errors import MtpsimError
 from mtpsim.files import decode_text
 from mtpsim.prompts.fields import Row, Sought, flat_text, normal, parsed
 from mtpsim.prompts.formats import ROWS, read_file, rows_in, suffix_of, unpacked
 from mtpsim.prompts.messages import is_conversation, messages_in
+from mtpsim.prompts.passed_over import PassedOver
 from mtpsim.prompts.rows import FIELDS, KNOWN, LAST_RESORTS, PASSAGES, read_row
 from mtpsim.settings import names_in
 
@@ -21,7 +21,6 @@ Documents = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 BLOCK_CHARACTERS = 8000
 LEAST_CHARACTERS = 100
 MOST_CHARACTERS = 10**9
-MOST_NOTICES = 20
 PROSE = (".txt", ".text", ".md", ".rst", ".tex")
 CODE = {
     **{".py": "python", ".js": "javascript", ".ts": "typescript", ".java": "java", ".go": "go", ".rs": "rust"},
@@ -46,35 +45,18 @@ class Block(NamedTuple):
     language: str | None  # if it is source code
 
 
-class _LeftOut:
-    """For each kind of thing that is not read: how many, and the first."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._first: dict[str, object] = {}
-
-    def add(self, kind: str, example: object) -> None:
-        self._counts[kind] += 1
-        self._first.setdefault(kind, example)
-
-    def sentences(self) -> list[str]:
-        commonest = self._counts.most_common(MOST_NOTICES)
-        return [f"{kind} are left out: {count:,}, as {self._first[kind]}." for kind, count in commonest]
-
-
 def read_documents(sources: Documents, out: Path | None = None) -> list[Block]:
     """`out` is the folder that training writes. It is not read if it lies inside a folder of documents."""
     blocks: list[Block] = []
     characters = 0
-    left_out = _LeftOut()
+    passed_over = PassedOver()
     for source in _paths(sources):
-        for document in _in_folder(source, out, left_out) if source.is_dir() else _in_file(source, left_out):
+        for document in _in_folder(source, out, passed_over) if source.is_dir() else _in_file(source, passed_over):
             blocks += [Block(part, document.language) for part in _split(document.text)]
             characters += len(document.text)
             if characters > MOST_CHARACTERS:
                 raise MtpsimError(f"--text holds over {MOST_CHARACTERS:,} characters; give a part of it")
-    for sentence in left_out.sentences():
-        notice(sentence)
+    passed_over.tell()
     if not blocks:
         raise MtpsimError(f"--text holds no document of {LEAST_CHARACTERS} characters or more; give {FORMATS}")
     return blocks
@@ -88,37 +70,37 @@ def _paths(sources: Documents) -> Iterator[Path]:
         yield from (Path(name).expanduser() for name in names)
 
 
-def _in_folder(folder: Path, out: Path | None, left_out: _LeftOut) -> Iterator[Block]:
+def _in_folder(folder: Path, out: Path | None, passed_over: PassedOver) -> Iterator[Block]:
     written = out.resolve() if out and folder.resolve() in out.resolve().parents else None
     for path in sorted(folder.rglob("*")):
         is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
         if is_hidden or not path.is_file() or written in path.resolve().parents:
             continue
         if (suffix_of(path) or path.suffix) not in (*PROSE, *ROWS, *CODE, ".gz"):
-            left_out.add(f"Files in {folder} that are not named as text or code", path)
+            passed_over.add(f"in {folder} not named as text or code", path, "file")
             continue
         data = _bytes_of(path)
         try:
-            yield from list(_in_bytes(data, path, left_out))
+            yield from list(_in_bytes(data, path, passed_over))
         except MtpsimError as error:
             if suffix_of(path) in ROWS and suffix_of(path) not in SETTINGS_OR_ROWS:
                 raise
-            left_out.add(f"Files in {folder} that cannot be read as documents", error)
+            passed_over.add(f"in {folder} that cannot be read as documents", error, "file")
 
 
-def _in_file(path: Path, left_out: _LeftOut) -> Iterator[Block]:
-    return _in_bytes(_bytes_of(path), path, left_out)
+def _in_file(path: Path, passed_over: PassedOver) -> Iterator[Block]:
+    return _in_bytes(_bytes_of(path), path, passed_over)
 
 
 def _bytes_of(path: Path) -> bytes:
     return unpacked(read_file(path, f"give --text files or folders of {FORMATS}"), str(path))
 
 
-def _in_bytes(data: bytes, path: Path, left_out: _LeftOut) -> Iterator[Block]:
+def _in_bytes(data: bytes, path: Path, passed_over: PassedOver) -> Iterator[Block]:
     """Whole documents, not yet cut."""
     # A shard such as part-00.gz has no other suffix to show that it holds rows.
     if suffix_of(path) in ROWS or (suffix_of(path) not in (*PROSE, *CODE) and data.startswith((b'{"', b"PAR1"))):
-        documents = _in_rows(rows_in(data, str(path), SOUGHT), left_out)
+        documents = _in_rows(rows_in(data, str(path), SOUGHT), passed_over)
     elif data.startswith((b"%PDF", b"{\\rtf", b"PK\x03\x04")) or "\0" in (text := decode_text(data, str(path))):
         raise MtpsimError(f"{path} is not plain text, or is cut off; give {FORMATS}")
     else:
@@ -127,18 +109,18 @@ def _in_bytes(data: bytes, path: Path, left_out: _LeftOut) -> Iterator[Block]:
         if len(document.text.strip()) >= LEAST_CHARACTERS:
             yield document
         else:
-            left_out.add(f"Documents of under {LEAST_CHARACTERS} characters", f"one in {path}")
+            passed_over.add(f"of under {LEAST_CHARACTERS} characters", f"one in {path}", "document")
 
 
-def _in_rows(rows: Iterable[Row], left_out: _LeftOut) -> Iterator[Block]:
+def _in_rows(rows: Iterable[Row], passed_over: PassedOver) -> Iterator[Block]:
     """Some sets have a line in each row, so a short row is joined to those that follow it."""
     lines: list[str] = []
     language = None
     for row in rows:
         fields = {normal(key): value for key, value in row.value.items()} if isinstance(row.value, dict) else {}
-        text = _text_in(row, fields, left_out)
+        text = _text_in(row, fields, passed_over)
         if text is None:
-            left_out.add("Rows without a document", row.where)
+            passed_over.add("without a document", row.where)
         elif text.strip():
             lines.append(text.rstrip("\n"))
             language = _language_in(fields)
@@ -149,7 +131,7 @@ def _in_rows(rows: Iterable[Row], left_out: _LeftOut) -> Iterator[Block]:
         yield Block("\n".join(lines), language)
 
 
-def _text_in(row: Row, fields: dict[str, Any], left_out: _LeftOut) -> str | None:
+def _text_in(row: Row, fields: dict[str, Any], passed_over: PassedOver) -> str | None:
     """The longest of its conversations and its fields named as a document; or else its prompt, or any long text."""
     if not fields:
         return _as_text(row.where, row.value) if isinstance(row.value, str | list) else None
@@ -165,7 +147,7 @@ def _text_in(row: Row, fields: dict[str, Any], left_out: _LeftOut) -> str | None
     document = max(texts, key=len, default=None)
     for name, value in others.items():
         if document and _as_text(row.where, value) not in document:
-            left_out.add(f'Texts under "{name[:40]}", beside a document,', row.where)
+            passed_over.add(f'under "{name[:40]}", beside a document', row.where, "text")
     return document
 
 
