@@ -18,13 +18,13 @@ def check_conventions(drafter: BaseDrafter) -> Iterator[Outcome]:
         yield Outcome(NAME, drafter.name, FAILED, f"it is broken: {trial.fault}")
         return
     others.sort(key=lambda pair: -pair[1].length)
-    changes = {convention.change_from(used): other for convention, other in others}
     lines = [f"{trial.length:.2f} as it is read" + (f", with {used.as_flags()}" if used.fields else "")]
-    lines += [f"{other.length:.2f} with {change.as_flags()}" for change, other in changes.items()]
+    lines += [f"{other.length:.2f} with {convention.flags_against(used)}" for convention, other in others]
     detail = f"acceptance length on a short text: {'; '.join(lines)}"
-    better = [change for change, other in changes.items() if other.beats(trial)]
+    better = [convention for convention, other in others if other.beats(trial)]
     if better:
-        detail += f". The right reading is --head-option {better[0].as_flags(' --head-option ')}"
+        flags = better[0].change_from(used).as_flags(" --head-option ")
+        detail += f". The right reading is {f'--head-option {flags}' if flags else better[0].flags_against(used)}"
     elif trial.length < NEAR_CHANCE:
         detail += ". All are near chance, so it may be for another target"
     yield Outcome(NAME, drafter.name, FAILED if better else PASSED, detail)

@@ -1,7 +1,8 @@
 """The choice of a published head's checkpoint convention. What users see calls it a reading of the head's files.
 
 Wrong layer ids or a wrong order of norms raise no error; they only lower acceptance. So every head is tried on a short
-text, and where its files are ambiguous or it does hardly better than chance, so are the other conventions.
+text, with the other rotary settings that trainers use. Where its files are ambiguous or it does hardly better than
+chance, so are the other conventions.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from mtpsim.drafters.head import HeadDrafter, labels_for
 from mtpsim.drafters.trained_head import Settled, TrainedHead
 from mtpsim.drafters.trial import NEAR_CHANCE, Trial, trial_of
 from mtpsim.engine.answer import Request
-from mtpsim.engine.drafter import BaseDrafter
+from mtpsim.engine.drafter import BaseDrafter, Needs
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
 from mtpsim.heads.formats.base import Convention, Loader
@@ -26,13 +27,20 @@ from mtpsim.heads.loaded import LoadedHead
 from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.trial import MANY_TRIAL_PROMPTS, TRIAL_PROMPTS
 from mtpsim.replay.store import TraceStore
+from mtpsim.replay.trace import Trace
 from mtpsim.settings import Settings
 from mtpsim.targets.layerwise.model import LayerwiseModel
 from mtpsim.targets.model import Model
 
-TRIAL_FORMAT = 2
+TRIAL_FORMAT = 3
 TRIAL_TOKENS = 64
-WANTED = {"rope_theta": "a number such as 10000", "rope_scaling": "none or target", "window": "a number, or 0 for none"}
+ROTARY = {"rope_theta", "rope_scaling"}
+WANTED = {
+    "block_size": "a number from 2 to 64",
+    "rope_theta": "a number such as 10000",
+    "rope_scaling": "none or target",
+    "window": "a number, or 0 for none",
+}
 
 
 def published_head(name: str, target: Model, options: Mapping[str, Any]) -> TrainedHead:
@@ -41,9 +49,9 @@ def published_head(name: str, target: Model, options: Mapping[str, Any]) -> Trai
     return TrainedHead(*labels_for(source.loader.kind, name), source)
 
 
-def published_source(drafter: BaseDrafter) -> "Published | None":
-    """Of a drafter that is a published head alone."""
-    if isinstance(drafter, HeadDrafter) and not drafter.suffix and isinstance(drafter.head, TrainedHead):
+def published_source(drafter: BaseDrafter, hybrids: bool = False) -> "Published | None":
+    """Of a drafter that is a published head alone or, with `hybrids`, mixed with lookup."""
+    if isinstance(drafter, HeadDrafter) and (hybrids or not drafter.suffix) and isinstance(drafter.head, TrainedHead):
         source = drafter.head.source
         return source if isinstance(source, Published) else None
     return None
@@ -67,14 +75,22 @@ class Published:
         self._origin = origin
         self._target = loader.target
         self._given = {key: self._checked(key, options[key]) for key in self.options if key in options}
-        self._stated = loader.stated.changed(Convention(**self._given))
-        if self._stated.layers is not None:
-            self._checked("layers", list(self._stated.layers))
-        self._changes = [
-            change
-            for change in dict.fromkeys(loader.other_conventions(self._stated, TRIAL_TOKENS))
-            if not change.fields.keys() & self._given.keys() and self._stated.changed(change) != self._stated
-        ]
+        self._expected = loader.stated.changed(loader.trained).changed(Convention(**self._given))
+        if self._expected.layers is not None:
+            self._checked("layers", list(self._expected.layers))
+        self._doubtful = {*loader.doubtful, *loader.trained.fields} - self._given.keys()
+        self._others = self._other_conventions()
+        self._saved: Sequence[Trace] = ()
+
+    def _other_conventions(self) -> list[Convention]:
+        """Those that differ from the expected one in a point that no option has fixed."""
+        loader = self.loader
+        expected = self._expected
+        changes = loader.other_conventions(expected, TRIAL_TOKENS)
+        others = [expected.changed(change) for change in changes if not change.fields.keys() & self._given.keys()]
+        for field in sorted(loader.trained.fields.keys() - self._given.keys()):
+            others.append(msgspec.structs.replace(expected, **{field: getattr(loader.stated, field)}))
+        return [other for other in dict.fromkeys(others) if other != expected]
 
     @classmethod
     def named(cls, name: str, target: Model, options: Mapping[str, Any]) -> Self:
@@ -92,7 +108,7 @@ class Published:
         if isinstance(value, str) and all(part.strip().isdecimal() for part in value.split(",")):
             value = [int(part) for part in value.split(",")]
         count = len(self.loader.stated.layers or ())
-        last = self._target.checkpoint.config.num_hidden_layers
+        last = self._target.checkpoint.layer_count
         is_list = isinstance(value, list) and len(value) == count
         if not is_list or any(type(layer) is not int or not 0 <= layer <= last for layer in value):
             raise MtpsimError(
@@ -112,64 +128,108 @@ class Published:
     @property
     def identity(self) -> dict[str, Any]:
         chosen_by = "options" if self._given else "its files"
-        if self.convention != self._stated:
+        if self.convention != self._expected:
             chosen_by = "trial"
-        choice = {"reading": self.convention.fields, "chosen_by": chosen_by}
+        choice: dict[str, Any] = {"reading": self.convention.fields, "chosen_by": chosen_by}
+        if against_config := self.convention.change_from(self.loader.stated).fields | dict(self.loader.overruled):
+            choice["against_config"] = against_config
         return {"published": {"format": self.loader.kind, **self._origin, **choice}}
 
     @cached_property
     def convention(self) -> Convention:
-        """The stated one, unless another does clearly better."""
-        stated = self._stated
+        """The expected one, unless another does clearly better."""
+        expected = self._expected
         name = self.loader.name
-        if isinstance(self._target, LayerwiseModel):  # it cannot write a text to try them on
-            if open_fields := [field for field in self.loader.doubtful if field not in self._given]:
-                usual = Convention(**{field: getattr(stated, field) for field in open_fields})
-                notice(
-                    f"{name} is read with {usual.as_flags()}, which its files leave open. No other reading is tried "
-                    "on a model that runs a layer at a time; --head-option gives one."
-                )
-            return stated
-        length, _, fault = self._trials([stated], TRIAL_PROMPTS)[0]
-        if fault:  # a broken head's trials say nothing of how to read it
-            return stated
-        is_near_chance = length < NEAR_CHANCE
-        doubtful = [change for change in self._changes if change.fields.keys() & set(self.loader.doubtful)]
-        if changes := self._changes if is_near_chance else doubtful:
-            prompts = TRIAL_PROMPTS if is_near_chance else MANY_TRIAL_PROMPTS
-            trial, *others = self._trials([stated, *map(stated.changed, changes)], prompts)
-            tried = zip(changes, others, strict=True)
-            if lengths := {change: other.length for change, other in tried if other.beats(trial, change in doubtful)}:
-                change = max(lengths, key=lengths.__getitem__)
-                better = stated.changed(change)
-                undone = stated.change_from(better).as_flags() or "its config's"
-                notice(
-                    f"{name} is read with {change.as_flags()}, which gives an acceptance length of "
-                    f"{lengths[change]:.2f} on a short text, against {trial.length:.2f} with "
-                    f"{undone}. --head-option overrides that."
-                )
-                return better
+        if isinstance(self._target, LayerwiseModel) and not self._saved:  # until `try_on` gives it a text
+            return expected
+        trial = self._trials([expected], TRIAL_PROMPTS)[0]
+        if trial.fault:  # a broken head's trials say nothing of how to read it
+            return expected
+        is_near_chance = trial.length < NEAR_CHANCE
+        if is_near_chance:
+            better = self._best_of(self._others, TRIAL_PROMPTS)
+        else:
+            better = self._best_of(self._suspects(trial), MANY_TRIAL_PROMPTS)
+        if better:
+            return better
         if is_near_chance:
             notice(
-                f"{name} has an acceptance length of only {length:.2f} on a short text, and no other reading does "
-                f"clearly better. It may be for another model than {self._target.name}."
+                f"{name} has an acceptance length of only {trial.length:.2f} on a short text, and no other reading "
+                f"does clearly better. It may be for another model than {self._target.name}."
             )
-        return stated
+        if habits := expected.change_from(self.loader.stated.changed(Convention(**self._given))).as_flags():
+            notice(
+                f"{name} is read with {habits}, as the code that trained it does, and not as an engine reads its "
+                "config. --head-option overrides that."
+            )
+        return expected
+
+    @property
+    def open_needs(self) -> list[Needs]:
+        """Those of the expected convention, and of each that its files leave open."""
+        return [self.loader.load(convention).needs for convention in (self._expected, *self._open)]
+
+    def try_on(self, saved: Sequence[Trace]) -> None:
+        """For a target that cannot write a text: choose anew, on saved answers whose records have the `open_needs`."""
+        kept = self.open_needs
+        self._others = [other for other in self._others if self.loader.load(other).needs in kept]
+        self._saved = saved
+        del self.convention, self.loaded
+
+    @property
+    def _open(self) -> list[Convention]:
+        """The others that its files leave open."""
+        return [other for other in self._others if self._differences(other) & self._doubtful]
+
+    def _differences(self, other: Convention) -> set[str]:
+        return {*other.change_from(self._expected).fields, *self._expected.change_from(other).fields}
+
+    def _suspects(self, trial: Trial) -> list[Convention]:
+        """Those worth a longer trial: what its files leave open, and rotary settings that do well on the short text.
+
+        A wrong rotation costs too little to bring a head near chance, and several trainers ignore the config's.
+        """
+        rotary = [other for other in self._others if self._differences(other) & ROTARY and other not in self._open]
+        screened = zip(rotary, self._trials(rotary, TRIAL_PROMPTS), strict=True)
+        return self._open + [other for other, result in screened if result.shows_promise_over(trial)]
+
+    def _best_of(self, others: Sequence[Convention], prompts: Sequence[str]) -> Convention | None:
+        """Of those that beat the expected one. A notice names it."""
+        if not others:
+            return None
+        expected = self._expected
+        trial, *results = self._trials([expected, *others], prompts)
+        lengths = {
+            other: result.length
+            for other, result in zip(others, results, strict=True)
+            if result.beats(trial, other in self._open)
+        }
+        if not lengths:
+            return None
+        best = max(lengths, key=lengths.__getitem__)
+        notice(
+            f"{self.loader.name} is read with {best.flags_against(expected)}, which gives an acceptance length of "
+            f"{lengths[best]:.2f} on a short text, against {trial.length:.2f} with {expected.flags_against(best)}. "
+            "--head-option overrides that."
+        )
+        return best
 
     def under(self, convention: Convention) -> TrainedHead:
         name = self.loader.kind
         return TrainedHead(name, name, Settled(self.loader.load(convention), {}))
 
     def all_trials(self) -> dict[Convention, Trial]:
-        """Of the convention in use, and then of each that differs from the stated one in one point."""
-        trial = self._trials([self._stated], TRIAL_PROMPTS)[0]
+        """Of the convention in use, and then of each that differs from the expected one in one point."""
+        trial = self._trials([self._expected], TRIAL_PROMPTS)[0]
         if trial.fault:
             return {self.convention: trial}
-        conventions = list(dict.fromkeys([self.convention, self._stated, *map(self._stated.changed, self._changes)]))
+        conventions = list(dict.fromkeys([self.convention, self._expected, *self._others]))
         return dict(zip(conventions, self._trials(conventions, MANY_TRIAL_PROMPTS), strict=True))
 
     def _trials(self, conventions: Sequence[Convention], prompts: Sequence[str]) -> list[Trial]:
-        """On prompts that are in no evaluation set."""
+        """On prompts that are in no evaluation set, unless it has been given saved answers."""
+        if self._saved or not conventions:
+            return [trial_of(self.under(convention), self._saved) for convention in conventions]
         target = self._target
         fields = [convention.fields for convention in conventions]
         key = [TRIAL_FORMAT, self._origin["digest"], target.identity["digest"], prompts, TRIAL_TOKENS, fields]

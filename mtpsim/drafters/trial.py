@@ -38,6 +38,10 @@ class Trial(NamedTuple):
         is_ahead = self.lead_over(other) >= SURE and fmean(self._rank_gains(other)) >= LEAST_RANK_GAIN
         return is_ahead and self.length >= NEAR_CHANCE and self.length - other.length > -LEAST_GAIN
 
+    def shows_promise_over(self, other: "Trial") -> bool:
+        """Enough to be tried on a longer text."""
+        return self.lead_over(other) >= 1 or self.length - other.length >= LEAST_GAIN / 2
+
     def beats(self, other: "Trial", is_doubtful: bool = False) -> bool:
         """Where the files leave the convention in doubt, the other has no better claim than this one."""
         gain = self.length - other.length

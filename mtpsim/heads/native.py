@@ -23,6 +23,7 @@ class NativeDesign(Design, frozen=True, kw_only=True):
     norm_output: bool
     is_sparse: bool  # whether its attention has an indexer
     share_indices: bool  # a round's later steps then attend to the positions that its first step chose
+    window: int | None = None  # if it slides
     rounds_at_once: int | None = None  # more than usual, if each step of a replay reads the experts from disk
 
 
@@ -76,7 +77,9 @@ class NativeHead(Head):
         drafts = drafts[group.rows]
         if step.index:
             drafts = torch.cat([drafts, numbers[entries.length :, None]], 1)
-        visible = (numbers <= group.starts[:, None]) | among(drafts, len(numbers))
+        window = self.design.window or len(numbers) + step.index
+        ages = (group.starts + step.index)[:, None] - numbers
+        visible = ((numbers <= group.starts[:, None]) & (ages < window)) | among(drafts[:, -window:], len(numbers))
         entries.length = len(numbers)
 
         watched = self.layer.watched

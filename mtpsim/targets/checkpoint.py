@@ -13,15 +13,15 @@ from safetensors import safe_open
 from mtpsim.errors import MtpsimError
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.digests import Digests, weight_digests
-from mtpsim.targets.hub import fetch_description, fetch_weights, weight_files
+from mtpsim.targets.hub import fetch_description, fetch_weights, name_unread, require_every_shard, weight_files
 from mtpsim.targets.rotary import scaled_window
 from mtpsim.targets.support import (
     LINEAR,
     UNQUANTISED,
-    count_parameters,
     gguf_refusal,
     require_readable,
     require_supported,
+    size_of,
 )
 
 WINDOW_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "n_positions", "seq_length")
@@ -70,7 +70,7 @@ class Checkpoint:
             self.loading_options = {"config": self.whole_config} if alias else {}
             self.config: Any = self.whole_config.get_text_config()
             require_supported(name, self.whole_config)
-            self.parameters = count_parameters(name, self.whole_config)
+            self.parameters, self.layer_count = size_of(name, self.whole_config)
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Empty if the model has no such file. What says who saved it is left out."""
@@ -83,12 +83,11 @@ class Checkpoint:
         """`folder`, once the weights are in it."""
         with blaming(self.name, "weights"):
             if self.revision and not self._is_local:
-                fetch_weights(self.name, self.revision)
+                fetch_weights(self.name, self.folder)
+            require_every_shard(self.name, self.folder)
             if not weight_files(self.folder):
-                shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-                if missing := sorted({shard for shard in shards if not (self.folder / shard).is_file()}):
-                    raise MtpsimError(f"{self.name} lacks {missing[0]}, which its index names; copy or download it")
                 raise MtpsimError(f"{self.name} lacks safetensors weights, and no pickle is loaded; convert them")
+            name_unread(self.name, weight_files(self.folder), list(self.folder.glob("*.safetensors")))
         return self.folder
 
     @cached_property
@@ -128,7 +127,7 @@ class Checkpoint:
     @property
     def has_mtp_layer(self) -> bool:
         layers = self.config.num_hidden_layers
-        return any(re.search(rf"\bmtp(_layers)?\.|\blayers\.{layers}\.eh_proj", key) for key in self.dtypes)
+        return any(re.search(rf"\bmtp(_layers|_block)?\.|\blayers\.{layers}\.eh_proj", key) for key in self.dtypes)
 
     @property
     def is_latent(self) -> bool:

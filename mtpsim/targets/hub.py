@@ -1,21 +1,23 @@
 """Getting a model's files from huggingface.co, or from the local copy when that is whole."""
 
 import errno
+import glob
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError
 from tqdm import tqdm
 
-from mtpsim.errors import MtpsimError, first_line
+from mtpsim.errors import MtpsimError, first_line, notice
 from mtpsim.targets.support import gguf_refusal
 
 # No pickles and no code: only what is safe to load.
 DESCRIPTION = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-WEIGHTS = ["model*.safetensors"]
+WEIGHTS = "model.safetensors"
 
 
 class _NoBar(tqdm):  # type: ignore[misc]
@@ -23,12 +25,33 @@ class _NoBar(tqdm):  # type: ignore[misc]
         super().__init__(*arguments, **{**options, "disable": True})
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files that hold the weights, or nothing if any is missing."""
-    index = folder / "model.safetensors.index.json"
-    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
-    files = [folder / name for name in sorted(names)]
+def weight_names(folder: Path, whole: str = WEIGHTS) -> list[str]:
+    """The files that transformers would load: the `whole` one, or else the shards that its index names.
+
+    An index that names the whole file adds others to it, such as one with the MTP layer.
+    """
+    index = folder / f"{whole}.index.json"
+    shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.is_file() else [whole]
+    return [whole] if whole not in shards and (folder / whole).is_file() else shards
+
+
+def weight_files(folder: Path, whole: str = WEIGHTS) -> list[Path]:
+    """Those files, or nothing if any is missing."""
+    files = [folder / name for name in weight_names(folder, whole)]
     return files if all(path.is_file() for path in files) else []
+
+
+def require_every_shard(name: str, folder: Path, whole: str = WEIGHTS) -> None:
+    shards = weight_names(folder, whole)
+    missing = [shard for shard in shards if not (folder / shard).is_file()]
+    if missing and shards != [whole]:
+        raise MtpsimError(f"{name} lacks {missing[0]}, which its index names; copy or download it")
+
+
+def name_unread(name: str, read: Collection[Path], found: Collection[Path]) -> None:
+    if unread := sorted(path.name for path in found if path not in read):
+        used = min(read).name + (" and the other shards that its index names" if len(read) > 1 else "")
+        notice(f"The weights of {name} are read from {used}. Not read: {', '.join(unread)}.")
 
 
 def fetch_description(name: str) -> Path:
@@ -42,31 +65,33 @@ def fetch_description(name: str) -> Path:
     return folder
 
 
-def fetch_weights(name: str, revision: str) -> Path:
-    return _fetch(name, lambda folder: bool(weight_files(folder)), WEIGHTS, revision=revision)
+def fetch_weights(name: str, folder: Path, whole: str = WEIGHTS, what: str = "model") -> None:
+    """Into the `folder` of a snapshot, which already has the index if there is one."""
+    patterns = [glob.escape(file) for file in dict.fromkeys([whole, *weight_names(folder, whole)])]
+    _fetch(name, lambda folder: bool(weight_files(folder, whole)), patterns, what, revision=folder.name)
 
 
-def fetch_files(name: str, pattern: str, what: str, revision: str | None = None) -> Path:
-    """Those that match, if there are any. `what` is the word for it in a message."""
-    return _fetch(name, lambda folder: any(folder.glob(pattern)), [pattern], what, revision=revision)
+def fetch_files(name: str, patterns: list[str], what: str, revision: str | None = None) -> Path:
+    """Those that match, unless one that matches the first pattern is here. `what` is the word for it in a message."""
+    return _fetch(name, lambda folder: any(folder.glob(patterns[0])), patterns, what, revision=revision)
 
 
 def _fetch(
     name: str, is_whole: Callable[[Path], bool], patterns: list[str], what: str = "model", **options: Any
 ) -> Path:
-    options |= {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
-    try:
+    options["allow_patterns"] = patterns
+    if not any("/" in pattern for pattern in patterns):
+        options["ignore_patterns"] = ["*/*"]
+    with suppress(LocalEntryNotFoundError, HFValidationError):
         if is_whole(folder := Path(huggingface_hub.snapshot_download(name, local_files_only=True, **options))):
             return folder
-    except (OSError, ValueError):
-        pass
     try:
         return Path(huggingface_hub.snapshot_download(name, **options))
     except GatedRepoError as error:
         raise MtpsimError(f"{name} is gated; accept its terms on huggingface.co and run `hf auth login`") from error
     except Exception as error:
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if isinstance(error, ValueError) or getattr(response, "status_code", None) in (401, 403, 404):
+        if isinstance(error, HFValidationError) or getattr(response, "status_code", None) in (401, 403, 404):
             if "gguf" in name.lower():
                 raise gguf_refusal(name) from error
             raise MtpsimError(
@@ -76,6 +101,6 @@ def _fetch(
         if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
             raise MtpsimError(f"cannot download {name}: {first_line(error)}; set HF_HOME to another folder") from error
         raise MtpsimError(
-            f"{what} {name} is not cached and huggingface.co cannot be reached; "
+            f"{what} {name} is not cached and huggingface.co cannot be reached ({type(error).__name__}); "
             "connect to the network (and unset HF_HUB_OFFLINE), or give a folder that holds it"
         ) from error

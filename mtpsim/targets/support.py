@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -80,21 +80,37 @@ def _require_dequantiser(name: str, quantisation: dict[str, Any]) -> None:
         ) from error
 
 
-def count_parameters(name: str, config: Any) -> int:
+class Size(NamedTuple):
+    parameters: int
+    layers: int  # those that run, each with its hidden states. LongCat's config counts each twice.
+
+
+def size_of(name: str, config: Any) -> Size:
     if config.model_type in TUNED_LAYOUTS:  # building even an empty model would add a second to every launch
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * head_size
         tables = config.vocab_size if config.tie_word_embeddings else 2 * config.vocab_size
-        return int(
-            config.hidden_size * (config.num_hidden_layers * (attention + 3 * config.intermediate_size) + tables)
-        )
+        layers = config.num_hidden_layers
+        return Size(config.hidden_size * (layers * (attention + 3 * config.intermediate_size) + tables), layers)
     from copy import deepcopy
 
     with torch.device("meta"):
         empty = auto_class(name, config).from_config(deepcopy(config))
     if getattr(empty, "_is_stateful", False) and LINEAR not in layer_types(config.get_text_config()):
         raise rollback_refusal(name)
-    return int(sum(weight.numel() for weight in empty.parameters()))
+    lists = [part for part in decoder_of(empty).modules() if isinstance(part, torch.nn.ModuleList)]
+    layers = len(max(lists, key=count_parameters)) if lists else config.get_text_config().num_hidden_layers
+    return Size(count_parameters(empty), layers)
+
+
+def count_parameters(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def decoder_of(module: Any) -> Any:
+    """What returns the final states. For Llama 4, `get_decoder` gives that with the output layer around it."""
+    decoder = module.get_decoder()
+    return getattr(decoder, "model", decoder)
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -28,6 +28,7 @@ class Eagle3Design(LlamaDesign, frozen=True, kw_only=True):
     """Without `inputs`, it takes the target's final states."""
 
     own_output: bool = False  # otherwise its output matrix is some rows of the target's
+    mask_token: int | None = None  # of P-EAGLE, whose later steps take it and `mask_hidden` in place of the drafts
 
 
 class Eagle3Head(LlamaHead):
@@ -35,6 +36,7 @@ class Eagle3Head(LlamaHead):
     design_type = Eagle3Design
     keeps_vocabulary = True
     input_sizes: Tensor  # It trains on hidden states divided by these, since layers differ in size many times over.
+    mask_embedding: Tensor
 
     def __init__(self, design: Eagle3Design) -> None:
         super().__init__(design)
@@ -49,15 +51,21 @@ class Eagle3Head(LlamaHead):
         self.layers = nn.ModuleList([FirstEagle3Layer(sizes, design.tensor_names)])
         self.layers.extend(Layer(sizes, index, design.tensor_names) for index in range(1, len(sizes.windows)))
         self.norm = RMSNorm(sizes.width, sizes.eps)
+        if design.mask_token is not None:
+            self.mask_hidden = nn.Parameter(torch.zeros(1, 1, joined))
         self.register_buffer("input_sizes", torch.ones(len(design.inputs)))
         self.register_buffer("output", torch.zeros(design.vocabulary_size, design.width) if design.own_output else None)
 
     def step(self, step: Step) -> StepOutput:
         config = self.design.config
         features = step.states
+        embeddings = step.embeddings
         if self.design.inputs and step.index == 0:
             features = self._fused(self._scaled(step.hidden, step.hidden_sizes).to(features.dtype))
-        residual, inputs = self.layers[0].inputs(features, step.embeddings, config.get("norm_before_residual"))
+        elif self.design.mask_token is not None:
+            features = self._fused(self.mask_hidden[0]).expand_as(features)
+            embeddings = self.mask_embedding.expand_as(embeddings)
+        residual, inputs = self.layers[0].inputs(features, embeddings, config.get("norm_before_residual"))
         stream = self.through_layers(step, residual, inputs)
         draft_states = self.norm(stream)
         return StepOutput(draft_states, draft_states if config.get("norm_output") else stream)
@@ -91,6 +99,7 @@ class Eagle3Head(LlamaHead):
         """One layer of the target's sizes."""
         offered, _, target = head_config
         whole = target.checkpoint.config
+        layers = target.checkpoint.layer_count
         (kv_heads, head_size) = target.checkpoint.kv_shape
         layer = whole.per_layer_config[0]
         rope = getattr(whole, "rope_parameters", None) or {}
@@ -116,7 +125,7 @@ class Eagle3Head(LlamaHead):
             width=offered.width,
             vocabulary_size=min(VOCABULARY, target.tokenizer.size),
             head_size=head_size,
-            inputs=tuple(min(layer, whole.num_hidden_layers - 1) for layer in usual_layers(whole.num_hidden_layers)),
+            inputs=tuple(min(layer, layers - 1) for layer in usual_layers(layers)),
             config=config,
         )
 
@@ -129,6 +138,10 @@ class Eagle3Head(LlamaHead):
         self.norm.weight.copy_(sample.state_sizes)
         self.to(target.device)
         fit_for_copying(self, self._scaled(sample.text.hidden, sample.text.hidden_sizes), sample)
+
+    @property
+    def suits_kernels(self) -> bool:
+        return super().suits_kernels and self.design.mask_token is None
 
     @property
     def own_output(self) -> Tensor | None:

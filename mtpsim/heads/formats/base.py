@@ -38,6 +38,7 @@ class Convention(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     norm_output: bool | None = None
     share_indices: bool | None = None
     sample_from_anchor: bool | None = None
+    block_size: Annotated[int, msgspec.Meta(ge=2, le=64)] | None = None  # the rows of a block drafter's pass
     rope_theta: Annotated[float, msgspec.Meta(gt=1, lt=1e30)] | None = None
     rope_scaling: Literal["none", "target"] | None = None
     window: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None  # 0 for none
@@ -57,19 +58,28 @@ class Convention(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def as_flags(self, between: str = " ") -> str:
         return between.join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in self.fields.items())
 
+    def flags_against(self, other: "Convention") -> str:
+        """What tells it from the other. A rotary setting or window that it leaves at None is the config's."""
+        left = " and ".join(sorted(other.fields.keys() - self.fields.keys()))
+        return " and ".join(filter(None, [self.change_from(other).as_flags(), left and f"its config's {left}"]))
+
 
 class Loader(ABC):
     """Its __init__ checks the files against the target's config, and loads none of the target's weights."""
 
     kind: str
     stated: Convention  # by its files
+    trained = Convention()  # the change to that which its trainer is known to make
     doubtful: Sequence[str] = ()  # the fields that its files leave open
 
     def __init__(self, name: str, target: Model) -> None:
         self.name = name
         self.target = target
         self.tensors: dict[str, Tensor] = {}  # as they are stored, under the names that its Head gives them
+        self.overruled: Mapping[str, int] = {}  # the sizes in which its tensors contradict its config
+        self.embedding_scale = 1.0  # of a table of its own
         self.logit_scale = 1.0
+        self.logit_cap: float | None = None
 
     @abstractmethod
     def outline(self, convention: Convention) -> Head:
@@ -91,7 +101,7 @@ class Loader(ABC):
             return changes
         # Frameworks differ by one in how they number layers.
         shifted = (tuple(layer + shift for layer in convention.layers) for shift in (1, -1))
-        last = self.target.checkpoint.config.num_hidden_layers
+        last = self.target.checkpoint.layer_count
         return [*(Convention(layers=ids) for ids in shifted if min(ids) >= 0 and max(ids) <= last), *changes]
 
     def load(self, convention: Convention) -> LoadedHead:
@@ -116,7 +126,7 @@ class Loader(ABC):
     def embed(self, tokens: Sequence[int]) -> Tensor:
         """By its own table if it has one, and otherwise as the target's first layer gets them."""
         if EMBEDDINGS in self.tensors:
-            return self.tensors[EMBEDDINGS][list(tokens)].to(self.target.device, torch.float32)
+            return self.embedding_scale * self.tensors[EMBEDDINGS][list(tokens)].to(self.target.device, torch.float32)
         return self.target.runner.embedding_scale * self.target.runner.embed(tokens)
 
     @property
@@ -128,7 +138,8 @@ class Loader(ABC):
     def vocabulary(self) -> DraftVocabulary:
         target = self.target
         if OUTPUT in self.tensors:
-            return MatrixVocabulary(target, self.tokens, self.tensors[OUTPUT], target.dtype, self.logit_scale)
+            matrix = self.tensors[OUTPUT]
+            return MatrixVocabulary(target, self.tokens, matrix, target.dtype, self.logit_scale, self.logit_cap)
         return FixedVocabulary(target, lambda draft_states: target.output_layer.logits(draft_states.float()))
 
     # For the __init__ of a subclass
@@ -171,7 +182,7 @@ class Loader(ABC):
         size = config.get("vocab_size", targets.vocab_size)
         if not self.target.tokenizer.size <= size <= 1.05 * targets.vocab_size:  # a vocabulary may be padded
             self.require_same("vocabulary size", size, targets.vocab_size)
-        drafted = config.get("draft_vocab_size") or size
+        drafted = len(tensors[OUTPUT]) if OUTPUT in tensors else config.get("draft_vocab_size") or size
         if EMBEDDINGS in tensors:
             shapes[EMBEDDINGS] = size, width
         if OUTPUT in tensors or drafted != size:
@@ -182,6 +193,7 @@ class Loader(ABC):
             self.require_same("width", width, targets.hidden_size)
         self.take(tensors, shapes, spare)
         self.logit_scale = config.get("logit_scale") or 1.0
+        self.logit_cap = config.get("final_logit_softcapping")
 
         if OFFSETS in shapes:
             tokens = torch.arange(drafted) + tensors[OFFSETS]
@@ -203,4 +215,4 @@ class Loader(ABC):
 
     def last_stream_if(self, before_final_norm: bool | None) -> tuple[int, ...]:
         """The `inputs` of a design that takes the target's last states, from before its final norm or after it."""
-        return (self.target.checkpoint.config.num_hidden_layers,) if before_final_norm else ()
+        return (self.target.checkpoint.layer_count,) if before_final_norm else ()

@@ -20,6 +20,11 @@ def format_of(files: HeadFiles) -> str | None:
     config = files.config
     architecture = str(config.get("architectures")).lower()
     if stated := config.get("speculators_model_type"):
+        if stated == "mtp":
+            raise MtpsimError(
+                f"{files.name} is an MTP layer apart from its model; put it back with `speculators stitch-mtp`, "
+                "and give that model with the drafter `native`"
+            )
         if str(stated) not in SPECULATORS:
             raise MtpsimError(f"{files.name} is a head of an unknown variant, {stated}; give {KNOWN}")
         return SPECULATORS[stated]

@@ -12,15 +12,18 @@ import xxhash
 from safetensors.torch import load_file
 from torch import Tensor
 
-from mtpsim.errors import MtpsimError
+from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
 from mtpsim.targets.blame import blaming
-from mtpsim.targets.hub import fetch_files
+from mtpsim.targets.hub import WEIGHTS, fetch_files, fetch_weights, name_unread, require_every_shard, weight_files
 
 CONFIG = "config.json"
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 SAFETENSORS = "*.safetensors"
-PICKLES = "pytorch_model*.bin"
+PICKLE = "pytorch_model.bin"
+MASK_EMBEDDING = "mask_embedding.pt"  # vLLM reads it beside a block drafter's weights
+TENSOR_FILES = (".safetensors", ".bin", ".pt", ".pth")
+TRAINING_STATE = re.compile("optim|scheduler|training_|rng_state")
 
 
 def is_published(name: str) -> bool:
@@ -35,29 +38,49 @@ class HeadFiles:
     def __init__(self, name: str) -> None:
         self.name = name
         self._is_local = Path(name).expanduser().is_dir()
-        self.folder = Path(name).expanduser() if self._is_local else fetch_files(name, CONFIG, what="drafter")
+        self.folder = Path(name).expanduser()
+        if not self._is_local:
+            self.folder = fetch_files(name, [CONFIG, "*.index.json", MASK_EMBEDDING], "drafter")
         self.revision = self.folder.name if self.folder.parent.name == "snapshots" else None
         with blaming(name, "config"):
             self.config: dict[str, Any] = dict(json.loads((self.folder / CONFIG).read_bytes()))
 
-    @cached_property
     def _weight_files(self) -> list[Path]:
-        for pattern in (SAFETENSORS, PICKLES):
+        """Those that transformers would load, or else the only safetensors file that there is."""
+        for whole in (WEIGHTS, PICKLE):
             if not self._is_local:
-                fetch_files(self.name, pattern, what="drafter", revision=self.revision)
-            found = sorted(self.folder.glob(pattern))
-            if files := [path for path in found if path.name.startswith(("model", "pytorch_model"))] or found:
+                fetch_weights(self.name, self.folder, whole, "drafter")
+            require_every_shard(self.name, self.folder, whole)
+            if files := weight_files(self.folder, whole):
                 return files
-        raise MtpsimError(
-            f"{self.name} has no weights; put its model.safetensors or pytorch_model.bin beside its config"
-        )
+        if not self._is_local:
+            fetch_files(self.name, [SAFETENSORS], "drafter", self.revision)
+        files = sorted(self.folder.glob(SAFETENSORS))
+        if len(files) > 1:
+            raise MtpsimError(
+                f"{self.name} has {files[0].name} and {files[1].name}, and no index says which hold its weights; "
+                f"name the right one {WEIGHTS}, or add the index"
+            )
+        if not files:
+            raise MtpsimError(f"{self.name} has no weights; put its {WEIGHTS} or {PICKLE} beside its config")
+        return files
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
+        with blaming(self.name, "weights"):
+            files = self._weight_files()
+        mask_file = self.folder / MASK_EMBEDDING
+        beside = [path for path in self.folder.iterdir() if path.suffix in TENSOR_FILES and path != mask_file]
+        name_unread(self.name, files, [path for path in beside if not TRAINING_STATE.match(path.name)])
         tensors: dict[str, Tensor] = {}
-        for path in self._weight_files:
+        for path in files:
             with blaming(self.name, f"file {path.name}"):
-                tensors |= load_file(path) if path.match(SAFETENSORS) else self._unpickled(path)
+                tensors |= load_file(path) if path.match(SAFETENSORS) else _table_in(path)
+        if mask_file.is_file():
+            notice(f"{self.name} takes the embedding of its mask token from {MASK_EMBEDDING}.")
+            with blaming(self.name, f"file {MASK_EMBEDDING}"):
+                content = _unpickled(mask_file)
+                tensors["mask_embedding"] = (content["embedding"] if isinstance(content, dict) else content).flatten()
         return tensors
 
     @cached_property
@@ -69,15 +92,20 @@ class HeadFiles:
             checksum.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
         return digest([self.config, checksum.hexdigest()])
 
-    def _unpickled(self, path: Path) -> dict[str, Tensor]:
-        """torch's weights-only loader runs no code."""
-        try:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise MtpsimError(
-                f"{path} holds more than tensors, or is damaged, and no code in a pickle is run; "
-                "get the head as safetensors"
-            ) from error
-        if not isinstance(content, dict) or not all(isinstance(part, Tensor) for part in content.values()):
-            raise MtpsimError(f"{path} is not a plain table of tensors; save the head's state_dict alone")
-        return content
+
+def _unpickled(path: Path) -> Any:
+    """torch's weights-only loader runs no code."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise MtpsimError(
+            f"{path} holds more than tensors, or is damaged, and no code in a pickle is run; "
+            "get the head as safetensors"
+        ) from error
+
+
+def _table_in(path: Path) -> dict[str, Tensor]:
+    content = _unpickled(path)
+    if not isinstance(content, dict) or not all(isinstance(part, Tensor) for part in content.values()):
+        raise MtpsimError(f"{path} is not a plain table of tensors; save the head's state_dict alone")
+    return content

@@ -1,15 +1,16 @@
-"""What the loaders of Llama-style heads share: their rotary settings and window as conventions."""
+"""What the loaders of Llama-style heads share: sizes by their tensors, and rotation and window as conventions."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from mtpsim.errors import notice
 from mtpsim.heads.formats.base import Convention, Keys, Loader
-from mtpsim.heads.llama import Sizes
+from mtpsim.heads.llama import DEFAULT_THETA, GEMMA_NORM, Sizes, rope_settings
 from mtpsim.targets.model import Model
 
-DEFAULT_THETA = 10_000.0
 USUAL_THETAS = (DEFAULT_THETA, 1_000_000.0)  # what Llama's and Qwen's layers fall back on
 USUAL_WINDOWS = (128, 512, 2048)
 SLIDING = "sliding_attention"
@@ -17,11 +18,24 @@ SLIDING = "sliding_attention"
 
 def _rotary_of(config: Mapping[str, Any]) -> tuple[float, Keys]:
     """Its base, and its scaling if it has any."""
-    rope = {**(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
-    theta = rope.pop("rope_theta", None) or config.get("rope_theta") or DEFAULT_THETA
-    rope.pop("partial_rotary_factor", None)
-    is_scaled = rope.get("rope_type", rope.get("type")) not in (None, "default", "mrope")
-    return float(theta), rope if is_scaled else {}
+    rope = rope_settings(config)
+    theta = rope.pop("rope_theta")
+    if rope["rope_type"] != "proportional":
+        rope.pop("partial_rotary_factor", None)
+    return theta, {} if rope["rope_type"] == "default" else rope
+
+
+def _stored_sizes(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """What the shapes of its tensors say, under the keys of a config."""
+    layers = {int(found[1]) for name in tensors if (found := re.match(r"layers\.(\d+)\.", name))}
+    sizes = {"num_hidden_layers": max(layers) + 1} if layers else {}
+    rows = {name.removeprefix("layers.0."): len(tensor) for name, tensor in tensors.items() if tensor.ndim == 2}
+    if "mlp.up_proj.weight" in rows:
+        sizes["intermediate_size"] = rows["mlp.up_proj.weight"]
+    if "self_attn.q_proj.weight" in rows and "self_attn.k_proj.weight" in rows:
+        sizes["head_dim"] = rows["self_attn.q_proj.weight"] // config["num_attention_heads"]
+        sizes["num_key_value_heads"] = rows["self_attn.k_proj.weight"] // sizes["head_dim"]
+    return sizes
 
 
 class LlamaLoader(Loader):
@@ -29,7 +43,14 @@ class LlamaLoader(Loader):
 
     def __init__(self, name: str, target: Model, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         super().__init__(name, target)
-        self._config = dict(config)
+        stored = _stored_sizes(config, tensors)
+        self._config = {**config, **stored}
+        if f"layers.0.{GEMMA_NORM}" in tensors:  # its config has the sizes of Gemma's sliding layers, and it has none
+            self.embedding_scale = config["hidden_size"] ** 0.5
+        else:
+            self.overruled = {key: size for key, size in stored.items() if config.get(key) not in (None, size)}
+        for key, size in self.overruled.items():
+            notice(f"The config of {name} says that {key} is {config[key]}. Its tensors make it {size}, which is used.")
         self._tensor_names = tuple(tensors)
         self._is_speculators = "speculators_model_type" in config
 

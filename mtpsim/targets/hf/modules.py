@@ -12,7 +12,7 @@ from transformers.utils import logging
 from mtpsim.errors import MtpsimError
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.checkpoint import Checkpoint
-from mtpsim.targets.support import auto_class
+from mtpsim.targets.support import auto_class, count_parameters
 
 DeviceMap = str | dict[str, Any]  # as accelerate takes it
 
@@ -70,9 +70,10 @@ def load_from_tensors(
 
 def layers_of(decoder: Any, checkpoint: Checkpoint) -> list[torch.nn.Module]:
     """Whatever the model calls them: its largest list with a module for each layer. It is empty if there is none."""
-    count = checkpoint.config.num_hidden_layers
+    count = checkpoint.layer_count
     lists = [part for part in decoder.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == count]
-    return list(max(lists, key=lambda part: sum(map(Tensor.numel, part.parameters())))) if lists else []
+    largest = max(lists, key=count_parameters, default=None)
+    return list(largest or ())
 
 
 def cache_argument(module: Any) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from functools import cached_property, partial
 from itertools import product
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mtpsim.errors import MtpsimError, first_line, is_out_of_memory
 from mtpsim.policy import MAX_TREE
 from mtpsim.targets.base import Feed, Pass, Runner, padded_to
 from mtpsim.targets.checkpoint import Checkpoint
@@ -20,7 +21,7 @@ from mtpsim.targets.hf.modules import DeviceMap, cache_argument, layers_of, load
 from mtpsim.targets.hf.recurrent_cache import RecurrentCache
 from mtpsim.targets.logits import Logits, as_logits, on_host
 from mtpsim.targets.rotary import Rotation, rotation_between
-from mtpsim.targets.support import LINEAR, layer_types, rollback_refusal
+from mtpsim.targets.support import LINEAR, decoder_of, layer_types, rollback_refusal
 
 PADDABLE = {"full_attention", "sliding_attention"}
 PROBED_POSITIONS = (0, 1, 61, 4001)
@@ -54,7 +55,14 @@ class TransformersRunner(Runner):
         for name, part in self.module.named_modules():
             if name.endswith(".indexer"):
                 watch_indexer(checkpoint.name, part, partial(self._keep_indices, part.layer_idx))
-        if not self._rolls_back():
+        try:
+            rolls_back = self._rolls_back()
+        except (AttributeError, IndexError, TypeError) as error:
+            raise MtpsimError(
+                f"a pass of {checkpoint.name} with a KV cache fails in transformers, with {type(error).__name__}: "
+                f"{first_line(error)}; give another model, or another release of transformers"
+            ) from error
+        if not rolls_back:
             raise rollback_refusal(checkpoint.name)
 
     def _keep_indices(self, layer: int, chosen: torch.Tensor) -> None:
@@ -62,14 +70,12 @@ class TransformersRunner(Runner):
 
     def _rolls_back(self) -> bool:
         cache = self.new_cache(4)
-        with suppress(AttributeError, IndexError, TypeError):  # a recurrent layer asks for a state that the cache lacks
-            self.forward([0], cache, scored=1)
-            if LINEAR not in layer_types(self._checkpoint.config):
-                return cache.length == 1
-            wanted = self.forward([1, 2, 0], cache, scored=3).logits[1]
-            cache.truncate(2)
-            return self._agree(self.forward([2], cache, scored=1).logits[0], wanted)
-        return False
+        self.forward([0], cache, scored=1)
+        if LINEAR not in layer_types(self._checkpoint.config):
+            return cache.length == 1
+        wanted = self.forward([1, 2, 0], cache, scored=3).logits[1]
+        cache.truncate(2)
+        return self._agree(self.forward([2], cache, scored=1).logits[0], wanted)
 
     def _agree(self, logits: Logits, wanted: Logits) -> bool:
         error = np.abs(on_host(logits) - on_host(wanted)).max()
@@ -86,12 +92,14 @@ class TransformersRunner(Runner):
         """Some models work out positions or masks by themselves, so a small tree is tried against its chain."""
         if not self._can_pad:
             return "its attention takes no mask of ours"
-        with suppress(Exception):
+        wanted = self.forward([1, 2, 0], self.new_cache(3), scored=3).logits
+        try:
             logits = self.forward([1, 0, 0, 2, 0], self.new_cache(5), 5, parents=[0, 1, 0, 3]).logits[[0, 3, 4]]
-            wanted = self.forward([1, 2, 0], self.new_cache(3), scored=3).logits
-            if self._agree(logits, wanted):
-                return None
-        return "it does not follow a mask and positions of ours"
+        except Exception as error:  # each model fails on such a mask in its own way
+            if is_out_of_memory(error):
+                raise
+            return f"it fails on a mask and positions of ours ({type(error).__name__}: {first_line(error)})"
+        return None if self._agree(logits, wanted) else "it does not follow a mask and positions of ours"
 
     @property
     def batch_obstacle(self) -> str | None:
@@ -147,8 +155,8 @@ class TransformersRunner(Runner):
         """What enters each layer and, if that is kept, the final norm; the final states; and the logits."""
         last: list[torch.Tensor] = []
         with ExitStack() as hooks:
-            if self._checkpoint.config.num_hidden_layers in self._hidden_layers:
-                layer = layers_of(self.module.get_decoder(), self._checkpoint)[-1]
+            if self._checkpoint.layer_count in self._hidden_layers:
+                layer = layers_of(decoder_of(self.module), self._checkpoint)[-1]
                 hooks.enter_context(
                     layer.register_forward_hook(
                         lambda _, __, out: last.append(out[0] if isinstance(out, tuple) else out)
@@ -168,7 +176,7 @@ class TransformersRunner(Runner):
         def swap(_decoder: Any, _inputs: Any, output: Any) -> None:
             output["last_hidden_state"] = states[None].to(output["last_hidden_state"])
 
-        with self.module.get_decoder().register_forward_hook(swap):
+        with decoder_of(self.module).register_forward_hook(swap):
             logits = self.module(input_ids=self._tensor([0])[None], use_cache=False).logits[0]
         return as_logits(logits.to(self.device, torch.float32))
 
