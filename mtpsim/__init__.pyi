@@ -18,6 +18,8 @@ from .api.train import train as train
 from .engine.drafter import Context as Context
 from .engine.drafter import Drafter as Drafter
 from .engine.drafter import Needs as Needs
+from .engine.lossy import DraftChain as DraftChain
+from .engine.lossy import Rule as Rule
 from .engine.sampling import Draft as Draft
 from .engine.sampling import Sampler as Sampler
 from .errors import MtpsimError as MtpsimError

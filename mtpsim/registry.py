@@ -37,6 +37,13 @@ VERIFIERS = {
     "block": "mtpsim.engine.block_verifier:BlockVerifier",
 }
 
+# Subclasses of engine.lossy_rules.BuiltInRule
+LOSSY_RULES = {
+    "relaxed": "mtpsim.engine.lossy_rules:Relaxed",
+    "threshold": "mtpsim.engine.lossy_rules:Threshold",
+    "fly": "mtpsim.engine.lossy_rules:Fly",
+}
+
 
 def load(registry: dict[str, str], name: str) -> Any:
     return resolve_name(registry[name])

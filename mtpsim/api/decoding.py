@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from mtpsim.api.logs import read_log
-from mtpsim.api.requests import CompareRequest, Folder, GenerateRequest, Models, RunRequest, SweepRequest, takes
+from mtpsim.api.requests import CompareRequest, Folder, GenerateRequest, RunRequest, SweepRequest, takes
 from mtpsim.drafters.choice import Choice, choose_drafters
 from mtpsim.engine.drafter import BaseDrafter
-from mtpsim.engine.verifier import verifier_named
+from mtpsim.engine.lossy import LossyRule
+from mtpsim.errors import MtpsimError
 from mtpsim.policy import AUTO, FASTEST, DraftPolicy
 from mtpsim.prompts.encoding import fit_to_template
 from mtpsim.prompts.prompt import Prompt
@@ -21,10 +22,21 @@ from mtpsim.running.extending import extend_run, require_extendable
 from mtpsim.running.fastest import Tuner
 from mtpsim.running.live import decode_prompts
 from mtpsim.running.plan import Method, Plan, encode_for, methods_for
+from mtpsim.running.rules import choose_rules, with_rules
 from mtpsim.running.turns import with_turns
 from mtpsim.running.writing import write_run
 from mtpsim.settings import TURNS, Settings, batch_list, one_of, policy_list, temperature_list
 from mtpsim.targets.model import Model
+
+
+class _Parts(NamedTuple):
+    """What a request names, opened and checked. No weights are loaded yet."""
+
+    target: Model
+    drafters: list[BaseDrafter]
+    rules: list[LossyRule]
+    settings: Settings
+    context: float  # of the run's mean token
 
 
 @takes(GenerateRequest)
@@ -39,12 +51,14 @@ def generate(request: GenerateRequest) -> Output:
     prompts = gather_prompts([row])
     if request.out is not None:
         require_room(request.out)
-    target, drafters, settings = _set_up(request, [request.drafter] if settings.policy.depth else [], prompts, settings)
-    methods = methods_for(drafters, settings, [settings.policy], [settings.temperature])
-    plan = Plan(target, prompts, _tuned(target, prompts, methods, request.fastest, request.out)[-1:])
+    parts = _set_up(request, [request.drafter] if settings.policy.depth else [], prompts, settings)
+    if len(parts.rules) > 1:
+        raise MtpsimError("generate takes one value for each --verify-option; `mtpsim compare` runs several")
+    methods = _methods(parts, [settings.policy], [settings.temperature], [1], request.out, request.fastest)
+    plan = Plan(parts.target, prompts, methods[-1:])
     if request.out is None:
         return next(decode_prompts(plan, [0], False, request.on_tokens))[0]
-    asked = as_asked(settings.flags, plan.methods, request.fastest)
+    asked = as_asked(parts.settings.flags, plan.methods, request.fastest)
     return write_run(plan, asked, None, request.out, listener=request.on_tokens).outputs[0]
 
 
@@ -58,28 +72,30 @@ def compare(request: CompareRequest) -> Run:
     settings = request.settings
     batches = batch_list(request.batch)
     prompts = _checked_prompts(request)
-    target, drafters, settings = _set_up(request, request.drafters, prompts, settings)
-    methods = methods_for(drafters, settings, [settings.policy], [settings.temperature], batches)
-    methods = _tuned(target, prompts, methods, request.fastest, request.out)
-    asked = as_asked(settings.flags, methods, request.fastest)
-    return _run(request, target, prompts, methods, asked, replayed=False)
+    parts = _set_up(request, request.drafters, prompts, settings)
+    methods = _methods(parts, [settings.policy], [settings.temperature], batches, request.out, request.fastest)
+    asked = as_asked(parts.settings.flags, methods, request.fastest)
+    return _run(request, parts.target, prompts, methods, asked, replayed=False)
 
 
 @takes(SweepRequest)
 def sweep(request: SweepRequest) -> Run:
-    """`compare` for every drafter, depth and temperature, replayed from one record of the target unless `live`."""
+    """`compare` for every drafter, depth and temperature, replayed from one record of the target.
+
+    With `live`, or under a lossy rule, each is decoded.
+    """
     settings = request.settings
     policies = policy_list(request.depths, request.tree)
     temperatures = temperature_list(request.temperatures)
     batches = batch_list(request.batch)
-    if not request.live and (any(temperatures) or not verifier_named(settings.verify).is_lossless):
+    is_replayed = not request.live and request.lossy_rule is None
+    if is_replayed and any(temperatures):
         replayable_verifier(settings.verify)
     prompts = _checked_prompts(request)
-    target, drafters, settings = _set_up(request, request.drafters, prompts, settings)
-    methods = methods_for(drafters, settings, policies, temperatures, batches)
-    methods = _tuned(target, prompts, methods, fastest=False, out=request.out)
-    flags = swept_flags(settings, policies, temperatures)
-    return _run(request, target, prompts, methods, as_asked(flags, methods), not request.live)
+    parts = _set_up(request, request.drafters, prompts, settings)
+    methods = _methods(parts, policies, temperatures, batches, request.out)
+    asked = as_asked(swept_flags(parts.settings, policies, temperatures), methods)
+    return _run(request, parts.target, prompts, methods, asked, is_replayed)
 
 
 def swept_flags(settings: Settings, policies: Sequence[DraftPolicy], temperatures: list[float]) -> dict[str, Any]:
@@ -103,22 +119,33 @@ def _checked_prompts(request: RunRequest) -> list[Prompt]:
 
 
 def _set_up(
-    request: Models, choices: Sequence[Choice] | None, prompts: list[Prompt], settings: Settings
-) -> tuple[Model, list[BaseDrafter], Settings]:
+    request: GenerateRequest | CompareRequest | SweepRequest,
+    choices: Sequence[Choice] | None,
+    prompts: list[Prompt],
+    settings: Settings,
+) -> _Parts:
+    """A prompt that is too long is named here, before any timing."""
     target, drafters = choose_drafters(choices, request.model, request.draft_model, request.drafter_options)
+    rules = choose_rules(request.lossy_rule, request.verify_options, target)
     settings = fit_to_template(settings, target)
     read_log(drafters, target, settings)
-    encode_for(target, drafters, prompts, settings, quiet=True)  # a prompt that is too long is named before any timing
-    return target, drafters, settings
+    lengths = [len(tokens) for _, tokens in encode_for(target, drafters, prompts, settings, quiet=True)]
+    return _Parts(target, drafters, rules, settings, context=fmean(lengths) + settings.max_new_tokens / 2)
 
 
-def _tuned(
-    target: Model, prompts: list[Prompt], methods: list[Method], fastest: bool, out: Folder | None
+def _methods(
+    parts: _Parts,
+    policies: Sequence[DraftPolicy],
+    temperatures: Sequence[float],
+    batches: Sequence[int],
+    out: Folder | None,
+    fastest: bool = False,
 ) -> list[Method]:
-    settings = methods[0].settings
-    lengths = [len(tokens) for _, tokens in encode_for(target, [], prompts, settings, quiet=True)]
-    tuner = Tuner(target, earlier_request(out), context=fmean(lengths) + settings.max_new_tokens / 2)
-    return list(map(tuner.fastest, methods)) if fastest else tuner.fit(methods)
+    if parts.rules and any(policy.tree for policy in policies):
+        raise MtpsimError(f"--verify {parts.rules[0].name} is a rule for chains; leave out it or --tree")
+    methods = methods_for(parts.drafters, parts.settings, policies, temperatures, batches)
+    tuner = Tuner(parts.target, earlier_request(out), parts.context)
+    return with_rules(list(map(tuner.fastest, methods)) if fastest else tuner.fit(methods), parts.rules)
 
 
 def as_asked(flags: dict[str, Any], methods: Sequence[Method], fastest: bool = False) -> dict[str, Any]:
@@ -140,7 +167,7 @@ def _run(
     asked: dict[str, Any],
     replayed: bool,
 ) -> Run:
-    if one_of("--turns", request.turns, TURNS) == "all":
+    if request.turns.lower() == "all":
         prompts = with_turns(target, prompts, methods, request.progress)
     write = extend_run if request.extend else write_run
     plan = Plan(target, prompts, methods)

@@ -13,6 +13,7 @@ from mtpsim.api.requests import FigureChoice, PlotRequest, ReportRequest, takes
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import require_writable
 from mtpsim.report.canvas import PLAIN_TEXT, Canvas
+from mtpsim.report.damage_tables import damage_tables
 from mtpsim.report.destination import write_files
 from mtpsim.report.figures import FIGURES, Material, draw_figure
 from mtpsim.report.markup import table_files
@@ -58,7 +59,8 @@ def write_report(request: ReportRequest) -> Path:
             files |= chart.files(kinds)
             drawings[chart.name] = files.get(f"{chart.name}.svg") or chart.render("svg")
     _notice_left_out(overlay)
-    tables = summary_tables(overlay)
+    results, *others = summary_tables(overlay)
+    tables = [results, *damage_tables(overlay), *others]
     reasons = diagnosis_tables(diagnoses)
     files |= table_files([*tables, *reasons])
     if rates := _synthetic_rates(overlay):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import DEFAULT_DEPTH
+from mtpsim.registry import LOSSY_RULES, VERIFIERS
 from mtpsim.settings import (
     BENCH_CONTEXT,
     BENCH_LAPS,
@@ -32,6 +33,7 @@ from mtpsim.settings import (
     UNFIT,
     Settings,
 )
+from mtpsim.user_code import names_a_class
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from mtpsim.engine.answer import Listener
     from mtpsim.prompts.sources import PromptRow, Prompts
     from mtpsim.results.run import Run
+    from mtpsim.running.rules import RuleChoice, RuleOptions
     from mtpsim.scoring.sources import Answers
     from mtpsim.targets.model import Model
     from mtpsim.training.documents import Documents
@@ -109,35 +112,66 @@ class Sampling(Template):
     def settings(self) -> Settings:
         """Those of its fields that say how to decode, checked."""
         names = {field.name for field in fields(Settings)} & vars(self).keys()
-        return Settings.of(**self._policy, **{name: getattr(self, name) for name in names})
+        return Settings.of(**{name: getattr(self, name) for name in names} | self._worked_out)
 
     @property
-    def _policy(self) -> dict[str, Any]:
-        """The depth and the tree, if it has one of each."""
+    def _worked_out(self) -> dict[str, Any]:
+        """The settings that are not simply its fields."""
         return {}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verifying(Sampling):
     greedy_drafts: bool = False
-    verify: str = DEFAULT_VERIFIER
+    verify: "RuleChoice" = DEFAULT_VERIFIER
+
+    @property
+    def lossy_rule(self) -> "RuleChoice | None":
+        """What `verify` is, unless it names a lossless rule."""
+        if not isinstance(self.verify, str) or names_a_class(self.verify):
+            return self.verify
+        if (name := self.verify.lower()) not in (names := [*VERIFIERS, *LOSSY_RULES]):
+            raise MtpsimError(f"--verify is {self.verify!r}; choose from {', '.join(names)}, or give file.py:Class")
+        return name if name in LOSSY_RULES else None
+
+    @property
+    def _worked_out(self) -> dict[str, Any]:
+        """A lossy rule is no part of the settings, so that no replay or record ever sees one."""
+        return {} if self.lossy_rule is None else {"verify": DEFAULT_VERIFIER}
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnePolicy(Verifying):
+class LiveVerifying(Verifying):
+    """Of a command that can decode, as a lossy rule needs."""
+
+    verify_options: "RuleOptions | None" = None
+
+    def __post_init__(self) -> None:
+        if self.verify_options and self.lossy_rule is None:
+            raise MtpsimError(f"--verify {self.verify} takes no --verify-option; give one of {', '.join(LOSSY_RULES)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnePolicy(LiveVerifying):
     depth: int | str | None = None
     tree: int | None = None
     fastest: bool = False
     temperature: float = 0.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fastest and self.lossy_rule is not None:
+            raise MtpsimError(
+                "--fastest chooses by a replay, which a lossy rule has none of; give --depth, or sweep it"
+            )
         if self.fastest and (self.depth is not None or self.tree is not None):
             flag = "--tree" if self.depth is None else "--depth"
             raise MtpsimError(f"--fastest chooses the depth and the tree itself; leave out it or {flag}")
 
     @property
-    def _policy(self) -> dict[str, Any]:
-        return {"depth": DEFAULT_DEPTH if self.depth is None else self.depth, "tree": self.tree or 0}
+    def _worked_out(self) -> dict[str, Any]:
+        depth = DEFAULT_DEPTH if self.depth is None else self.depth
+        return super()._worked_out | {"depth": depth, "tree": self.tree or 0}
 
 
 @dataclass(frozen=True)
@@ -163,7 +197,7 @@ class CompareRequest(OnePolicy, RunRequest):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepRequest(Verifying, RunRequest):
+class SweepRequest(LiveVerifying, RunRequest):
     depths: str | int | Iterable[int | str] = DEFAULT_DEPTHS
     tree: str | int | Iterable[int] = 0
     temperatures: str | float | Iterable[float] = 0.0
@@ -187,6 +221,10 @@ class ScoreRequest(Verifying, Models, PromptChoice):
     out: Folder | None = None
     progress: bool = False
 
+    def __post_init__(self) -> None:
+        if self.lossy_rule is not None:
+            raise MtpsimError("a lossy rule changes the text, so saved answers cannot score it; use `mtpsim sweep`")
+
     @property
     def settings(self) -> Settings:
         """For the rows that have none of their own. Each answer has its own length."""
@@ -204,7 +242,7 @@ class GenerateRequest(OnePolicy, Models):
 
 
 @dataclass(frozen=True)
-class CheckRequest(Verifying, Models):
+class CheckRequest(LiveVerifying, Models):
     drafters: "Sequence[Choice] | None" = None
     prompts: "Prompts | None" = None
     _: KW_ONLY
@@ -217,8 +255,8 @@ class CheckRequest(Verifying, Models):
     on_outcome: Callable[[dict[str, Any]], None] | None = None
 
     @property
-    def _policy(self) -> dict[str, Any]:
-        return {"depth": self.depth}
+    def _worked_out(self) -> dict[str, Any]:
+        return super()._worked_out | {"depth": self.depth}
 
 
 @dataclass(frozen=True)

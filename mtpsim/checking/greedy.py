@@ -49,12 +49,12 @@ class Case:
         self.request = Request(prompt, 0, settings, stop)
 
     @cached_property
-    def _decoder(self) -> Prefill:
+    def prefill(self) -> Prefill:
         return Prefill(self.target, self.request.prompt, self.settings.max_new_tokens, self.request.stop)
 
     @cached_property
     def plain(self) -> list[int]:
-        return self._decoder.decode(None, replace(self.settings, policy=NO_DRAFTS)).token_ids
+        return self.prefill.decode(None, replace(self.settings, policy=NO_DRAFTS)).token_ids
 
     @cached_property
     def logits(self) -> np.ndarray:
@@ -62,7 +62,7 @@ class Case:
 
     def decode(self, drafter: BaseDrafter, tree: int = 0) -> Decoded:
         settings = replace(self.settings, policy=replace(self.settings.policy, tree=tree))
-        return require_sound(drafter, self._decoder.decode(drafter, settings), self.origin)
+        return require_sound(drafter, self.prefill.decode(drafter, settings), self.origin)
 
     def difference(self, check: str, drafter: str | None, tokens: Sequence[int]) -> Outcome | None:
         """Where some tokens leave plain decoding's, and whether rounding explains it."""

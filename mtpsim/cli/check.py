@@ -31,6 +31,8 @@ def check(request: CheckRequest, as_json: bool) -> None:
     verdict = (
         f"{failed or 'None'} of {len(answer['checks'])} checks failed, on {model} with the {answer['runner']} runner."
     )
+    if "lossy_rules" in answer:
+        verdict += " A lossy rule fails wherever it changes the text; `mtpsim compare` measures by how much."
     print(json.dumps(answer) if as_json else f"\n{verdict}")
     if failed:
         raise Exit(1)

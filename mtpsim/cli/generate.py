@@ -23,6 +23,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and th
 JSON_FIELDS = (
     *("text", "token_ids", "acceptance_length", "acceptance_length_new_text", "copied_share", "tokens_per_second"),
     *("first_token_seconds", "drafter", "stop", "fault", "depth", "mode", "verify", "rendered_prompt"),
+    *("lossy_rule", "forgiven", "log_likelihood"),
 )
 
 
@@ -57,7 +58,7 @@ class Stream:
 )
 def generate(request: GenerateRequest, as_json: bool) -> None:
     """Answer one prompt, showing which tokens were drafted and accepted."""
-    from mtpsim.report.words import TENTH, drafter_name, figure, policy_words
+    from mtpsim.report.words import TENTH, drafter_name, figure, policy_words, rule_words
     from mtpsim.targets.model import as_model
 
     console = Console(soft_wrap=True, highlight=False)
@@ -68,6 +69,8 @@ def generate(request: GenerateRequest, as_json: bool) -> None:
         print(json.dumps({"format": 1, **fields, "rounds": len(output.rounds)}))
         return
     rule = f"{output.verify} verification" if output.verify != DEFAULT_VERIFIER else ""
+    if output.lossy_rule:
+        rule = rule_words(output.lossy_rule)
     method = ", ".join(
         filter(None, [drafter_name(output.drafter), policy_words(output.policy, with_depth=request.fastest), rule])
     )
@@ -81,6 +84,11 @@ def generate(request: GenerateRequest, as_json: bool) -> None:
         f"first token after {figure(output.first_token_seconds)} s",
         markup=False,
     )
+    if output.lossy_rule:
+        console.print(
+            f"It forgave {len(output.forgiven)} of {len(output.token_ids)} tokens, which the lossless rule refused. "
+            "`mtpsim compare` measures the damage."
+        )
     if output.depth and (share := output.copied_share or 0) > TENTH:
         console.print(
             f"{share:.0%} of it is copied; on new text the length is {figure(output.acceptance_length_new_text)}"

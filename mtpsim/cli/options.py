@@ -9,7 +9,7 @@ from typer import Option
 
 import mtpsim
 from mtpsim.policy import DEFAULT_DEPTH, MAX_DEPTH, MAX_TREE
-from mtpsim.registry import VERIFIERS
+from mtpsim.registry import LOSSY_RULES, VERIFIERS
 from mtpsim.settings import COMPARE_PROMPTS, DEFAULT_DRAFT_MODEL, DEFAULT_DRAFTERS, FIGURE_SIZES
 
 MODELS = "Models"
@@ -80,7 +80,18 @@ Raw = Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_
 Verify = Annotated[
     str,
     Option(
-        "--verify", help=f"The rule that accepts sampled drafts: {' or '.join(VERIFIERS)}.", rich_help_panel=DECODING
+        "--verify",
+        help=f"The rule that accepts drafts: {' or '.join(VERIFIERS)}. "
+        f"Lossy, so that the text changes: {', '.join(LOSSY_RULES)}, or your own file.py:Class.",
+        rich_help_panel=DECODING,
+    ),
+]
+VerifyOption = Annotated[
+    list[str] | None,
+    Option(
+        "--verify-option",
+        help="KEY=VALUE for a lossy rule. Several values, as in delta=0,0.3,0.6, are each run. Repeat it for more.",
+        rich_help_panel=DECODING,
     ),
 ]
 System = Annotated[str | None, Option("--system", help="A system message for prompts that have none.")]
@@ -129,7 +140,7 @@ Extend = Annotated[
     bool,
     Option(
         "--extend",
-        help="Add drafters, depths, temperatures, batch sizes or prompts to the run in --out.",
+        help="Add drafters, depths, temperatures, batch sizes, lossy rules or prompts to the run in --out.",
         rich_help_panel=OUTPUT,
     ),
 ]
@@ -161,6 +172,7 @@ SHARED: dict[str, Any] = {
     "top_k": TopK,
     "greedy_drafts": GreedyDrafts,
     "verify": Verify,
+    "verify_options": VerifyOption,
     "seed": Seed,
     "raw": Raw,
     "system": System,

@@ -12,6 +12,7 @@ def print_summary(run: "Run", as_json: bool) -> None:
     if as_json:
         print(json.dumps(run.summary))
         return
+    from mtpsim.report.damage_tables import damage_tables
     from mtpsim.report.findings import findings
     from mtpsim.report.markup import print_table
     from mtpsim.report.overlay import Overlay, describe
@@ -21,6 +22,9 @@ def print_summary(run: "Run", as_json: bool) -> None:
     overlay = Overlay([run])
     print("", *describe(overlay.results, timed=True), "", sep="\n")
     print_table(results_table(overlay))
+    for table in damage_tables(overlay):
+        print(f"\n{table.title}")
+        print_table(table)
     if run.served:
         print()
         print_table(load_table(overlay))

@@ -3,8 +3,9 @@
 from collections import abc
 from dataclasses import dataclass
 
-from mtpsim.engine.drafter import BaseDrafter
-from mtpsim.engine.sampling import Sampler, confidence, rng_for
+from mtpsim.engine.drafter import BaseDrafter, Chain
+from mtpsim.engine.lossy import DraftChain, LossyRule
+from mtpsim.engine.sampling import Sampler, confidence, log_likelihood, rng_for
 from mtpsim.engine.sequence import Sequence
 from mtpsim.engine.step import step
 from mtpsim.engine.verifier import verifier_named
@@ -65,10 +66,15 @@ class Prefill:
             self._is_lent = False
 
     def decode(
-        self, drafter: BaseDrafter | None, settings: Settings, listener: Listener | None = None, repeat: int = 0
+        self,
+        drafter: BaseDrafter | None,
+        settings: Settings,
+        listener: Listener | None = None,
+        repeat: int = 0,
+        rule: LossyRule | None = None,
     ) -> Decoded:
         """One answer, in a batch of its own."""
-        answer = Answer(self, drafter, settings, listener, repeat)
+        answer = Answer(self, drafter, settings, listener, repeat, rule)
         while not answer.is_finished:
             step(self.target, [answer], drafter, settings.policy)
         return answer.close()
@@ -84,15 +90,18 @@ class Answer(Sequence):
         settings: Settings,
         listener: Listener | None = None,
         repeat: int = 0,
+        rule: LossyRule | None = None,
     ) -> None:
         target = prefill.target
         sampler = Sampler(settings, target.tokenizer.size, rng_for(prefill.prompt, settings.seed, repeat))
         super().__init__(target, list(prefill.prompt), prefill.capacity, prefill.lend_cache(), sampler)
         self.verifier = verifier_named(settings.verify)
+        self._rule = rule
         self._prefill = prefill
         self._listener = listener
         self._rounds: list[Round] = []
         self._confidence: list[float] = []
+        self._log_likelihood = 0.0
 
         started = target.clock()
         self.add_states(prefill.states)
@@ -109,6 +118,14 @@ class Answer(Sequence):
     def adjusted(self, logits: Logits, drafts: list[int]) -> Logits:
         return self.target.generation.adjusted(logits, self.tokens + drafts, len(self._prefill.prompt))
 
+    def verify(self, chain: Chain, logits: Logits) -> tuple[list[int], tuple[int, ...]]:
+        if (rule := self._rule) is None:
+            return super().verify(chain, logits)
+        prompt_length = len(self._prefill.prompt)
+        return rule.verify(
+            DraftChain(self.tokens, prompt_length, chain.drafts, chain.withheld, logits, self.sampler, rule.thinking)
+        )
+
     def ends_after(self, drafts: list[int]) -> bool:
         return self.target.generation.ends(self.new_tokens + drafts, self._prefill.stop_strings)
 
@@ -121,10 +138,20 @@ class Answer(Sequence):
         stop = self._stop_reason()
         assert stop is not None
         self._prefill.take_back(self.cache)
-        return Decoded(self.new_tokens, self._confidence, self._rounds, stop, self._first_token_seconds)
+        return Decoded(
+            self.new_tokens,
+            self._confidence,
+            self._rounds,
+            stop,
+            self._first_token_seconds,
+            log_likelihood=round(self._log_likelihood, 4),
+        )
 
     def _note(self, tokens: list[int], logits: Logits) -> None:
-        self._confidence += confidence(logits[:, : self.target.tokenizer.size])
+        """No clock is running."""
+        logits = logits[:, : self.target.tokenizer.size]
+        self._confidence += confidence(logits)
+        self._log_likelihood += log_likelihood(logits, tokens)
         self.is_finished = self._stop_reason() is not None
         if self._listener:
             self._listener(tokens)

@@ -73,6 +73,15 @@ def confidence(logits: Logits) -> list[float]:
     return [round(prob, 4) for prob in _largest_probs(logits, 1)]
 
 
+def log_likelihood(logits: Logits, tokens: Sequence[int]) -> float:
+    """Of a token from each row, at temperature 1, in nats."""
+    rows = list(range(len(tokens)))
+    if isinstance(logits, Tensor):
+        return float(logits.log_softmax(1)[rows, list(tokens)].sum())
+    shifted = logits - logits.max(1, keepdims=True)
+    return float((shifted[rows, tokens] - np.log(np.exp(shifted).sum(1))).sum())
+
+
 def rng_for(prompt: Sequence[int], seed: int, repeat: int) -> np.random.Generator:
     """A prompt's random numbers depend on its text, not on its place in the file. `repeat` tells copies apart."""
     return np.random.default_rng([seed, repeat, len(prompt), *prompt])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtpsim.engine.drafter import Context
+from mtpsim.engine.drafter import Chain, Context
 from mtpsim.engine.sampling import Sampler
 from mtpsim.engine.token_verifier import TokenVerifier
 from mtpsim.engine.verifier import Verifier
@@ -68,6 +68,10 @@ class Sequence(ABC):
     def adjusted(self, logits: Logits, drafts: list[int]) -> Logits:
         """The logits to choose from. Their last row follows the text and all of `drafts`."""
         return logits
+
+    def verify(self, chain: Chain, logits: Logits) -> tuple[list[int], tuple[int, ...]]:
+        """The accepted drafts and the bonus token, and the places of any drafts that a lossy rule forgave."""
+        return self.verifier.verify_chain(logits, chain.drafts, chain.withheld, self.sampler), ()
 
     def ends_after(self, drafts: list[int]) -> bool:
         """Whether the text would end with the last of these."""

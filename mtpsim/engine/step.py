@@ -24,6 +24,7 @@ class Verdict(NamedTuple):
     drafts: list[int]  # of a tree, only the path that was tested
     proposed: int
     logits: Logits  # of every row
+    forgiven: tuple[int, ...] = ()  # places in `emitted`
 
 
 def step(
@@ -64,6 +65,7 @@ def step(
             verified=work.verified,
             fault=sequence.sampler.take_fault(),
             batch_work=shared,
+            forgiven=verdict.forgiven,
         )
         sequence.record(round_, verdict.logits[verdict.rows])
 
@@ -93,8 +95,8 @@ def _verify(sequence: Sequence, proposal: Proposal, logits: Logits) -> Verdict:
         rows, emitted, drafts = proposal.follow(choose)
         return Verdict(emitted, rows, drafts, len(proposal.tokens), logits)
     logits = sequence.adjusted(logits, proposal.tokens)
-    emitted = sequence.verifier.verify_chain(logits, proposal.drafts, proposal.withheld, sequence.sampler)
-    return Verdict(emitted, list(range(len(emitted))), proposal.tokens, len(proposal.tokens), logits)
+    emitted, forgiven = sequence.verify(proposal, logits)
+    return Verdict(emitted, list(range(len(emitted))), proposal.tokens, len(proposal.tokens), logits, forgiven)
 
 
 def _cut_at_the_end(sequence: Sequence, verdict: Verdict) -> Verdict:
@@ -102,8 +104,12 @@ def _cut_at_the_end(sequence: Sequence, verdict: Verdict) -> Verdict:
     for count in range(1, len(verdict.emitted)):
         if sequence.ends_after(verdict.emitted[:count]):
             accepted = count - 1
-            return Verdict(
-                verdict.emitted[:count], verdict.rows[:count], verdict.drafts[:accepted], accepted, verdict.logits
+            return verdict._replace(
+                emitted=verdict.emitted[:count],
+                rows=verdict.rows[:count],
+                drafts=verdict.drafts[:accepted],
+                proposed=accepted,
+                forgiven=tuple(at for at in verdict.forgiven if at < count),
             )
     return verdict
 

@@ -8,14 +8,18 @@ from mtpsim.engine.sampling import Draft, Sampler
 from mtpsim.engine.verifier import Coupling, ReplayableVerifier, accept_ratio, residual
 
 
+def replacement(target_probs: np.ndarray, rejected: Draft, sampler: Sampler) -> int:
+    rest = residual(target_probs, rejected)
+    return sampler.draw(rest if rest.any() else target_probs)  # only rounding leaves no rest
+
+
 class TokenVerifier(ReplayableVerifier):
     def verify_sampled(self, logits: np.ndarray, drafts: Sequence[Draft], sampler: Sampler) -> list[int]:
         accepted: list[int] = []
         for draft, row in zip(drafts, logits, strict=False):
             target_probs = sampler.target_probs(row)
             if not sampler.flip(min(1.0, accept_ratio(target_probs, draft))):
-                rest = residual(target_probs, draft)
-                return [*accepted, sampler.draw(rest if rest.any() else target_probs)]  # only rounding leaves no rest
+                return [*accepted, replacement(target_probs, draft, sampler)]
             accepted.append(draft.token)
         return [*accepted, sampler.choose(logits[-1])]
 

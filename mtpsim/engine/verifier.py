@@ -27,9 +27,7 @@ class Withheld(NamedTuple):
 
 
 class Verifier(ABC):
-    """A lossless rule's output follows the target's distribution, whatever the drafts are."""
-
-    is_lossless = True  # a rule that is not changes the text, so it cannot be replayed against the target's own
+    """A lossless rule. Its output follows the target's distribution, whatever the drafts are. lossy.py has the others."""
 
     def verify(self, logits: Logits, drafts: Sequence[Draft], sampler: Sampler) -> list[int]:
         """The accepted drafts, then the bonus token, which is the target's own.

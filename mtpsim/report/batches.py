@@ -12,7 +12,7 @@ from mtpsim.results.schema import BreakEven, known
 
 
 class BatchCurve(NamedTuple):
-    """One drafter at one temperature, in one group of runs."""
+    """One drafter at one temperature and under one rule, in one group of runs."""
 
     series: Series
     tried: list[Result]
@@ -28,15 +28,19 @@ class BatchCurve(NamedTuple):
 
 
 def batch_curves(results: Iterable[Result]) -> list[BatchCurve]:
-    groups: dict[tuple[int, str, float | None], list[Result]] = defaultdict(list)
+    groups: dict[tuple[int, str, str, float | None], list[Result]] = defaultdict(list)
     for result in results:
         if result.row.batch and result.depth and result.is_timed:
-            groups[result.series.group, result.row.drafter, result.temperature].append(result)
+            groups[result.series.group, result.row.drafter, result.series.rule, result.temperature].append(result)
     return [
-        BatchCurve(tried[0].series._replace(mode="", look=tried[0].series.group), tried, break_even)
+        BatchCurve(_without_mode(tried[0].series), tried, break_even)
         for tried in groups.values()
         for break_even in break_evens(result.row for result in tried)
     ]
+
+
+def _without_mode(series: Series) -> Series:
+    return series._replace(mode="", look=series.look if series.rule else series.group)
 
 
 def describe_break_even(curve: BatchCurve, name: str) -> str:

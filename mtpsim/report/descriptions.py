@@ -24,7 +24,7 @@ CACHES = {
 
 def drafter_lines(overlay: Overlay) -> list[tuple[str, str]]:
     lines = (
-        (result.series._replace(mode="", label="").name, one_line(_described(result)))
+        (result.series._replace(mode="", label="", rule="").name, one_line(_described(result)))
         for result in overlay.results
         if result.row.drafter != PLAIN
     )

@@ -1,5 +1,6 @@
-"""What a caption must say of a drafter, since its name does not: which model it is, or what it remembered."""
+"""What a caption says of a drafter beside its name: which model it is, how it was read, or what it remembered."""
 
+import json
 from collections.abc import Iterator
 
 from mtpsim.report.words import counted, one_line, short_name
@@ -17,6 +18,9 @@ def drafter_notes(run: Run, name: str, label: str) -> Iterator[str]:
     drafter = drafter_record(run, name)
     if drafter.model and drafter.model.name and (model := short_name(drafter.model.name)) not in label:
         yield f"{label} drafts with {model}"
+    if changes := (drafter.published or {}).get("against_config"):
+        flags = " ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in changes.items())
+        yield one_line(f"{label} was not read as its config says, but with {flags}")
     if drafter.memory:
         yield f"{label} {_remembers(drafter.memory)}"
 

@@ -9,6 +9,7 @@ from mtpsim.errors import MtpsimError, notice
 from mtpsim.report import breakdown_figures, depth_figures
 from mtpsim.report.batch_figures import speedup_against_batch, throughput
 from mtpsim.report.canvas import Canvas, Chart
+from mtpsim.report.damage_figure import gain_against_damage
 from mtpsim.report.diagnosis import Diagnosis
 from mtpsim.report.lengths import ALL_TEXT, LENGTHS, NEW_TEXT, Length
 from mtpsim.report.memory_figure import memory
@@ -114,6 +115,7 @@ TIMED = "a drafter with plain decoding beside it"
 ROUND_FILES = f"a drafter, {OUTPUTS} and {ROUNDS}"
 FIGURES = {
     "headline": _of_length(depth_figures.headline, TIMED),
+    "damage": _of_overlay(gain_against_damage, "a lossy rule, with the lossless one beside it"),
     "rounds": Figure(lambda canvas, given: rounds_picture(canvas, given.outputs.examples, given.rounds), ROUND_FILES),
     "acceptance_length": Figure(
         lambda canvas, given: depth_figures.acceptance_length(

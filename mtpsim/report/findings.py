@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import combinations, pairwise
 
 from mtpsim.report.batches import batch_curves, describe_curve
+from mtpsim.report.damage import describe_damage
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
 from mtpsim.report.overlay import (
     Overlay,
@@ -13,6 +14,7 @@ from mtpsim.report.overlay import (
     by_series,
     describe_queue,
     fastest_by_series,
+    lossless_among,
     ranked_by_length,
     within_noise_of,
 )
@@ -60,7 +62,8 @@ def findings(overlay: Overlay, brief: bool = False) -> list[str]:
             said += _of_a_server(result)
         if ranked and not brief:
             said += [_ranking(ranked), *_categories(ranked)]
-        said += _differences(ranked)
+        said += _differences(lossless_among(ranked))
+        said += describe_damage(ranked)[: 1 if brief else None]
         said += _best_depths([result for result in results if result in overlay.at_batch], brief)
         said += [describe_curve(curve, has_temperatures) for curve in batch_curves(results)]
         said += caveats(ranked, results)
@@ -246,7 +249,9 @@ def _too_fast(results: list[Result]) -> Iterator[str]:
 
 
 def _sameness(results: list[Result]) -> Iterator[str]:
-    checked = [result for result in results if result.depth != 0 and result.row.same_as_plain is not None]
+    """A lossy rule is meant to differ, and `describe_damage` says by how much."""
+    lossless = [result for result in results if not result.row.lossy_rule]
+    checked = [result for result in lossless if result.depth != 0 and result.row.same_as_plain is not None]
     differing = [result for result in checked if known(result.row.same_as_plain) < known(result.row.prompts)]
     for group in by_series(differing).values():
         counts = sorted({known(result.row.same_as_plain) for result in group})
@@ -258,7 +263,8 @@ def _sameness(results: list[Result]) -> Iterator[str]:
             f"{counted(known(group[0].row.prompts), 'greedy output')} equal plain decoding's."
         )
     if checked and not differing:
-        yield "Every greedy output equals plain decoding's, token for token."
+        opening = "Every" if lossless == results else "Under the lossless rule, every"
+        yield f"{opening} greedy output equals plain decoding's, token for token."
 
 
 def _of_a_server(result: Result) -> Iterator[str]:

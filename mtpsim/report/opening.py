@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from mtpsim.report.batches import batch_curves, describe_break_even
+from mtpsim.report.damage import describe_damage
 from mtpsim.report.findings import caveats, differences_of, extreme_categories, where_all
 from mtpsim.report.overlay import (
     Overlay,
@@ -11,6 +12,7 @@ from mtpsim.report.overlay import (
     by_group,
     by_series,
     fastest_by_series,
+    lossless_among,
     overlap,
     ranked_by_length,
     within_noise_of,
@@ -27,7 +29,7 @@ from mtpsim.report.words import (
 
 
 def key_findings(overlay: Overlay) -> list[str]:
-    ranked = ranked_by_length(overlay.focused)
+    ranked = ranked_by_length(lossless_among(overlay.focused))
     if not ranked:
         return []
     warnings = [
@@ -35,7 +37,7 @@ def key_findings(overlay: Overlay) -> list[str]:
         for group in by_group(overlay.results)
         for sentence in caveats([result for result in ranked if result in group], group)
     ]
-    said = [_winner(ranked), *_fastest(overlay), *_break_evens(overlay)]
+    said = [_winner(ranked), *_fastest(overlay), *describe_damage(overlay.focused)[:1], *_break_evens(overlay)]
     said += [*_sampling(overlay, ranked), *_ties(ranked), *_range(ranked[0])]
     return [one_line(sentence) for sentence in ([*said[:4], " ".join(warnings)] if warnings else said[:5])]
 
@@ -67,7 +69,7 @@ def _winner(ranked: list[Result]) -> str:
 
 
 def _fastest(overlay: Overlay) -> Iterator[str]:
-    ranked = sorted(fastest_by_series(overlay.by_depth), key=lambda pair: -pair[0].speedup)
+    ranked = sorted(fastest_by_series(lossless_among(overlay.by_depth)), key=lambda pair: -pair[0].speedup)
     if not ranked:
         return
     best, group = ranked[0]

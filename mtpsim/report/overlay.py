@@ -17,16 +17,16 @@ from mtpsim.results.schema import DecodedAbout, LoadRow, ResultRow, Row, columns
 from mtpsim.settings import PLAIN
 
 Setting = TypeVar("Setting", int, float)
-Cell = tuple[str, int | None, str, float | None, int]  # drafter, depth, mode, temperature and batch size
+Cell = tuple[str, int | None, str, float | None, int, str | None]  # as `_cell` lists them
 
 SWEPT = ("depth", "depths", "temperature", "temperatures", "tree", "batches", "chosen")
 MOST_LISTED = 4  # request speedups in a caption. More are given as a range.
-# The parts of a request that follow from its drafters, depths and batch sizes.
-BY_METHOD = ("drafters", "cost_models", "policies")
+# The parts of a request that follow from its drafters, depths, batch sizes and rules.
+BY_METHOD = ("drafters", "cost_models", "policies", "lossy_rules", "right_answers")
 
 
 class Series(NamedTuple):
-    """One drafter in one mode, in one group of runs."""
+    """One drafter in one mode and under one rule, in one group of runs."""
 
     drafter: str
     group: int
@@ -34,11 +34,12 @@ class Series(NamedTuple):
     mode: str = ""  # empty for chains that a figure can order by depth
     look: int = 0  # tells the series of one drafter apart
     renamed: tuple[tuple[str, str], ...] = ()  # the author's names, for all drafters
+    rule: str = ""  # the label of a lossy one
 
     @property
     def method(self) -> str:
         drafter = dict(self.renamed).get(self.drafter) or words.drafter_name(self.drafter)
-        return ", ".join(filter(None, [drafter, words.one_line(self.mode)]))
+        return ", ".join(filter(None, [drafter, words.one_line(self.mode), words.rule_words(self.rule)]))
 
     @property
     def name(self) -> str:
@@ -118,6 +119,8 @@ class Result:
         }
         if self.named_batch:
             key["batch"] = self.named_batch
+        if self.row.lossy_rule:
+            key["lossy_rule"] = self.row.lossy_rule
         return key
 
     @property
@@ -209,7 +212,7 @@ def _results_of(
     has_batches = any((row.batch or 1) > 1 for run in runs for row in run.rows)
 
     results: dict[tuple[Series, Cell], Result] = {}
-    looks: dict[str, dict[tuple[int, str], int]] = {}
+    looks: dict[str, dict[tuple[int, str, str], int]] = {}
     for index, (group, label) in enumerate(zip(groups, labels or _labels(groups), strict=True)):
         for run in group:
             kept = (row for row in run.rows if row.drafter in shown)
@@ -218,8 +221,9 @@ def _results_of(
                 if row.drafter == PLAIN and len(group) > 1:  # each run's speedups are over its own
                     mode = f"of {run.name if len({other.name for other in group}) == len(group) else run.folder}"
                 taken = looks.setdefault(row.drafter, {})
-                look = taken.setdefault((index, mode), max([index - 1, *taken.values()]) + 1)
-                series = Series(row.drafter, index, label, mode, look, renamed)
+                rule = row.lossy_rule or ""
+                look = taken.setdefault((index, mode, rule), max([index - 1, *taken.values()]) + 1)
+                series = Series(row.drafter, index, label, mode, look, renamed, rule)
                 results.setdefault((series, _cell(row)), Result(series, run, row, row.batch if has_batches else None))
 
     order = list(by_series(results.values()))
@@ -235,7 +239,7 @@ def _results_of(
 
 
 def _cell(row: ResultRow) -> Cell:
-    return row.drafter, row.depth, row.mode, row.temperature, row.batch or 1
+    return row.drafter, row.depth, row.mode, row.temperature, row.batch or 1, row.lossy_rule
 
 
 def _default_then_deepest(depth: int) -> float:
@@ -296,6 +300,11 @@ def _own_depth(run: Run, row: ResultRow) -> bool:
     return bool(row.depth) and (was_chosen or row.adaptive)
 
 
+def lossless_among(results: Sequence[Result]) -> list[Result]:
+    """Drafters are ranked under the lossless rule, if they ran under it. A lossy rule can buy any acceptance."""
+    return [result for result in results if not result.row.lossy_rule] or list(results)
+
+
 def ranked_by_length(results: Iterable[Result]) -> list[Result]:
     return sorted(results, key=lambda result: -result.acceptance_length)
 
@@ -343,7 +352,7 @@ def by_group(results: Iterable[Result]) -> list[list[Result]]:
 
 
 def describe(results: Iterable[Result], timed: bool = False, every_load: bool = False) -> list[str]:
-    """The settings, faults and copying behind some results; if they are `timed`, also the hardware and prefill."""
+    """The settings, rules, faults and copying behind some results; if `timed`, also the hardware and prefill."""
     lines = []
     for group in by_group(results):
         run = group[0].run
@@ -360,11 +369,12 @@ def describe(results: Iterable[Result], timed: bool = False, every_load: bool = 
         notes = [
             note
             for name, result in drafters.items()
-            for note in drafter_notes(result.run, name, result.series._replace(mode="").method)
+            for note in drafter_notes(result.run, name, result.series._replace(mode="", rule="").method)
         ]
         loads = (load for result in group for load in (result.run.load if every_load else result.run.load[:1]))
         queues = dict.fromkeys(map(describe_queue, loads))
-        said = [settings, *notes, *faults, *queues, copying, _describe_requests(group) if timed else ""]
+        lossy = words.describe_lossy_rules((result.run, result.row) for result in group)
+        said = [settings, lossy, *notes, *faults, *queues, copying, _describe_requests(group) if timed else ""]
         lines += [f"{label}: {line}" if label else line for line in said if line]
         if timed and not run.imported:
             clocked = (result for result in group if result.row.tokens_per_second or result.row.first_token_seconds)
@@ -477,7 +487,12 @@ def _labels(groups: list[list[Run]]) -> list[str]:
 
 
 def _verification(run: Run) -> str:
-    return f"{run.setup.request.settings.verify} verification" if isinstance(run.setup, DecodedAbout) else ""
+    """A run with lossy rules has lossless rows too, so its label does not say how a row was verified."""
+    if not isinstance(run.setup, DecodedAbout):
+        return ""
+    if rules := run.setup.request.lossy_rules:
+        return f"run of {words.listed(dict.fromkeys(rule.name for rule in rules.values()))}"
+    return f"{run.setup.request.settings.verify} verification"
 
 
 def _kind(run: Run) -> str:

@@ -13,11 +13,13 @@ from mtpsim.report.words import one_line
 from mtpsim.results.records import Output
 
 ACCEPTED = "accepted draft"
+FORGIVEN = "forgiven by the lossy rule"
 REJECTED = "rejected draft"
 UNTESTED = "draft thrown away"
 OWN = "the target's own"
 BOXES: dict[str, dict[str, Any]] = {
     ACCEPTED: {"facecolor": "#c4e2f5", "edgecolor": "#c4e2f5"},
+    FORGIVEN: {"facecolor": "#f3d4e6", "edgecolor": "#882255"},
     REJECTED: {"facecolor": "#ffe0b3", "edgecolor": "#d55e00", "linestyle": (0, (2, 1))},
     UNTESTED: {"facecolor": "#e4e4e4", "edgecolor": "#e4e4e4"},
     OWN: {"facecolor": "white", "edgecolor": INK},
@@ -52,7 +54,10 @@ def tokens_by_round(output: Output) -> Iterator[list[Token]]:
         lost = [] if rejected is None else [Token(REJECTED, rejected)]
         if not output.tree:
             lost += [Token(UNTESTED, "")] * (round_.proposed - round_.accepted - len(lost))
-        yield [*(Token(ACCEPTED, piece) for piece in accepted), *lost, Token(OWN, bonus)]
+        kept = [
+            Token(FORGIVEN if place in round_.forgiven else ACCEPTED, piece) for place, piece in enumerate(accepted)
+        ]
+        yield [*kept, *lost, Token(OWN, bonus)]
 
 
 def rounds_picture(canvas: Canvas, outputs: Mapping[Result, Output], count: int) -> Chart | None:
@@ -75,7 +80,7 @@ def rounds_picture(canvas: Canvas, outputs: Mapping[Result, Output], count: int)
         for number, tokens in enumerate(rounds, start=1):
             where = (left, top + number)
             ems = 2.2
-            emitted = sum(token.kind in (ACCEPTED, OWN) for token in tokens)
+            emitted = sum(token.kind in (ACCEPTED, FORGIVEN, OWN) for token in tokens)
             axes.annotate(f"+{emitted}", where, (0, 0), size=points, **place)
             for token in tokens:
                 box = {"boxstyle": "square,pad=0.22", "lw": 0.6 * canvas.unit, **BOXES[token.kind]}

@@ -56,7 +56,7 @@ def _interval(interval_of: Callable[[ResultRow], list[float] | None]) -> Column:
     return lambda result: span(interval_of(result.row) if result.depth != 0 else None)
 
 
-def _table(name: str, title: str, note: str, results: Sequence[Result], columns: dict[str, Column]) -> Table:
+def table_of(name: str, title: str, note: str, results: Sequence[Result], columns: dict[str, Column]) -> Table:
     columns = {
         heading: column for heading, column in columns.items() if any(column(result) != "-" for result in results)
     }
@@ -70,7 +70,7 @@ def _depth(result: Result) -> str:
     return "-" if result.depth is None else str(result.named_depth)
 
 
-def _naming(results: Sequence[Result], always_depth: bool = True) -> dict[str, Column]:
+def naming_columns(results: Sequence[Result], always_depth: bool = True) -> dict[str, Column]:
     columns: dict[str, Column] = {"drafter": lambda result: result.series.name}
     if len({result.temperature for result in results}) > 1:
         columns["temp"] = _number(lambda row: row.temperature, "{:g}")
@@ -119,7 +119,7 @@ def _speeds(results: Sequence[Result]) -> dict[str, Column]:
 
 def results_table(overlay: Overlay) -> Table:
     results = overlay.results
-    columns = _naming(results, always_depth=False) | {
+    columns = naming_columns(results, always_depth=False) | {
         "accept. length": _number(lambda row: row.acceptance_length),
         "95% interval": _interval(lambda row: row.acceptance_length_ci95),
         "copied": _number(lambda row: row.copied_share, "{:.0%}"),
@@ -144,21 +144,21 @@ def results_table(overlay: Overlay) -> Table:
     note = sentences(note, describe_speedups(result.run for result in results if result.row.speedup))
     if any(result.named_batch for result in results):
         note += " Each speedup is over plain decoding at the same batch size."
-    return _table("results", "Results", caption(note, results, timed=True), results, columns)
+    return table_of("results", "Results", caption(note, results, timed=True), results, columns)
 
 
 def _best_depths(overlay: Overlay) -> Table:
     drafting = [result for result in overlay.results if result.is_drafting]
     ties = {result: within_noise_of(result, group) for result, group in fastest_by_series(drafting) if len(group) > 1}
     best = list(ties)
-    columns = _naming(best) | {"accept. length": _number(lambda row: row.acceptance_length), **_speeds(best)}
+    columns = naming_columns(best) | {"accept. length": _number(lambda row: row.acceptance_length), **_speeds(best)}
     columns["within noise"] = lambda result: ", ".join(_depth(other) for other in ties[result]) or "none"
     note = caption(
         "For each drafter, the depth with the greatest speedup, and those within noise of it.",
         drafting,
         timed=True,
     )
-    return _table("best_depths", "Best depths", note, best, columns)
+    return table_of("best_depths", "Best depths", note, best, columns)
 
 
 def _break_evens(overlay: Overlay) -> Table:
@@ -271,7 +271,7 @@ def along_the_text(overlay: Overlay) -> list[Table]:
     """Of scored runs: acceptance by position in the answer, and by the length of the context."""
     breakdowns = breakdowns_of(overlay.focused)
     results = list(breakdowns)
-    naming = _naming(results, always_depth=False)
+    naming = naming_columns(results, always_depth=False)
     rest = f"Stretches of under {LEAST_ROUNDS} rounds are left out. Intervals are over prompts."
 
     def table(name: str, title: str, heading: str, like: str, stretches_of: StretchesOf) -> Table:

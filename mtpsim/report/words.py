@@ -69,6 +69,10 @@ def policy_words(policy: DraftPolicy, with_depth: bool = False) -> str:
     return " ".join(parts)
 
 
+def rule_words(lossy_rule: str | None) -> str:
+    return f"lossy {one_line(lossy_rule)}" if lossy_rule else ""
+
+
 def category_name(category: str | None) -> str:
     return one_line(category or "") or "(none)"
 
@@ -204,6 +208,24 @@ def describe_settings(
             parts.append(f"concurrency {run.concurrency}")
         parts.append(f"served by {setup.request.source} {setup.request.version or ''}")
     return one_line(", ".join(filter(None, parts)))
+
+
+def describe_lossy_rules(rows: Iterable[tuple[Run, ResultRow]]) -> str:
+    """Each rule that these rows have, with all of its options. Empty if all are lossless."""
+    options: dict[str, dict[str, dict[str, None]]] = {}
+    for run, row in rows:
+        if isinstance(run.setup, DecodedAbout) and (rule := run.setup.request.lossy_rules.get(row.lossy_rule or "")):
+            own = options.setdefault(rule.name, {})
+            for key, value in rule.options.items():
+                if value is not None:
+                    own.setdefault(key, {})[json.dumps(value, ensure_ascii=False)] = None
+    if not options:
+        return ""
+    named = []
+    for name, own in options.items():
+        spelt = "; ".join(f"{key} {', '.join(values)}" for key, values in own.items())
+        named.append(f"{name} ({spelt})" if spelt else name)
+    return one_line(f"What is marked lossy is verified by {listed(named)}, and its text is not the target's own")
 
 
 def describe_hardware(run: Run) -> str:

@@ -19,10 +19,10 @@ from mtpsim.results.migrations import as_first_release_recorded, is_from_first_r
 from mtpsim.results.records import Output
 from mtpsim.results.run import ABOUT, FORMAT, OUTPUTS, ROUNDS, SUMMARY, Run, output_from, settle
 from mtpsim.results.schema import Summary
-from mtpsim.results.spreadsheet import as_csv
+from mtpsim.results.spreadsheet import as_csv, with_damage_columns
 
 RUNS = Path("runs")
-FIRST_COLUMNS = ("drafter", "depth", "temperature", "mode", "batch")
+FIRST_COLUMNS = ("drafter", "depth", "temperature", "mode", "batch", "lossy_rule")
 PROGRESS = "unfinished"
 # The files in PROGRESS: a prompt's outputs, how its saved answer fits, or a server's replies at one concurrency.
 SAVED = re.compile(r"\d+(\.json|-fit\.json|-\w*outputs\.jsonl?)(\.partial)?")
@@ -68,7 +68,7 @@ def difference(old: Any, new: Any, name: str) -> str:
 
 
 def obstacle_to_extending(old: dict[str, Any], new: dict[str, Any]) -> str | None:
-    """What differs between two requests, apart from their drafters, depths, temperatures and prompts."""
+    """What differs between two requests, apart from their drafters, depths, temperatures, lossy rules and prompts."""
     if is_from_first_release(old):
         return "it is from mtpsim 0.1, which did not record the model's config or a drafter's code"
     if "scored" in old or "scored" in new:
@@ -76,12 +76,14 @@ def obstacle_to_extending(old: dict[str, Any], new: dict[str, Any]) -> str | Non
     if old["mode"] != new["mode"]:
         return "it was replayed, as `sweep` does" if old["mode"] == "replay" else "it was decoded live"
     drafters = [{drafter["name"]: drafter for drafter in request["drafters"]} for request in (old, new)]
+    shared_rules = sorted(old.get("lossy_rules", {}).keys() & new.get("lossy_rules", {}).keys())
     then, now = (
         {
             **{name: request[name] for name in ("model", "runner", "device")},
             "settings": {name: value for name, value in request["settings"].items() if name not in EXTENDABLE},
             "fastest": "chosen" in request["settings"],
             "drafters": {name: own[name] for name in drafters[0] if name in drafters[1]},
+            "lossy_rules": {label: request["lossy_rules"][label] for label in shared_rules},
         }
         for request, own in zip((old, new), drafters, strict=True)
     )
@@ -179,7 +181,8 @@ class RunFolder:
         return Run(self.path, read_versioned(self.path / ABOUT, FORMAT), summary)
 
     def finish(self, run: Run) -> None:
-        rows = [{name: row[name] for name in (*FIRST_COLUMNS, *row) if name != "by_category"} for row in run.results]
+        flat = map(with_damage_columns, run.results)
+        rows = [{name: row[name] for name in (*FIRST_COLUMNS, *row) if name != "by_category"} for row in flat]
         write_bytes(self.path / "summary.csv", as_csv(rows))
         write_json(self.path / SUMMARY, run.summary)
         with suppress(OSError):  # the folder stays if it holds anything else

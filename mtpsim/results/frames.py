@@ -7,20 +7,22 @@ from typing import Any, Protocol
 import pandas as pd
 
 from mtpsim.errors import MtpsimError
+from mtpsim.results.grading import is_right
 from mtpsim.results.records import Output
 from mtpsim.results.schema import Row
-from mtpsim.results.spreadsheet import with_interval_ends
+from mtpsim.results.spreadsheet import with_damage_columns, with_interval_ends
 from mtpsim.settings import one_of
 
 BY_POSITION = ("position_acceptance", "conditional_acceptance", "round_length_histogram")
 DERIVED = ("acceptance_length", "acceptance_length_new_text", "copied_share", "seconds", "tokens_per_second")
-NAMING = ("drafter", "depth", "temperature", "mode", "batch")
+NAMING = ("drafter", "depth", "temperature", "mode", "batch", "lossy_rule")
 OVERVIEW = (
     *NAMING,
     *("acceptance_length", "acceptance_length_ci95_low", "acceptance_length_ci95_high"),
     *("copied_share", "acceptance_length_new_text", "looping_outputs", "acceptance_rate"),
     *("tokens_per_second", "total_tokens_per_second", "speedup", "speedup_ci95_low", "speedup_ci95_high"),
     *("speedup_estimated", "speedup_noisy", "fault"),
+    *("forgiven_share", "log_likelihood_change", "accuracy", "plain_accuracy"),
 )
 
 
@@ -55,7 +57,7 @@ def frame_of(run: SavedRun, what: str) -> pd.DataFrame:
 
 def overview_in_html(run: SavedRun) -> str:
     """The summary's main columns, for a notebook."""
-    frame = frame_of(run, "summary")[list(OVERVIEW)].dropna(axis="columns", how="all")
+    frame = frame_of(run, "summary").filter(OVERVIEW).dropna(axis="columns", how="all")
     return str(frame.to_html(index=False, na_rep="-", float_format="{:.2f}".format))
 
 
@@ -68,7 +70,7 @@ def _flat(row: Mapping[str, Any]) -> Row:
 
 
 def _summary(run: SavedRun) -> Iterator[Row]:
-    return ({name: row[name] for name in (*NAMING, *row)} for row in run.results)
+    return ({name: row[name] for name in (*NAMING, *row)} for row in map(with_damage_columns, run.results))
 
 
 def _categories(run: SavedRun) -> Iterator[Row]:
@@ -86,6 +88,8 @@ def _outputs(run: SavedRun) -> Iterator[Row]:
             "rounds": len(output.rounds),
             "proposed": sum(round_.proposed for round_ in output.rounds),
             "accepted": sum(round_.accepted for round_ in output.rounds),
+            "forgiven": len(output.forgiven),
+            "is_right": is_right(output),
             **{name: getattr(output, name) for name in DERIVED},
         }
 
@@ -98,5 +102,5 @@ def _rounds(run: SavedRun) -> Iterator[Row]:
             counts = {"round": number, "context": context, "length": len(round_.tokens), "accepted": round_.accepted}
             own = {name: value for name, value in vars(round_).items() if name != "batch_work"}
             step = {f"batch_{name}": count for name, count in round_.work._asdict().items()}
-            yield whose | counts | {"new_text": is_new} | own | step
+            yield whose | counts | {"new_text": is_new} | own | {"forgiven": len(round_.forgiven)} | step
             context += len(round_.tokens)

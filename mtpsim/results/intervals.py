@@ -1,4 +1,4 @@
-"""95% bootstrap intervals over prompts, for a pooled ratio and for the paired difference of two."""
+"""95% intervals over prompts, for a pooled ratio and for the paired difference of two. Most are bootstrapped."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,13 +9,14 @@ import numpy as np
 
 RESAMPLES = 4000
 AT_ONCE = 250
+Z = NormalDist().inv_cdf(0.975)
 # With fewer, even a drafter that wins on every prompt does so by luck more than one time in twenty.
 LEAST_PROMPTS_TO_TELL = 6
 
-Sums = dict[str, tuple[int, int]]  # for each prompt, a ratio's numerator and denominator
+Sums = dict[str, tuple[float, int]]  # for each prompt, a ratio's numerator and denominator
 
 
-def by_prompt(parts: Iterable[tuple[str, int, int]]) -> Sums:
+def by_prompt(parts: Iterable[tuple[str, float, int]]) -> Sums:
     """Copies of a prompt are not independent, so they are drawn as one."""
     sums: Sums = {}
     for prompt, top, bottom in parts:
@@ -46,6 +47,27 @@ def paired_interval(first: Sums, second: Sums) -> list[float] | None:
     return ends_of(totals[0] / totals[1] - totals[2] / totals[3], len(prompts))
 
 
+def share_interval(sums: Sums) -> list[float]:
+    """Wilson's, for a share of the prompts. A bootstrap would have no width where all of them agree."""
+    count = len(sums)
+    share = pooled(sums) or 0.0
+    middle = (count * share + Z**2 / 2) / (count + Z**2)
+    reach = Z * math.sqrt(count * share * (1 - share) + Z**2 / 4) / (count + Z**2)
+    return [max(0.0, min(share, middle - reach)), min(1.0, max(share, middle + reach))]
+
+
+def paired_share_interval(first: Sums, second: Sums) -> list[float]:
+    """Agresti and Min's, for the difference of two such shares. It adds half a prompt with each pair of outcomes."""
+    leads = np.array([first[prompt][0] - second[prompt][0] for prompt in first], np.float64)
+    copies = np.array([count for _, count in first.values()], np.float64)
+    weights = np.append(np.ones(len(first)), [0.5, 0.5, 0.5, 0.5])
+    leads = np.append(leads, copies.mean() * np.array([1, -1, 0, 0]))
+    copies = np.append(copies, [copies.mean()] * 4)
+    middle = float(weights @ leads / (weights @ copies))
+    reach = Z * math.sqrt(weights @ (leads - middle * copies) ** 2) / float(weights @ copies)
+    return [max(-1.0, middle - reach), min(1.0, middle + reach)]
+
+
 def resampled(rows: Sequence[Sequence[float]]) -> np.ndarray:
     """[columns, RESAMPLES]: each column's total in each resample of the rows."""
     values = np.array(rows, np.float64)
@@ -62,9 +84,7 @@ def _draws(count: int) -> list[np.ndarray]:
 
 def ends_of(estimates: np.ndarray, count: int) -> list[float]:
     """The expanded percentile interval. Plain 2.5% tails are too narrow for a few dozen prompts."""
-    normal = NormalDist()
     freedom = count - 1
-    z = normal.inv_cdf(0.975)
-    student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)  # Cornish-Fisher
-    tail = normal.cdf(-student * math.sqrt(count / freedom))
+    student = Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2)  # Cornish-Fisher
+    tail = NormalDist().cdf(-student * math.sqrt(count / freedom))
     return [float(end) for end in np.quantile(estimates, [tail, 1 - tail])]

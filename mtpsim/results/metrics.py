@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 
 from mtpsim.policy import NO_DRAFTS, DraftPolicy
 from mtpsim.results.break_even import break_evens
+from mtpsim.results.damage import damage_of
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, Sums, by_prompt, interval, paired_interval, pooled
 from mtpsim.results.order import by_order
 from mtpsim.results.records import IMPOSSIBLE_SPEEDUP, MOST_CONTENTION, Combination, Output, ratio
@@ -23,7 +24,7 @@ from mtpsim.results.schema import (
     TimingQuality,
 )
 from mtpsim.results.speedups import ReplayTiming, Speedup, Speedups, speedups_of
-from mtpsim.results.tally import Tally
+from mtpsim.results.tally import Tally, length_sums
 from mtpsim.settings import HYBRID, PLAIN, Settings
 
 Tallies = dict[Combination, list[Tally]]
@@ -49,11 +50,12 @@ def summarise(outputs: Iterable[Output], settings: Settings, timings: Sequence[R
     elif not replayed:
         quality = _live_quality(tallies, speedups)
 
+    has_lossy_rule = any(method.lossy_rule for method in tallies)
     rows = []
     for method, ours in tallies.items():
         row = replace(
             row_of(method, ours),
-            verify=settings.verify,
+            verify=ours[0].verify,
             greedy_drafts=settings.greedy_drafts,
             speedup_estimated=replayed,
             speedup_noisy=quality is not None and quality.noisy,
@@ -68,6 +70,9 @@ def summarise(outputs: Iterable[Output], settings: Settings, timings: Sequence[R
                 speedup_ci95=speedups[method].interval,
                 depths_within_noise=ties,
             )
+        if has_lossy_rule and method.policy.depth:
+            lossless = tallies.get(method._replace(lossy_rule=None))
+            row = replace(row, damage=damage_of(ours, lossless, tallies.get(plain_for(method))))
         rows.append(row)
     return DecodedSummary(
         results=rows,
@@ -103,7 +108,7 @@ def row_of(method: Combination, tallies: Sequence[Tally]) -> ResultRow:
         proposed=sum(tally.proposed for tally in tallies),
         accepted=accepted,
         alpha=ratio(accepted, accepted + sum(tally.rejected for tally in tallies)),
-        acceptance_length_without_loops_ci95=interval(_sums(tally for tally in tallies if not tally.loops)),
+        acceptance_length_without_loops_ci95=interval(length_sums(tally for tally in tallies if not tally.loops)),
         position_acceptance=[passed / rounds for passed in at_least[1:]] if rounds else None,
         conditional_acceptance=[ratio(passed, reached) for reached, passed in pairwise(at_least)] if rounds else None,
         round_length_histogram=histogram,
@@ -126,10 +131,10 @@ def lengths_of(tallies: Sequence[Tally]) -> Lengths:
         rounds=rounds,
         tokens=tokens,
         acceptance_length=ratio(tokens, rounds),
-        acceptance_length_ci95=interval(_sums(tallies)),
+        acceptance_length_ci95=interval(length_sums(tallies)),
         acceptance_rate=ratio(tokens - rounds, sum(tally.proposed for tally in tallies)),
         looping_outputs=sum(tally.loops for tally in tallies),
-        acceptance_length_without_loops=pooled(_sums(tally for tally in tallies if not tally.loops)),
+        acceptance_length_without_loops=pooled(length_sums(tally for tally in tallies if not tally.loops)),
         copied_share=ratio(sum(tally.copied_tokens for tally in tallies), tokens),
         rounds_new_text=sum(tally.new_text_rounds for tally in tallies),
         acceptance_length_new_text=pooled(new_text),
@@ -141,10 +146,6 @@ def with_request_speedup(row: ResultRow, request: Speedup | None) -> ResultRow:
     if request is None:
         return row
     return replace(row, request_speedup=request.value, request_speedup_ci95=request.interval)
-
-
-def _sums(tallies: Iterable[Tally]) -> Sums:
-    return by_prompt((tally.prompt, tally.tokens, tally.rounds) for tally in tallies)
 
 
 def _timing_for(method: Combination, timings: Sequence[ReplayTiming]) -> ReplayTiming | None:
@@ -161,7 +162,7 @@ def _live_quality(tallies: Tallies, speedups: dict[Combination, Speedup]) -> Tim
         sum((tally.contention or 0) * tally.seconds for tally in every), sum(tally.seconds for tally in every)
     )
     too_fast = any(
-        speedup.value > IMPOSSIBLE_SPEEDUP * (pooled(_sums(tallies[method])) or 1)
+        speedup.value > IMPOSSIBLE_SPEEDUP * (pooled(length_sums(tallies[method])) or 1)
         for method, speedup in speedups.items()
     )
     noisy = (contention or 0) > MOST_CONTENTION or too_fast
@@ -185,11 +186,11 @@ def _by_category(tallies: Sequence[Tally]) -> list[CategoryRow]:
 
 
 def _differences(tallies: Tallies) -> Iterator[Difference]:
-    """Each pair of drafters at each policy, temperature and batch size, the one with the greater length first."""
-    rivals: dict[tuple[DraftPolicy, float, int], list[tuple[float, Combination]]] = defaultdict(list)
+    """Each pair of drafters that ran in the same way, the one with the greater length first."""
+    rivals: dict[Combination, list[tuple[float, Combination]]] = defaultdict(list)
     for method, ours in tallies.items():
-        if method.policy.depth and (length := pooled(_sums(ours))):
-            rivals[method.policy, method.temperature, method.batch].append((length, method))
+        if method.policy.depth and (length := pooled(length_sums(ours))):
+            rivals[method._replace(drafter="")].append((length, method))
     for drafters in rivals.values():
         ranked = sorted(drafters, key=lambda drafter: -drafter[0])
         for (high, winner), (low, loser) in combinations(ranked, 2):
@@ -218,7 +219,7 @@ def _paired_sums(first: Sequence[Tally], second: Sequence[Tally]) -> tuple[Sums,
 
 
 def _siblings(method: Combination, speedups: dict[Combination, Speedup]) -> list[Combination]:
-    """The same drafter at the same temperature and batch size, under every policy that drafts."""
+    """The same drafter at the same temperature, batch size and rule, under every policy that drafts."""
     return [other for other in speedups if other._replace(policy=method.policy) == method and other.policy.depth]
 
 
@@ -228,7 +229,7 @@ def _within_noise(method: Combination, speedups: dict[Combination, Speedup]) -> 
 
 
 def _best_depths(speedups: dict[Combination, Speedup], replayed: bool) -> Iterator[BestDepth]:
-    """For each drafter, temperature and batch size, the policy with the greatest speedup."""
+    """For each drafter, temperature, batch size and rule, the policy with the greatest speedup."""
     for method, speedup in speedups.items():
         if method == max(_siblings(method, speedups), key=lambda other: speedups[other].value, default=None):
             yield BestDepth(

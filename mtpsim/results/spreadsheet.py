@@ -30,6 +30,11 @@ def with_interval_ends(row: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def with_damage_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A summary's row, with the fields of its `damage` as its own."""
+    return {name: value for name, value in row.items() if name != "damage"} | dict(row.get("damage", {}))
+
+
 def as_csv(rows: Sequence[dict[str, Any]]) -> bytes:
     table = io.StringIO()
     rows = list(map(with_interval_ends, rows))

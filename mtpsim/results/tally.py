@@ -1,15 +1,19 @@
 """All that the summary needs of an output, so that outputs need not stay in memory."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mtpsim.files import digest
+from mtpsim.results.grading import is_right
+from mtpsim.results.intervals import Sums, by_prompt
 from mtpsim.results.records import Output, Work
 
 
 @dataclass(frozen=True, slots=True)
 class Tally:
     prompt: str  # a digest of its cluster, which is usually its conversation's first prompt
+    conversation: str  # a digest too
     category: str | None
     replayed: bool
     loops: bool
@@ -29,6 +33,11 @@ class Tally:
     fault: str | None
     answer: int  # a hash of its tokens
     remembered_tokens: int | None
+    verify: str
+    forgiven: int
+    log_likelihood: float | None
+    is_right: bool | None
+    is_cut_off: bool
 
     @classmethod
     def of(cls, output: Output) -> "Tally":
@@ -37,6 +46,7 @@ class Tally:
         is_live_batch = output.batch > 1 and not output.replayed
         return cls(
             prompt=digest(output.cluster),
+            conversation=digest(output.conversation),
             category=output.category,
             replayed=output.replayed,
             loops=output.loops,
@@ -56,6 +66,11 @@ class Tally:
             fault=output.fault,
             answer=hash(tuple(output.token_ids)),
             remembered_tokens=output.remembered_tokens,
+            verify=output.verify,
+            forgiven=len(output.forgiven),
+            log_likelihood=output.log_likelihood,
+            is_right=is_right(output),
+            is_cut_off=output.stop != "end",
         )
 
     @property
@@ -68,5 +83,15 @@ class Tally:
         return sum(length * count for length, count in enumerate(self.lengths, start=1))
 
     @property
+    def new_tokens(self) -> int:
+        """With the first, which the prefill gave."""
+        return self.tokens + 1
+
+    @property
     def seconds(self) -> float:
         return self.draft_seconds + self.verify_seconds
+
+
+def length_sums(tallies: Iterable[Tally]) -> Sums:
+    """Those behind an acceptance length."""
+    return by_prompt((tally.prompt, tally.tokens, tally.rounds) for tally in tallies)

@@ -111,6 +111,7 @@ class _Extension:
         # Plain decoding is timed again beside the new methods, since the machine's speed drifts.
         timed = {*new_methods, *map(plain_for, new_methods)}
         added = [method for method in plan.methods if method.combination in timed]
+        self._right_answers = {key: plan.prompts[index].answer for key, index in self._asked.items()}
         self.changes_anything = bool(new_methods) or self._categories != old_categories
         self.parts: list[tuple[RunFolder, Plan, list[int]]] = []
         if new_methods:
@@ -149,6 +150,8 @@ class _Extension:
             ]
             answers = {output.combination: output for output in (*_on_the_clock_of(kept, fresh), *kept)}
             same = {"prompt_index": index, "category": self._categories[key]}
+            if key in self._right_answers:
+                same["right_answer"] = self._right_answers[key]
             whole.save_prompt([replace(answers[method], **same) for method in self._methods])  # type: ignore[arg-type]
         costs = (path for path in self._old.folder.iterdir() if re.fullmatch(r"costs(-\d+)?\.json", path.name))
         earlier = sorted(costs, key=lambda path: (len(path.name), path.name))
@@ -192,7 +195,9 @@ def _with_methods_of(before: dict[str, Any], asked: dict[str, Any]) -> dict[str,
     drafters = {drafter["name"]: drafter for drafter in (*before["drafters"], *asked["drafters"])}
     request = asked | {"settings": settings, "drafters": list(drafters.values())}
     return request | {
-        name: before[name] | asked.get(name, {}) for name in ("cost_models", "policies") if name in before
+        name: before[name] | asked.get(name, {})
+        for name in ("cost_models", "policies", "lossy_rules")
+        if name in before
     }
 
 

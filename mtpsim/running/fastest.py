@@ -52,6 +52,7 @@ class Tuner:
         self._batch_context = min(BATCH_CONTEXTS, key=lambda length: abs(math.log(length / context)))
         self._costs: dict[Path, Costs] = {}
         self._noisy: set[str] = set()
+        self._has_separate_copies: set[BaseDrafter] = set()
         try:
             self._cost_models = msgspec.convert((earlier or {}).get("cost_models", {}), dict[str, CostModel])
             self._chosen = msgspec.convert((earlier or {}).get("policies", {}), dict[str, DraftPolicy])
@@ -79,8 +80,11 @@ class Tuner:
         if any(method.batch > 1 for method in methods) and (reason := self._target.runner.batch_obstacle):
             raise MtpsimError(f"{self._target.name} cannot share a pass between requests: {reason}; leave out --batch")
         for drafter in dict.fromkeys(method.drafter for method in methods if method.batch > 1):
-            if drafter is not None and drafter.for_batches() is not drafter:
+            if drafter is None or drafter in self._has_separate_copies:
+                continue
+            if drafter.for_batches() is not drafter:
                 self._require_separate_copies(drafter)
+            self._has_separate_copies.add(drafter)
 
     def _require_separate_copies(self, drafter: BaseDrafter) -> None:
         """The copies of a user's object may share state, or differ in what they have seen. A short trial shows it."""

@@ -135,14 +135,16 @@ class _Lane:
     def _answer(self, index: int, listener: Listener | None = None) -> Answer:
         plan = self._prefills.plan
         drafter = self._drafter and plan.placed(self._drafter, self.method, index)
-        return Answer(self._prefills[index], drafter, self.method.settings, listener, plan.repeats[index])
+        return Answer(
+            self._prefills[index], drafter, self.method.settings, listener, plan.repeats[index], self.method.rule
+        )
 
 
 def _warm_up(plan: Plan) -> None:
     """Load weights and compile kernels before any clock runs."""
     prefill = Prefill(plan.target, plan.tokens[0][:8], max_new_tokens=min(4, plan.settings.max_new_tokens))
-    for method in {(method.name, method.policy.mode): method for method in plan.methods}.values():
-        prefill.decode(method.drafter, method.settings)
+    for method in {(method.name, method.policy.mode, method.rule): method for method in plan.methods}.values():
+        prefill.decode(method.drafter, method.settings, rule=method.rule)
 
 
 def _require_room_for_batches(plan: Plan) -> None:

@@ -11,6 +11,7 @@ from mtpsim.drafters.memory import PastAnswer
 from mtpsim.drafters.suffix import SuffixDrafter, remembering
 from mtpsim.engine.answer import Request, capacity_for
 from mtpsim.engine.drafter import BaseDrafter
+from mtpsim.engine.lossy import LossyRule
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
 from mtpsim.policy import NO_DRAFTS, DraftPolicy
@@ -30,6 +31,7 @@ class Method(NamedTuple):
     drafter: BaseDrafter | None  # None is plain decoding
     settings: Settings
     batch: int = 1
+    rule: LossyRule | None = None  # it goes before `settings.verify`, which is always lossless
 
     @property
     def name(self) -> str:
@@ -40,8 +42,12 @@ class Method(NamedTuple):
         return self.settings.policy
 
     @property
+    def lossy_rule(self) -> str | None:
+        return self.rule.label if self.rule else None
+
+    @property
     def combination(self) -> Combination:
-        return Combination(self.name, self.policy, self.settings.temperature, self.batch)
+        return Combination(self.name, self.policy, self.settings.temperature, self.batch, self.lossy_rule)
 
     @property
     def tuning_key(self) -> str:
@@ -93,7 +99,7 @@ def require_windows(drafters: Sequence[BaseDrafter], prompt: Prompt, length: int
 
 
 class Plan:
-    """The methods' settings differ in policy and temperature alone, and their batch sizes may differ."""
+    """The methods' settings differ in policy and temperature alone. Their batch sizes and rules may differ too."""
 
     def __init__(self, target: Model, prompts: list[Prompt], methods: list[Method]) -> None:
         self.target = target
@@ -166,6 +172,8 @@ class Plan:
         cost_models = {
             method.tuning_key: costs.fields for method in self.methods if (costs := method.policy.cost_model)
         }
+        lossy_rules = {method.rule.label: method.rule.identity for method in self.methods if method.rule}
+        answers = [prompt.answer for prompt in self.prompts]
         return {
             "model": self.target.identity,
             "runner": self.target.runner_name,
@@ -177,6 +185,7 @@ class Plan:
                 "tokens": digest(self.tokens),
             },
             **({"cost_models": cost_models} if cost_models else {}),
+            **({"lossy_rules": lossy_rules, "right_answers": digest(answers)} if lossy_rules else {}),
         }
 
     def outputs(
@@ -206,7 +215,8 @@ class Plan:
                 adaptive=method.policy.adaptive,
                 temperature=method.settings.temperature,
                 batch=method.batch,
-                verify=method.settings.verify,
+                verify=method.rule.name if method.rule else method.settings.verify,
+                lossy_rule=method.lossy_rule,
                 replayed=contention is None,
                 contention=None if contention is None else contention[turn],
                 prompt_index=self._first_index + index,

@@ -73,7 +73,8 @@ def _require_every_method(run: Run, plan: Plan) -> None:
 def in_words(method: Combination) -> str:
     policy = policy_words(method.policy, with_depth=True) if method.policy.depth else describe_depths([0])
     batch = f", batch {method.batch}" if method.batch > 1 else ""
-    return f"{method.drafter} ({policy}, {describe_temperatures([method.temperature])}{batch})"
+    rule = f", lossy {method.lossy_rule}" if method.lossy_rule else ""
+    return f"{method.drafter} ({policy}, {describe_temperatures([method.temperature])}{batch}{rule})"
 
 
 def answer_prompts(

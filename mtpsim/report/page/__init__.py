@@ -33,7 +33,7 @@ class Viewer:
         copied = f"{share:.0%} copied" if share > TENTH else ""
         text = tuple(output.pieces), tuple(round(100 * prob) for prob in output.confidence), output.loops, copied
         lengths = [len(round_.tokens) for round_ in output.rounds]
-        entry = [prompt, self._answers.setdefault(text, len(self._answers)), lengths, output.rejected]
+        entry = [prompt, self._answers.setdefault(text, len(self._answers)), lengths, output.rejected, output.forgiven]
         self._outputs.setdefault(result, []).append(entry)
 
     def data(self, overlay: Overlay) -> dict[str, Any] | None:
@@ -75,6 +75,7 @@ def render_page(
         key_findings=key_findings(overlay),
         drafters=drafter_lines(overlay),
         findings=findings(overlay),
+        has_lossy_rule=any(result.row.lossy_rule for result in overlay.results),
         charts=charts,
         rates={result.series.name: result.rounded_positions for result in overlay.focused if result.rounded_positions},
         drawings={name: base64.b64encode(svg).decode() for name, svg in drawings.items()},

@@ -11,17 +11,21 @@ function acceptanceLength(lengths) {
   return lengths.reduce((total, length) => total + length, 0) / lengths.length;
 }
 
-function drawAnswer(parent, pieces, confidence, lengths, rejected) {
+function drawAnswer(parent, pieces, confidence, lengths, rejected, forgiven) {
   let at = 0;
   function token(kind, story) {
     const span = add(parent, "span", pieces[at], kind);
     span.classList.toggle("line-break", pieces[at].startsWith("\n"));
-    span.dataset.tip = `${story}\nThe target wrote ${JSON.stringify(pieces[at])}\nIts confidence: ${confidence[at]}%`;
+    const author = kind === "forgiven" ? "The target was made to take" : "The target wrote";
+    span.dataset.tip = `${story}\n${author} ${JSON.stringify(pieces[at])}\nIts confidence: ${confidence[at]}%`;
     at += 1;
   }
   token("own", "From the prompt pass");
   lengths.forEach((length, round) => {
-    for (let draft = 1; draft < length; draft += 1) token("accepted", `Draft ${draft} was accepted`);
+    for (let draft = 1; draft < length; draft += 1) {
+      if (forgiven.includes(at)) token("forgiven", `Draft ${draft} was refused by the lossless rule, and forgiven`);
+      else token("accepted", `Draft ${draft} was accepted`);
+    }
     if (rejected[round] === null) token("own", "No draft was rejected here");
     else token("corrected", `Rejected draft: ${JSON.stringify(rejected[round])}`);
   });
@@ -59,7 +63,7 @@ function draw() {
   const outputs = data.methods[method.value].outputs.map((output, index) => [index + 1, ...output]);
   outputs.sort((a, b) => order.value * ((acceptanceLength(a[3]) || 0) - (acceptanceLength(b[3]) || 0)));
   const articles = document.createDocumentFragment();
-  for (const [number, prompt, answer, lengths, rejected] of outputs) {
+  for (const [number, prompt, answer, lengths, rejected, forgiven] of outputs) {
     const [text, category] = data.prompts[prompt];
     const [pieces, confidence, loops, copied] = data.answers[answer];
     const article = add(articles, "article");
@@ -74,7 +78,7 @@ function draw() {
     } else add(article, "p", text, "prompt note");
     const stepper = add(article, "div", "", "stepper note");
     const shown = add(article, "div", "", "answer");
-    drawAnswer(shown, pieces, confidence, lengths, rejected);
+    drawAnswer(shown, pieces, confidence, lengths, rejected, forgiven);
     if (lengths.length) drawStepper(stepper, shown, lengths, rejected);
   }
   list.replaceChildren(articles);
