@@ -106,7 +106,8 @@ def test_it_is_marked_as_lossy_in_every_file_of_a_run_and_a_report(swept):
         assert "relaxed delta=1" in set(swept.to_pandas(table)["lossy_rule"])
     report = write_report(swept, "report", formats="svg")
     assert {"damage.svg", "table_damage.md", "table_accuracy.tex"} <= {path.name for path in report.iterdir()}
-    assert [path.name for path in report.iterdir() if "lossy" not in path.read_text()] in ([], [".mtpsim-report"])
+    unmarked = {path.name for path in report.iterdir() if "lossy" not in path.read_text()}
+    assert unmarked <= {".lock", "report.json"}  # that is only a list of the files
     assert "relaxed (top_k 10; delta 0.0, 0.2, 1.0; only_thinking false)" in (report / "speedup.txt").read_text()
     opening = (report / "report.html").read_text().partition('id="drafters"')[0]
     assert "greedy, draft emits" in opening
@@ -180,16 +181,17 @@ def test_a_forgiven_end_token_ends_the_answer_and_those_after_it_do_not_count(mo
     assert (output.token_ids[1:], output.stop, output.forgiven) == ([1], "end", [1])
 
 
-def test_a_model_that_can_think_is_relaxed_only_while_it_does(tmp_path, small_folder):
+def test_a_model_that_can_think_is_relaxed_only_while_it_does(tmp_path):
     folder = make_model(tmp_path / "thinker", letters=[*LETTERS, "<think>", "</think>"])
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save_pretrained(folder)
     given = {"model": Model(folder), "verify": "relaxed", "max_new_tokens": 12}
     prompt = f"{LETTERS} abab"
-    assert not generate(prompt, "lookup", **given).forgiven
-    assert generate(prompt, "lookup", verify_options="only_thinking=false", **given).forgiven
-    assert generate(f"<think>{prompt}", "lookup", **given).forgiven
+    wide = {"top_k": 50, "delta": 1}
+    assert not generate(prompt, "lookup", verify_options=wide, **given).forgiven
+    assert generate(prompt, "lookup", verify_options=wide | {"only_thinking": False}, **given).forgiven
+    assert generate(f"<think>{prompt}", "lookup", verify_options=wide, **given).forgiven
 
 
 def test_the_rule_of_the_docs(options):

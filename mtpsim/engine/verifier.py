@@ -27,7 +27,7 @@ class Withheld(NamedTuple):
 
 
 class Verifier(ABC):
-    """A lossless rule. Its output follows the target's distribution, whatever the drafts are. lossy.py has the others."""
+    """A lossless rule. Its output follows the target's distribution, whatever the drafts are."""
 
     def verify(self, logits: Logits, drafts: Sequence[Draft], sampler: Sampler) -> list[int]:
         """The accepted drafts, then the bonus token, which is the target's own.
