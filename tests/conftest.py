@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import settings
+from pretend_gpu import pretend_gpu
 from tiny import DESIGNS, build_drafters, make_head, make_model
 
 from mtpsim import Model
@@ -17,7 +18,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cuda", action="store_true", help="let the tests see the GPU, as tests/test_cuda.py needs")
+    parser.addoption("--cuda", action="store_true", help="run the tests of CUDA on a real GPU, not a pretend one")
 
 
 def pytest_configure(config):
@@ -39,6 +40,18 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setattr("mtpsim.timing.load.LoadMeter.contention", lambda self: 0.0)
     monkeypatch.setattr("mtpsim.running.live.LEAST_SECONDS_TO_JUDGE", 100)
     monkeypatch.setattr("mtpsim.timing.cost_timer.MOST_LAPS", 5)
+
+
+@pytest.fixture
+def gpu(request):
+    """A pretend GPU for the length of one test. With --cuda it is None, and the test has the real one."""
+    if not request.config.getoption("--cuda"):
+        with pretend_gpu() as device:
+            yield device
+    elif torch.cuda.is_available():
+        yield None
+    else:
+        pytest.fail("--cuda needs a GPU, and torch sees none", pytrace=False)
 
 
 @pytest.fixture(scope="session")
