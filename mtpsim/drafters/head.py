@@ -9,7 +9,8 @@ import numpy as np
 
 from mtpsim.engine.drafter import BaseDrafter, Chain, Context, DraftRequest, Needs
 from mtpsim.engine.sampling import NO_DRAFT, Draft
-from mtpsim.engine.trees import Node, Tree, grow
+from mtpsim.engine.trees import WIDEST_STEP, Node, Tree, grow
+from mtpsim.heads.dflash.drafting import BlockStepper
 from mtpsim.heads.steppers import Branches, DraftStates, Stepper
 from mtpsim.heads.vocabulary import DraftVocabulary, LogitsProcessor, as_string
 from mtpsim.policy import DraftBudget, DraftPolicy
@@ -135,8 +136,7 @@ class HeadDrafter(BaseDrafter):
                 steps[index] += 1
 
             if budget.is_adaptive:
-                confidences = {index: requests[index].sampler.draft_confidence(logits[index]) for index in drafting}
-                drafting = budget.worth_a_row(confidences)
+                drafting = budget.worth_a_row(dict(zip(drafting, self._confidences(asked, rows), strict=True)))
             for index in list(drafting):
                 draft = requests[index].sampler.draft(logits[index], requests[index].state.vocabulary.tokens)
                 if draft is NO_DRAFT:
@@ -183,7 +183,16 @@ class HeadDrafter(BaseDrafter):
             return list(map(children, asked, map(on_host, rows)))
 
         depths = [min(request.depth, self.head.deepest) for request in requests]
-        return grow(extend, policy.tree, depths, policy.cost_model)
+        has_cheap_steps = isinstance(self.head.stepper, BlockStepper)  # its one pass has done the work
+        return grow(extend, policy.tree, depths, policy.cost_model, policy.tree if has_cheap_steps else WIDEST_STEP)
+
+    def _confidences(self, requests: Sequence[DraftRequest], rows: Sequence[Logits]) -> list[float]:
+        """In the drafts that these logits are to give. A confidence head knows nothing of a hybrid's lookup."""
+        stepper = self.head.stepper
+        predicted = None
+        if isinstance(stepper, BlockStepper) and not self.suffix:
+            predicted = stepper.confidences([request.state.memory for request in requests])
+        return predicted or [request.sampler.draft_confidence(row) for request, row in zip(requests, rows, strict=True)]
 
     def _begin(self, requests: Sequence[DraftRequest]) -> DraftStates:
         for request in requests:

@@ -39,6 +39,7 @@ class Settled(NamedTuple):
 class TrainedHead:
     window = sys.maxsize
     gate = "head"
+    drafts_trees = True
 
     def __init__(self, name: str, long_name: str, source: Source) -> None:
         self.name = name
@@ -69,10 +70,6 @@ class TrainedHead:
     @property
     def deepest(self) -> int:
         return self.source.loaded.outline.deepest
-
-    @property
-    def drafts_trees(self) -> bool:
-        return self.source.loaded.outline.drafts_trees
 
     @property
     def vocabulary(self) -> DraftVocabulary:

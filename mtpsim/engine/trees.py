@@ -46,9 +46,12 @@ class Tree(NamedTuple):
 Extend = Callable[[Sequence[Node]], Sequence[Sequence[tuple[int, float]]]]
 
 
-def grow(extend: Extend, size: int, depths: Sequence[int], cost_model: CostModel | None) -> list[Tree]:
+def grow(
+    extend: Extend, size: int, depths: Sequence[int], cost_model: CostModel | None, widest: int = WIDEST_STEP
+) -> list[Tree]:
     """For each sequence, the `size` likeliest nodes that it finds within its depth.
 
+    A step extends at most `widest` of them. If that is `size`, it finds the likeliest of all, as DDTree does.
     With a cost model, the trees share one budget, and keep as many of those nodes as pay.
     """
     best: list[list[Node]] = [[] for _ in depths]
@@ -66,7 +69,7 @@ def grow(extend: Extend, size: int, depths: Sequence[int], cost_model: CostModel
             kept = best[sequence] = _likeliest_first(best[sequence] + nodes)[:size]
             bar = kept[-1].prob if len(kept) == size else 0.0
             if steps[sequence] < depths[sequence]:
-                level += [node for node in kept if node in nodes and node.prob > bar][:WIDEST_STEP]
+                level += [node for node in kept if node in nodes and node.prob > bar][:widest]
     if cost_model:
         every = _likeliest_first(chain(*best))
         profits = _profits([node.prob for node in every], costs)

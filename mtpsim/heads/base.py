@@ -192,10 +192,6 @@ class Head(nn.Module):
         return MAX_DEPTH
 
     @property
-    def drafts_trees(self) -> bool:
-        return True
-
-    @property
     def rounds_at_once(self) -> int:
         """How many of one sequence a replay runs side by side."""
         return ROUNDS_AT_ONCE

@@ -29,16 +29,6 @@ class LlamaDesign(Design, frozen=True, kw_only=True):
     tensor_names: tuple[str, ...] = ()  # of a published head, which tell of biases and further norms
 
 
-class BlockDesign(LlamaDesign, frozen=True, kw_only=True):
-    """Of a block drafter."""
-
-    block_size: int
-    mask_token: int
-    first_draft: int  # the row of the block that gives it
-    windows: tuple[int | None, ...]  # of each layer
-    causal_layers: tuple[bool, ...]  # whether each layer hides a row's successors in the block from it
-
-
 class LatentSizes(NamedTuple):
     """Of latent attention. A query or key has an unrotated part, and then a rotated one of `Sizes.head_size`."""
 

@@ -30,8 +30,12 @@ class LoadedHead:
     @property
     def needs(self) -> Needs:
         design = self.outline.design
-        last = self.target.checkpoint.config.num_hidden_layers
+        last = self.target.checkpoint.layer_count
         return Needs(tuple(BEFORE_FINAL_NORM if layer == last else layer for layer in design.inputs), design.reads)
+
+    @property
+    def may_use_kernels(self) -> bool:
+        return self.target.has_kernels and self.outline.input_dtype == torch.float32
 
     @cached_property
     def torch_stepper(self) -> TorchStepper:
@@ -45,7 +49,7 @@ class LoadedHead:
     @cached_property
     def stepper(self) -> Stepper:
         """For live decoding: on the CPU kernels where they can run it."""
-        if self.target.has_kernels and self.outline.input_dtype == torch.float32:
+        if self.may_use_kernels:
             return self.outline.cpu_stepper(self.tensors, self.target, self.embed) or self.torch_stepper
         return self.torch_stepper
 

@@ -38,6 +38,16 @@ class Stepper(Protocol):
         """The next step, for any of the sequences of the last one: the rows of each sequence in turn."""
 
 
+class Backbone(Protocol):
+    """The one pass of a block drafter, for a batch."""
+
+    def new_memory(self, context: Context) -> Any:
+        """Take in a prompt."""
+
+    def begin(self, memories: Sequence[Any], contexts: Sequence[Context]) -> DraftStates:
+        """[sequences, drafts, width]"""
+
+
 def parent_of(ancestor_mask: int) -> int:
     """Step 0 has the mask 0."""
     return ancestor_mask ^ 1 << ancestor_mask.bit_length() - 1

@@ -154,7 +154,7 @@ class StoredHead:
         design = self.design
         checkpoint = target.checkpoint
         kv_heads = {(layer, head) for layer, (heads, _) in enumerate(checkpoint.kv_shapes) for head in range(heads)}
-        layers = set(range(checkpoint.config.num_hidden_layers))
+        layers = set(range(checkpoint.layer_count))
         is_inside = set(design.reads) <= kv_heads and set(design.inputs) <= layers
         if not is_inside or design.head_size != checkpoint.kv_shape[1]:
             raise MtpsimError(f"the record in {self.folder} does not suit {target.name}; copy or train the head again")

@@ -1,1 +1,1 @@
-"""DFlash, a block drafter: one pass drafts a whole block."""
+"""Block drafters, of which one pass drafts a whole block: DFlash, and DFlash2, DSpark, Domino and DFlare after it."""

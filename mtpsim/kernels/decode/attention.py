@@ -53,7 +53,7 @@ def _softmax(weights: Any, base: int, bits: int, window: int) -> Any:
 @task
 def _attend_tile(arguments: Any, workspace: int, rows: int, index: int) -> None:
     """Each query has a task. Those of one KV head and sequence form tiles, whose first task does the work."""
-    source, group, slots, size, window, all_places, result = carray(arguments, 7)
+    source, group, slots, size, window, sees_ahead, all_places, result = carray(arguments, 8)
     (head, first) = divmod(index, rows * group)
     places = rows_of(all_places, workspace, rows).view(np.int64)
     place = places[first // group]
@@ -65,7 +65,7 @@ def _attend_tile(arguments: Any, workspace: int, rows: int, index: int) -> None:
     kind = place[KIND]
     reach = 0
     for row in range(first // group, (first + count - 1) // group + 1):
-        reach = max(reach, _reach(places[row, BASE], places[row, BITS]))
+        reach = max(reach, _reach(places[row, BASE] + sees_ahead * (places[row, LEFT] - 1), places[row, BITS]))
     blocks = (reach + BLOCK - 1) // BLOCK
     step_bytes = PANEL * STEP_BYTES[kind]
     # A query's scratch row holds its weights, a block of its result, the query itself, and last the weights' sum.
@@ -94,7 +94,8 @@ def _attend_tile(arguments: Any, workspace: int, rows: int, index: int) -> None:
 
     for j in range(count):
         row = (first + j) // group
-        scratch[j, -1] = _softmax(scratch[j, :reach], places[row, BASE], places[row, BITS], window)
+        later = sees_ahead * (places[row, LEFT] - 1)
+        scratch[j, -1] = _softmax(scratch[j, :reach], places[row, BASE] + later, places[row, BITS], window + later)
 
     stride = place[CAPACITY] * step_bytes
     for left in range(0, size, BLOCK):
@@ -108,9 +109,14 @@ def _attend_tile(arguments: Any, workspace: int, rows: int, index: int) -> None:
                 into[i] = mixed[i] / total
 
 
-def attend(program: Program, x: Rows, group: int, slots: np.ndarray, head_size: int, window: int) -> Rows:
-    """Each row's queries, `group` for each slot, read the last `window` of the positions that it sees."""
+def attend(
+    program: Program, x: Rows, group: int, slots: np.ndarray, head_size: int, window: int, sees_ahead: bool = False
+) -> Rows:
+    """Each row's queries, `group` for each slot, read the last `window` of the positions that it sees.
+
+    With `sees_ahead`, they also read the later rows of their sequence, which must be a chain.
+    """
     out = program.rows("attended", len(slots) * group * head_size)
-    arguments = x, group, slots.astype(np.int64), head_size, window, places_in(program), out
+    arguments = x, group, slots.astype(np.int64), head_size, window, sees_ahead, places_in(program), out
     program.add(_attend_tile, *arguments, tasks=len(slots) * group)
     return out

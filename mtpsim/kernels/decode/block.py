@@ -26,6 +26,7 @@ class Block:
     attention_bias: np.ndarray | None = None  # for `attention_in`
     head_norms: np.ndarray | None = None  # [query heads, then key heads; head size]
     window: int = EVERYTHING
+    sees_ahead: bool = False  # to the later rows of its pass, as in a block drafter
 
     def project(self, program: Program, normed: Rows) -> Rows:
         """The rotated queries. A block with keys and values of its own also writes those to the cache."""
@@ -40,7 +41,7 @@ class Block:
 
     def attend(self, program: Program, queries: Rows) -> Rows:
         group = self.attention_out.k // (self.head_size * len(self.slots))
-        return attend(program, queries, group, self.slots, self.head_size, self.window)
+        return attend(program, queries, group, self.slots, self.head_size, self.window, self.sees_ahead)
 
     def finish(self, program: Program, stream: Rows, queries: Rows, total: Rows) -> Rows:
         """Write `stream` plus attention and the feed-forward layer into `total`. Returns that under `next_norm`."""
