@@ -28,6 +28,7 @@ from mtpsim.servers.load import Level
 from mtpsim.servers.replies import Reply
 from mtpsim.servers.stream import Counts
 from mtpsim.servers.summary import Measured, load_row, summarise
+from mtpsim.targets.layerwise.model import LayerwiseModel
 
 PROMPTS = [f"{word} {number}" for word in ("the cat sat", "why, then") for number in range(4)]
 TOKENS, DEPTH = 40, 2
@@ -35,6 +36,7 @@ TOKENS, DEPTH = 40, 2
 RIGHT = {IDS: [1, 1, 2], "norm_before_residual": False, "rope_theta": 500.0}
 NESTED = "transformer_layer_config."
 WINDOW = {"sliding_window": 4}
+REAL_TRIALS = Published._trials
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -166,6 +168,16 @@ def test_a_server_that_numbers_layers_from_one_gets_lower_ids_and_a_right_one_ge
     found = diagnosis(served(model, answers, "sound"), model, "shifted")
     assert (found.verdict, changes(found, "fits"), found.mend) == ("misread", [{"layers": [1, 1, 2]}], {})
     assert "no change is advised" in describe_diagnosis(found)
+
+
+def test_a_reading_that_the_files_leave_open_is_found_on_the_record_of_a_model_by_layers(model, answers, monkeypatch):
+    monkeypatch.setattr(Published, "_trials", REAL_TRIALS)
+    options = {"depths": DEPTH, "timing": False, "unfit": "keep"}
+    right = mtpsim.score(answers, head("sound"), model=LayerwiseModel(model), **options)
+    monkeypatch.setattr("mtpsim.heads.formats.eagle3.Eagle3Loader._left_open", lambda _: ["layers"])
+    found = mtpsim.score(answers, head("shifted", **{IDS: [2, 2, 3]}), model=LayerwiseModel(model), **options)
+    assert found.about["request"]["drafters"][-1]["published"]["chosen_by"] == "trial"
+    assert found.rows[-1].acceptance_length == right.rows[-1].acceptance_length
 
 
 def test_another_template_is_named(model, answers):

@@ -21,6 +21,8 @@ from transformers.models.llama import modeling_llama
 
 from mtpsim import Model, MtpsimError, score, sweep
 from mtpsim.cache import cache_folder, files_of
+from mtpsim.drafters.conventions import Published
+from mtpsim.drafters.trial import Trial
 from mtpsim.replay.trace import kept_tensors
 from mtpsim.targets.layerwise.model import LayerwiseModel, fits_in_memory
 from mtpsim.targets.layerwise.spill import TextStates
@@ -152,7 +154,7 @@ def test_fp8_is_read_with_its_scales_even_where_a_block_is_cut_short(tmp_path, f
     assert_same_as_whole(folder, plain)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and --cuda")
+@pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("family", ["GLM-5", "Qwen3.5 with experts", "Gemma 4 with experts"])
 def test_a_gpu_gives_the_states_of_the_cpu(tmp_path, family):
     folder, plain = (make_model(tmp_path / name, **FAMILIES[family]) for name in ("fp8", "plain"))
@@ -176,7 +178,7 @@ def test_its_mtp_layer_drafts_as_in_memory_and_holds_one_expert(tmp_path, monkey
     folder = shutil.copytree(whole.name, tmp_path / "fp8")
     save_file(as_fp8(folder), Path(whole.name, "model.safetensors"), {"format": "pt"})
     whole = Model(whole.name)
-    monkeypatch.setattr("mtpsim.drafters.conventions.Published.convention", property(lambda self: self._stated))
+    monkeypatch.setattr(Published, "_trials", lambda _, conventions, __: [Trial(2.0, {})] * len(conventions))
     (in_memory,) = build_drafters(["native"], whole)
     (drafter,) = build_drafters(["native"], LayerwiseModel(Model(folder)))
     ends = range(3, 12)
@@ -221,6 +223,27 @@ def test_it_goes_on_after_a_kill(glm, monkeypatch, saves, layers_left):
     )
     torch.testing.assert_close(list(LayerwiseModel(Model(glm)).passes(TEXTS, *parts)), wanted, atol=1e-4, rtol=1e-4)
     assert len(passed) == layers_left
+
+
+@pytest.mark.parametrize("changed", ["weights", "config"])
+def test_it_starts_afresh_if_the_checkpoint_changed_after_a_kill(tmp_path, monkeypatch, changed):
+    folder = make_model(tmp_path / "m")
+    with monkeypatch.context() as patch:
+        kill_at(patch, TextStates, "save", len(TEXTS) + 2)
+        with pytest.raises(Killed):
+            next(LayerwiseModel(Model(folder)).passes(TEXTS))
+    assert files_of("layers")
+    if changed == "config":
+        edited(folder, "config.json", rms_norm_eps=0.5)
+    else:
+        path = Path(folder, "model.safetensors")
+        tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+        tensors["model.layers.0.mlp.down_proj.weight"] *= -1
+        save_file(tensors, path, {"format": "pt"})
+    whole = Model(folder, runner="transformers").runner
+    for text, tensors in zip(TEXTS, LayerwiseModel(Model(folder)).passes(TEXTS), strict=True):
+        states = whole.forward(text, whole.new_cache(len(text)), scored=0).states
+        torch.testing.assert_close(tensors["states"], states, atol=2e-4, rtol=2e-4)
 
 
 def test_a_damaged_state_and_a_repeated_text_change_nothing(glm):
@@ -379,7 +402,7 @@ def test_memory_does_not_grow_with_the_number_of_texts(glm, only_new_objects):
 def test_score_gives_the_rounds_of_the_whole_model_and_reuses_its_record(tmp_path, monkeypatch, cli):
     whole = with_mtp_layer(tmp_path, "glm_moe_dsa")[0]
     drafters = ["native", str(make_published(tmp_path / "head", "eagle3")), "lookup"]
-    monkeypatch.setattr("mtpsim.drafters.conventions.Published.convention", property(lambda self: self._stated))
+    monkeypatch.setattr(Published, "_trials", lambda _, conventions, __: [Trial(2.0, {})] * len(conventions))
     monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda _: None)
     sweep(["lookup"], ["the cat sat", "on the mat"], model=whole, depths=1, temperatures=1, max_new_tokens=40, out="a")
     wanted = score("a", drafters, model=whole, depths="1,4", timing=False)

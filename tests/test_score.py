@@ -28,6 +28,7 @@ from mtpsim.scoring.fit import STRAY_SHARES, fit_of
 from mtpsim.scoring.margins import margins_along
 from mtpsim.settings import Settings
 from mtpsim.targets.cpu.runner import TunedRunner
+from mtpsim.targets.layerwise.model import BESIDE_WEIGHTS, LayerwiseModel
 
 PROMPTS = [f"{word} {number}" for word in ("the cat sat", "abc abc", "why, then") for number in range(4)]
 MANY = [f"{word} {number}" for word in ("the cat sat", "abc abc", "why, then") for number in range(16)]
@@ -107,7 +108,13 @@ def test_a_stop_string_that_the_server_names_is_put_back(model):
     assert (output.token_ids, output.stop) == (row["token_ids"][: text.index(stop) + 3], "end")
 
 
-def test_text_is_read_in_the_tokens_that_the_model_wrote(tmp_path):
+@pytest.fixture(params=["whole", "by layers"])
+def held(request):
+    """Gives a model in memory, or the same one a layer at a time."""
+    return LayerwiseModel if request.param == "by layers" else lambda model: model
+
+
+def test_text_is_read_in_the_tokens_that_the_model_wrote(tmp_path, held, monkeypatch):
     """Its tokenizer joins two pairs of letters, and the model often writes their letters one by one."""
     folder = make_model(tmp_path / "model", letters=[*"abc :u", "ab", "ca"], initializer_range=0.3)
     inner = Tokenizer.from_file(f"{folder}/tokenizer.json")
@@ -124,9 +131,27 @@ def test_text_is_read_in_the_tokens_that_the_model_wrote(tmp_path):
         {"prompt": prompt, "response": model.tokenizer.decode(tokens), "finish_reason": "length"}
         for prompt, tokens in unusual
     ]
-    found = [output.token_ids for output in score(log, model, [], unfit="keep").outputs]
+    # A layer at a time, only a gap that rounding cannot explain earns a pass. This model has no rounding.
+    monkeypatch.setattr("mtpsim.scoring.margins.ROUNDING_GAP", 0)
+    monkeypatch.setattr("mtpsim.scoring.store.MOST_RESPELLINGS", 5)
+    found = [output.token_ids for output in score(log, held(model), [], unfit="keep").outputs]
     assert [model.tokenizer.decode(tokens) for tokens in found] == [row["response"] for row in log]
     assert found == [tokens for _, tokens in unusual]
+
+
+def test_white_space_that_was_stripped_or_added_at_the_start_is_put_right(tmp_path, held, monkeypatch):
+    model = Model(make_model(tmp_path / "model", letters=[*"abc :u"], initializer_range=0.5), runner="tuned")
+    rows = written(model, ["".join(letters) for letters in product("abc", repeat=3)])
+    answers = {row["prompt"]: list(takewhile(lambda token: token > UNKNOWN, row["token_ids"][:8])) for row in rows}
+    texts = {prompt: model.tokenizer.decode(tokens) for prompt, tokens in answers.items()}
+    stripped = {prompt: text[1:] for prompt, text in texts.items() if re.match(r" \S...", text)}
+    padded = {prompt: f" {text}" for prompt, text in texts.items() if re.match(r"\S...", text)}
+    assert stripped
+    assert padded
+    logged = stripped | padded
+    log = [{"prompt": prompt, "response": text, "finish_reason": "length"} for prompt, text in logged.items()]
+    monkeypatch.setattr("mtpsim.scoring.margins.ROUNDING_GAP", 0)
+    assert [output.token_ids for output in score(log, held(model), []).outputs] == [answers[each] for each in logged]
 
 
 def test_a_token_that_a_server_s_rounding_changed_can_be_drafted(model):
@@ -181,6 +206,22 @@ def test_another_temperature_is_refused_and_named_before_a_folder_is_made(model,
         score(rows, model, out="run", **flags)
     assert not Path("run").exists()
     assert score(rows, model, out="run", **true).scoring.answers == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("true", "stated", "cause"),
+    [
+        ({"top_k": 3}, {}, "fit temperature 1 with top-k 3; give --top-k 3 if the server applies that by default"),
+        ({"top_p": 0.5}, {}, "fit temperature 1 with top-p 0.5; give --top-p 0.5 if"),
+        ({}, {"top_k": 3}, "fit temperature 1 with (no top-k|top-k .0), against what their rows say; mend the rows"),
+        ({}, {"top_p": 0.5}, "fit temperature 1 with no top-p, against what their rows say; mend the rows"),
+    ],
+)
+def test_another_cut_is_named(sharp, true, stated, cause):
+    rows = [row | {"temperature": 1} for row in written(sharp, MANY[::2], temperature=1, **true)]
+    with pytest.raises(MtpsimError, match=cause):
+        score([row | stated for row in rows], sharp)
+    assert score(rows, sharp, **true).scoring.answers == len(rows)
 
 
 def test_another_author_is_refused_at_any_temperature_and_can_be_kept(sharp):
@@ -323,6 +364,29 @@ def test_a_model_that_does_not_fit_gets_the_same_rounds(model, heads, monkeypatc
     assert by_layers.rows[-1].speedup is None
     monkeypatch.setattr("mtpsim.targets.layerwise.model.LayerwiseModel.passes", lambda *_: pytest.fail("a third pass"))
     assert counts(score(rows, model.name, [heads["eagle"], heads["mtp"]])) == counts(whole)
+
+
+def test_a_long_text_counts_against_the_cap(model, monkeypatch, caplog):
+    monkeypatch.setattr("mtpsim.targets.layerwise.model.resident_memory", lambda: 0)
+    monkeypatch.setattr("mtpsim.scoring.passes.PASSED_AT_ONCE", 16)
+    (row,) = written(model, PROMPTS[:1])
+    whole = score([row], model)
+    assert whole.outputs[0].token_ids == row["token_ids"]
+    assert whole.scoring.text[0].changed_share == 0
+    cap = f"{(BESIDE_WEIGHTS + 2 * model.weight_bytes + 2e6) / 1e9}GB"
+    assert score([row], model.name, max_memory=cap).about["request"]["runner"] != "layerwise"
+    long = row | {"token_ids": row["token_ids"] * 8}
+    assert score([long], model.name, max_memory=cap, unfit="keep").about["request"]["runner"] == "layerwise"
+    assert "does not fit in --max-memory with a text of" in caplog.text
+
+
+def test_a_text_past_a_draft_model_s_window_is_left_out(model, tmp_path):
+    short = make_model(tmp_path / "draft", max_position_embeddings=64)
+    rows = written(model, [*PROMPTS[:2], "a" * 64])
+    run = score(rows, model, "draft", draft_model=short)
+    (passed,) = run.scoring.passed_over
+    assert (run.scoring.answers, passed.count) == (2, 1)
+    assert "item 3 of the answers is too long for drafter draft" in passed.first
 
 
 def test_a_served_run_is_scored_with_its_own_settings(model):

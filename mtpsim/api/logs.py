@@ -17,5 +17,6 @@ def read_log(drafters: Sequence[BaseDrafter], target: Model, settings: Settings)
         return
     reader = LogReader(prompt_field=None, answer_field=None)
     given = read_answers(drafter.log_source, limit=None, every=1, reader=reader)
-    answers = AnswerEncoder(target, [], settings, most_tokens=None).encode(given, reader.passed_over)
+    answers = AnswerEncoder(target, settings, most_tokens=None).encode(given, reader.passed_over)
     drafter.start_from((answer.as_past for answer in answers), describe_answers(drafter.log_source))
+    reader.passed_over.tell()

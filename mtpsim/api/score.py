@@ -18,7 +18,7 @@ from mtpsim.results.folder import earlier_request, require_room
 from mtpsim.results.run import Run
 from mtpsim.running.fastest import Tuner
 from mtpsim.running.plan import Plan, methods_for
-from mtpsim.scoring.answers import AnswerEncoder, SavedAnswers
+from mtpsim.scoring.answers import AnswerEncoder, SavedAnswers, within_windows
 from mtpsim.scoring.sources import describe_answers, read_answers, served_run
 from mtpsim.scoring.writing import ScoredRun, mean_context
 from mtpsim.settings import UNFIT, batch_list, byte_count, one_of, policy_list
@@ -44,19 +44,25 @@ def score(request: ScoreRequest) -> Run:
     given = read_answers(request.answers, request.limit, request.every, reader)
 
     model = _fitting(as_model(request.model), max_bytes)
-    can_decode = not isinstance(model, LayerwiseModel)
-    if not can_decode and (batches != [1] or any(policy.adaptive for policy in policies)):
-        raise MtpsimError(
-            f"--batch and --depths auto go by timings, and {model.name} runs a layer at a time; leave them out"
-        )
-    target, drafters = choose_drafters(request.drafters, model, request.draft_model, request.drafter_options)
-    if not can_decode:
-        _load_draft_models(drafters)
-    settings = fit_to_template(settings, target)
-    read_log(drafters, target, settings)
-    with TemporaryFile() as file:
-        encoder = AnswerEncoder(target, drafters, settings, request.max_new_tokens)
+    settings = fit_to_template(settings, model)
+    with TemporaryFile() as file, TemporaryFile() as second_file:
+        encoder = AnswerEncoder(model, settings, request.max_new_tokens)
         answers = SavedAnswers(encoder.encode(given, reader.passed_over), file)
+        longest = max(answers.text_lengths)
+        model = _fitting(model, max_bytes, longest)
+        can_decode = not isinstance(model, LayerwiseModel)
+        if not can_decode and (batches != [1] or any(policy.adaptive for policy in policies)):
+            raise MtpsimError(
+                f"--batch and --depths auto go by timings, and {model.name} runs a layer at a time; leave them out"
+            )
+        target, drafters = choose_drafters(request.drafters, model, request.draft_model, request.drafter_options)
+        if any(drafter.window <= longest for drafter in drafters):
+            answers = SavedAnswers(within_windows(answers, drafters, reader.passed_over), second_file)
+        reader.passed_over.tell()
+        if not can_decode:
+            _load_draft_models(drafters)
+        read_log(drafters, target, settings)
+
         settings = replace(settings, max_new_tokens=max(answers.answer_lengths))
         temperatures = sorted(answers.temperatures)
         methods = methods_for(drafters, settings, policies, temperatures, batches)
@@ -76,11 +82,14 @@ def _load_draft_models(drafters: list[BaseDrafter]) -> None:
             drafter.head.model.runner  # noqa: B018
 
 
-def _fitting(model: Model, max_bytes: int | None) -> Model:
+def _fitting(model: Model, max_bytes: int | None, longest: int = 0) -> Model:
     """The model itself, or one that runs a layer at a time."""
     is_loaded = "runner" in vars(model)
-    if isinstance(model, LayerwiseModel) or (is_loaded and max_bytes is None) or fits_in_memory(model, max_bytes):
+    if isinstance(model, LayerwiseModel) or (is_loaded and max_bytes is None):
+        return model
+    if fits_in_memory(model, max_bytes, longest):
         return model
     room = "this machine's memory" if max_bytes is None else "--max-memory"
-    notice(f"{model.name} does not fit in {room}, so it runs a layer at a time, and no speed is estimated.")
+    text = f" with a text of {longest:,} tokens" if longest else ""
+    notice(f"{model.name} does not fit in {room}{text}, so it runs a layer at a time, and no speed is estimated.")
     return LayerwiseModel(model, max_bytes)

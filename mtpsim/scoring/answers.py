@@ -5,9 +5,9 @@ import json
 import pickle
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from mtpsim.drafters.memory import PastAnswer
 from mtpsim.engine.drafter import BaseDrafter
@@ -70,6 +70,9 @@ class SavedAnswer:
         return has_far_fewer_tokens or is_left_in_reasoning(reply.message.text, self.encoded.text)
 
 
+Item = TypeVar("Item", Given, SavedAnswer)
+
+
 class SavedAnswers(Sequence[SavedAnswer]):
     """They wait in a temporary file, since a log may be larger than memory."""
 
@@ -107,39 +110,21 @@ class SavedAnswers(Sequence[SavedAnswer]):
 class AnswerEncoder:
     """A row's own temperature and cuts come before the `flags`. An answer is cut after `most_tokens`."""
 
-    def __init__(
-        self, target: Model, drafters: Sequence[BaseDrafter], flags: Settings, most_tokens: int | None
-    ) -> None:
+    def __init__(self, target: Model, flags: Settings, most_tokens: int | None) -> None:
         self._target = target
-        self._drafters = drafters
         self._flags = flags
         self._most_tokens = most_tokens or target.checkpoint.window
         self._notices: dict[str, None] = {}
         self._copies: Counter[str] = Counter()
 
     def encode(self, given: Iterable[Given], passed_over: PassedOver) -> Iterator[SavedAnswer]:
-        """An answer that the target cannot take is left out, and its row is counted."""
+        """Those that the target can take."""
         target = self._target
         target.tokenizer, target.generation  # noqa: B018 - a fault of the model's is no row's
         unmodelled: Counter[str] = Counter()
-        usable = 0
-        unusable = 0
-        failed_row = None
-        for one in given:
-            try:
-                answer = self._encoded(one)
-            except MtpsimError as error:
-                if one.exchange.where != failed_row:
-                    failed_row = one.exchange.where
-                    passed_over.add_error(failed_row, error)
-                    unusable += 1
-                continue
-            usable += 1
-            unmodelled.update(one.exchange.settings.unmodelled)
+        for answer in _usable(given, self._encoded, passed_over):
+            unmodelled.update(answer.exchange.settings.unmodelled)
             yield answer
-        if unusable > usable:
-            raise passed_over.refusal(usable)
-        passed_over.tell()
         for message in self._notices:
             notice(message)
         if unmodelled:
@@ -162,7 +147,6 @@ class AnswerEncoder:
             raise MtpsimError(
                 f"the answer in {exchange.where} has text that {target.name} has no tokens for; remove it"
             )
-        require_windows(self._drafters, prompt, len(encoded.tokens) + len(tokens) + 1)
         settings = self._settings_of(exchange.settings)
         same = digest([encoded.tokens, settings.temperature])
         repeat = self._copies[same]
@@ -179,6 +163,40 @@ class AnswerEncoder:
             top_k=top_k if top_k < self._target.tokenizer.size else 0,  # SGLang has 2**30 for no cut
             max_new_tokens=min(own.max_new_tokens or self._most_tokens, self._most_tokens),
         )
+
+
+def within_windows(
+    answers: Iterable[SavedAnswer], drafters: Sequence[BaseDrafter], passed_over: PassedOver
+) -> Iterator[SavedAnswer]:
+    """Those that every drafter has room for."""
+
+    def checked(answer: SavedAnswer) -> SavedAnswer:
+        require_windows(drafters, answer.prompt, len(answer.text) + 1)
+        return answer
+
+    return _usable(answers, checked, passed_over)
+
+
+def _usable(
+    items: Iterable[Item], make: Callable[[Item], SavedAnswer], passed_over: PassedOver
+) -> Iterator[SavedAnswer]:
+    """An item that `make` refuses is left out, and its row is counted. If most are, so is the whole log."""
+    usable = 0
+    unusable = 0
+    failed_row = None
+    for item in items:
+        try:
+            answer = make(item)
+        except MtpsimError as error:
+            if item.exchange.where != failed_row:  # a conversation's later turns fail with the first that does
+                failed_row = item.exchange.where
+                passed_over.add_error(failed_row, error)
+                unusable += 1
+        else:
+            usable += 1
+            yield answer
+    if unusable > usable:
+        raise passed_over.refusal(usable)
 
 
 def _require_unicode(exchange: Exchange) -> None:

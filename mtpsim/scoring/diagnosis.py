@@ -240,7 +240,7 @@ class Diagnoser:
         if shifts not in ({1}, {-1}):
             return {}
         layers = tuple(layer - min(shifts) for layer in known(right.layers))
-        if min(layers) < 0 or max(layers) > self._target.checkpoint.config.num_hidden_layers:
+        if min(layers) < 0 or max(layers) > self._target.checkpoint.layer_count:
             return {}
         return self._mend(self._loader.stated, right.changed(Convention(layers=layers)))
 

@@ -14,6 +14,8 @@ from mtpsim.targets.model import Model
 BIN_WIDTH = 0.1  # of a gap, in logits
 BINS = 320  # a token beyond them has no chance at any temperature that is tried
 SCORED_AT_ONCE = 128
+ROUNDING_GAP = 1.0  # the most that a server's arithmetic explains
+GAP_PER_TEMPERATURE = 5.0  # a token with this gap is 150 times less likely than the first choice
 
 
 class Margins(NamedTuple):
@@ -26,12 +28,29 @@ class Margins(NamedTuple):
     confidence: Tensor  # the probability of that at temperature 1
     counts: Tensor  # [tokens, BINS]: how many of the vocabulary have each gap
 
+    @property
+    def total_gap(self) -> float:
+        """Of the text's own tokens, without the end token that follows them."""
+        return float(self.gaps[:-1].sum())
+
     def rows(self, first: int, end: int) -> "Margins":
         return Margins(*(column[first:end] for column in self))
 
 
 def bin_of(gaps: np.ndarray) -> np.ndarray:
     return np.asarray(np.minimum(gaps / BIN_WIDTH + 0.5, BINS - 1), np.intp)
+
+
+def gap_limit(temperature: float) -> float:
+    """The target hardly ever writes a token with a larger gap."""
+    return ROUNDING_GAP + GAP_PER_TEMPERATURE * temperature
+
+
+def logits_along(target: Model, text: list[int], prompt_length: int, states: Tensor, positions: range) -> np.ndarray:
+    """For the tokens at those positions, after the model's own penalties."""
+    scores = target.runner.score(states[positions.start - 1 : positions.stop - 1].to(target.device))
+    adjusted = target.generation.adjusted(scores, text[: positions.stop - 1], prompt_length)
+    return on_host(adjusted)[:, : target.tokenizer.size]
 
 
 def margins_along(target: Model, text: list[int], prompt_length: int, states: Tensor, first: int) -> Margins:
@@ -44,8 +63,7 @@ def margins_along(target: Model, text: list[int], prompt_length: int, states: Te
     rows: list[tuple[Any, ...]] = []
     for start in range(first, len(text) + 1, SCORED_AT_ONCE):
         end = min(start + SCORED_AT_ONCE, len(text) + 1)
-        scores = target.runner.score(states[start - 1 : end - 1].to(target.device))
-        logits = on_host(target.generation.adjusted(scores, text[: end - 1], prompt_length))[:, :size]
+        logits = logits_along(target, text, prompt_length, states, range(start, end))
         tokens = text[start:end]
         if end > len(text):
             tokens.append(ends[int(logits[-1, ends].argmax())])

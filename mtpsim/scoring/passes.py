@@ -1,22 +1,19 @@
 """The target's pass over a saved answer, and the search for the tokens that it wrote the answer in.
 
-A model may write "\\n\\n1" as two tokens where its tokenizer makes three. A log's text does not show that, and a
-drafter that guessed the model's own two would seem to have missed. So where the target's first choice spells what
-follows in another way, that spelling is tried, and kept if the target likes it better.
+Each other spelling is tried in a short pass, and kept if it lies closer to the target's choices.
 """
 
 import torch
 from torch import Tensor
 
 from mtpsim.engine.drafter import Needs
-from mtpsim.prompts.encoding import encode_inside
 from mtpsim.replay.trace import kept_tensors
 from mtpsim.scoring.answers import SavedAnswer
 from mtpsim.scoring.margins import Margins, margins_along
+from mtpsim.scoring.spelling import RESPELT_TOKENS, other_openings, other_spelling
+from mtpsim.targets.layerwise.model import PASSED_AT_ONCE
 from mtpsim.targets.model import Model
-from mtpsim.targets.tokenizer import BROKEN
 
-RESPELT_TOKENS = 4  # from a doubtful one on. By then two spellings agree again.
 LOOKED_AHEAD = 64  # tokens at a time, once something has changed
 MOST_TRIES = 8  # in one look at the text, and one more for each stretch of the next length
 TOKENS_A_TRY = 100
@@ -39,6 +36,9 @@ class Passes:
         prompt_length = len(answer.encoded.tokens)
         text = answer.text
         margins = self._margins(text, prompt_length, prompt_length)
+        if not answer.has_ids and (opened := self._with_own_opening(text, prompt_length, margins)) != text:
+            text = opened
+            margins = self._margins(text, prompt_length, prompt_length)
         if not answer.has_ids and (respelt := self._respelt(text, prompt_length, margins)) != text:
             text = respelt
             margins = self._margins(text, prompt_length, prompt_length)
@@ -48,6 +48,18 @@ class Passes:
         self._run(text)
         parts = kept_tensors(self._cache, self._kept.kv_heads, self._kept.hidden_layers)
         return {"states": self._states, **parts}, margins
+
+    def _with_own_opening(self, text: list[int], prompt_length: int, margins: Margins) -> list[int]:
+        if not margins.gaps[0]:
+            return text
+        prompt = text[:prompt_length]
+        rest = text[prompt_length + RESPELT_TOKENS :]
+        least_gap = float(margins.gaps[:-1][:RESPELT_TOKENS].sum())
+        for opening in other_openings(self._target, text, prompt_length, self._run(text)):
+            if (gap := self._margins(prompt + opening, prompt_length, prompt_length).total_gap) < least_gap:
+                least_gap = gap
+                text = prompt + opening + rest
+        return text
 
     def _with_whole_last_token(self, text: list[int], margins: Margins, stops: tuple[str, ...]) -> list[int]:
         """A server cuts the text where a stop string starts, which may be inside a token such as ".\\n"."""
@@ -69,8 +81,9 @@ class Passes:
         else:
             self._cache = self._target.runner.new_cache(self._capacity)
         states = [self._states[:shared]] if shared else []
-        if shared < len(text):
-            states.append(self._target.runner.forward(text[shared:], self._cache, scored=0).states)
+        for first in range(shared, len(text), PASSED_AT_ONCE):
+            part = text[first : first + PASSED_AT_ONCE]
+            states.append(self._target.runner.forward(part, self._cache, scored=0).states)
         self._text = text
         self._states = torch.cat(states)
         return self._states
@@ -103,7 +116,7 @@ class Passes:
         best = dict(enumerate(margins.best.tolist(), start=positions.start))
 
         def spelling(at: int, end: int) -> list[int] | None:
-            return self._spelling(text[at:end], best[at], opens_answer=at == prompt_length)
+            return other_spelling(self._target, text[at:end], best[at])
 
         doubtful = [at for at in positions if gaps[at] and spelling(at, at + RESPELT_TOKENS)]
         doubtful = sorted(doubtful, key=lambda at: -gaps[at])[: MOST_TRIES + len(positions) // TOKENS_A_TRY]
@@ -114,18 +127,7 @@ class Passes:
             if not other or len(text) + len(other) - (end - at) > self._capacity:
                 continue
             tried = self._margins(text[:at] + other, prompt_length, at)
-            if tried.gaps[:-1].sum() < sum(gaps[position] for position in range(at, end)):
+            if tried.total_gap < sum(gaps[position] for position in range(at, end)):
                 text = text[:at] + other + text[end:]
                 changed = at
         return text, changed
-
-    def _spelling(self, tokens: list[int], best: int, opens_answer: bool) -> list[int] | None:
-        """Another one of the same text, which starts with `best`, if there is one."""
-        tokenizer = self._target.tokenizer
-        stretch = "".join(tokenizer.spell(tokens))
-        (piece,) = tokenizer.spell([best])
-        if not piece or BROKEN in stretch + piece or best in self._target.generation.end_tokens:
-            return None
-        if opens_answer and not stretch[:1].isspace():  # a server may strip an answer
-            piece = piece.lstrip()
-        return [best, *encode_inside(tokenizer, stretch[len(piece) :])] if stretch.startswith(piece) else None

@@ -1,32 +1,34 @@
 """Traces of saved answers. Each pass is kept in the cache folder, so more drafters and depths cost no other."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from mtpsim.cache import evict
 from mtpsim.engine.answer import Request
 from mtpsim.engine.drafter import Needs
+from mtpsim.errors import notice
 from mtpsim.policy import MAX_DEPTH
 from mtpsim.replay.store import Records, shipped_needs
 from mtpsim.replay.trace import Trace, kept_names
 from mtpsim.scoring.answers import SavedAnswer, SavedAnswers
-from mtpsim.scoring.margins import Margins, margins_along
+from mtpsim.scoring.margins import Margins, gap_limit, margins_along
 from mtpsim.scoring.passes import Passes
+from mtpsim.scoring.spelling import respelt_at_once
 from mtpsim.targets.layerwise.model import LayerwiseModel
 from mtpsim.targets.model import Model
 
-FORMAT = 2
+FORMAT = 3
 MARGINS = "margins."  # before the names of a record's margins
 EVICTED_EVERY = 2**28  # bytes that are written
-# An end token is taken to have followed an answer if its gap is within this, and so much more for each unit of
-# temperature. At a gap of 5 temperatures it is 150 times less likely than the first choice.
-END_GAP = 1.0
-END_GAP_PER_TEMPERATURE = 5.0
+RESPELLINGS = "respellings"  # in a record by layers: how many passes have tried another spelling
+MOST_RESPELLINGS = 2
 
 
 class Scored(NamedTuple):
@@ -78,56 +80,80 @@ class ScoredStore:
         return Passes(self._target, self._records.kept, max(self._answers.text_lengths))
 
     def _record_by_layers(self, target: LayerwiseModel) -> None:
-        """All the texts at once, since each call reads the whole checkpoint. So no other spelling can be tried."""
-        firsts = {path: index for index, path in reversed(list(enumerate(self._paths)))}
-        missing = [index for index in sorted(firsts.values()) if self._read(index) is None]
-        if missing:
-            lengths = self._answers.text_lengths
-            self._records.require_space(self._records.bytes_for(sum(lengths[index] for index in missing)))
-            kept = self._records.kept
-            passes = target.passes(_Texts(self._answers, missing), kept.kv_heads, kept.hidden_layers, self._progress)
-            for tensors, index in zip(passes, missing, strict=True):
-                answer = self._answers[index]
-                first = len(answer.encoded.tokens)
-                self._write(index, tensors, margins_along(target, answer.text, first, tensors["states"], first))
+        """All the texts at once, since each call reads the whole checkpoint. Then those that need another spelling."""
+        firsts = sorted({path: index for index, path in reversed(list(enumerate(self._paths)))}.values())
+        kept = self._records.kept
+        for reading in range(1 + MOST_RESPELLINGS):
+            texts = {index: array("i", text) for index in firsts if (text := self._text_to_pass(index))}
+            if not texts:
+                break
+            if reading:
+                notice(f"Answers that the model spells in other tokens take one more pass: {len(texts):,}.")
+            self._records.require_space(self._records.bytes_for(sum(map(len, texts.values()))))
+            passes = target.passes(list(texts.values()), kept.kv_heads, kept.hidden_layers, self._progress)
+            for tensors, (index, text) in zip(passes, texts.items(), strict=True):
+                first = self._answers.prompt_lengths[index]
+                self._keep_better(index, tensors, margins_along(target, list(text), first, tensors["states"], first))
         self._has_passed_layers = True
+
+    def _text_to_pass(self, index: int) -> list[int] | None:
+        """None if its record has all that the drafters need, and no other spelling is left to try."""
+        answer = self._answers[index]
+        if (record := self._records.read(self._paths[index])) is None:
+            return answer.text
+        margins = _margins_in(record)
+        text = answer.encoded.tokens + margins.tokens[:-1].tolist()
+        if not self._is_whole(record):
+            return text
+        if answer.has_ids or record[RESPELLINGS] == MOST_RESPELLINGS:
+            return None
+        respelt = respelt_at_once(self._target, answer, margins, record["states"])
+        return None if respelt == text else respelt
+
+    def _keep_better(self, index: int, tensors: dict[str, Tensor], margins: Margins) -> None:
+        """This pass, unless it tried a spelling that is no better than the one on record."""
+        earlier = self._records.read(self._paths[index])
+        if earlier is None:
+            self._write(index, tensors | {RESPELLINGS: torch.tensor(0)}, margins)
+        elif _margins_in(earlier).tokens.equal(margins.tokens):
+            self._write(index, tensors, margins)
+        elif margins.total_gap < _margins_in(earlier).total_gap or not self._is_whole(earlier):
+            tried = (earlier[RESPELLINGS] + 1).clamp(max=MOST_RESPELLINGS)
+            self._write(index, tensors | {RESPELLINGS: tried}, margins)
+        else:
+            self._records.write(self._paths[index], earlier | {RESPELLINGS: torch.tensor(MOST_RESPELLINGS)})
+
+    def _is_whole(self, record: dict[str, Tensor]) -> bool:
+        kept = self._records.kept
+        return record.keys() >= kept_names(kept.kv_heads, kept.hidden_layers)
 
     def _read(self, index: int) -> dict[str, Tensor] | None:
         """None unless the record has all that the drafters need."""
         tensors = self._records.read(self._paths[index])
-        kept = self._records.kept
-        return tensors if tensors and tensors.keys() >= kept_names(kept.kv_heads, kept.hidden_layers) else None
+        return tensors if tensors and self._is_whole(tensors) else None
 
     def _write(self, index: int, tensors: dict[str, Tensor], margins: Margins) -> dict[str, Tensor]:
         """With the parts that other drafters needed before."""
         earlier = self._records.read(self._paths[index]) or {}
-        if earlier and not earlier[f"{MARGINS}tokens"].equal(margins.tokens):
+        if earlier and not _margins_in(earlier).tokens.equal(margins.tokens):
             earlier = {}
         tensors = earlier | tensors | {MARGINS + name: column for name, column in margins._asdict().items()}
         self._records.write(self._paths[index], tensors)
         return tensors
 
 
-class _Texts(Sequence[list[int]]):
-    def __init__(self, answers: SavedAnswers, indices: list[int]) -> None:
-        self._answers = answers
-        self._indices = indices
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, at: Any) -> Any:
-        return self._answers[self._indices[at]].text
+def _margins_in(record: dict[str, Tensor]) -> Margins:
+    return Margins(*(record[MARGINS + name] for name in Margins._fields))
 
 
 def _scored(target: Model, index: int, answer: SavedAnswer, record: dict[str, Tensor]) -> Scored:
     """The margins end in a row for an end token, which counts only if the log may have left one out."""
-    margins = Margins(*(record[MARGINS + name] for name in Margins._fields))
+    margins = _margins_in(record)
     settings = answer.settings
     prompt = answer.encoded.tokens
     *tokens, end_token = margins.tokens.tolist()
     saved = len(tokens)
-    most_gap = END_GAP + END_GAP_PER_TEMPERATURE * settings.temperature
+    most_gap = gap_limit(settings.temperature)
     stop = answer.stop or "limit"
     if stop == "limit" and len(prompt) + saved == target.checkpoint.window:
         stop = "window"
@@ -143,7 +169,9 @@ def _scored(target: Model, index: int, answer: SavedAnswer, record: dict[str, Te
     limit = min(max(settings.max_new_tokens, length), length + MAX_DEPTH + 1) if stop == "end" else length
     request = Request(prompt, answer.repeat, replace(settings, max_new_tokens=limit), answer.prompt.stop)
     positions = len(prompt) + length - 1
-    tensors = {name: tensor[:positions] for name, tensor in record.items() if not name.startswith(MARGINS)}
+    tensors = {
+        name: tensor[:positions] for name, tensor in record.items() if not name.startswith((MARGINS, RESPELLINGS))
+    }
     confidence = [round(prob, 4) for prob in margins.confidence[:length].tolist()]
     trace = Trace(target, request, tokens, confidence, stop, tensors)
     return Scored(index, answer, trace, margins.rows(0, saved))

@@ -13,7 +13,7 @@ import numpy as np
 
 from mtpsim.results.schema import TextCheck
 from mtpsim.scoring.answers import SavedAnswer
-from mtpsim.scoring.fit import COLDEST, OPENING_TOKENS, TEMPERATURES, Fit, temperatures_for, top_ps_for
+from mtpsim.scoring.fit import COLDEST, NO_CUT, OPENING_TOKENS, TEMPERATURES, Cut, Fit, cuts_for, temperatures_for
 from mtpsim.settings import Settings
 
 # A way passes for the claimed one if the shares of tokens that they change are this close, or both are this small.
@@ -26,6 +26,7 @@ MIXTURE_STEPS = 100
 # Under another template, the temperature that fits the openings is above the rest's by this much, and this factor.
 OPENING_EXCESS = 0.3
 OPENING_FACTOR = 1.5
+STATED = ("temperature", "top_p", "top_k")  # no flag overrides these where a row has them
 
 
 class Claim(NamedTuple):
@@ -69,14 +70,15 @@ def judge(answers: Sequence[SavedAnswer], fits: dict[int, Fit]) -> Verdict:
         )
         passing = _together(fits, [index for index in indices if index not in unfit] or indices)
         tokens, changed, expected = passing.counts.tolist()
-        temperature, top_p = _best_settings(passing, claim)
+        temperature, cut = _best_settings(passing, claim)
         check = TextCheck(
             **claim._asdict(),
             answers=len(indices),
             changed_share=changed / tokens,
             expected_changed_share=expected / tokens,
             fitted_temperature=temperature,
-            fitted_top_p=top_p,
+            fitted_top_p=cut.top_p,
+            fitted_top_k=cut.top_k,
             unfit=len(failing),
             first_unfit=answers[failing[0]].exchange.where if failing else None,
             cause=cause,
@@ -119,20 +121,29 @@ def _mixture(log_likelihoods: np.ndarray) -> tuple[float, np.ndarray]:
     return float(np.log(totals).sum(dtype=np.float64) + peaks.sum(dtype=np.float64)), likelihoods
 
 
-def _best_settings(fit: Fit, claim: Claim) -> tuple[float, float]:
-    """The temperature and top-p under which the model's own text would be likeliest to be this one."""
+def _best_settings(fit: Fit, claim: Claim) -> tuple[float, Cut]:
+    """Those under which the model's own text would be likeliest to be this one.
+
+    The claimed cut stands unless another is clearly likelier. A cut acts much like a lower temperature, so the claimed
+    temperature stands too if another cut alone explains the text.
+    """
     own = fit.log_likelihood[..., 0]
-    by_top_p = own.max(0)
-    column = int(by_top_p.argmax()) if by_top_p.max() - by_top_p[0] > PREFERENCE else 0
+    is_close = own >= own.max() - PREFERENCE
+    if is_close[:, 0].any():
+        column = 0
+    elif claim.temperature and is_close[0].any():
+        return claim.temperature, cuts_for(claim.settings)[int(own[0].argmax())]
+    else:
+        column = int(own.max(0).argmax())
     temperature = temperatures_for(claim.settings)[int(own[:, column].argmax())]
-    return 0.0 if temperature == COLDEST else temperature, top_ps_for(claim.settings)[column]
+    return 0.0 if temperature == COLDEST else temperature, cuts_for(claim.settings)[column]
 
 
 def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: Claim, among: int) -> tuple[str, str]:
     """With its remedy. What the log itself shows comes before what the tokens suggest."""
     signs = Counter(sign for index in failing for sign in _signs(answers[index]))
     common = {sign for sign, count in signs.items() if 2 * count > len(failing)}
-    temperature, top_p = _best_settings(fit, claim)
+    temperature, cut = _best_settings(fit, claim)
     by_share = fit.log_likelihood.max((0, 1))
     is_foreign = by_share[1:].max() - by_share[0] > PREFERENCE or temperature == TEMPERATURES[-1]
     are_short = fit.counts[0] < 2 * OPENING_TOKENS * len(failing)
@@ -154,21 +165,32 @@ def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: 
             f"{first.exchange.reply.prompt_tokens:,} tokens in a prompt that has {len(first.encoded.tokens):,} here"
         )
         return f"the server counted {counts}, so it had another template or tokenizer{named}", template
-    if unmodelled := sorted(common - {"own temperature"}):
+    if unmodelled := sorted(common - {*STATED}):
         return f"their requests set {' and '.join(unmodelled)}, which is not modelled", "give requests without that"
-    fitted = f"temperature {temperature:g}" + (f" with top-p {top_p:g}" if top_p != claim.top_p else "")
+    fitted = {"temperature": temperature, "top_p": cut.top_p, "top_k": cut.top_k}
+    changes = {name: value for name, value in fitted.items() if value != getattr(claim, name)} or fitted
+    cuts = [_cut_in_words(name, value) for name, value in changes.items() if name != "temperature"]
+    cause = f"they fit temperature {temperature:g}" + (f" with {' and '.join(cuts)}" if cuts else "")
     is_hotter = temperature > claim.temperature
     related = f"a closely related model{named} or a coarsely quantised one"
     if are_short:
         related = f"another author{named}, which such short answers cannot rule out"
-    flags = f"--temperature {temperature:g}" + (f" --top-p {top_p:g}" if top_p != claim.top_p else "")
-    if "own temperature" not in common:
-        remedy = f"give {flags}" if 2 * len(failing) > among else "give their rows that temperature"
-        return f"they fit {fitted}", f"{remedy}, unless they are from {related}" if is_hotter else remedy
-    if top_p != claim.top_p and abs(temperature - claim.temperature) < 0.11:  # two steps of those that are tried
-        return f"they fit {fitted}", f"give --top-p {top_p:g} if the server applies that by default"
-    remedy = "mend the rows if the server overrode them" + (f", or else they are from {related}" if is_hotter else "")
-    return f"they fit {fitted}, against what their rows say", remedy
+    if common & changes.keys():
+        remedy = "mend the rows if the server overrode them"
+        return (
+            f"{cause}, against what their rows say",
+            f"{remedy}, or else they are from {related}" if is_hotter else remedy,
+        )
+    flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in changes.items())
+    remedy = f"give {flags}" if 2 * len(failing) > among else "give their rows those settings"
+    if "temperature" not in changes:
+        return cause, f"{remedy} if the server applies that by default"
+    return cause, f"{remedy}, unless they are from {related}" if is_hotter else remedy
+
+
+def _cut_in_words(name: str, value: float) -> str:
+    cut = name.replace("_", "-")
+    return f"no {cut}" if value == {"top_p": 1, "top_k": 0}[name] else f"{cut} {value:g}"
 
 
 def _signs(answer: SavedAnswer) -> list[str]:
@@ -176,7 +198,7 @@ def _signs(answer: SavedAnswer) -> list[str]:
     signs = {
         "reasoning": answer.lacks_reasoning,
         "prompt length": exchange.reply.prompt_tokens not in (None, len(answer.encoded.tokens)),
-        "own temperature": exchange.settings.temperature is not None,
+        **{name: getattr(exchange.settings, name) is not None for name in STATED},
     }
     return [*(sign for sign, is_shown in signs.items() if is_shown), *exchange.settings.unmodelled]
 
@@ -184,7 +206,7 @@ def _signs(answer: SavedAnswer) -> list[str]:
 def _fails_at_openings(fit: Fit, claim: Claim) -> bool:
     """Rounding, a temperature and another author each act alike all along an answer."""
     whole = fit.log_likelihood[..., 0]
-    column = int(whole.max(0).argmax())
+    column = cuts_for(claim.settings).index(NO_CUT)
     opening = fit.of_opening[:, column]
     rest = whole[:, column] - opening
     temperatures = temperatures_for(claim.settings)

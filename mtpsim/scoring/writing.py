@@ -13,12 +13,14 @@ from typing import Any
 import msgspec
 from safetensors.numpy import load, save
 
+from mtpsim.drafters.conventions import published_source
 from mtpsim.drafters.suffix import remembering
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, owning, read_versioned, write_bytes
 from mtpsim.machine import describe_machine
 from mtpsim.progress import progress_bar
 from mtpsim.prompts.passed_over import Passed
+from mtpsim.replay.trace import Trace
 from mtpsim.report.scoring import describe_unfit
 from mtpsim.results.folder import PROGRESS, RunFolder, folder_for
 from mtpsim.results.metrics import summarise
@@ -34,12 +36,14 @@ from mtpsim.scoring.diagnosis import diagnoses
 from mtpsim.scoring.fit import Fit, fit_of
 from mtpsim.scoring.store import Scored, ScoredStore
 from mtpsim.scoring.verdict import Verdict, judge
+from mtpsim.targets.layerwise.model import LayerwiseModel
 from mtpsim.timing.cost_timer import CostTimer
 
 SAMPLE = 24  # answers that are tested before any other is run
 # Up to the first share of unfit answers are left out unasked. The sample ends a run only well beyond that.
 MOST_UNFIT = 0.05
 MOST_UNFIT_IN_SAMPLE = 0.2
+TRIAL_TOKENS = 1000  # of answers, on which a published head's conventions are compared
 BATCHED_TOKENS = 2**14  # of the texts that are replayed side by side
 
 
@@ -55,7 +59,12 @@ class ScoredRun:
         self._unfit = unfit
         self._is_timed = is_timed
         self._progress = progress
-        self._store = ScoredStore(plan.target, [drafter.needs for drafter in plan.drafters], answers, progress)
+        # A target that runs by layers can write no text to try a published head's conventions on.
+        sources = (published_source(drafter, hybrids=True) for drafter in plan.drafters)
+        self._untried = list(filter(None, sources)) if isinstance(plan.target, LayerwiseModel) else []
+        needs = [drafter.needs for drafter in plan.drafters]
+        needs += [open_needs for source in self._untried for open_needs in source.open_needs]
+        self._store = ScoredStore(plan.target, needs, answers, progress)
 
     def write(
         self, asked: dict[str, Any], source: str | None, passed_over: Iterable[Passed], out: Folder | None
@@ -63,6 +72,8 @@ class ScoredRun:
         """Answers that the folder already holds are not run again. A log that fails its sample leaves no folder."""
         if out is None or not (folder_for(out) / ABOUT).exists():
             self._test_sample()
+        if self._untried:
+            self._try_conventions()
         path = folder_for(out)
         folder = RunFolder(path)
         with owning(path):
@@ -88,10 +99,23 @@ class ScoredRun:
             **({"served": digest(self._served.results)} if self._served else {}),
         }
 
+    @property
+    def _sample(self) -> list[int]:
+        return sorted({at * len(self._answers) // SAMPLE for at in range(SAMPLE)})
+
+    def _try_conventions(self) -> None:
+        traces: list[Trace] = []
+        for scored in self._store.scored(self._sample):
+            traces.append(scored.trace)
+            if sum(len(trace.tokens) for trace in traces) >= TRIAL_TOKENS:
+                break
+        for source in self._untried:
+            source.try_on(traces)
+
     def _test_sample(self) -> None:
         """Its records are kept, so it costs the run nothing."""
         count = len(self._answers)
-        indices = sorted({at * count // SAMPLE for at in range(SAMPLE)})
+        indices = self._sample
         sample = self._store.scored(indices)
         fits = {}
         with progress_bar("Testing the text", len(indices), "answers", self._progress) as bar:

@@ -8,6 +8,7 @@ from mtpsim.errors import MtpsimError
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.layerwise.runner import LayerwiseRunner
 from mtpsim.targets.layerwise.stack import CHUNK, Parts
+from mtpsim.targets.support import decoder_of
 
 FLOAT = 4
 SPARE = 250e6  # what the allocator holds on to, code that is loaded later, and the rounds of a run
@@ -56,7 +57,7 @@ def _pass_bytes(runner: LayerwiseRunner, rows: int, positions: int) -> int:
     value_size = config.v_head_dim if checkpoint.is_latent else key_size
     for_each_position = 3 * heads * (key_size + value_size)
     # torch's fused attention holds only a mask. Any other, and an indexer, holds the scores of each head.
-    is_fused = runner.module.get_decoder().config._attn_implementation == "sdpa" and key_size == value_size
+    is_fused = decoder_of(runner.module).config._attn_implementation == "sdpa" and key_size == value_size
     for_each_pair = 3 * max(1 if is_fused else heads, getattr(config, "index_n_heads", None) or 0)
     return int(FLOAT * (rows * for_each_row + positions * for_each_position + rows * positions * for_each_pair))
 

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 FORMAT = 1  # of the texts' states between layers
 BESIDE_WEIGHTS = 1e9  # what a whole model's passes, records and drafters take
+CACHES = 2  # a cache is copied as it grows, and a text's is made before the last one is freed
+HIDDEN_LAYERS = 3  # as EAGLE-3 reads
+COPIES_OF_A_RECORD = 4  # in the cache, taken from it, as bytes, and in the trace of the answer before
+PASSED_AT_ONCE = 768  # tokens of a text, by a whole model
 WHILE_LOADING = 2  # the pages of a whole model's files are resident beside its weights, until the system needs them
 
 
@@ -31,13 +35,23 @@ def resident_memory() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def fits_in_memory(model: Model, max_bytes: int | None) -> bool:
-    """Whether the whole model does, by its config alone: in this machine, and within `max_bytes` if that is given."""
+def fits_in_memory(model: Model, max_bytes: int | None, longest: int = 0) -> bool:
+    """Whether the whole model does with a text of `longest` tokens: in this machine, and within any `max_bytes`.
+
+    It goes by the config alone.
+    """
     unchecked = copy(model)
-    unchecked.checkpoint = Checkpoint(model.name)
-    beside = BESIDE_WEIGHTS + resident_memory()
+    unchecked.checkpoint = checkpoint = Checkpoint(model.name)
+    text = CACHES * unchecked.cache_bytes(longest) + longest * _working_bytes(checkpoint)
+    beside = BESIDE_WEIGHTS + resident_memory() + text
     is_within_cap = max_bytes is None or beside + WHILE_LOADING * unchecked.weight_bytes <= max_bytes
     return is_within_cap and beside + unchecked.weight_bytes <= total_memory(model.home)
+
+
+def _working_bytes(checkpoint: Checkpoint) -> int:
+    """For each token of a text: its record with a head's inputs, and one layer's attention scores in a pass."""
+    record = checkpoint.values_kept(kv_heads=1, hidden=HIDDEN_LAYERS)
+    return int(4 * (COPIES_OF_A_RECORD * record + PASSED_AT_ONCE * checkpoint.config.num_attention_heads))
 
 
 class LayerwiseModel(Model):

@@ -20,7 +20,7 @@ from mtpsim.targets.layerwise.tensors import StoredTensors
 from mtpsim.targets.layerwise.weights import Weights, empty_model
 from mtpsim.targets.logits import Logits, as_logits
 from mtpsim.targets.rotary import Rotation
-from mtpsim.targets.support import auto_class
+from mtpsim.targets.support import auto_class, decoder_of
 
 
 class _FinalStates(BaseModelOutputWithPast):
@@ -44,7 +44,7 @@ class LayerwiseRunner(Runner):
         weights.require_stored(needed)
         checkpoint.require_all_used(key for key in weights.unused if not _is_ignored(module, key))
 
-        self.stack = Stack(checkpoint, module.get_decoder(), device)
+        self.stack = Stack(checkpoint, decoder_of(module), device)
         self.experts = [experts_in(weights, layer) for layer in self.stack.layers]
         by_expert = {name for mixtures in self.experts for experts in mixtures for name in experts.names}
         self.layer_names = [
@@ -52,7 +52,7 @@ class LayerwiseRunner(Runner):
         ]
         self._table_names: list[str] = []
         self._embeddings = self._table(module.get_input_embeddings())
-        for path, part in module.get_decoder().named_modules():  # Gemma has a second table, for its layers
+        for path, part in decoder_of(module).named_modules():  # Gemma has a second table, for its layers
             if isinstance(part, nn.Embedding) and (part is module.get_input_embeddings() or "embed_tokens" in path):
                 self._table(part).serve_embedding(part)
         self.output = self._table(module.get_output_embeddings())
@@ -81,7 +81,7 @@ class LayerwiseRunner(Runner):
     def score(self, states: Tensor) -> Logits:
         # Some models scale or cap their logits, so the states go through the model's own last steps.
         final = _FinalStates(last_hidden_state=states[None].to(self.device, self._dtype))
-        with replacing_forward(self.module.get_decoder(), lambda *_, **__: final):
+        with replacing_forward(decoder_of(self.module), lambda *_, **__: final):
             result = self.module(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=False)
         return as_logits(result.logits[0].float())
 

@@ -1,0 +1,70 @@
+"""How far off `score` is on a closely related model's text, which passes its test. docs/score.md has the results.
+
+    python experiments/score_related.py FOLDER > experiments/results/score_related.json
+
+The smaller model's greedy answers are scored as the target's, at the temperature that fits them. So are the target's
+own answers at that temperature.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import mtpsim
+from mtpsim import Model, Needs
+from mtpsim.engine.answer import Request
+from mtpsim.machine import describe_machine
+from mtpsim.prompts.encoding import encode_text
+from mtpsim.prompts.sources import gather_prompts
+from mtpsim.replay.recorder import record
+from mtpsim.results.schema import known
+from mtpsim.settings import DEFAULT_DRAFT_MODEL, Settings
+
+PROMPTS = 24
+TOKENS = 64
+DEPTH = 5
+
+
+def answers(author: Model, temperature: float) -> list[dict[str, list[int]]]:
+    """To the built-in prompts that have no passage. The two models have one template and one tokenizer."""
+    prompts = [prompt.text for prompt in gather_prompts(None, 60) if len(prompt.text) < 330][:PROMPTS]
+    settings = Settings(max_new_tokens=TOKENS, temperature=temperature)
+    requests = [[Request(encode_text(author, prompt), 0, settings)] for prompt in prompts]
+    traces = sorted((trace for (trace,) in record(author, requests, Needs())), key=lambda trace: trace.prompt)
+    return [{"prompt_token_ids": trace.prompt, "token_ids": trace.tokens} for trace in traces]
+
+
+def main(folder: Path) -> None:
+    target = Model()
+
+    def scored(rows: Any, temperature: float, name: str) -> dict[str, Any]:
+        options: dict[str, Any] = {"depths": DEPTH, "timing": False, "unfit": "keep", "out": folder / name}
+        run = mtpsim.score(rows, "mtp", model=target, temperature=temperature, **options)
+        (check,) = known(run.scoring).text
+        return {
+            "temperature": temperature,
+            "unfit": check.unfit,
+            "fitted_temperature": check.fitted_temperature,
+            **{name: run.results[-1][name] for name in ("acceptance_length", "acceptance_length_ci95")},
+        }
+
+    related = answers(Model(DEFAULT_DRAFT_MODEL), temperature=0)
+    as_greedy = scored(related, 0, "as-greedy")
+    fitted = as_greedy["fitted_temperature"]
+    results = {
+        "format": 1,
+        "model": target.name,
+        "author": DEFAULT_DRAFT_MODEL,
+        "machine": describe_machine(target.device),
+        "answers": len(related),
+        "as_greedy": as_greedy,
+        "as_sampled": scored(related, fitted, "as-sampled"),
+        "own_sampled": scored(answers(target, fitted), fitted, "own-sampled"),
+    }
+    print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    typer.run(main)
