@@ -2,8 +2,8 @@
 
     python experiments/score_related.py FOLDER > experiments/results/score_related.json
 
-The smaller model's greedy answers are scored as the target's, at the temperature that fits them. So are the target's
-own answers at that temperature.
+The smaller model's greedy answers are scored as the target's, with the settings that fit them. So are the target's
+own answers with those settings.
 """
 
 import json
@@ -27,10 +27,10 @@ TOKENS = 64
 DEPTH = 5
 
 
-def answers(author: Model, temperature: float) -> list[dict[str, list[int]]]:
+def answers(author: Model, **sampling: Any) -> list[dict[str, list[int]]]:
     """To the built-in prompts that have no passage. The two models have one template and one tokenizer."""
     prompts = [prompt.text for prompt in gather_prompts(None, 60) if len(prompt.text) < 330][:PROMPTS]
-    settings = Settings(max_new_tokens=TOKENS, temperature=temperature)
+    settings = Settings(max_new_tokens=TOKENS, **sampling)
     requests = [[Request(encode_text(author, prompt), 0, settings)] for prompt in prompts]
     traces = sorted((trace for (trace,) in record(author, requests, Needs())), key=lambda trace: trace.prompt)
     return [{"prompt_token_ids": trace.prompt, "token_ids": trace.tokens} for trace in traces]
@@ -39,20 +39,20 @@ def answers(author: Model, temperature: float) -> list[dict[str, list[int]]]:
 def main(folder: Path) -> None:
     target = Model()
 
-    def scored(rows: Any, temperature: float, name: str) -> dict[str, Any]:
+    def scored(rows: Any, name: str, **sampling: Any) -> dict[str, Any]:
         options: dict[str, Any] = {"depths": DEPTH, "timing": False, "unfit": "keep", "out": folder / name}
-        run = mtpsim.score(rows, "mtp", model=target, temperature=temperature, **options)
+        run = mtpsim.score(rows, "mtp", model=target, **sampling, **options)
         (check,) = known(run.scoring).text
         return {
-            "temperature": temperature,
+            "claimed": sampling,
             "unfit": check.unfit,
-            "fitted_temperature": check.fitted_temperature,
+            "fitted": {name: getattr(check, f"fitted_{name}") for name in ("temperature", "top_p", "top_k")},
             **{name: run.results[-1][name] for name in ("acceptance_length", "acceptance_length_ci95")},
         }
 
     related = answers(Model(DEFAULT_DRAFT_MODEL), temperature=0)
-    as_greedy = scored(related, 0, "as-greedy")
-    fitted = as_greedy["fitted_temperature"]
+    as_greedy = scored(related, "as-greedy", temperature=0)
+    fitted = as_greedy["fitted"]
     results = {
         "format": 1,
         "model": target.name,
@@ -60,8 +60,8 @@ def main(folder: Path) -> None:
         "machine": describe_machine(target.device),
         "answers": len(related),
         "as_greedy": as_greedy,
-        "as_sampled": scored(related, fitted, "as-sampled"),
-        "own_sampled": scored(answers(target, fitted), fitted, "own-sampled"),
+        "as_sampled": scored(related, "as-sampled", **fitted),
+        "own_sampled": scored(answers(target, **fitted), "own-sampled", **fitted),
     }
     print(json.dumps(results, indent=2))
 

@@ -91,14 +91,15 @@ class ScoredStore:
                 notice(f"Answers that the model spells in other tokens take one more pass: {len(texts):,}.")
             self._records.require_space(self._records.bytes_for(sum(map(len, texts.values()))))
             passes = target.passes(list(texts.values()), kept.kv_heads, kept.hidden_layers, self._progress)
-            for tensors, (index, text) in zip(passes, texts.items(), strict=True):
+            for tensors, index in zip(passes, texts, strict=True):
                 first = self._answers.prompt_lengths[index]
-                self._keep_better(index, tensors, margins_along(target, list(text), first, tensors["states"], first))
+                margins = margins_along(target, list(texts[index]), first, tensors["states"], first)
+                self._keep_better(index, tensors, margins)
         self._has_passed_layers = True
 
     def _text_to_pass(self, index: int) -> list[int] | None:
         """None if its record has all that the drafters need, and no other spelling is left to try."""
-        answer = self._answers[index]
+        answer: SavedAnswer = self._answers[index]
         if (record := self._records.read(self._paths[index])) is None:
             return answer.text
         margins = _margins_in(record)
