@@ -1,6 +1,7 @@
 """EAGLE-3 and P-EAGLE heads, built and run by their authors' classes, for published_configs.py."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
@@ -96,7 +97,8 @@ def torchspec(case: Case) -> Tensor:
     (architecture,) = case.config["architectures"]
     is_latent = "Deepseek" in architecture
     config: Any = (DeepseekV3Config if is_latent else LlamaConfig).from_dict(deepcopy(case.config))
-    config.rope_theta = case.config["rope_theta"]  # where it looks for it, as transformers 4 had it
+    config.rope_theta = case.config["rope_theta"]  # it is written for transformers 4, which had these two apart
+    config.rope_scaling = case.config.get("rope_scaling")
     module = "deepseek_eagle" if is_latent else "llama3_eagle"
     head = built(case, f"torchspec.models.draft.{module}:{architecture}", config)
     states = head.project_hidden_states(outputs_of(case))
@@ -114,7 +116,8 @@ def deepspec(case: Case) -> Tensor:
     build = theirs(f"deepspec.modeling.eagle3.{family}.config:build_draft_config")
     config = build(target_config=deepspec_target(case), model_args=SimpleNamespace(**case.config))
     config._attn_implementation = "sdpa"
-    head = theirs(f"deepspec.modeling.eagle3.{family}.modeling:{config.architectures[0]}")(config)
+    with gemmas_rotary(case, "deepspec.modeling.eagle3.gemma4.modeling"):
+        head = theirs(f"deepspec.modeling.eagle3.{family}.modeling:{config.architectures[0]}")(config)
     randomise(head)
     save(case.folder, config.to_dict(), head.state_dict())
     cache = DynamicCache()
@@ -125,6 +128,11 @@ def deepspec(case: Case) -> Tensor:
         states = head.extend_draft_cache(states, case.text[:, [position + 1]], torch.tensor([[position]]), cache)
         logits.append(head.compute_logits(states))
     return torch.cat(logits, 1)[0]
+
+
+def gemmas_rotary(case: Case, module: str) -> AbstractContextManager[Any]:
+    """DeepSpec makes transformers' rotary embedding with an argument that is gone. The target's is the same one."""
+    return patch(f"{module}.Gemma4TextRotaryEmbedding", lambda *_, **__: case.target.model.rotary_emb)
 
 
 def deepspec_target(case: Case) -> Any:

@@ -20,6 +20,7 @@ from transformers.modeling_layers import MtpModel
 from mtpsim import Context, Model, check, compare, generate, train
 from mtpsim.drafters.choice import choose_drafters
 from mtpsim.heads.caches import SequenceCache
+from mtpsim.heads.formats.native import NativeLoader
 
 EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 HYBRID = {
@@ -43,6 +44,25 @@ FAMILIES = {
     "qwen3_5_text": (QWEN, HYBRID | {"rope_parameters": MROPE}),
     "qwen2": (MIMO, {}),
 }
+HY3 = DEEPSEEK | {"names": ("enorm", "hnorm", "eh_proj", "final_layernorm")}
+ERNIE = {"layer": "model.mtp_block.0.", "own": "model."}
+ERNIE |= {"names": ("mtp_emb_norm.0", "mtp_hidden_norm.0", "mtp_linear_proj.0", "norm")}
+MIMO_V2 = HY3 | {"layer": "model.mtp.layers.0.", "own": "model.mtp.layers.0."}
+# The fourth layer is the MTP layer. It slides, and has no experts.
+SLIDES = {"layer_types": ["sliding_attention", "full_attention", "full_attention", "sliding_attention"]}
+SLIDES |= {"sliding_window": 5}
+DENSE = EXPERTS | {"mlp_layer_types": ["dense", "sparse", "sparse", "dense"]}
+RARER = {
+    "hy_v3": (HY3, EXPERTS | {"num_experts": 4}),
+    "exaone4": (QWEN, SLIDES),
+    "exaone_moe": (QWEN, SLIDES | DENSE | {"num_experts": 4}),
+    "ernie4_5_moe": (ERNIE, {"moe_intermediate_size": 16, "moe_num_experts": 4, "moe_k": 2, "moe_layer_end_index": 2}),
+    "mimo_v2_flash": (
+        MIMO_V2,
+        SLIDES | DENSE | {"n_routed_experts": 4, "v_head_dim": 8, "num_key_value_heads": 1, "rope_parameters": None},
+    ),
+    "qwen3": (QWEN, {}),  # of which no such model is known
+}
 
 
 def with_mtp_layer(folder, family):
@@ -50,7 +70,7 @@ def with_mtp_layer(folder, family):
 
     Returns the target, that other, and the parts.
     """
-    layout, config = FAMILIES[family]
+    layout, config = (FAMILIES | RARER)[family]
     deeper = make_model(folder / "deeper", layout=family, dtype=torch.float32, num_hidden_layers=4, **config)
     target = make_model(folder / "target", layout=family, dtype=torch.float32, num_hidden_layers=4, **config)
     generator = torch.Generator().manual_seed(0)
@@ -63,6 +83,12 @@ def with_mtp_layer(folder, family):
         for key, value in load_file(f"{deeper}/model.safetensors").items()
     }
     tensors |= {f"{layout['own']}{name}.weight": part for name, part in zip(layout["names"], parts, strict=True)}
+    if layout is MIMO_V2:
+        tensors[f"{layout['own']}pre_mlp_layernorm.weight"] = tensors.pop(
+            f"{layout['own']}post_attention_layernorm.weight"
+        )
+    if layout is ERNIE:
+        with_tensors(deeper, **{"model.norm.weight": parts[3]})
     save_file(tensors, f"{target}/model.safetensors", {"format": "pt"})
     lists = {
         key: value[:3]
@@ -81,7 +107,7 @@ def families(tmp_path_factory):
 
 def naive_logits(family, deeper, parts, text, depth):
     """The deeper model's last layer is fed the MTP layer's inputs, for the whole text anew at each step."""
-    decoder, is_mimo = deeper.model, FAMILIES[family][0] is MIMO
+    decoder, is_mimo = deeper.model, family == "qwen2"
 
     def norm(weight, x):
         module = type(decoder.norm)(WIDTH, eps=deeper.config.rms_norm_eps).requires_grad_(False)
@@ -121,6 +147,39 @@ def test_each_family_gives_the_logits_of_a_naive_implementation(families, family
     (drafter,) = build_drafters(["native"], target)
     for length, ours in zip(LENGTHS, drafted_logits(drafter, target, TOKENS, LENGTHS, 3), strict=True):
         torch.testing.assert_close(ours, naive_logits(family, deeper, parts, TOKENS[:length], 3), atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", RARER)
+def test_rarer_families_give_the_logits_of_a_naive_implementation(tmp_path, caplog, family):
+    target, deeper, parts = with_mtp_layer(tmp_path, family)
+    (drafter,) = choose_drafters(["native"], target, options={"before_final_norm": False})[1]
+    for length, ours in zip((4, 20), drafted_logits(drafter, target, TOKENS, (4, 20), 7), strict=True):
+        torch.testing.assert_close(ours, naive_logits(family, deeper, parts, TOKENS[:length], 7), atol=2e-3, rtol=1e-3)
+    assert ("is not a known one" in caplog.text) == (family == "qwen3")
+
+
+def test_a_layer_of_an_unknown_layout_names_its_family(cli, tmp_path, no_long_work):
+    folder = with_tensors(make_model(tmp_path / "model"), **{"mtp.blocks.0.weight": torch.ones(3)})
+    assert "that of llama is not supported" in cli("compare", "--model", folder, "--drafters", "native")[2]
+
+
+def test_a_stray_tensor_beside_the_layer_is_refused(cli, tmp_path, no_long_work):
+    folder = with_tensors(with_mtp_layer(tmp_path, "exaone4")[0].name, **{"mtp.gate.weight": torch.ones(3)})
+    assert "stores mtp.gate.weight" in cli("compare", "--model", folder, "--drafters", "native")[2]
+
+
+def test_the_layer_of_a_multimodal_model_in_fp8_is_scaled(tmp_path):
+    """Its config states the quantisation outside the text config."""
+    folder = with_mtp_layer(tmp_path, "qwen3_5_text")[0].name
+    text = json.loads(Path(folder, "config.json").read_text())
+    Path(folder, "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}))
+    edited(folder, "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [4, 4]})
+    key = "mtp.layers.0.mlp.up_proj.weight"
+    rounded = (100 * load_file(f"{folder}/model.safetensors")[key]).to(torch.float8_e4m3fn)
+    with_tensors(folder, **{key: rounded, f"{key}_scale_inv": torch.full([size // 4 for size in rounded.shape], 0.01)})
+    loader = NativeLoader(Model(folder))
+    loaded = loader.outline(loader.stated).layer.decoder.layers[0].mlp.up_proj.weight
+    torch.testing.assert_close(loaded, 0.01 * rounded.float())
 
 
 def test_its_first_step_gives_the_logits_of_transformers_own(families):
