@@ -66,7 +66,8 @@ SWITCHES: dict[str, list[Config]] = {  # of speculators' algorithms, where the d
     "eagle3": [
         {"layer": LLAMA},
         {"layer": LLAMA, "norm_before_residual": True, "norm_before_fc": True, IDS: [1, 5, 9]},
-        {"layer": QWEN | SLIDING, "fc_norm": True, "norm_output": True, IDS: [2, 4, 6, 8]},
+        {"layer": QWEN, "fc_norm": True, "norm_output": True, IDS: [2, 4, 6, 8]},
+        {"layer": QWEN | SLIDING},
     ],
     "peagle": [{"layer": QWEN, "mask_token_id": MASK, "norm_before_residual": True}],
 }
@@ -143,8 +144,10 @@ def our_logits(loader: Loader, convention: Convention, text: list[int]) -> Tenso
 
 
 def compared(case: Case, target: mtpsim.Model) -> Config:
-    """Random weights leave a trial nothing to go by. So the reading is the one that a trial starts from, or else one
-    of the rotary settings that every trial includes."""
+    """Under the reading that a trial starts from, or else under another of the rotary bases that every trial includes.
+
+    The trial itself is not run, since random weights leave it nothing to go by.
+    """
     is_block = BLOCKS.search(case.name)
     wanted = theirs("published_configs_blocks:block_logits")(case) if is_block else eagle_logits(case)
     try:
@@ -154,23 +157,25 @@ def compared(case: Case, target: mtpsim.Model) -> Config:
     if wanted is None:
         return {"status": "loads", "format": loader.kind}
 
-    def error_under(convention: Convention) -> float:
+    def errors_under(convention: Convention) -> list[float]:
+        """At each step, as a share of the largest logit."""
         ours = our_logits(loader, convention, case.text[0].tolist())
-        is_same = ours == wanted  # as where both are minus infinity
-        return float(
-            f"{(ours - wanted).abs().masked_fill(is_same, 0).max() / wanted.nan_to_num(neginf=0).abs().max():.1e}"
-        )
+        errors = (ours - wanted).abs().masked_fill(ours == wanted, 0)  # both may be minus infinity
+        return [float(f"{error:.1e}") for error in errors.amax(1) / wanted.nan_to_num(neginf=0).abs().max()]
+
+    def agrees(convention: Convention) -> bool:
+        return all(error <= ROUNDING for error in errors_under(convention))
 
     reading = loader.stated.changed(loader.trained)
     status = "agrees"
-    if not error_under(reading) <= ROUNDING:
+    if not agrees(reading):
         others = [reading.changed(change) for change in loader.other_conventions(reading, 0) if change.rope_theta]
-        fitting = [other for other in others if error_under(other) <= ROUNDING]
+        fitting = list(filter(agrees, others))
         status = "agrees after a trial" if fitting else "differs"
         reading = fitting[0] if fitting else reading
-    result: Config = {"status": status, "format": loader.kind, "error": error_under(reading)}
+    result: Config = {"status": status, "format": loader.kind, "errors": errors_under(reading)}
     if against_config := reading.change_from(loader.stated).fields:
-        result |= {"against_config": against_config, "error_as_configured": error_under(loader.stated)}
+        result |= {"against_config": against_config, "errors_as_configured": errors_under(loader.stated)}
     return result
 
 

@@ -27,6 +27,7 @@ SIZES: dict[str, Any] = {
 STOOD_IN = (
     *("specforge.utils", "specforge.distributed", "specforge.core.loss"),
     *("torchspec.utils.logging", "torchspec.utils.distributed"),
+    "speculators.train.data",
     "angelslim.compressor.speculative.train.data.data_utils",
 )
 
@@ -46,13 +47,13 @@ def make_importable(checkout: Path) -> None:
     """Its packages' own __init__ files import whole training stacks, so they are passed over."""
     sys.path.append(str(checkout))
     package = checkout / checkout.name.lower()
+    sys.modules.update({name: MagicMock() for name in STOOD_IN})
     if package.name == "speculators":
         return
     for folder in [package, *(path for path in package.rglob("*") if path.is_dir())]:
         module = ModuleType(".".join(folder.relative_to(checkout).parts))
         module.__path__ = [str(folder)]
         sys.modules[module.__name__] = module
-    sys.modules.update({name: MagicMock() for name in STOOD_IN})
 
 
 def theirs(path: str) -> Any:

@@ -81,6 +81,13 @@ def test_a_rotation_that_the_trainer_ignored_is_found_and_named(twin, config, ch
     assert list(drafter_notes(run, "eagle:wrong", "it")) == [f"it was not read as its config says, but with {change}"]
 
 
+def test_two_wrong_points_are_both_found(twin):
+    head = twin_head(twin, "head", rope_theta=1e6)
+    with_tensors(head, **{"fc.weight": twin[1]["fc.weight"].roll(WIDTH, 1)})
+    against_config = Published.named(head, twin[0], {}).identity["published"]["against_config"]
+    assert against_config == {"state_first": True, "rope_theta": 10_000}
+
+
 def test_a_sound_head_is_tried_on_the_short_text_alone(twin, monkeypatch):
     monkeypatch.setattr("mtpsim.drafters.conventions.MANY_TRIAL_PROMPTS", None)
     source = Published.named(twin_head(twin, "sound", rope_theta=1e4, comment="not in the cache"), twin[0], {})

@@ -88,8 +88,8 @@ class Published:
         expected = self._expected
         changes = loader.other_conventions(expected, TRIAL_TOKENS)
         others = [expected.changed(change) for change in changes if not change.fields.keys() & self._given.keys()]
-        for field in sorted(loader.trained.fields.keys() - self._given.keys()):
-            others.append(msgspec.structs.replace(expected, **{field: getattr(loader.stated, field)}))
+        habits = sorted(loader.trained.fields.keys() - self._given.keys())
+        others += [expected.taking([field], loader.stated) for field in habits]
         return [other for other in dict.fromkeys(others) if other != expected]
 
     @classmethod
@@ -137,37 +137,29 @@ class Published:
 
     @cached_property
     def convention(self) -> Convention:
-        """The expected one, unless another does clearly better."""
-        expected = self._expected
-        name = self.loader.name
+        """The expected one, changed a point at a time for as long as that does clearly better."""
+        best = self._expected
         if isinstance(self._target, LayerwiseModel) and not self._saved:  # until `try_on` gives it a text
-            return expected
-        trial = self._trials([expected], TRIAL_PROMPTS)[0]
-        if trial.fault:  # a broken head's trials say nothing of how to read it
-            return expected
-        is_near_chance = trial.length < NEAR_CHANCE
-        if is_near_chance:
-            better = self._best_of(self._others, TRIAL_PROMPTS)
-        else:
-            better = self._best_of(self._suspects(trial), MANY_TRIAL_PROMPTS)
-        if better:
-            return better
-        if is_near_chance:
+            return best
+        others = self._others
+        while better := self._better_than(best, others):
+            settled = better.differences(best)
+            points = ((other.differences(best), other) for other in others)
+            others = [better.taking(fields, other) for fields, other in points if not fields & settled]
+            best = better
+        habits = self.loader.trained.fields.keys() - self._given.keys() - best.differences(self._expected)
+        if habits:
             notice(
-                f"{name} has an acceptance length of only {trial.length:.2f} on a short text, and no other reading "
-                f"does clearly better. It may be for another model than {self._target.name}."
+                f"{self.loader.name} is read with {Convention().taking(habits, best).as_flags()}, as the code that "
+                "trained it does, and not as its config says. --head-option overrides that."
             )
-        if habits := expected.change_from(self.loader.stated.changed(Convention(**self._given))).as_flags():
-            notice(
-                f"{name} is read with {habits}, as the code that trained it does, and not as an engine reads its "
-                "config. --head-option overrides that."
-            )
-        return expected
+        return best
 
     @property
     def open_needs(self) -> list[Needs]:
         """Those of the expected convention, and of each that its files leave open."""
-        return [self.loader.load(convention).needs for convention in (self._expected, *self._open)]
+        left_open = [other for other in self._others if self._is_open(other, self._expected)]
+        return [self.loader.load(convention).needs for convention in (self._expected, *left_open)]
 
     def try_on(self, saved: Sequence[Trace]) -> None:
         """For a target that cannot write a text: choose anew, on saved answers whose records have the `open_needs`."""
@@ -176,40 +168,49 @@ class Published:
         self._saved = saved
         del self.convention, self.loaded
 
-    @property
-    def _open(self) -> list[Convention]:
-        """The others that its files leave open."""
-        return [other for other in self._others if self._differences(other) & self._doubtful]
+    def _is_open(self, other: Convention, current: Convention) -> bool:
+        """Whether its files leave the choice between them open."""
+        return bool(other.differences(current) & self._doubtful)
 
-    def _differences(self, other: Convention) -> set[str]:
-        return {*other.change_from(self._expected).fields, *self._expected.change_from(other).fields}
+    def _better_than(self, current: Convention, others: Sequence[Convention]) -> Convention | None:
+        (trial,) = self._trials([current], TRIAL_PROMPTS)
+        if trial.fault:  # a broken head's trials say nothing of how to read it
+            return None
+        if trial.length >= NEAR_CHANCE:
+            return self._winner(current, self._suspects(current, trial, others), MANY_TRIAL_PROMPTS)
+        winner = self._winner(current, others, TRIAL_PROMPTS)
+        if not winner:
+            notice(
+                f"{self.loader.name} has an acceptance length of only {trial.length:.2f} on a short text, and no other "
+                f"reading does clearly better. It may be for another model than {self._target.name}."
+            )
+        return winner
 
-    def _suspects(self, trial: Trial) -> list[Convention]:
+    def _suspects(self, current: Convention, trial: Trial, others: Sequence[Convention]) -> list[Convention]:
         """Those worth a longer trial: what its files leave open, and rotary settings that do well on the short text.
 
         A wrong rotation costs too little to bring a head near chance, and several trainers ignore the config's.
         """
-        rotary = [other for other in self._others if self._differences(other) & ROTARY and other not in self._open]
+        left_open = [other for other in others if self._is_open(other, current)]
+        rotary = [other for other in others if other.differences(current) & ROTARY and other not in left_open]
         screened = zip(rotary, self._trials(rotary, TRIAL_PROMPTS), strict=True)
-        return self._open + [other for other, result in screened if result.shows_promise_over(trial)]
+        return left_open + [other for other, result in screened if result.shows_promise_over(trial)]
 
-    def _best_of(self, others: Sequence[Convention], prompts: Sequence[str]) -> Convention | None:
-        """Of those that beat the expected one. A notice names it."""
+    def _winner(self, current: Convention, others: Sequence[Convention], prompts: Sequence[str]) -> Convention | None:
+        """The best of those that beat the current one. A notice names it."""
         if not others:
             return None
-        expected = self._expected
-        trial, *results = self._trials([expected, *others], prompts)
+        trial, *results = self._trials([current, *others], prompts)
+        tried = zip(others, results, strict=True)
         lengths = {
-            other: result.length
-            for other, result in zip(others, results, strict=True)
-            if result.beats(trial, other in self._open)
+            other: result.length for other, result in tried if result.beats(trial, self._is_open(other, current))
         }
         if not lengths:
             return None
         best = max(lengths, key=lengths.__getitem__)
         notice(
-            f"{self.loader.name} is read with {best.flags_against(expected)}, which gives an acceptance length of "
-            f"{lengths[best]:.2f} on a short text, against {trial.length:.2f} with {expected.flags_against(best)}. "
+            f"{self.loader.name} is read with {best.flags_against(current)}, which gives an acceptance length of "
+            f"{lengths[best]:.2f} on a short text, against {trial.length:.2f} with {current.flags_against(best)}. "
             "--head-option overrides that."
         )
         return best

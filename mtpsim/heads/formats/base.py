@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
@@ -54,6 +54,13 @@ class Convention(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def change_from(self, other: "Convention") -> "Convention":
         differing = {key: value for key, value in self.fields.items() if other.fields.get(key) != value}
         return msgspec.convert(differing, Convention)
+
+    def differences(self, other: "Convention") -> set[str]:
+        return {field for field in self.__struct_fields__ if getattr(self, field) != getattr(other, field)}
+
+    def taking(self, fields: Collection[str], other: "Convention") -> "Convention":
+        """With those fields as the other has them, even at None."""
+        return msgspec.structs.replace(self, **{field: getattr(other, field) for field in fields})
 
     def as_flags(self, between: str = " ") -> str:
         return between.join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in self.fields.items())
