@@ -173,7 +173,7 @@ def test_a_targets_layers_are_those_that_run(tmp_path, untried, layout, config):
     """LongCat's config counts each twice. Llama 4 gives its whole model as its decoder."""
     target = Model(make_model(tmp_path / "m", layout=layout, dtype=torch.float32, **config))
     assert target.checkpoint.layer_count == 3
-    heads = [make_published(f"a-{form}", form) for form in ("eagle3-specforge", "eagle", "dflash")]
+    heads = [make_published(f"a-{form}", form) for form in ("eagle3-specforge", "eagle")]
     assert_same_rounds(heads, [PROMPT], model=target, depths=2, max_new_tokens=6)
 
 

@@ -82,10 +82,10 @@ def _fetch(
     options["allow_patterns"] = patterns
     if not any("/" in pattern for pattern in patterns):
         options["ignore_patterns"] = ["*/*"]
-    with suppress(LocalEntryNotFoundError, HFValidationError):
-        if is_whole(folder := Path(huggingface_hub.snapshot_download(name, local_files_only=True, **options))):
-            return folder
     try:
+        with suppress(LocalEntryNotFoundError):
+            if is_whole(folder := Path(huggingface_hub.snapshot_download(name, local_files_only=True, **options))):
+                return folder
         return Path(huggingface_hub.snapshot_download(name, **options))
     except GatedRepoError as error:
         raise MtpsimError(f"{name} is gated; accept its terms on huggingface.co and run `hf auth login`") from error
