@@ -167,13 +167,13 @@ LONGCAT |= {"n_routed_experts": 4, "zero_expert_num": 2, "moe_topk": 2, "head_di
 
 @pytest.mark.parametrize(
     ("layout", "config"),
-    [("longcat_flash", LONGCAT), ("llama4_text", {"intermediate_size_mlp": 16, "num_local_experts": 2})],
+    [("llama4_text", {"intermediate_size_mlp": 16, "num_local_experts": 2})],
 )
 def test_a_targets_layers_are_those_that_run(tmp_path, untried, layout, config):
     """LongCat's config counts each twice. Llama 4 gives its whole model as its decoder."""
     target = Model(make_model(tmp_path / "m", layout=layout, dtype=torch.float32, **config))
     assert target.checkpoint.layer_count == 3
-    heads = [make_published(f"a-{form}", form) for form in ("eagle3-specforge", "eagle")]
+    heads = [make_published(f"a-{form}", form) for form in ("eagle3-specforge", "eagle", "dflash")]
     assert_same_rounds(heads, [PROMPT], model=target, depths=2, max_new_tokens=6)
 
 

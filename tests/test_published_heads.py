@@ -41,10 +41,15 @@ def as_stated(monkeypatch):
     monkeypatch.setattr("mtpsim.drafters.conventions.TRIAL_TOKENS", 4)
 
 
+def runs_in_torch(drafter):
+    stepper = drafter.head.stepper
+    return isinstance(getattr(stepper, "backbone", stepper), TorchStepper)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_each_format_gives_the_logits_of_a_naive_implementation(any_drafting, form):
     (drafter,) = build_drafters([folder := make_published("head", form)], any_drafting)
-    assert isinstance(drafter.head.stepper, TorchStepper) != any_drafting.has_kernels
+    assert runs_in_torch(drafter) != any_drafting.has_kernels
     naive = Naive(folder, form, any_drafting)
     for length, ours in zip(LENGTHS, drafted_logits(drafter, any_drafting, TOKENS, LENGTHS, 4), strict=True):
         torch.testing.assert_close(ours[:, naive.tokens], naive.logits(TOKENS[:length], 4), atol=2e-3, rtol=1e-3)
@@ -55,8 +60,8 @@ def test_each_format_is_lossless_and_replays_as_it_decodes(model, monkeypatch, f
     monkeypatch.setattr("mtpsim.heads.rounds.PROMPT_ROWS_AT_ONCE", 7)
     monkeypatch.setattr("mtpsim.heads.base.ROUNDS_AT_ONCE", 16)
     heads = [make_published("head", form), "head+lookup"]
-    trees, deepest = ("0", 4) if "dflash" in form else ("0,9", 6)
-    run = assert_same_rounds(heads, [PROMPT], model=model, depths="2,6", tree=trees, max_new_tokens=40)
+    deepest = 4 if "dflash" in form else 6
+    run = assert_same_rounds(heads, [PROMPT], model=model, depths="2,6", tree="0,9", max_new_tokens=40)
     assert {tuple(output.token_ids) for output in run.outputs} == {tuple(naive_greedy(model, PROMPT, 40))}
     assert max(each.proposed for output in run.outputs if not output.tree for each in output.rounds) == deepest
 
@@ -73,7 +78,7 @@ MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window
         ("eagle3", {"use_aux_hidden_state": False}, {"norm_output": True}, True),
         ("dflash", {"is_causal": True}, {"sample_from_anchor": True}, True),
         ("eagle3", {"partial_rotary_factor": 0.4}, {}, False),
-        ("dflash", MIXED, {}, False),
+        ("dflash", MIXED, {}, True),
     ],
 )
 def test_the_kernels_give_the_logits_of_the_torch_step_or_leave_it_to_torch(model, form, config, options, on_kernels):
@@ -84,7 +89,7 @@ def test_the_kernels_give_the_logits_of_the_torch_step_or_leave_it_to_torch(mode
     for target in (in_torch, model):
         (drafter,) = choose_drafters([folder], target, options=options)[1]
         logits.append(torch.cat(list(drafted_logits(drafter, target, TOKENS, LENGTHS, 4))))
-    assert isinstance(drafter.head.stepper, TorchStepper) != on_kernels
+    assert runs_in_torch(drafter) != on_kernels
     # Rounding goes by the largest logit, and a random EAGLE-1 has no norm to keep that small.
     largest = logits[0].nan_to_num(neginf=0).abs().max().item()
     torch.testing.assert_close(*logits, atol=2e-4 * largest, rtol=0)
