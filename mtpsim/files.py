@@ -74,7 +74,8 @@ def _require_shallow(value: object, levels: int = MOST_LEVELS) -> None:
         raise RecursionError
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
-            _require_shallow(inner, levels - 1)
+            if type(inner) in (dict, list):  # most are token ids
+                _require_shallow(inner, levels - 1)
 
 
 def decode_text(data: bytes, name: str) -> str:
