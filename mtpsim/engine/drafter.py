@@ -62,9 +62,9 @@ class Context:
 
 def hidden_index(target: Model, layer: int) -> int | None:
     """The layer that these hidden states enter, or None for the final states. Negative numbers count from the end."""
-    layers = target.checkpoint.config.num_hidden_layers
+    layers = target.checkpoint.layer_count
     if layer == BEFORE_FINAL_NORM:
-        return int(layers)
+        return layers
     if not isinstance(layer, int) or not -layers - 1 <= layer <= layers:
         raise MtpsimError(
             f"a drafter needs hidden layer {layer!r}, and {target.name} has 0 to {layers}; choose from those"
