@@ -3,7 +3,8 @@
     python experiments/score_speed.py FOLDER > experiments/results/score_speed.json
 
 The answers are written first, and kept in FOLDER. `score` starts with an empty cache, so its time includes compiling
-the kernels, and it reads the answers as text. Half of the passes are timed before it and half after.
+the kernels, and it reads the answers as text. Half of the passes are timed before it and half after. What a first
+launch spends on compiling and on packing the weights is found apart, from one answer scored twice.
 """
 
 import json
@@ -44,6 +45,12 @@ def main(folder: Path, prompts: str = "spec-bench", every: int = 2) -> None:
     with tempfile.TemporaryDirectory() as out:
         score = timed("score", log, "--drafters", "mtp", "--depths", "1-8", "--out", out)
     seconds += passes(model, texts[1::2])
+    with tempfile.TemporaryDirectory() as scratch:
+        one = ["score", log, "--limit", 1, "--drafters", "mtp", "--no-timing"]
+        first, second = (
+            timed(*one, "--max-new-tokens", tokens, "--out", Path(scratch, str(tokens)), cache=Path(scratch, "cache"))
+            for tokens in (8, 9)  # so that the second has no record either
+        )
     results = {
         "format": 1,
         "model": model.name,
@@ -53,6 +60,7 @@ def main(folder: Path, prompts: str = "spec-bench", every: int = 2) -> None:
         "answer_tokens": sum(len(output.token_ids) for output in outputs),
         "prompt_pass_seconds": seconds,
         "score": score,
+        "first_launch_seconds": first["seconds"] - second["seconds"],
         "ratio": score["seconds"] / seconds,
         "allowed_seconds": MOST_RATIO * seconds + SPARE_SECONDS,
     }

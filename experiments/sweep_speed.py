@@ -30,13 +30,15 @@ from mtpsim.targets.hf.modules import load_module
 NEW_TOKENS = 128
 
 
-def timed(*arguments: object) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as cache:
+def timed(*arguments: object, cache: Path | None = None) -> dict[str, float]:
+    """With an empty cache folder, unless one is given."""
+    with tempfile.TemporaryDirectory() as empty:
+        cache = cache or Path(empty)
         if (cache_folder() / "prompts").exists():  # a download is not part of the job
-            shutil.copytree(cache_folder() / "prompts", Path(cache, "prompts"))
+            shutil.copytree(cache_folder() / "prompts", cache / "prompts", dirs_exist_ok=True)
         command = [sys.executable, "-m", "mtpsim", *map(str, arguments)]
         started = perf_counter()
-        process = subprocess.Popen(command, stdout=sys.stderr, env=os.environ | {"MTPSIM_CACHE": cache})
+        process = subprocess.Popen(command, stdout=sys.stderr, env=os.environ | {"MTPSIM_CACHE": str(cache)})
         _, status, usage = os.wait4(process.pid, 0)
         seconds = perf_counter() - started
     if status:

@@ -23,7 +23,7 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if self._packed and x.numel():
             products = self._packed(x.detach().reshape(-1, self.in_features).contiguous().numpy())
-            y = torch.tensor(products).view(*x.shape[:-1], self.out_features)
+            y = torch.from_numpy(products.copy()).view(*x.shape[:-1], self.out_features)
             return y if self.bias is None else y + self.bias
         if not self.training:
             return super().forward(x)

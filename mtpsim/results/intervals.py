@@ -70,8 +70,8 @@ def paired_share_interval(first: Sums, second: Sums) -> list[float]:
 
 def resampled(rows: Sequence[Sequence[float]]) -> np.ndarray:
     """[columns, RESAMPLES]: each column's total in each resample of the rows."""
-    values = np.array(rows, np.float64)
-    return np.concatenate([np.einsum("rp,pc->rc", counts, values) for counts in _draws(len(rows))]).T
+    columns = np.array(rows, np.float64).T.copy()
+    return np.concatenate([np.einsum("rp,cp->rc", counts, columns) for counts in _draws(len(rows))]).T
 
 
 @lru_cache(maxsize=8)
