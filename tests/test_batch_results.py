@@ -12,7 +12,9 @@ from msgspec.structs import replace as with_fields
 
 from mtpsim import MtpsimError, load_run, plot, project, write_report
 from mtpsim.cli.summary import print_summary
+from mtpsim.report.batch_figures import speedup_against_batch
 from mtpsim.report.batches import batch_curves
+from mtpsim.report.canvas import Canvas
 from mtpsim.report.findings import findings
 from mtpsim.report.opening import key_findings
 from mtpsim.report.overlay import Overlay
@@ -234,3 +236,15 @@ def test_the_schedules_give_the_best_depth_at_any_batch(setup):
 def test_a_drafter_that_never_pays_has_no_schedule():
     (found,) = project(acceptance_length=1, depths=3)["schedules"]
     assert (found["vllm"], found["tensorrt_llm"]) == (None, None)
+
+
+@pytest.mark.parametrize("size", ["slide", "screen"])
+def test_a_long_legend_stays_clear_of_the_title_and_the_settings(size):
+    run = batched_run(speedups={f"head number {number}": SPEEDUPS["mtp"] for number in range(14)}, prompts=6)
+    canvas = Canvas(size, [row.drafter for row in run.rows])
+    with canvas.in_style():
+        figure = speedup_against_batch(canvas, Overlay([run])).figure
+        figure.draw_without_rendering()
+    legend = figure.legends[0].get_window_extent()
+    title, settings = (text.get_window_extent() for text in figure.texts)
+    assert settings.y1 <= legend.y0 < legend.y1 <= title.y0

@@ -133,6 +133,8 @@ def test_nothing_takes_a_lossy_run_for_the_targets_own(swept, options):
     generate("abc", "draft", verify="relaxed", out="alone", **options)
     assert "damage" in load_run("alone").results[0]
     with pytest.raises(MtpsimError, match="lossy rule"):
+        score("alone", ["lookup"], model=options["model"])
+    with pytest.raises(MtpsimError, match="lossy rule"):
         project("alone", cost_as="mtp")
     with pytest.raises(MtpsimError, match="saved answers cannot score it"):
         score(swept, verify="fly")

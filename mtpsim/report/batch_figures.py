@@ -23,6 +23,7 @@ FIGURE_COLUMNS = (
     "request_speedup",
     "request_speedup_ci95",
 )
+MOST_NAMED = 7  # curves whose depths stand beside their points. The labels of more would pile up beyond the axes.
 
 
 def speedup_against_batch(canvas: Canvas, overlay: Overlay) -> Chart | None:
@@ -41,15 +42,17 @@ def speedup_against_batch(canvas: Canvas, overlay: Overlay) -> Chart | None:
     tried = [result for curve in curves for result in curve.tried]
     batches = sorted({known(result.row.batch) for result in tried})
     title = f"{speed_word(tried).capitalize()} speedup"
-    axes.set(xscale="log", xlabel="Batch size (best depth beside each point)")
+    axes.set(xscale="log", xlabel="Batch size")
     axes.set_ylabel(title if len(title) < 20 else "Speedup")
     axes.set_xticks(batches, map(str, batches))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter("{x:.3g}x")
     axes.set_xlim(batches[0] / (batches[-1] / batches[0]) ** 0.05, batches[-1] * (batches[-1] / batches[0]) ** 0.16)
     axes.margins(y=0.1)
-    for batch in batches:
-        _name_depths(canvas, axes, curves, batch)
+    if len(curves) <= MOST_NAMED:
+        axes.set_xlabel("Batch size (best depth beside each point)")
+        for batch in batches:
+            _name_depths(canvas, axes, curves, batch)
     rows = [
         {**result.key, **columns(result.row, *FIGURE_COLUMNS), "break_even": curve.break_even.verdict}
         for curve in curves

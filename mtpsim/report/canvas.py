@@ -27,6 +27,8 @@ INK = "#222222"
 FAINT = "#777777"
 PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False}
 SIDESTEP = 1.6  # points between the marks of series that share an x
+LINE = 1.3  # the height of a line of text, in ems
+LEGEND_SCALES = (0.9, 0.75, 0.6)  # of the figure's type
 
 
 class Look(NamedTuple):
@@ -83,6 +85,16 @@ class Chart:
     def files(self, kinds: Iterable[str]) -> dict[str, bytes]:
         images = {f"{self.name}.{kind}": self.render(kind) for kind in kinds}
         return images | {f"{self.name}.csv": as_csv(self.rows), f"{self.name}.txt": f"{self.caption}\n".encode()}
+
+
+def _add_legend(figure: Figure, key: dict[str, Any], labels: list[str], **options: Any) -> None:
+    legend = figure.legend(list(key.values()), ["?"] * len(key), frameon=False, handlelength=1.8, **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)  # matplotlib would drop a label that starts with an underscore
+
+
+def _lines_in(labels: list[str]) -> int:
+    return sum(label.count("\n") + 1 for label in labels)
 
 
 class Canvas:
@@ -225,6 +237,26 @@ class Canvas:
         fitting = (count for count, width in widths.items() if width * self.size.points <= 72 * self.size.width)
         return max(fitting, default=1)
 
+    def _legend_above(self, figure: Figure, key: dict[str, Any]) -> float:
+        """Returns the points by which the figure has to grow."""
+        labels = [self.wrapped(label, 0.38, 0.9) for label in key]
+        columns = self._columns_for(labels)
+        _add_legend(
+            figure, key, labels, loc="outside upper center", ncols=columns, columnspacing=0.8, handletextpad=0.4
+        )
+        return max(0, _lines_in(labels) / columns - 2) * LINE * self.size.points
+
+    def _legend_beside(self, figure: Figure, key: dict[str, Any], room: float) -> float:
+        """In the largest type that fits into so many points. Returns those that it lacks even in the smallest."""
+        for scale in LEGEND_SCALES:
+            labels = [self.wrapped(label, 0.26, scale) for label in key]
+            height = scale * self.size.points * (1.2 * _lines_in(labels) + 0.35 * len(labels))
+            if height <= room:
+                break
+        smaller = {"fontsize": scale * self.size.points} if scale < LEGEND_SCALES[0] else {}
+        _add_legend(figure, key, labels, loc="outside right center", **smaller)
+        return max(0.0, height - room)
+
     def chart(
         self,
         axes: Axes,
@@ -256,28 +288,22 @@ class Canvas:
         figure = axes.get_figure(root=True)
         assert figure is not None
         notes = [*(settings if self.size.titled else []), *([credit] if credit else [])]
-        spare = 0.0  # lines of text that the axes would otherwise pay for
-        if key:
-            labels = [self.wrapped(label, 0.26 if self.size.titled else 0.38, 0.9) for label in key]
-            if self.size.titled:
-                options: dict[str, Any] = {"loc": "outside right center"}
-            else:
-                columns = self._columns_for(labels)
-                options = {"loc": "outside upper center", "ncols": columns, "columnspacing": 0.8, "handletextpad": 0.4}
-                spare += max(0, sum(label.count("\n") + 1 for label in labels) / columns - 2)
-            legend = figure.legend(list(key.values()), ["?"] * len(key), frameon=False, handlelength=1.8, **options)
-            for text, label in zip(legend.get_texts(), labels, strict=True):
-                text.set_text(label)  # matplotlib would drop a label that starts with an underscore
+        footer = "\n".join(self.wrapped(note, 1, 0.72) for note in notes)
+        spare = max(0, footer.count("\n") - 3) * LINE * self.size.points  # that the axes would otherwise pay for
+        if key and self.size.titled:
+            # The legend is centred on the whole figure, so it needs the footer's room both above and below.
+            margin = LINE * self.size.points * max(2, 0.72 * (footer.count("\n") + 2))
+            spare += self._legend_beside(figure, key, room=72 * figure.get_figheight() + spare - 2 * margin)
+        elif key:
+            spare += self._legend_above(figure, key)
         if self.size.titled:
             figure.suptitle(title, fontweight="bold", fontsize=1.2 * self.size.points)
         if notes:
-            footer = "\n".join(self.wrapped(note, 1, 0.72) for note in notes)
             figure.supxlabel(footer, fontsize=0.72 * self.size.points, color=FAINT)
-            spare += max(0, footer.count("\n") - 3)
         for upper, lower in pairwise([] if self.size.titled else figure.axes):
             if upper.get_xlabel() == lower.get_xlabel():
                 upper.set_xlabel("")
         use_fonts_that_have_the_letters(figure)
-        figure.set_figheight(figure.get_figheight() + spare * 1.3 * self.size.points / 72)
+        figure.set_figheight(figure.get_figheight() + spare / 72)
         caption = " ".join(filter(None, [f"{title}.", explanation, credit, *(f"{line}." for line in settings)]))
         return Chart(name, title, caption, rows, figure)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 from msgspec.structs import asdict
 
 from mtpsim.report.canvas import Canvas, Chart
@@ -52,12 +52,18 @@ def gain_against_damage(canvas: Canvas, overlay: Overlay) -> Chart | None:
         for series, curve in curves.items():
             _draw_curve(canvas, axes, series, curve, measure)
         axes.set_xlabel(canvas.wrapped(measure.label, 0.62 / len(measures) if canvas.size.titled else 0.9))
-        axes.xaxis.set_major_locator(MaxNLocator(3 if canvas.size.titled else 5))
+        axes.xaxis.set_major_locator(MaxNLocator(3 if canvas.size.titled else 5, steps=[1, 2, 5, 10]))
         if measure.is_share:
-            axes.xaxis.set_major_formatter(PercentFormatter(1))
+            axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%".replace("-", "\u2212"))
+        axes.margins(0.08)
         if axes is panels[0] or not canvas.size.titled:
-            axes.set_ylabel("Acceptance length gained" if canvas.size.titled else "Length gained")
-    _name_settings(canvas, panels[0], curves)
+            axes.set_ylabel("Accept. length gained")
+        else:
+            axes.tick_params(labelleft=False)
+    # Every drafter has the same settings, so each rule's are named once, on the curve that gains most.
+    highest_last = sorted(curves, key=lambda series: known(curves[series][-1][1].acceptance_gain))
+    for turn, series in enumerate({series.rule: series for series in highest_last}.values()):
+        _name_settings(canvas, panels[0], series, curves[series], is_above=turn % 2 == 0)
     rows = [result.key | asdict(damage) for result, damage in points]
     explanation = sentences("Each point is one setting of a lossy rule.", MEANING, "Whiskers are 95% intervals.")
     results = [result for result, _ in points]
@@ -91,31 +97,22 @@ def _draw_curve(canvas: Canvas, axes: Axes, series: Series, curve: Points, measu
             axes.plot([known(value)] * 2, damage.acceptance_gain_ci95, **faint)
 
 
-def _name_settings(canvas: Canvas, axes: Axes, curves: dict[Series, Points]) -> None:
-    """Each point's options, less those that its whole curve shares. A label moves up to clear the one below."""
-    labels = []
-    for series, curve in curves.items():
-        options = [known(result.row.lossy_rule).removeprefix(series.rule).split() for result, _ in curve]
-        shared = set.intersection(*map(set, options)) if len(curve) > 1 else set()
-        for own, (_, damage) in zip(options, curve, strict=True):
-            if text := one_line(" ".join(option for option in own if option not in shared), 24):
-                labels.append((known(damage.acceptance_gain), damage.forgiven_share, text, series))
+def _name_settings(canvas: Canvas, axes: Axes, series: Series, curve: Points, is_above: bool) -> None:
+    """Each point's options, less those that all share. The curves rise, so its upper left and lower right are free."""
+    options = [known(result.row.lossy_rule).removeprefix(series.rule).split() for result, _ in curve]
+    shared = set.intersection(*map(set, options)) if len(curve) > 1 else set()
     left, right = axes.get_xlim()
-    bottom, top = axes.get_ylim()
-    size = 0.75 * canvas.size.points
-    line_height = (top - bottom) * size / (0.4 * 72 * canvas.size.height)  # the axes have about half of the height
-    height = bottom - line_height
-    for gain, share, text, series in sorted(labels):
-        height = max(gain, height + line_height)
-        side = 1 if share < (left + right) / 2 else -1
+    for own, (_, damage) in zip(options, curve, strict=True):
+        across = (damage.forgiven_share - left) / (right - left)
+        side = -1 if across > 0.7 or (is_above and across > 0.3) else 1
         axes.annotate(
-            text,
-            (share, height),
-            (4 * side * canvas.unit, 1.5 * canvas.unit),
+            one_line(" ".join(option for option in own if option not in shared), 24),
+            (damage.forgiven_share, known(damage.acceptance_gain)),
+            (3 * side * canvas.unit, -1.5 * side * canvas.unit),
             textcoords="offset points",
             ha="left" if side > 0 else "right",
-            annotation_clip=False,
-            size=size,
+            va="top" if side > 0 else "bottom",
+            size=0.75 * canvas.size.points,
             color=canvas.line_style(series)["color"],
             bbox={"facecolor": axes.get_facecolor(), "edgecolor": "none", "pad": 0.3, "alpha": 0.8},
             zorder=2.5,
