@@ -1,9 +1,9 @@
-"""How far off `score` is on a closely related model's text, which passes its test. docs/score.md has the results.
+"""How far off `score` is on a closely related model's text, which may pass its test. docs/score.md has the results.
 
     python experiments/score_related.py FOLDER > experiments/results/score_related.json
 
-The smaller model's greedy answers are scored as the target's, with the settings that fit them. So are the target's
-own answers with those settings.
+Each of two models' greedy answers are scored as the other's, with the settings that fit them. So are that other's own
+answers with those settings.
 """
 
 import json
@@ -36,33 +36,41 @@ def answers(author: Model, **sampling: Any) -> list[dict[str, list[int]]]:
     return [{"prompt_token_ids": trace.prompt, "token_ids": trace.tokens} for trace in traces]
 
 
-def main(folder: Path) -> None:
-    target = Model()
-
+def passed_off(author: Model, target: Model, drafter: str, folder: Path) -> dict[str, Any]:
     def scored(rows: Any, name: str, **sampling: Any) -> dict[str, Any]:
         options: dict[str, Any] = {"depths": DEPTH, "timing": False, "unfit": "keep", "out": folder / name}
-        run = mtpsim.score(rows, "mtp", model=target, **sampling, **options)
+        run = mtpsim.score(rows, drafter, model=target, **sampling, **options)
         (check,) = known(run.scoring).text
         return {
             "claimed": sampling,
             "unfit": check.unfit,
+            "cause": check.cause,
             "fitted": {name: getattr(check, f"fitted_{name}") for name in ("temperature", "top_p", "top_k")},
             **{name: run.results[-1][name] for name in ("acceptance_length", "acceptance_length_ci95")},
         }
 
-    related = answers(Model(DEFAULT_DRAFT_MODEL), temperature=0)
+    related = answers(author, temperature=0)
     as_greedy = scored(related, "as-greedy", temperature=0)
     fitted = as_greedy["fitted"]
-    results = {
-        "format": 1,
-        "model": target.name,
-        "author": DEFAULT_DRAFT_MODEL,
-        "machine": describe_machine(target.device),
+    return {
+        "target": target.name,
+        "author": author.name,
+        "drafter": drafter,
         "answers": len(related),
         "as_greedy": as_greedy,
         "as_sampled": scored(related, "as-sampled", **fitted),
         "own_sampled": scored(answers(target, **fitted), "own-sampled", **fitted),
     }
+
+
+def main(folder: Path) -> None:
+    larger = Model()
+    smaller = Model(DEFAULT_DRAFT_MODEL)
+    cases = [
+        passed_off(smaller, larger, "mtp", folder / "larger"),
+        passed_off(larger, smaller, "lookup", folder / "smaller"),  # no head is shipped for it
+    ]
+    results = {"format": 1, "machine": describe_machine(larger.device), "cases": cases}
     print(json.dumps(results, indent=2))
 
 

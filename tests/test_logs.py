@@ -236,6 +236,7 @@ def test_the_files_of_a_batch_are_joined_in_any_order(order):
         ({"temperature": float("nan"), "max_tokens": "1,200"}, (None, None, None, 1200, ())),
         ({"temperature": -1, "top_p": -1, "top_k": -5, "n_predict": -1}, (0, None, 0, None, ())),
         ({"temperature": "None", "top_p": "null", "max_gen_len": 9}, (None, None, None, 9, ())),
+        ({"Top-P": 0.9, "Max Tokens": 7}, (None, 0.9, None, 7, ())),
         ({"temperature": 0, "frequency_penalty": 0.5}, (0, None, None, None, ("frequency_penalty",))),
     ],
 )

@@ -224,6 +224,19 @@ def test_another_cut_is_named(sharp, true, stated, cause):
     assert score(rows, sharp, **true).scoring.answers == len(rows)
 
 
+def test_a_mix_whose_average_is_the_claimed_temperature_is_not_told_to_claim_it(model):
+    rows = written(model, MANY[:12], temperature=0.4) + written(model, MANY[12:24], temperature=1.2)
+    fitted = 0.8
+    for _ in range(3):  # as a user would follow the advice
+        with pytest.raises(MtpsimError) as refusal:
+            score(rows, model, temperature=fitted)
+        if not (advice := re.search(r"give --temperature ([\d.]+)", str(refusal.value))):
+            break
+        assert float(advice[1]) != fitted
+        fitted = float(advice[1])
+    assert "only their average fits" in str(refusal.value)
+
+
 def test_another_author_is_refused_at_any_temperature_and_can_be_kept(sharp):
     rng = np.random.default_rng(0)
     rows = [

@@ -34,8 +34,9 @@ OLLAMA_FIELDS = ("format", "raw", "suffix", "template")
 FLAGS = ("enable_thinking", "think", "reasoning_effort", "reasoning", "continue_final_message")
 REQUEST_FIELDS = (*SYSTEMS, *TOOLS, *OPTIONS, *STOPS, *FLAGS, "instructions", "prefill", "category")
 # Each name by its spellings. Gemini and Bedrock write them in camel case, which in lower case has only lost its "_".
+# A table's header may have words.
 SPELLINGS = {
-    spelling: name for name in (*REQUEST_FIELDS, *HOLDERS, *SAMPLING) for spelling in (name, name.replace("_", ""))
+    name.replace("_", gap): name for name in (*REQUEST_FIELDS, *HOLDERS, *SAMPLING) for gap in ("_", "", " ", "-")
 }
 SCHEMAS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema", "parametersJsonSchema")
 

@@ -168,7 +168,10 @@ def _cause(answers: Sequence[SavedAnswer], failing: list[int], fit: Fit, claim: 
     if unmodelled := sorted(common - {*STATED}):
         return f"their requests set {' and '.join(unmodelled)}, which is not modelled", "give requests without that"
     fitted = {"temperature": temperature, "top_p": cut.top_p, "top_k": cut.top_k}
-    changes = {name: value for name, value in fitted.items() if value != getattr(claim, name)} or fitted
+    changes = {name: value for name, value in fitted.items() if value != getattr(claim, name)}
+    if not changes:
+        cause = f"only their average fits those settings, so they are a closely related model's{named} or a mix"
+        return cause, "give the --model that wrote them, or give each row its own settings"
     cuts = [_cut_in_words(name, value) for name, value in changes.items() if name != "temperature"]
     cause = f"they fit temperature {temperature:g}" + (f" with {' and '.join(cuts)}" if cuts else "")
     is_hotter = temperature > claim.temperature
