@@ -2,17 +2,19 @@
 
 import json
 import shutil
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
+from naive_blocks import make_block_head
 from published import FORMS, make_published
 from test_models import LAYOUTS
 from test_native import FAMILIES, with_mtp_layer
 from test_published_heads import as_stated  # noqa: F401
 from test_replay import assert_same_rounds
 from test_training import learnable, small_batches  # noqa: F401
-from tiny import DESIGNS, Killed, edited, kill_at, make_model, naive_greedy, rounds_of
+from tiny import DESIGNS, Killed, edited, kill_at, make_model, naive_greedy, rounds_of, with_weights
 
 from mtpsim import Model, check, export, generate, load_run, score, sweep, train
 from mtpsim.timing.costs import Costs, Timing
@@ -67,7 +69,7 @@ def on(device, folder, device_map=None):
 
 @pytest.fixture
 def on_both(monkeypatch, tmp_path, made_up_costs):
-    """Makes a run on each device, and returns the GPU's if their rounds are the same."""
+    """Makes a run on each device, and returns both if their rounds are the same."""
     monkeypatch.setattr(Model, "has_kernels", False)  # so that the CPU runs a head in float32 too
 
     def compare(run_on):
@@ -79,7 +81,7 @@ def on_both(monkeypatch, tmp_path, made_up_costs):
         for ours, wanted in zip(runs["cuda"].outputs, runs["cpu"].outputs, strict=True):
             assert (ours.token_ids, rounds_of(ours)) == (wanted.token_ids, rounds_of(wanted))
             assert ours.confidence == pytest.approx(wanted.confidence, abs=2e-4)
-        return runs["cuda"]
+        return runs["cuda"], runs["cpu"]
 
     return compare
 
@@ -97,7 +99,8 @@ def assert_rounds_of_the_cpu(on_both, model_folder):
             return sweep(drafters, prompts, model=models[device], draft_model=draft_model, live=live, **options)
 
         on_both(lambda device: swept(device, live=False))
-        return on_both(lambda device: swept(device, live=True))
+        run, _ = on_both(lambda device: swept(device, live=True))
+        return run
 
     return compare
 
@@ -109,8 +112,13 @@ def test_each_design_gives_the_rounds_of_the_cpu(assert_rounds_of_the_cpu, heads
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_published_format_gives_the_rounds_of_the_cpu(assert_rounds_of_the_cpu, form):
-    trees = "0" if "dflash" in form else "0,6"
-    assert_rounds_of_the_cpu([make_published("head", form)], tree=trees, temperatures="0,1")
+    assert_rounds_of_the_cpu([make_published("head", form)], tree="0,6", temperatures="0,1")
+
+
+@pytest.mark.parametrize("form", ["dspark", "dspark-gated", "dspark-rnn", "dflash2", "domino", "dflare"])
+def test_each_block_drafter_gives_the_rounds_of_the_cpu(assert_rounds_of_the_cpu, form):
+    run = assert_rounds_of_the_cpu([make_block_head("head", form)], depths="3,auto", tree="0,6", temperatures=1)
+    assert all(any(round_.proposed for round_ in output.rounds) for output in run.outputs if output.depth)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -143,6 +151,7 @@ def test_so_does_suffix(assert_rounds_of_the_cpu):
 @pytest.mark.parametrize("policy", [{"temperatures": 1}, {"tree": 5}, {"depths": "auto"}], ids=str)
 def test_a_batch_gives_the_rounds_of_the_cpu(assert_rounds_of_the_cpu, small_folder, heads, policy):
     drafters = [heads["mtp"], f"{heads['eagle']}+lookup", heads["medusa"], make_published("theirs", "eagle3"), "draft"]
+    drafters += [make_block_head(form, form) for form in ("dspark", "dflash2")]
     run = assert_rounds_of_the_cpu(drafters, small=small_folder, prompts=PROMPTS, batch=2, max_new_tokens=5, **policy)
     assert any(round_.work.further_sequences for output in run.outputs for round_ in output.rounds)
 
@@ -171,7 +180,23 @@ def test_score_gives_the_rounds_of_the_cpu(on_both, tmp_path, small_folder, monk
     def scored(device):
         return score(answers.folder, drafters, model=on(device, folder), draft_model=on(device, small_folder), depths=3)
 
-    assert on_both(scored).about["request"]["runner"] == runner
+    assert {run.about["request"]["runner"] for run in on_both(scored)} == {runner}
+
+
+@pytest.mark.parametrize(("rule", "option"), [("relaxed", "delta=0.6"), ("threshold", "acc=0.5"), ("fly", "window=1")])
+def test_a_lossy_rule_does_the_damage_that_it_does_on_the_cpu(on_both, model_folder, rule, option):
+    """The draft model is nearly the target, since FLy forgives a draft only before right ones."""
+    near = shutil.copytree(model_folder, "near")
+    with_weights(near, lambda tensors: tensors["model.layers.2.mlp.down_proj.weight"].zero_())
+    options = {"verify": rule, "verify_options": option, "depths": 3, "temperatures": "0,1", "max_new_tokens": TOKENS}
+
+    def swept(device):
+        return sweep(["draft"], PROMPTS[:2], model=on(device, model_folder), draft_model=on(device, near), **options)
+
+    ours, wanted = ([row.damage for row in run.rows if row.lossy_rule] for run in on_both(swept))
+    assert any(damage.forgiven_share for damage in ours)
+    for field in ("forgiven_share", "log_likelihood", "plain_log_likelihood"):
+        assert list(map(attrgetter(field), ours)) == pytest.approx(list(map(attrgetter(field), wanted)), abs=1e-3)
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float16", "float32"])
