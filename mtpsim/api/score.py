@@ -6,7 +6,7 @@ from tempfile import TemporaryFile
 from mtpsim.api.decoding import as_asked, swept_flags
 from mtpsim.api.logs import read_log
 from mtpsim.api.requests import ScoreRequest, takes
-from mtpsim.drafters.choice import choose_drafters
+from mtpsim.drafters.choice import Choices
 from mtpsim.drafters.draft_model import StoredModel
 from mtpsim.drafters.head import HeadDrafter
 from mtpsim.engine.drafter import BaseDrafter
@@ -40,6 +40,7 @@ def score(request: ScoreRequest) -> Run:
     max_bytes = None if request.max_memory is None else byte_count("--max-memory", request.max_memory)
     replayable_verifier(settings.verify)
     require_room(request.out)
+    choices = Choices(request.drafters, request.drafter_options)
     reader = LogReader(request.prompt_field, request.answer_field)
     given = read_answers(request.answers, request.limit, request.every, reader)
 
@@ -55,23 +56,23 @@ def score(request: ScoreRequest) -> Run:
             raise MtpsimError(
                 f"--batch and --depths auto go by timings, and {model.name} runs a layer at a time; leave them out"
             )
-        target, drafters = choose_drafters(request.drafters, model, request.draft_model, request.drafter_options)
+        drafters = choices.drafters_for(model, request.draft_model)
         if any(drafter.window <= longest for drafter in drafters):
             answers = SavedAnswers(within_windows(answers, drafters, reader.passed_over), second_file)
         reader.passed_over.tell()
         if not can_decode:
             _load_draft_models(drafters)
-        read_log(drafters, target, settings)
+        read_log(drafters, model, settings)
 
         settings = replace(settings, max_new_tokens=max(answers.answer_lengths))
         temperatures = sorted(answers.temperatures)
         methods = methods_for(drafters, settings, policies, temperatures, batches)
-        methods = Tuner(target, earlier_request(request.out), mean_context(answers)).fit(methods)
+        methods = Tuner(model, earlier_request(request.out), mean_context(answers)).fit(methods)
 
         asked = as_asked(swept_flags(settings, policies, temperatures), methods)
         is_timed = request.timing and can_decode
         served = served_run(request.answers)
-        run = ScoredRun(Plan(target, [], methods), answers, served, unfit, is_timed, request.progress)
+        run = ScoredRun(Plan(model, [], methods), answers, served, unfit, is_timed, request.progress)
         return run.write(asked, describe_answers(request.answers), reader.passed_over, request.out)
 
 

@@ -49,33 +49,47 @@ def stored_head(name: str | os.PathLike[str], trust_code: bool = False) -> Store
     return StoredHead(SHIPPED / name if name in SHIPPED_HEADS else Path(name).expanduser(), trust_code)
 
 
+class Choices:
+    """The drafters that are named, in a list or between commas, or else the default ones. A wrong name fails here."""
+
+    def __init__(self, choices: Sequence[Choice] | None, options: DrafterOptions | None) -> None:
+        self._options = parse_options(options)
+        self._taken = {TRUST_OPTION}
+        self._known: list[Recognised] | None = None
+        if choices is None:
+            return
+        named = names_in(choices, _names_a_path) if isinstance(choices, str) else choices
+        self._known = [_recognise(choice, self._options, self._taken) for choice in named if choice != PLAIN]
+        if all(isinstance(choice, BaseDrafter) or choice in registry.DRAFTERS for choice in self._known):
+            _require_taken(self._options, self._taken)
+
+    def drafters_for(self, target: Model, draft_model: str | Model | None) -> list[BaseDrafter]:
+        setup = Setup(target, draft_model, self._options)
+        drafters = _default_drafters(setup) if self._known is None else [_build(each, setup) for each in self._known]
+        _require_taken(self._options, self._taken.union(*(drafter.options for drafter in drafters)))
+
+        counts = Counter(drafter.name for drafter in drafters)
+        for drafter in drafters:
+            if counts[drafter.name] > 1:
+                drafter.name = drafter.long_name
+            layers = (hidden_index(target, layer) for layer in drafter.needs.hidden_layers)
+            target.hidden_layers.update(layer for layer in layers if layer is not None)
+        for name, count in Counter(drafter.name for drafter in drafters).items():
+            if count > 1:
+                raise MtpsimError(f"two drafters are both called {name}; give each once")
+        return drafters
+
+
 def choose_drafters(
     choices: Sequence[Choice] | None,
     model: str | Model,
     draft_model: str | Model | None = None,
     options: DrafterOptions | None = None,
 ) -> tuple[Model, list[BaseDrafter]]:
-    """The target and its drafters: those named, in a list or between commas, or else the default ones."""
-    named = [] if choices is None else names_in(choices, _names_a_path) if isinstance(choices, str) else choices
-    parsed = parse_options(options)
-    taken = {TRUST_OPTION}
-    known = [_recognise(choice, parsed, taken) for choice in named if choice != PLAIN]
-    if all(isinstance(choice, BaseDrafter) or choice in registry.DRAFTERS for choice in known) and choices is not None:
-        _require_taken(parsed, taken)
-    setup = Setup(as_model(model), draft_model, parsed)
-    drafters = _default_drafters(setup) if choices is None else [_build(choice, setup) for choice in known]
-    _require_taken(parsed, taken.union(*(drafter.options for drafter in drafters)))
-
-    counts = Counter(drafter.name for drafter in drafters)
-    for drafter in drafters:
-        if counts[drafter.name] > 1:
-            drafter.name = drafter.long_name
-        layers = (hidden_index(setup.target, layer) for layer in drafter.needs.hidden_layers)
-        setup.target.hidden_layers.update(layer for layer in layers if layer is not None)
-    for name, count in Counter(drafter.name for drafter in drafters).items():
-        if count > 1:
-            raise MtpsimError(f"two drafters are both called {name}; give each once")
-    return setup.target, drafters
+    """The target and its drafters."""
+    known = Choices(choices, options)
+    target = as_model(model)
+    return target, known.drafters_for(target, draft_model)
 
 
 def _names_a_path(name: str) -> bool:
