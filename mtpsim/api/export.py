@@ -30,15 +30,15 @@ def export(
     format: str = "speculators",
     model: str | Model | None = None,
 ) -> dict[str, Any]:
-    """Write an eagle3 head to `out`. `model` is its target, if that is no longer where its record says."""
+    """Write an eagle3 or dspark head to `out`. `model` is its target, if that is no longer where its record says."""
     form = one_of("--format", format, EXPORT_FORMATS)
     folder = Path(out).expanduser()
     if names_published_head(head):
         raise MtpsimError(f"{head} is no folder that `mtpsim train` wrote; a published head needs no export")
     stored = stored_head(head)
-    if (kind := stored.design.kind) != "eagle3" or stored.architecture.source:
+    if (kind := stored.design.kind) not in ("eagle3", "dspark") or stored.architecture.source:
         reason = UNSERVED.get(kind, "its architecture is your own")
-        raise MtpsimError(f"no engine runs this {kind} head: {reason}; train one with --drafter eagle3")
+        raise MtpsimError(f"no engine runs this {kind} head: {reason}; train one with --drafter eagle3 or dspark")
     if contents(folder):
         raise MtpsimError(f"{folder} holds other files; choose a new or empty folder for --out")
     require_writable(folder)
@@ -56,7 +56,9 @@ def _commands(form: str, folder: Path, target: Model, config: dict[str, Any]) ->
     head = shlex.quote(str(folder.absolute()))
     model = shlex.quote(from_anywhere(target))
     if form == "speculators":
-        drafting = {"method": "eagle3", "model": str(folder.absolute()), "num_speculative_tokens": DEFAULT_DEPTH}
+        depth = config.get("block_size", DEFAULT_DEPTH)  # vLLM runs only as many rows of a block as it drafts
+        method = config["speculators_model_type"]
+        drafting = {"method": method, "model": str(folder.absolute()), "num_speculative_tokens": depth}
         flags = f"--speculative-config {shlex.quote(json.dumps(drafting))} --per-request-spec-decode-metrics summary"
         return {"vLLM": [f"vllm serve {model} {flags}"]}
     sglang = (

@@ -11,7 +11,7 @@ from mtpsim.cli import options
 
 
 def export(
-    head: Annotated[str, Argument(help="The folder of an eagle3 head.")],
+    head: Annotated[str, Argument(help="The folder of an eagle3 or dspark head.")],
     out: Annotated[Path, Option(help="A new folder for it.")],
     form: Annotated[
         str, Option("--format", help="speculators for vLLM, or sglang for SGLang and llama.cpp.")

@@ -123,6 +123,7 @@ class StepOutput(NamedTuple):
 
     draft_states: Tensor  # [rounds, width]
     carried: Tensor  # [rounds, ...]: the `states` of the next step
+    confidence: Tensor | None = None  # [rounds]: the logit of the chance that the draft is accepted, to be trained too
 
 
 class Head(nn.Module):
@@ -136,6 +137,7 @@ class Head(nn.Module):
     keeps_vocabulary: ClassVar[bool] = False  # when it is continued
     has_independent_steps: ClassVar[bool] = False  # then all learn from the first batch on, and from every position
     loss_decay: ClassVar[float] = 1.0  # each step's loss counts for this much of the one before
+    round_share: ClassVar[float] = 1.0  # of a batch's positions, the share at which a round of training starts
 
     vocabulary: Tensor  # its common tokens; those of the context are added when it drafts
     key_order: Tensor  # [KV heads, head size]; with `frequencies`, each KV head's Rotation
@@ -171,6 +173,9 @@ class Head(nn.Module):
         reads = design.reads if cls.reads_cache else ()
         inputs = design.inputs if cls.hidden_layers else ()
         return msgspec.structs.replace(design, reads=reads, inputs=inputs, blocks=config.options.blocks or 1)
+
+    def attach(self, target: Model) -> None:
+        """Called before it is initialised or trained, for what it takes from the target and does not store."""
 
     def initialise(self, target: Model, sample: Sample) -> None:
         """Set the starting weights, if those of `__init__` will not do. torch's random numbers are seeded."""

@@ -16,6 +16,15 @@ from mtpsim.heads.vocabulary import DraftVocabulary, PackedVocabulary
 from mtpsim.targets.model import Model
 
 
+def dequantised(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """An int8 matrix is stored beside the scales of its rows, under its own name and `_scales`."""
+    return {
+        name: tensor * tensors[f"{name}_scales"][:, None] if f"{name}_scales" in tensors else tensor
+        for name, tensor in tensors.items()
+        if not (name.endswith("_scales") and name.removesuffix("_scales") in tensors)
+    }
+
+
 @dataclass(frozen=True, eq=False)
 class LoadedHead:
     """Each of its forms is made when it is first needed. On the kernels, it never has a copy in float32."""

@@ -9,7 +9,7 @@ from mtpsim.settings import as_real, one_of, whole_number
 
 CACHES = ("chosen", "last", "frozen", "growing")
 INPUTS = ("last", "chosen")
-LOSSES = ("regression", "kl", "acceptance")
+LOSSES = ("regression", "kl", "l1", "acceptance")
 IN_THE_WEIGHTS = ("cache", "inputs", "blocks")
 FOR_ANY_HEAD = ("loss", "steps", "learning_rate")
 

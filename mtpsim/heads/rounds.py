@@ -28,6 +28,7 @@ class Rounds:
             cache.length += length
         self.starts = starts
         self.depth = 0  # the steps taken
+        self.confidence: Tensor | None = None  # of the last step, as in StepOutput
         self._head = head
         self._text = text
         self._carried = text.states[starts]
@@ -66,7 +67,9 @@ class Rounds:
             cache=cache,
         )
         output = head.step(step)
-        draft_states, self._carried = output if isinstance(output, StepOutput) else (output, output)
+        if not isinstance(output, StepOutput):
+            output = StepOutput(output, output)
+        draft_states, self._carried, self.confidence = output
         self.depth += 1
         return draft_states
 

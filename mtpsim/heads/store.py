@@ -16,7 +16,8 @@ from mtpsim.errors import MtpsimError, first_line, notice
 from mtpsim.files import read_versioned, write_bytes, write_json
 from mtpsim.heads.architectures import SOURCE, Architecture, stored_architecture
 from mtpsim.heads.base import Head
-from mtpsim.heads.loaded import LoadedHead
+from mtpsim.heads.dflash.dspark import DSparkHead, loaded_dspark
+from mtpsim.heads.loaded import LoadedHead, dequantised
 from mtpsim.heads.records import current_design, current_tensors
 from mtpsim.targets.base import quantise
 from mtpsim.targets.checkpoint import Checkpoint
@@ -44,16 +45,14 @@ def _packed(head: Head) -> dict[str, Tensor]:
 def _unpacked(head_class: type[Head], design: Any, tensors: dict[str, Tensor]) -> Head:
     with torch.random.fork_rng([]):
         head = head_class(design)
-    head.load_state_dict(
-        {
-            name: tensors[name] * tensors[f"{name}_scales"][:, None] if f"{name}_scales" in tensors else tensors[name]
-            for name in head.state_dict()
-        }
-    )
+    weights = dequantised(tensors)
+    head.load_state_dict({name: weights[name] for name in head.state_dict()})
     return head.requires_grad_(False).eval()
 
 
 def _loaded(outline: Head, tensors: dict[str, Tensor], target: Model) -> LoadedHead:
+    if isinstance(outline, DSparkHead):
+        return loaded_dspark(outline.design, tensors, target)
     return LoadedHead(
         outline,
         tensors,

@@ -28,6 +28,7 @@ class Learner:
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
             self.head: Head = spec.architecture.head_class(design)
+        self.head.attach(target)
         self._earlier = None
         if spec.parent:
             weights = spec.parent.module().state_dict()

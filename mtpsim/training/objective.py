@@ -1,5 +1,6 @@
 """What a head is trained to lower."""
 
+from math import ceil
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from mtpsim.training.batch import Batch
 from mtpsim.training.conversation import GIVEN
 from mtpsim.training.recipe import Recipe
 
+L1_SHARE = 0.9  # as in DSpark
 LEAST_PROB = 0.1  # the acceptance loss drops a round that is less likely than this to have come so far
 
 
@@ -23,8 +25,11 @@ class Objective:
 
     regression  SmoothL1 to the target's next state, plus cross-entropy to its sharpened distribution
     kl          cross-entropy to its distribution, which is the KL divergence plus a constant
-    acceptance  minus the drafts that rejection sampling is expected to accept. Its gradient is faint while the
-                distributions hardly overlap, so KL stands in until the unrolling starts.
+    l1          DSpark's: mostly the L1 distance between the distributions, and some cross-entropy
+    acceptance  minus the drafts that rejection sampling is expected to accept
+
+    The gradients of the last two are faint while the distributions hardly overlap, so KL stands in until the unrolling
+    starts. A confidence head learns that overlap, which is the chance that a sampled draft is accepted.
     """
 
     def __init__(
@@ -40,7 +45,7 @@ class Objective:
         self._batch = batch
         self._recipe = recipe
         self.steps = recipe.unrolled_steps if is_unrolled else 1
-        self._loss = "kl" if recipe.loss == "acceptance" and not is_unrolled else recipe.loss
+        self._loss = "kl" if recipe.loss in ("l1", "acceptance") and not is_unrolled else recipe.loss
         scored = torch.cat([common[: recipe.scored_vocabulary], batch.tokens])
         if own_output is not None:
             scored = scored[torch.isin(scored, common)]
@@ -63,29 +68,38 @@ class Objective:
         """
         batch = self._batch
         recipe = self._recipe
-        rounds = Rounds(head, batch.text, self._starts)
+        starts = self._starts
+        if head.round_share < 1:
+            chosen = torch.randperm(len(starts))[: ceil(head.round_share * len(starts))]
+            starts = starts[chosen.sort().values]
+        rounds = Rounds(head, batch.text, starts)
         steps = head.deepest if head.has_independent_steps else self.steps
         scale = batch.text.states.square().mean().sqrt()
         rows = self._written.cumsum(0) - 1  # for each position, its row of `_wanted`
         tokens = torch.from_numpy(self._vocabulary.tokens).to(scale.device)
         following = batch.tokens.roll(-1)
         total = scale.new_zeros(())
-        survival = scale.new_ones(len(self._starts))
+        survival = scale.new_ones(len(starts))
         while rounds.depth < steps and len(rounds.starts):
             draft_states = rounds.step()
             at = rounds.starts + rounds.depth
             logits = self._scores(draft_states)
-            probs = self._wanted if rounds.depth == 1 else self._wanted[rows[at]]
+            probs = self._wanted if rounds.depth == 1 and starts is self._starts else self._wanted[rows[at]]
             if self._loss == "acceptance":
-                survival = survival * torch.minimum(logits.softmax(-1), probs).sum(1)
+                survival = survival * _overlap(logits, probs)
                 loss = -survival.sum()
             else:
                 loss = _CrossEntropy.apply(logits, probs)
+            if self._loss == "l1":
+                loss = (1 - L1_SHARE) * loss + L1_SHARE * 2 * (1 - _overlap(logits, probs)).sum()
             if self._loss == "regression":
                 state_loss = functional.smooth_l1_loss(
                     draft_states / scale, batch.text.states[at] / scale, reduction="sum"
                 )
                 loss = recipe.state_weight * state_loss / head.design.width + recipe.token_weight * loss
+            if rounds.confidence is not None:
+                chances = _overlap(logits.detach(), probs)
+                loss = loss + functional.binary_cross_entropy_with_logits(rounds.confidence, chances, reduction="sum")
             total = total + head.loss_decay ** (rounds.depth - 1) * loss
             if rounds.depth < steps:
                 going_on = self._written[at + 1]
@@ -95,7 +109,12 @@ class Objective:
                     going_on = going_on & (tokens[logits.max(1).indices] == following[at])
                 rounds.keep(going_on)
                 survival = survival[going_on]
-        return total / len(self._starts)
+        return total / len(starts)
+
+
+def _overlap(logits: Tensor, probs: Tensor) -> Tensor:
+    """For each row: 1 less half the L1 distance."""
+    return torch.minimum(logits.softmax(-1), probs).sum(1)
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -104,9 +104,8 @@ class Corrector:
         around = self._around
         row_scales = self._tensors.get(f"{name}_scales")
         matrix = self._tensors[name]
-        return MatrixVocabulary(
-            around.target, around.tokens, matrix, around.target.dtype, around.logit_scale, row_scales=row_scales
-        )
+        dtype = around.target.dtype if row_scales is None else torch.float32
+        return MatrixVocabulary(around.target, around.tokens, matrix, dtype, around.logit_scale, row_scales=row_scales)
 
 
 class MarkovHead(Corrector):

@@ -91,7 +91,6 @@ class BlockLayer(Layer):
 
 class DFlashHead(LlamaHead):
     design: BlockDesign
-    design_type = BlockDesign
     mask_embedding: Tensor  # [width]
 
     def __init__(self, design: BlockDesign) -> None:

@@ -1,4 +1,4 @@
-"""An eagle3 head of our own in the forms that serving engines load."""
+"""An eagle3 or dspark head of our own in the forms that serving engines load."""
 
 from pathlib import Path
 from typing import Any
@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from mtpsim.errors import MtpsimError
+from mtpsim.heads.dflash.dspark import DSparkDesign, published_tensors
 from mtpsim.heads.eagle.eagle3 import output_matrix, usual_layers
 from mtpsim.heads.formats.base import OFFSETS, OUTPUT
 from mtpsim.heads.formats.eagle3 import LAYER_IDS
+from mtpsim.heads.loaded import dequantised
 from mtpsim.heads.store import StoredHead
 from mtpsim.policy import DEFAULT_DEPTH
 from mtpsim.targets.model import Model
@@ -19,6 +21,10 @@ SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 def exported(stored: StoredHead, target: Model, form: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """What its config.json and model.safetensors are to hold."""
+    if isinstance(stored.design, DSparkDesign):
+        if form != "speculators":
+            raise MtpsimError("a dspark head is exported for vLLM alone; give --format speculators")
+        return _dspark_for_speculators(stored, target)
     config, tensors = _published_form(stored, target)
     has_head_norms = "layers.0.self_attn.q_norm.weight" in tensors
     if form == "speculators":
@@ -34,8 +40,7 @@ def _published_form(stored: StoredHead, target: Model) -> tuple[dict[str, Any], 
     tensors = {name: weight.data for name, weight in stored.module().named_parameters()}
     tensors["fc.weight"] = tensors["fc.weight"] / stored.tensors["input_sizes"].repeat_interleave(design.width)
     tokens, tensors[OUTPUT] = output_matrix(stored.tensors, target)
-    tensors[OFFSETS] = tokens - torch.arange(len(tokens))
-    tensors["t2d"] = torch.isin(torch.arange(size), tokens)
+    tensors |= _token_maps(tokens, size)
     config = {**design.config, "vocab_size": size, "draft_vocab_size": len(tokens), LAYER_IDS: list(design.inputs)}
     return config, tensors
 
@@ -46,18 +51,50 @@ def _for_speculators(config: dict[str, Any], has_head_norms: bool, target: Model
     outer |= {key: bool(config.pop(key, False)) for key in SWITCHES}
     return {
         "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
+        **_speculators_keys("eagle3", DEFAULT_DEPTH, target),
+        "transformer_layer_config": {"model_type": "qwen3" if has_head_norms else "llama", **config},
+        **outer,
+    }
+
+
+def _dspark_for_speculators(stored: StoredHead, target: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    design: DSparkDesign = stored.design
+    size = target.checkpoint.config.vocab_size
+    tokens, tensors = published_tensors(stored.tensors, target)
+    config = {
+        "architectures": ["DSparkDraftModel"],
+        **_speculators_keys("dspark", design.block_size, target),
+        "transformer_layer_config": {"model_type": "qwen3", **design.config, "vocab_size": size},
+        "draft_vocab_size": len(tokens),
+        "aux_hidden_state_layer_ids": list(design.inputs),
+        "block_size": design.block_size,
+        "mask_token_id": design.mask_token,
+        "sample_from_anchor": True,
+        "markov_rank": design.markov_rank,
+        "markov_head_type": "vanilla",
+        "enable_confidence_head": True,
+        "confidence_head_with_markov": True,
+    }
+    # vLLM has no place for the maps of a head that drafts every token.
+    return config, dequantised(tensors) | (_token_maps(tokens, size) if len(tokens) < size else {})
+
+
+def _token_maps(tokens: Tensor, size: int) -> dict[str, Tensor]:
+    return {OFFSETS: tokens - torch.arange(len(tokens)), "t2d": torch.isin(torch.arange(size), tokens)}
+
+
+def _speculators_keys(algorithm: str, depth: int, target: Model) -> dict[str, Any]:
+    return {
+        "speculators_model_type": algorithm,
         "speculators_config": {
-            "algorithm": "eagle3",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": DEFAULT_DEPTH}],
+            "algorithm": algorithm,
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": depth}],
             "default_proposal_method": "greedy",
             "verifier": {
                 "name_or_path": from_anywhere(target),
                 "architectures": target.checkpoint.stated.get("architectures", []),
             },
         },
-        "transformer_layer_config": {"model_type": "qwen3" if has_head_norms else "llama", **config},
-        **outer,
     }
 
 
