@@ -74,7 +74,7 @@ SWITCHES: dict[str, list[Config]] = {  # of speculators' algorithms, where the d
 
 
 def configs_in(checkout: Path) -> Iterator[tuple[str, Config]]:
-    """With the path of each. The YAML files of SpecForge and TorchSpec only point at these."""
+    """With the path of each. A YAML file points at one of these, or has a plain EAGLE-3 sized by its target."""
     for path in sorted(checkout.rglob("*.json")):
         if "config" in str(path.parent.relative_to(checkout)) and '"architectures"' in path.read_text():
             yield str(path.relative_to(checkout)), json.loads(path.read_text())

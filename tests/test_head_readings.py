@@ -167,7 +167,7 @@ LONGCAT |= {"n_routed_experts": 4, "zero_expert_num": 2, "moe_topk": 2, "head_di
 
 @pytest.mark.parametrize(
     ("layout", "config"),
-    [("llama4_text", {"intermediate_size_mlp": 16, "num_local_experts": 2})],
+    [("longcat_flash", LONGCAT), ("llama4_text", {"intermediate_size_mlp": 16, "num_local_experts": 2})],
 )
 def test_a_targets_layers_are_those_that_run(tmp_path, untried, layout, config):
     """LongCat's config counts each twice. Llama 4 gives its whole model as its decoder."""
