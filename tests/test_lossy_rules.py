@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from test_verifiers import Branching
@@ -9,6 +10,7 @@ from test_verifiers import Branching
 from mtpsim import Draft, DraftChain, Sampler
 from mtpsim.engine.lossy import LossyRule, ThinkingTokens
 from mtpsim.engine.lossy_rules import Fly, Relaxed, Threshold
+from mtpsim.engine.sampling import log_likelihood
 from mtpsim.engine.token_verifier import TokenVerifier
 from mtpsim.engine.verifier import Withheld
 from mtpsim.settings import Settings
@@ -143,6 +145,17 @@ def test_the_thresholds_accept_with_sglangs_chance(single, acc, chance):
 def test_a_threshold_that_is_left_out_is_sglangs_own():
     assert Threshold(single=0.5).completed(False) == Threshold(0.5, 1)
     assert Threshold(acc=1).completed(False) == Threshold(1, 1)
+
+
+@pytest.mark.parametrize("rule", [Relaxed(), Threshold(0.3, 0.5), Fly(1)], ids=repr)
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_on_a_device_give_the_same_rounds(rule, temperature):
+    ours, theirs = (sampler_for(4, temperature=temperature) for _ in range(2))
+    for logits, tokens in greedy_rounds(0, 4):
+        drafts = list(map(Draft, tokens))
+        on_device = torch.tensor(logits)
+        assert verify(rule, on_device, drafts, ours) == verify(rule, logits, drafts, theirs)
+        assert log_likelihood(on_device[:4], tokens) == pytest.approx(log_likelihood(logits[:4], tokens))
 
 
 class Always:

@@ -63,4 +63,8 @@ def _compare(name: str, rule: LossyRule, drafter: BaseDrafter, cases: Sequence[C
             at = answer.forgiven[0]
             token = case.target.tokenizer.label(answer.token_ids[at])
             return Outcome(name, drafter.name, FAILED, f"{detail}; first {token!r} in {case.origin}, position {at}", at)
-    return Outcome(name, drafter.name, PASSED, detail)
+    if same == len(cases):
+        return Outcome(name, drafter.name, PASSED, detail)
+    if settings.temperature:
+        return Outcome(name, drafter.name, SKIPPED, f"{detail}; looking ahead moved the random numbers on")
+    return Outcome(name, drafter.name, FAILED, detail)
