@@ -20,6 +20,7 @@ HEADS = {
     "mtp": "mtpsim.heads.mtp.model:MtpHead",
     "eagle": "mtpsim.heads.mtp.model:MtpHead",
     "eagle3": "mtpsim.heads.eagle.eagle3:Eagle3Head",
+    "dspark": "mtpsim.heads.dflash.dspark:DSparkHead",
     "medusa": "mtpsim.heads.medusa.model:MedusaHead",
 }
 

@@ -53,7 +53,7 @@ CORPUS_MIX = {
     **{"language": 4, "document": 30},
 }
 PRECISIONS = ("bf16", "fp8", "fp4", "int4")
-COST_KINDS = ("mtp", "nextn", "eagle", "draft", "lookup")
+COST_KINDS = ("mtp", "nextn", "eagle", "dflash", "dspark", "draft", "lookup")
 
 
 def records_limit() -> int:

@@ -12,6 +12,7 @@ from mtpsim.settings import HYBRID, PLAIN
 
 FIXED_DESIGNS = {
     "eagle3": "An EAGLE-3 head: one transformer layer on three of the target's hidden states.",
+    "dspark": "A DSpark head: one pass drafts a block of tokens, and a Markov head ties each to the one before.",
     "medusa": "Medusa heads: each guesses one later token from the target's last state, and sees no draft.",
 }
 TRANSFORMERS = {"mtp": "A multi-token-prediction head", "eagle": "An EAGLE-style head"}
