@@ -8,12 +8,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from test_extending import examples  # noqa: F401
 from test_lossy_rules import Always
 from tiny import LETTERS, Killed, kill_at, make_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mtpsim import Model, MtpsimError, Prompt, check, compare, generate, load_run, project, score, sweep, write_report
+from mtpsim import (
+    Model,
+    MtpsimError,
+    Prompt,
+    check,
+    compare,
+    generate,
+    load_run,
+    plot,
+    project,
+    score,
+    sweep,
+    write_report,
+)
 from mtpsim.results.folder import RunFolder
 from mtpsim.results.grading import matches
 from mtpsim.results.intervals import paired_share_interval, share_interval
@@ -112,6 +126,13 @@ def test_it_is_marked_as_lossy_in_every_file_of_a_run_and_a_report(swept):
     opening = (report / "report.html").read_text().partition('id="drafters"')[0]
     assert "greedy, draft emits" in opening
     assert "Under the lossless rule, every greedy output equals" in opening
+
+
+def test_the_damage_is_drawn_on_the_authors_axes(swept):
+    axes = plot(swept, "damage", ax=Figure().subplots())
+    points = [(row.damage.forgiven_share, row.damage.acceptance_gain) for row in swept.rows[2:]]
+    assert points in [list(map(tuple, line.get_xydata())) for line in axes.lines]
+    assert [text.get_text() for text in axes.texts] == ["delta=0", "delta=0.2", "delta=1"]
 
 
 def test_the_console_shows_the_price(cli, model, small_folder):

@@ -40,7 +40,10 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("name", [name for name in FIGURES if name not in ("throughput", "batch", "answer_position")])
+NEED_OTHER_RUNS = ("throughput", "batch", "answer_position", "memory", "damage")
+
+
+@pytest.mark.parametrize("name", [name for name in FIGURES if name not in NEED_OTHER_RUNS])
 def test_each_figure_is_drawn_on_the_authors_axes_and_leaves_the_rest_alone(run, name):
     before = dict(plt.rcParams)
     ours, other = (figure := Figure(layout="constrained")).subplots(2)
