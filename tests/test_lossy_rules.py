@@ -155,7 +155,7 @@ def test_logits_on_a_device_give_the_same_rounds(rule, temperature):
         drafts = list(map(Draft, tokens))
         on_device = torch.tensor(logits)
         assert verify(rule, on_device, drafts, ours) == verify(rule, logits, drafts, theirs)
-        assert log_likelihood(on_device[:4], tokens) == pytest.approx(log_likelihood(logits[:4], tokens))
+        assert log_likelihood(on_device[:4], tokens, SIZE) == pytest.approx(log_likelihood(logits[:4], tokens, SIZE))
 
 
 class Always:

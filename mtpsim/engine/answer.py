@@ -149,9 +149,9 @@ class Answer(Sequence):
 
     def _note(self, tokens: list[int], logits: Logits) -> None:
         """No clock is running."""
-        logits = logits[:, : self.target.tokenizer.size]
-        self._confidence += confidence(logits)
-        self._log_likelihood += log_likelihood(logits, tokens)
+        size = self.target.tokenizer.size
+        self._confidence += confidence(logits[:, :size])
+        self._log_likelihood += log_likelihood(logits, tokens, size)
         self.is_finished = self._stop_reason() is not None
         if self._listener:
             self._listener(tokens)

@@ -73,13 +73,14 @@ def confidence(logits: Logits) -> list[float]:
     return [round(prob, 4) for prob in _largest_probs(logits, 1)]
 
 
-def log_likelihood(logits: Logits, tokens: Sequence[int]) -> float:
-    """Of a token from each row, at temperature 1, in nats."""
-    rows = list(range(len(tokens)))
-    if isinstance(logits, Tensor):
-        return float(logits.log_softmax(1)[rows, list(tokens)].sum())
-    shifted = logits - logits.max(1, keepdims=True)
-    return float((shifted[rows, tokens] - np.log(np.exp(shifted).sum(1))).sum())
+def log_likelihood(logits: Logits, tokens: Sequence[int], vocabulary_size: int) -> float:
+    """Of a token from each row, at temperature 1, in nats. Ids that only pad the embedding matrix get no mass."""
+    chosen = float(logits[list(range(len(tokens))), list(tokens)].sum())
+    real = logits[:, :vocabulary_size]
+    if isinstance(real, Tensor):
+        return chosen - float(real.logsumexp(1).sum())
+    best = real.max(1, keepdims=True)  # in numpy, since torch would wake its threads beside the tuned runner's
+    return chosen - float(best.sum() + np.log(np.exp(real - best).sum(1)).sum())
 
 
 def rng_for(prompt: Sequence[int], seed: int, repeat: int) -> np.random.Generator:
