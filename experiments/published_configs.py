@@ -2,8 +2,9 @@
 
 Each argument is a checkout, in a folder named as its project is. speculators keeps no config files, so a head of each
 of its algorithms stands for them; its folder is from `pip install --no-deps --target speculators speculators loguru`.
+The folder dflash is z-lab's package, installed likewise, which has the authors' classes of DFlash and DFlash2.
 
-python experiments/published_configs.py SpecForge speculators DeepSpec AngelSlim TorchSpec \\
+python experiments/published_configs.py SpecForge speculators DeepSpec AngelSlim TorchSpec dflash \\
     > experiments/results/published_configs.json
 """
 
@@ -48,7 +49,7 @@ from mtpsim.heads.steppers import Branches
 Config = dict[str, Any]
 
 ROUNDING = 1e-4  # of the largest logit. A wrong convention makes a hundredth of it or more.
-BLOCKS = re.compile("dflash|dspark|domino|dflare")
+BLOCKS = re.compile("dflash|dspark|domino|dflare", re.IGNORECASE)
 LAYERS = 12  # of a target, where a config does not tell
 SHRUNK = SIZES | {
     **{"target_hidden_size": WIDTH, "mask_token_id": MASK, "sliding_window": 8, "mrope_section": [2, 3, 3]},
@@ -70,6 +71,19 @@ SWITCHES: dict[str, list[Config]] = {  # of speculators' algorithms, where the d
         {"layer": QWEN | SLIDING},
     ],
     "peagle": [{"layer": QWEN, "mask_token_id": MASK, "norm_before_residual": True}],
+    "dflash": [{}, {"layer": SLIDING, "reduced_vocabulary": True, "sample_from_anchor": True}],
+    "dflash2": [{}, {"layer": SLIDING, "conv_kernel_size": 3}],
+    "dspark": [
+        {},
+        {"markov_head_type": "gated", "reduced_vocabulary": True, "sample_from_anchor": False},
+        {"markov_head_type": "rnn", "confidence_head_with_markov": False},
+    ],
+}
+Z_LAB = SIZES | QWEN | SLIDING | {"layer_types": ["sliding_attention", "full_attention"], "num_target_layers": LAYERS}
+Z_LAB_BLOCK = {"block_size": 8, "mask_token_id": MASK, "target_layer_ids": [1, 5, 9]}
+DFLASH2 = {
+    **{"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 16},
+    **{"input_embedding_scale": 2.0, "output_multiplier": 0.5, "final_logit_softcapping": 3.0},
 }
 
 
@@ -88,6 +102,10 @@ def configs_in(checkout: Path) -> Iterator[tuple[str, Config]]:
         algorithm = path.parent.name
         for number, switches in enumerate(SWITCHES.get(algorithm, [{}]), start=1):
             yield f"{path.relative_to(checkout)} ({number})", {"speculators_model_type": algorithm, **switches}
+    if checkout.name == "dflash":  # z-lab's package, which keeps no config files either
+        yield "DFlashDraftModel", Z_LAB | {"architectures": ["DFlashDraftModel"], "dflash_config": Z_LAB_BLOCK}
+        second = {"architectures": ["DFlash2DraftModel"], "is_causal": False, "dflash_config": Z_LAB_BLOCK | DFLASH2}
+        yield "DFlash2DraftModel", Z_LAB | second
 
 
 def shrunk(config: Config) -> Config:
