@@ -255,7 +255,8 @@ class Layer(nn.Module):
             return stream + self.mlp.forward(self.post_attention_layernorm(stream))
         stream = residual + self.post_attention_layernorm(stream)
         stream = stream + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(stream)))
-        return stream.mul(self.layer_scalar)
+        output: Tensor = stream * self.layer_scalar
+        return output
 
 
 class FirstEagle3Layer(Layer):
