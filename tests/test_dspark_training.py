@@ -1,8 +1,9 @@
-"""`train --drafter dspark`: its loss against a naive one, and its way out to vLLM's form."""
+"""`train --drafter dspark`: its loss against a naive one, its start, and its way out to vLLM's form."""
 
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,12 +17,12 @@ from tiny import Killed, build_drafters, kill_at
 from torch.nn import functional
 
 from mtpsim import MtpsimError, Needs, export, generate, train
-from mtpsim.heads.dflash.dspark import DSparkHead
+from mtpsim.heads.dflash.dspark import DSparkDesign, DSparkHead
 from mtpsim.heads.rounds import Rounds
 from mtpsim.heads.store import StoredHead
 from mtpsim.policy import DraftPolicy
-from mtpsim.training.batch import Batch
-from mtpsim.training.conversation import GIVEN
+from mtpsim.training.batch import Batch, sample_of
+from mtpsim.training.conversation import ANSWERED, GIVEN, Conversation
 from mtpsim.training.corpus import Corpus
 from mtpsim.training.learner import Learner
 from mtpsim.training.objective import Objective
@@ -104,6 +105,43 @@ def test_it_drafts_what_it_was_trained_as(learnable, folder, head, talks):  # no
     # The output matrix and the Markov head's are rounded to int8.
     assert (drafted - trained).abs().max() < 0.02 * trained.abs().max()
     assert drafter.head.stepper.confidences([request.state.memory]) == pytest.approx(confidence, abs=0.01)
+
+
+@pytest.mark.parametrize(("rule", "heads"), [("last state", 1), ("last state", 4), ("anchor", 4), ("copy", 4)])
+def test_least_squares_alone_teaches_it_the_first_draft(exact, rule, heads):  # noqa: F811
+    """The next token is told only by the last hidden state, by the anchor, or by what followed the anchor before."""
+    torch.manual_seed(0)
+    table = functional.rms_norm(torch.randn(50, 96) + 0.5, [96])
+
+    def talk(index):
+        texts = {"anchor": (index + 7 * torch.arange(40)) % 50, "copy": torch.randperm(50)[:10].repeat(4)}
+        text = texts.get(rule, torch.randint(50, (40,)))
+        layers = {"last state": [table[text.roll(-2)]] * 2, "copy": [table[text], table[text.roll(1)]]}
+        hidden = torch.stack(layers.get(rule, [torch.randn(40, 96) + 0.5] * 2), 1)
+        roles = torch.where(torch.arange(40) < 12, GIVEN, ANSWERED)
+        none = torch.zeros(40, 0, 64)
+        return Conversation(text, roles, Needs([0, 1]), table[text.roll(-1)], hidden, none, none, torch.ones(40, 2))
+
+    runner = SimpleNamespace(embed=lambda tokens: table[tokens], embedding_scale=1)
+    target = SimpleNamespace(device=torch.device("cpu"), runner=runner)
+    config = {
+        "hidden_size": 96,
+        "intermediate_size": 8,
+        "num_attention_heads": heads,
+        "head_dim": 64,
+        "rope_theta": 1e6,
+    }
+    sizes = {"width": 96, "vocabulary_size": 50, "head_size": 64, "inputs": (0, 1), "markov_rank": 24}
+    block = {"block_size": 3, "mask_token": 0, "first_draft": 0, "windows": (None,), "causal_layers": (False,)}
+    names = ("layers.0.self_attn.q_norm.weight",)
+    head = DSparkHead(DSparkDesign(kind="dspark", config=config, tensor_names=names, **sizes, **block))
+    head.attach(target)
+    with torch.no_grad():
+        head.initialise(target, sample_of([talk(index) for index in range(100)], head, target))
+        batch = Batch.of([talk(777)], head, target)
+        starts = torch.arange(11, 37)
+        drafts = (Rounds(head, batch.text, starts).step() @ table.T).argmax(1)
+    assert (drafts == batch.tokens[starts + 2]).float().mean() > 0.5  # chance is 0.02
 
 
 def test_an_exported_head_drafts_as_it_did(cli, folder, learnable):  # noqa: F811
