@@ -241,6 +241,7 @@ def acceptance_length(head, model):
         ("eagle", {}),
         ("eagle3", {}),
         ("medusa", {}),
+        ("dspark", {}),
     ],
     ids=str,
 )
