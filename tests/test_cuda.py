@@ -232,22 +232,28 @@ def acceptance_length(head, model):
     return generate("hello", head, model=model, max_new_tokens=40).acceptance_length
 
 
+# These fit a start that drafts well by itself, and would hide a training that does nothing.
+FITS = {"mtp": "mtpsim.heads.mtp.start.fit_for_copying", "dspark": "mtpsim.heads.dflash.dspark.fit_first_layer"}
+
+
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("kind", "options", "fitted"),
     [
-        ("mtp", {}),
-        ("mtp", {"inputs": "chosen", "blocks": 2, "loss": "kl"}),
-        ("mtp", {"attention_top_k": 8, "reuse_indices": True, "loss": "acceptance"}),
-        ("eagle", {}),
-        ("eagle3", {}),
-        ("medusa", {}),
-        ("dspark", {}),
+        ("mtp", {}, True),
+        ("mtp", {"inputs": "chosen", "blocks": 2, "loss": "kl"}, False),
+        ("mtp", {"attention_top_k": 8, "reuse_indices": True, "loss": "acceptance"}, False),
+        ("eagle", {}, True),
+        ("eagle3", {}, True),
+        ("medusa", {}, True),
+        ("dspark", {}, True),
+        ("dspark", {}, False),
     ],
     ids=str,
 )
-def test_a_head_trained_on_it_drafts_well_there_and_on_a_cpu(learnable, one_corpus, monkeypatch, kind, options):  # noqa: F811
-    if options:  # the fitted start of an mtp head drafts well by itself, and would hide a training that does nothing
-        monkeypatch.setattr("mtpsim.heads.mtp.start.fit_for_copying", lambda *_: None)
+@pytest.mark.usefixtures("one_corpus")
+def test_a_head_trained_on_it_drafts_well_there_and_on_a_cpu(learnable, monkeypatch, kind, options, fitted):  # noqa: F811
+    if not fitted:
+        monkeypatch.setattr(FITS[kind], lambda *_: None)
     record = train(kind, "head", model=Model(learnable.name), tokens=2000, epochs=4, **options)
     assert (record["recipe"]["products"], bool(record["machine"]["accelerator"])) == ("bf16", True)
     for device in ("cuda", "cpu"):
