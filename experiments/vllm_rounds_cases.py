@@ -204,7 +204,7 @@ CASES = {
         DFLASH_SHAPES,
         SHIFTED_LAYERS,
         departure="It cuts the block to the depth, so its rows see fewer masks.",
-        as_vllm=Change(config={"block_size": DEPTH + 1}),
+        as_vllm=Change(head_options={"block_size": DEPTH + 1}),
     ),
     "dflash-speculators-sliding": Case(
         "dflash",
