@@ -9,11 +9,9 @@ import pytest
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 RECORDED = json.loads((EXPERIMENTS / "results/vllm_rounds.json").read_bytes())["cases"]
 PROMPTS = 3
-# vLLM's departure in the other case cannot be imitated. glm4.5-blank-second-token is the same without it.
-EXACT = [name for name in RECORDED if name != "glm4.5"]
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", RECORDED)
 def test_each_drafter_gives_the_rounds_that_vllm_gave(name, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(EXPERIMENTS)
     script = import_module("vllm_rounds")
