@@ -116,6 +116,18 @@ def test_sparse_attention_stops_growing_and_shared_indices_cost_less():
     assert drafting["mtp"][0] == drafting["mtp"][1] < drafting["nextn"][0] < drafting["nextn"][1]
 
 
+def test_a_block_drafter_pays_for_one_pass_at_any_depth():
+    def drafting(kind, depth):
+        return server(load_architecture("qwen3-8b"), kind=kind).round_seconds(1, 1024, depth, 3)["drafting"]
+
+    assert drafting("dflash", 15) == pytest.approx(drafting("dflash", 1), rel=0.01)
+    assert drafting("eagle", 1) < drafting("dflash", 7) < drafting("dspark", 7) < drafting("eagle", 7)
+    # z-lab's config for this target has 1.05 billion weights: five of its layers, and a projection of five states.
+    drafter = server(load_architecture("qwen3-8b"), kind="dflash").drafter.model
+    layer = 4096 * (2 * 32 * 128 + 2 * 8 * 128 + 3 * 12288)
+    assert drafter.parameters - drafter.output_weights == 5 * layer + 5 * 4096**2
+
+
 def test_caches_are_as_large_as_their_kind_of_attention_makes_them():
     llama = load_architecture("llama-3.1-8b")
     assert [server(llama, "mtp", gpus).cache_bytes(1) for gpus in (1, 8, 16)] == [131072, 16384, 16384]

@@ -12,8 +12,10 @@ from made_up import make_run, output
 from mtpsim import compare, generate, sweep, write_report
 from mtpsim.cache import files_of
 from mtpsim.cli.summary import print_summary
+from mtpsim.policy import DraftPolicy
 from mtpsim.report.overlay import Overlay
 from mtpsim.results.metrics import summarise
+from mtpsim.results.records import Combination, Work
 from mtpsim.running.plan import Plan
 from mtpsim.settings import Settings
 from mtpsim.targets.cpu.runner import TunedRunner
@@ -230,3 +232,10 @@ def test_overlaid_runs_each_keep_their_own_plain_baseline():
     folder = write_report(runs, "report", formats="svg")
     assert "ci95_low" in (folder / "speedup.csv").read_text()
     assert "speedup 95%" in (folder / "table_best_depths.md").read_text(encoding="utf-8")
+
+
+def test_a_block_drafters_tree_pays_for_its_pass_once():
+    """Its pass takes 9 and each step 1, so the timed tree of three steps took 4 a step."""
+    costs = Costs(9, [10.0] * 9, {"greedy": 0.0}, {"dflash": {"greedy": [10.0, 14.0]}}, {"dflash": 4.0}, deepest=5)
+    price = costs.price(Combination("dflash", DraftPolicy(5, 8), 0.0))
+    assert [price(Work(steps, 8, 1))[0] for steps in (1, 3, 5)] == [10, 12, 14]

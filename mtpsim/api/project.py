@@ -38,7 +38,8 @@ from mtpsim.settings import (
 )
 
 COSTED_AS = {"eagle3": "eagle", "native": "nextn", "assistant": "mtp", "draft-int8": "draft", "suffix": "lookup"}
-UNCOSTED = ("dflash", "medusa")
+COSTED_AS |= {"dflash2": "dflash", "dflare": "dflash", "domino": "dspark"}
+UNCOSTED = ("medusa",)
 DEFAULT_PRESET = "glm-5"
 DEFAULT_CURVE = "glm-5.2"
 LONGEST_CONTEXT = 2**24

@@ -3,11 +3,18 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from mtpsim.projection.architecture import NO_EXPERTS, Architecture
+from mtpsim.projection.architecture import NO_EXPERTS, Architecture, Attention
 from mtpsim.projection.passes import Placed, Seconds
 
 USABLE_MEMORY = 0.9  # the rest is for activations and the engine
 EAGLE_VOCABULARY = 32_000
+BLOCK_KINDS = ("dflash", "dspark")
+# The usual sizes in the configs of SpecForge and DeepSpec
+BLOCK_LAYERS = 5
+BLOCK_HEADS = 32
+BLOCK_KV_HEADS = 8
+BLOCK_HEAD_SIZE = 128
+MARKOV_RANK = 256
 MOST_GPUS = 1024
 
 
@@ -33,7 +40,9 @@ class Server:
         parts = self.target.seconds(batch, rows, context)
         parts["overhead"] += batch * rows * self.target.model.vocabulary * constants.logit_seconds
         parts["drafting"] = 0.0
-        if depth and self.drafter:
+        if depth and self.drafter and self.kind in BLOCK_KINDS:
+            parts["drafting"] = _block_seconds(self.drafter, self.kind, batch, context, depth)
+        elif depth and self.drafter:
             # A head's own cache must first take in the last round's tokens.
             first = self.drafter.seconds(batch, length if self.kind in ("nextn", "eagle") else 1, context)
             later = self.drafter.seconds(batch, 1, context)
@@ -62,7 +71,7 @@ class Server:
         if self.drafter is None:
             return self.target.weight_bytes()
         draft_model = self.drafter.model
-        if self.kind in ("mtp", "nextn"):  # the output matrix is the target's
+        if self.kind in ("mtp", "nextn", *BLOCK_KINDS):  # the output matrix is the target's
             draft_model = replace(draft_model, vocabulary=0)
         return self.target.weight_bytes() + replace(self.drafter, model=draft_model).weight_bytes()
 
@@ -85,8 +94,38 @@ class Server:
         return next((gpus for gpus in counts if self.on(gpus).largest_batch(context) >= batch), None)
 
 
+def _block_seconds(drafter: Placed, kind: str, batch: int, context: float, depth: int) -> float:
+    """One pass. For each draft, DSpark then reads its Markov matrix, with about the kernels of a layer."""
+    constants = drafter.constants
+    rows = depth if kind == "dspark" else depth + 1
+    seconds = sum(drafter.seconds(batch, rows, context).values()) + constants.draft_step_seconds
+    if kind == "dspark":
+        matrix = replace(drafter.model, layers=0, width=MARKOV_RANK, other_weights=0)
+        markov = replace(drafter, model=matrix, gpus=1)  # vLLM gives each GPU a copy
+        seconds += depth * (sum(markov.seconds(batch, 1, context).values()) + constants.layer_seconds)
+    return seconds
+
+
+def _block_drafter(target: Architecture) -> Architecture:
+    """Dense layers of the target's width, behind a projection of as many of the target's hidden states."""
+    return Architecture(
+        name=target.name,
+        layers=BLOCK_LAYERS,
+        width=target.width,
+        heads=BLOCK_HEADS,
+        vocabulary=target.vocabulary,
+        attention=Attention.grouped(BLOCK_HEADS, BLOCK_KV_HEADS, BLOCK_HEAD_SIZE),
+        attention_weights=2 * (BLOCK_HEADS + BLOCK_KV_HEADS) * BLOCK_HEAD_SIZE * target.width,
+        ffn_weights=9 * target.width**2,
+        embedding_weights=0,
+        other_weights=BLOCK_LAYERS * target.width**2,
+    )
+
+
 def _head(target: Architecture, kind: str) -> Architecture:
     """One block of the target's, behind a projection of the state and the embedding."""
+    if kind in BLOCK_KINDS:
+        return _block_drafter(target)
     attention_weights = target.attention_weights + 2 * target.width**2
     block = replace(target, layers=1, attention_weights=attention_weights, embedding_weights=0)
     block = replace(block, sliding_layers=0, linear=None, other_weights=0)

@@ -6,7 +6,7 @@ from mtpsim.projection.answer import Answer, CalibrationPoint, ProjectedRow, Rol
 from mtpsim.projection.passes import error_factors
 from mtpsim.projection.results import Projection
 from mtpsim.projection.schedules import schedule_files
-from mtpsim.projection.server import EAGLE_VOCABULARY, USABLE_MEMORY, Server
+from mtpsim.projection.server import BLOCK_KINDS, BLOCK_LAYERS, EAGLE_VOCABULARY, USABLE_MEMORY, Server
 from mtpsim.report.tables import Table
 from mtpsim.report.words import describe_depths, figure, one_line
 
@@ -18,6 +18,8 @@ KINDS = {
     "mtp": "an MTP block that reads the target's cache",
     "nextn": "an MTP block with its own cache",
     "eagle": "an EAGLE head",
+    "dflash": "a DFlash block drafter",
+    "dspark": "a DSpark block drafter",
     "draft": "a separate draft model",
     "lookup": "n-gram lookup",
 }
@@ -26,6 +28,8 @@ COSTS = {
     "mtp": "A draft step is costed as one of the target's blocks, with its whole vocabulary and its cache.",
     "nextn": "A draft step is costed as one of the target's blocks, with its whole vocabulary and its own cache.",
     "eagle": f"A draft step is costed as one dense block over {EAGLE_VOCABULARY:,} tokens: less than an MTP step.",
+    "dflash": f"A round's drafts are costed as one pass of {BLOCK_LAYERS} dense layers, with the whole vocabulary.",
+    "dspark": f"A round's drafts are costed as one pass of {BLOCK_LAYERS} dense layers, and a Markov step for each.",
     "draft": "A draft step is costed as a pass of the draft model, on the same GPUs.",
     "lookup": "Drafting is taken to be free, and every round to verify the full depth.",
 }
@@ -67,7 +71,7 @@ def notes_on(projection: Projection) -> list[str]:
         "long contexts": max(projection.contexts) > CALIBRATED_CONTEXT,
         "linear attention": target.model.linear is not None,
         "int4": target.weights == "int4",
-        "this kind of drafter": server.kind in ("draft", "lookup"),
+        "this kind of drafter": server.kind in (*BLOCK_KINDS, "draft", "lookup"),
     }
     if unchecked := [name for name, applies in outside.items() if applies]:
         notes.append(f"The published runs behind the cost model do not cover {' or '.join(unchecked)}.")

@@ -16,7 +16,7 @@ from mtpsim.policy import DraftPolicy
 from mtpsim.results.records import MOST_CONTENTION, Round
 from mtpsim.settings import Settings
 from mtpsim.targets.model import Model
-from mtpsim.timing.costs import Costs, PrefillTime, Timing, mean_costs, sampling_of
+from mtpsim.timing.costs import TIMED_TREE_DEPTH, Costs, PrefillTime, Timing, mean_costs, sampling_of
 from mtpsim.timing.harness import Harness, shared_window
 from mtpsim.timing.load import LoadMeter
 
@@ -26,7 +26,7 @@ ENOUGH_SECONDS = 14
 ATTEMPTS = 2
 PREFILL_SHARE = 0.25  # prefills take about this much time beside the laps, though one is always timed
 LEAST_PASS_SHARE = 0.1  # of verifying. The choice of a token is timed apart, and a stall can inflate it.
-TIMED_TREE = DraftPolicy(depth=3, tree=6)
+TIMED_TREE = DraftPolicy(depth=TIMED_TREE_DEPTH, tree=6)
 STRETCH = 192  # tokens over which the context moves while it is timed
 FINELY_TIMED_ROWS = 40  # past these, a pass costs in proportion, and only a few widths are timed
 
@@ -181,6 +181,7 @@ class CostTimer:
         passes = defaultdict[int, list[float]](list, {0: plain})
         drafting = {name: {sampling: [0.0, 0.0] for sampling in self._settings} for name in self._drafters}
         branching = {}
+        reached = {}
         for burst, rounds, neighbours in zip(bursts, timed, pairwise(plain), strict=True):
             scale = fmean(plain) / fmean(neighbours)
             steps = sum(round_.work.steps for round_ in rounds)
@@ -190,8 +191,14 @@ class CostTimer:
                 continue
             passes[burst.width].append(scale * pass_seconds(rounds, burst.sampling))
             for end, depth in enumerate((1, self._deepest)):
-                if burst.width == depth:  # the drafter may not go so deep
-                    drafting[burst.drafter][burst.sampling][end] = seconds * depth / (steps or depth * len(rounds))
+                if burst.width == depth:
+                    drafting[burst.drafter][burst.sampling][end] = seconds / len(rounds)
+            if burst.width == self._deepest:
+                reached[burst.drafter, burst.sampling] = steps / len(rounds)
+        for (name, sampling), mean_steps in reached.items():
+            ends = drafting[name][sampling]
+            if 1 < mean_steps < self._deepest:  # it does not go so deep, and its first step may cost far the most
+                ends[1] = ends[0] + (ends[1] - ends[0]) * (self._deepest - 1) / (mean_steps - 1)
         widths = sorted(passes)
         by_width = np.interp(range(self._widest + 1), widths, [fmean(passes[width]) for width in widths]).tolist()
         lone_steps = {name: self._lone_step(name) for name in self._drafters if self._batch > 1}

@@ -18,6 +18,7 @@ from mtpsim.results.records import Combination, Output, Work
 OUTLIER = 2  # times the median. A lap that took longer counts as that long.
 WORST_INVERSION = 0.9  # a wider pass that takes less than this share of a narrower one's time was timed wrongly
 RESAMPLES = 200
+TIMED_TREE_DEPTH = 3
 LEAST_GAIN = 0.02  # tokens a sequence. A smaller gain is within the timing's error, so a batch then drafts nothing.
 
 Price = Callable[[Work], tuple[float, float]]  # the seconds to draft, and to verify
@@ -67,7 +68,10 @@ class Costs(msgspec.Struct, frozen=True):
         sampling = sampling_of(method.temperature)
         first, later = self._steps(method.drafter, sampling)
         if method.policy.tree:
-            first = later = self.branching.get(method.drafter, 0.0)
+            once = max(0.0, first - later)  # catching up with the text, and all of a block drafter's pass
+            timed_steps = min(TIMED_TREE_DEPTH, self.deepest or TIMED_TREE_DEPTH)
+            later = max(0.0, self.branching.get(method.drafter, 0.0) - once / timed_steps)
+            first = once + later
         further = self._further_sequence(method.drafter, later)
 
         def price(work: Work) -> tuple[float, float]:
