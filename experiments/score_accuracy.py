@@ -7,7 +7,6 @@ needed for its convert_hf_to_gguf.py. After a kill, the same command goes on.
 """
 
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -35,6 +34,12 @@ SERVED_PROMPTS = 24
 SERVED_TOKENS = 64
 SEEDS = 3  # of replay's coins
 FEW_ROWS = 20
+# A process starts with its parent's peak, so a small one stands between.
+PEAK_OF_COMMAND = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 Figures = dict[str, Any]
 
 
@@ -184,10 +189,9 @@ class Experiment:
             log = self.folder / f"rows-{len(rows)}.jsonl"
             log.write_text("".join(json.dumps(row) + "\n" for row in rows))
             flags = ["--drafters", "mtp", "--depths", "1-8", "--no-timing", "--out", str(log.with_suffix(""))]
-            process = subprocess.Popen([sys.executable, "-m", "mtpsim", "score", log, *flags], stdout=sys.stderr)
-            _, status, usage = os.wait4(process.pid, 0)
-            assert status == 0
-            peaks[str(len(rows))] = usage.ru_maxrss // 1024
+            command = [sys.executable, "-m", "mtpsim", "score", str(log), *flags]
+            peak = subprocess.check_output([sys.executable, "-c", PEAK_OF_COMMAND, *command])
+            peaks[str(len(rows))] = int(peak) // 1024
         return {"peak_mib_by_rows": peaks}
 
 

@@ -1,5 +1,6 @@
 """A draft model, as stored and in int8, against transformers run anew on every path."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from tiny import build_drafters, make_model, rounds_of, stock
 
-from mtpsim import Model, MtpsimError, compare, sweep
+from mtpsim import Model, MtpsimError, compare, project, sweep
 from mtpsim.engine.drafter import Context
 from mtpsim.heads.steppers import Branches
 
@@ -106,3 +107,26 @@ def test_models_among_the_drafters_are_paired_and_named(model, small_folder, tmp
     assert (status, "draft drafts with twin" in out) == (0, True)
     with pytest.raises(MtpsimError, match="tokenizer"):
         sweep([make_model(tmp_path / "other", letters="zyx")], PROMPTS, model=model)
+
+
+def test_a_model_keeps_one_name_and_its_own_cost(model, tmp_path):
+    first, second = (make_model(tmp_path / parent / "twin", seed=seed) for seed, parent in enumerate("ab"))
+    asked = {"model": model, "max_new_tokens": 8, "depths": 2}
+    sweep([first], PROMPTS, out="run", **asked)
+    with pytest.raises(MtpsimError, match="its draft:twin would be run again"):
+        sweep([first, second], PROMPTS, out="run", extend=True, **asked)
+    run = sweep([first, f"{second}+lookup"], PROMPTS, **asked)
+    names = [row.drafter for row in run.rows[1:]]
+    assert names == [f"draft:{first}", f"draft:{second}+lookup"]
+
+    served = {"drafter": ",".join(names), "model": "qwen3-235b", "batch": 1, "depths": 2}
+    with pytest.raises(MtpsimError, match="give one for each"):
+        project(run, draft_model="qwen3-0.6b", **served)
+    answer = json.dumps(project(run, draft_model="qwen3-0.6b,qwen3-8b", **served))
+    assert answer.index("a pass of qwen3-0.6b") < answer.index("a pass of qwen3-8b")
+
+
+@pytest.mark.parametrize(("layout", "config"), [("bert", {}), ("llama", {"is_causal": False})])
+def test_a_model_that_sees_later_tokens_is_refused(model, tmp_path, layout, config):
+    with pytest.raises(MtpsimError, match="attends to later tokens"):
+        sweep([make_model(tmp_path / "encoder", layout=layout, **config)], PROMPTS, model=model)

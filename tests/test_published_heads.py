@@ -254,5 +254,5 @@ def test_a_bad_option_is_refused(cli, model, no_long_work, option, cause):
     assert (status, cause in err) == (1, True), err
 
 
-def test_a_whole_model_is_not_taken_for_a_head(cli, model, small_folder, no_long_work):
-    assert "give it as --draft-model" in cli("compare", "--model", model.name, "--drafters", small_folder)[2]
+def test_a_whole_model_is_not_taken_for_a_head(model, small_folder, no_long_work):
+    assert build_drafters([small_folder], model)[0].name.startswith("draft:")

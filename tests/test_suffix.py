@@ -135,7 +135,11 @@ def test_an_answer_to_the_same_prompt_is_hidden_in_the_run_and_in_the_log(model,
 
     logged = sweep(["lookup"], PROMPTS[:1], system="another", **asked)
     with_ids = [{"prompt_token_ids": model.tokenizer.encode(first.rendered_prompt), "token_ids": first.token_ids}]
-    for log in (logged.folder, with_ids):
+    templated = [{"prompt": logged.outputs[0].rendered_prompt, "completion": first.text}]
+    asking = {"role": "user", "content": PROMPTS[0]}
+    request = {"messages": [asking, {"role": "assistant", "content": "x"}], "continue_final_message": True}
+    begun = [{"request": request, "response": first.text}]
+    for log in (logged.folder, with_ids, templated, begun):
         (output,) = of_suffix(sweep(["suffix"], PROMPTS[:1], drafter_options={"log": log}, **asked))
         assert (output.remembered_tokens, rounds_of(output)) == (0, rounds_of(first))
 
@@ -183,11 +187,16 @@ def test_intervals_are_over_stretches_of_the_run(model):
 
 
 def test_the_figure_shows_every_drafter_on_the_same_stretches(model):
-    run = sweep(["suffix", "lookup"], [*PROMPTS, "x", "y", "z"], model=model, max_new_tokens=TOKENS, depths=3)
+    run = sweep(["suffix", "lookup"], [*PROMPTS, "x", "y", "z"], model=model, max_new_tokens=64, depths=1)
     assert [output.stretch for output in of_suffix(run)] == [0, 0, 1, 2, 3, 4, 5, 5, 6, 7, 8, 9]
     lines = mtpsim.plot(run, "memory").lines
     assert [list(line.get_xdata()) for line in lines] == [[2, 3, 4, 5, 6, 8, 9, 10, 11, 12]] * 2
     assert lines[0].get_ydata()[-1] == of_suffix(run)[-1].acceptance_length
+
+
+def test_it_runs_under_a_lossy_rule(model):
+    run = compare(["suffix"], PROMPTS[:3], model=model, max_new_tokens=TOKENS, verify="relaxed")
+    assert [row.lossy_rule for row in run.figures.by_order] == [None] * 3 + ["relaxed"] * 3
 
 
 def test_a_run_takes_more_depths_but_no_other_prompts_or_order(model):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mtpsim.drafters.memory import PromptKeys
 from mtpsim.drafters.suffix import remembering
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.prompts.logs import LogReader
@@ -18,5 +19,6 @@ def read_log(drafters: Sequence[BaseDrafter], target: Model, settings: Settings)
     reader = LogReader(prompt_field=None, answer_field=None)
     given = read_answers(drafter.log_source, limit=None, every=1, reader=reader)
     answers = AnswerEncoder(target, settings, most_tokens=None).encode(given, reader.passed_over)
-    drafter.start_from((answer.as_past for answer in answers), describe_answers(drafter.log_source))
+    keys = PromptKeys(target)
+    drafter.start_from((answer.as_past(keys) for answer in answers), describe_answers(drafter.log_source))
     reader.passed_over.tell()

@@ -1,5 +1,6 @@
 """`project`: check a request, and answer it."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -152,8 +153,24 @@ def _acceptances(request: ProjectRequest, depths: list[int], measured: Run | Non
     return {name and one_of("--drafter", name, COST_KINDS): acceptance for name in names}
 
 
-def _draft_model(request: ProjectRequest) -> Architecture | None:
-    return None if request.draft_model is None else load_architecture(request.draft_model)
+def _draft_models(request: ProjectRequest) -> list[Architecture]:
+    given = request.draft_model
+    if given is None:
+        return []
+    return list(map(load_architecture, names_in(given, os.path.exists) if isinstance(given, str) else [given]))
+
+
+def _sizes_for(drafters: list[str | None], draft_models: list[Architecture]) -> list[Architecture]:
+    """For each drafter that is costed as a draft model. The forms of one model share its size."""
+    sources = [(name or "").removesuffix(HYBRID).partition(":")[2] for name in drafters]
+    if len(draft_models) == 1 and len(set(sources)) == 1:
+        return draft_models * len(drafters)
+    if len(draft_models) != len(drafters):
+        raise MtpsimError(
+            f"{len(drafters)} of the drafters are draft models, and --draft-model gives {len(draft_models)} sizes; "
+            "give one for each, between commas"
+        )
+    return draft_models
 
 
 def _servers(request: ProjectRequest, drafters: list[str | None], depths: list[int]) -> list[Server]:
@@ -167,12 +184,14 @@ def _servers(request: ProjectRequest, drafters: list[str | None], depths: list[i
     kv_cache = one_of("--kv-cache", request.kv_cache, PRECISIONS[:2])
     placed = Placed(target, gpu, 1, weights, kv_cache, fitted_constants())
 
-    draft_model = _draft_model(request)
-    kinds = [_kind(cost, name, target, draft_model) for cost, name in zip(costs, drafters, strict=True)]
-    if draft_model is not None and "draft" not in kinds:
+    draft_models = _draft_models(request)
+    kinds = [_kind(cost, name, target, bool(draft_models)) for cost, name in zip(costs, drafters, strict=True)]
+    separate = [name for name, kind in zip(drafters, kinds, strict=True) if kind == "draft"]
+    if draft_models and not separate:
         raise MtpsimError(f"--draft-model is given but the drafter is {kinds[0]}; add --cost-as draft, or leave it out")
+    sizes = iter(_sizes_for(separate, draft_models))
     most_rows = request.tree or depths[-1] + 1
-    return [Server(placed, kind, draft_model if kind == "draft" else None, most_rows) for kind in kinds]
+    return [Server(placed, kind, next(sizes) if kind == "draft" else None, most_rows) for kind in kinds]
 
 
 def _measured_server(request: ProjectRequest, measured: Run, servers: dict[str | None, Server]) -> Server:
@@ -183,21 +202,21 @@ def _measured_server(request: ProjectRequest, measured: Run, servers: dict[str |
     if name in servers:
         return servers[name]
     other = next(iter(servers.values()))
-    draft_model = _draft_model(request)
-    kind = _kind(None, name, other.target.model, draft_model)
-    return replace(other, kind=kind, draft_model=draft_model if kind == "draft" else None)
+    draft_models = _draft_models(request)
+    kind = _kind(None, name, other.target.model, bool(draft_models))
+    return replace(other, kind=kind, draft_model=draft_models[0] if kind == "draft" else None)
 
 
-def _kind(cost_as: str | None, drafter: str | None, target: Architecture, draft_model: Architecture | None) -> str:
+def _kind(cost_as: str | None, drafter: str | None, target: Architecture, has_draft_model: bool) -> str:
     named = re.split("[: ]", (drafter or "").removesuffix(HYBRID))[0]
     if named in UNCOSTED and not cost_as:
         raise MtpsimError(
             f"the cost model has no {named} drafter; give --cost-as with the nearest of {', '.join(COST_KINDS)}"
         )
     named = COSTED_AS.get(named, named)
-    usual = target.own_drafter if draft_model is None else "draft"
+    usual = "draft" if has_draft_model else target.own_drafter
     kind = one_of("--cost-as", cost_as or (named if named in COST_KINDS else usual), COST_KINDS)
-    if kind == "draft" and draft_model is None:
+    if kind == "draft" and not has_draft_model:
         raise MtpsimError("a separate draft needs a size; give --draft-model, a preset or a config.json")
     return kind
 

@@ -1,7 +1,7 @@
 """From the names, folders and objects that a user gives to drafters. All is checked here, before any weights load."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -68,9 +68,11 @@ class Choices:
         drafters = _default_drafters(setup) if self._known is None else [_build(each, setup) for each in self._known]
         _require_taken(self._options, self._taken.union(*(drafter.options for drafter in drafters)))
 
-        counts = Counter(drafter.name for drafter in drafters)
+        sources = defaultdict[str, set[str]](set)  # a head and its hybrid have one source, and keep like names
         for drafter in drafters:
-            if counts[drafter.name] > 1:
+            sources[drafter.name.removesuffix(HYBRID)].add(drafter.long_name.removesuffix(HYBRID))
+        for drafter in drafters:
+            if len(sources[drafter.name.removesuffix(HYBRID)]) > 1:
                 drafter.name = drafter.long_name
             layers = (hidden_index(target, layer) for layer in drafter.needs.hidden_layers)
             target.hidden_layers.update(layer for layer in layers if layer is not None)

@@ -1,26 +1,57 @@
 """The answers of earlier requests, indexed by token, and the part of them that one request may see."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from os.path import commonprefix
 from typing import NamedTuple
 
 import numpy as np
 
+from mtpsim.errors import MtpsimError
 from mtpsim.files import digest
-from mtpsim.prompts.prompt import INSTRUCTING, Prompt
+from mtpsim.prompts.encoding import Encoded
+from mtpsim.prompts.prompt import ASSISTANT, INSTRUCTING, USER, Message, Prompt
+from mtpsim.prompts.templating import in_template
+from mtpsim.targets.model import Model
 
 BOUNDARY = -1  # it stands before and after each text, and equals no token
+MARK = "0451 mark"  # a message that no template writes by itself
 
 
 class PastAnswer(NamedTuple):
     prompt_keys: tuple[str, ...]  # two answers are to the same prompt if they share any
     tokens: np.ndarray
 
-    @classmethod
-    def to(cls, prompt: Prompt, prompt_tokens: Sequence[int], tokens: Sequence[int]) -> "PastAnswer":
-        """A log may keep only a prompt's token ids, or have it under another system message or template."""
-        texts = [message.text.strip() for message in prompt.conversation if message.role not in INSTRUCTING]
-        return cls((digest(texts), digest(list(prompt_tokens))), np.array(tokens, np.int32))
+
+class PromptKeys:
+    """A log may have a prompt as messages, as templated text or as token ids, and under another system message."""
+
+    def __init__(self, target: Model) -> None:
+        specials = sorted(target.tokenizer.special_texts, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, specials)) or "$^")
+        self._joint = _before_an_answer(target)
+
+    def past_answer(self, prompt: Prompt, encoded: Encoded, tokens: Sequence[int]) -> PastAnswer:
+        messages = replace(prompt, prefill=None).conversation
+        keys = [[message.text.strip() for message in messages if message.role not in INSTRUCTING], encoded.tokens]
+        if self._joint and (turns := encoded.text.split(self._joint)[:-1]):
+            keys.append([self._special.split(turn)[-1].strip() for turn in turns])
+        return PastAnswer(tuple(map(digest, keys)), np.array(tokens, np.int32))
+
+
+def _before_an_answer(target: Model) -> str:
+    """What the chat template writes between a user's message and its answer. Empty if that is not known."""
+    if not target.tokenizer.has_chat_template:
+        return ""
+    prompt = Prompt(MARK, earlier=(Message(USER, MARK), Message(ASSISTANT, "An answer.")))
+    try:
+        _, *after = in_template(prompt, target.tokenizer, target.name).text.split(MARK)
+    except MtpsimError:  # it takes no second turn
+        return ""
+    joint = commonprefix(after)  # noqa: RUF071 - these are no paths
+    return joint if joint.strip() else ""
 
 
 def joined(texts: Iterable[np.ndarray]) -> np.ndarray:

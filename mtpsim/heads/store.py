@@ -95,7 +95,10 @@ def is_trained_for(record: dict[str, Any], target: Model) -> bool:
 class StoredHead:
     def __init__(self, folder: Path, trust_code: bool = False) -> None:
         if not (folder / RECORD).is_file():
-            raise MtpsimError(f"{folder} has no {RECORD}; give a folder where `mtpsim train` has finished")
+            raise MtpsimError(
+                f"{folder} has no {RECORD} or config.json; give a folder where `mtpsim train` has finished, "
+                "a published head, or a whole model"
+            )
         self.folder = folder
         self.record = read_versioned(folder / RECORD, FORMAT)
         try:

@@ -30,7 +30,7 @@ COSTS = {
     "eagle": f"A draft step is costed as one dense block over {EAGLE_VOCABULARY:,} tokens: less than an MTP step.",
     "dflash": f"A round's drafts are costed as one pass of {BLOCK_LAYERS} dense layers, with the whole vocabulary.",
     "dspark": f"A round's drafts are costed as one pass of {BLOCK_LAYERS} dense layers, and a Markov step for each.",
-    "draft": "A draft step is costed as a pass of the draft model, on the same GPUs.",
+    "draft": "A draft step is costed as a pass of {draft}, on the same GPUs.",
     "lookup": "Drafting is taken to be free, and every round to verify the full depth.",
 }
 
@@ -57,7 +57,7 @@ def notes_on(projection: Projection) -> list[str]:
     ]
     low, high = error_factors()["speedup"]
     notes += [
-        COSTS[server.kind],
+        COSTS[server.kind].format(draft=server.draft_model and server.draft_model.name),
         f"Nine in ten published speedups were {low:.2f} to {high:.2f} times what a fit without their model gives.",
     ]
     if beyond := [depth for depth in projection.depths if acceptance.extrapolated(depth)]:

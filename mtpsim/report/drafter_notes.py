@@ -16,7 +16,7 @@ def drafter_record(run: Run, name: str) -> DrafterRecord:
 
 def drafter_notes(run: Run, name: str, label: str) -> Iterator[str]:
     drafter = drafter_record(run, name)
-    if drafter.model and drafter.model.name and (model := short_name(drafter.model.name)) not in label:
+    if drafter.model and drafter.model.name and (model := _model_name(run, drafter.model.name)) not in label:
         yield f"{label} drafts with {model}"
     if changes := (drafter.published or {}).get("against_config"):
         flags = " ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in changes.items())
@@ -25,12 +25,19 @@ def drafter_notes(run: Run, name: str, label: str) -> Iterator[str]:
         yield f"{label} {_remembers(drafter.memory)}"
 
 
+def _model_name(run: Run, name: str) -> str:
+    """In full if another drafter's model has the same short name."""
+    records = (drafter_record(run, row.drafter) for row in run.rows)
+    others = {record.model.name for record in records if record.model and record.model.name} - {name}
+    return one_line(name) if short_name(name) in map(short_name, others) else short_name(name)
+
+
 def _remembers(memory: MemoryRecord) -> str:
     start = "from an empty memory"
     if log := memory.log:
         start = f"after {counted(log.answers, 'answer')} of {one_line(log.source or 'a log')}"
     repeats = ", even those to the same prompt" if memory.repeats else ""
     return (
-        f"remembers earlier answers{repeats}, so its figures are for these requests in this order, {start}, "
-        "and its intervals are over stretches of the run"
+        f"remembers up to {counted(memory.memory_tokens, 'token')} of earlier answers{repeats}, so its figures are for "
+        f"these requests in this order, {start}, and its intervals resample stretches of prompts"
     )

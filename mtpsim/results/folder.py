@@ -20,6 +20,7 @@ from mtpsim.results.records import Output
 from mtpsim.results.run import ABOUT, FORMAT, OUTPUTS, ROUNDS, SUMMARY, Run, output_from, settle
 from mtpsim.results.schema import Summary
 from mtpsim.results.spreadsheet import as_csv, with_damage_columns
+from mtpsim.settings import HYBRID
 
 RUNS = Path("runs")
 FIRST_COLUMNS = ("drafter", "depth", "temperature", "mode", "batch", "lossy_rule")
@@ -77,6 +78,9 @@ def obstacle_to_extending(old: dict[str, Any], new: dict[str, Any]) -> str | Non
         return "it was replayed, as `sweep` does" if old["mode"] == "replay" else "it was decoded live"
     drafters = [{drafter["name"]: drafter for drafter in request["drafters"]} for request in (old, new)]
     shared_rules = sorted(old.get("lossy_rules", {}).keys() & new.get("lossy_rules", {}).keys())
+    for (before, recorded), (after, asked) in itertools.product(drafters[0].items(), drafters[1].items()):
+        if before not in drafters[1] and after not in drafters[0] and _is_renamed(recorded, asked):
+            return f"its {before} would be run again as {after}, which is the same drafter"
     then, now = (
         {
             **{name: request[name] for name in ("model", "runner", "device")},
@@ -88,6 +92,11 @@ def obstacle_to_extending(old: dict[str, Any], new: dict[str, Any]) -> str | Non
         for request, own in zip((old, new), drafters, strict=True)
     )
     return None if then == now else difference(then, now, "")
+
+
+def _is_renamed(recorded: dict[str, Any], asked: dict[str, Any]) -> bool:
+    same_kind = recorded["name"].endswith(HYBRID) == asked["name"].endswith(HYBRID)
+    return bool(same_kind and recorded | {"name": asked["name"]} == asked)
 
 
 def earlier_request(out: str | os.PathLike[str] | None) -> dict[str, Any]:

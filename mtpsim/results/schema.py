@@ -219,6 +219,7 @@ class OrderRow(Struct, frozen=True, kw_only=True):
     tree: int
     adaptive: bool
     batch: int
+    lossy_rule: str | None = None
     first_prompt_index: int
     prompts: int
     remembered_tokens: int | None  # their mean
@@ -229,7 +230,7 @@ class OrderRow(Struct, frozen=True, kw_only=True):
     @property
     def combination(self) -> Combination:
         policy = DraftPolicy(self.depth, self.tree, self.adaptive)
-        return Combination(self.drafter, policy, self.temperature, self.batch)
+        return Combination(self.drafter, policy, self.temperature, self.batch, self.lossy_rule)
 
 
 class TimingQuality(Struct, frozen=True):
@@ -433,6 +434,7 @@ class LogRecord(Struct, frozen=True):
 
 
 class MemoryRecord(Struct, frozen=True):
+    memory_tokens: int
     repeats: bool
     log: LogRecord | None
 

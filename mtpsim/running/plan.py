@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
-from mtpsim.drafters.memory import PastAnswer
+from mtpsim.drafters.memory import PromptKeys
 from mtpsim.drafters.suffix import SuffixDrafter, remembering
 from mtpsim.engine.answer import Request, capacity_for
 from mtpsim.engine.drafter import BaseDrafter
@@ -94,7 +94,7 @@ def require_windows(drafters: Sequence[BaseDrafter], prompt: Prompt, length: int
                 f"{prompt.origin} is too long for drafter {drafter.name}: "
                 f"with its answer it takes {length:,} tokens, and the "
                 f"draft model's window is {drafter.window:,}; shorten it or --max-new-tokens, "
-                "or give another --draft-model"
+                "or give another draft model"
             )
 
 
@@ -155,8 +155,9 @@ class Plan:
                 for trace in chain.from_iterable(chain.from_iterable(store.chunks(requests, bar.update))):
                     answers[trace.settings.temperature].append(trace.tokens)
         conversations = [prompt.opening or prompt.text for prompt in self.prompts]
+        keys = PromptKeys(self.target)
         for temperature, own in answers.items():
-            past = list(map(PastAnswer.to, self.prompts, self.tokens, own or [[]]))
+            past = list(map(keys.past_answer, self.prompts, map(Encoded, self.rendered, self.tokens), own or [[]]))
             self.histories[temperature] = History(drafter, past, conversations)
         self.histories[temperature].give_notice()
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import IO, Any, TypeVar
 
-from mtpsim.drafters.memory import PastAnswer
+from mtpsim.drafters.memory import PastAnswer, PromptKeys
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
@@ -46,9 +46,8 @@ class SavedAnswer:
     def text(self) -> list[int]:
         return self.encoded.tokens + self.tokens
 
-    @property
-    def as_past(self) -> PastAnswer:
-        return PastAnswer.to(self.prompt, self.encoded.tokens, self.tokens)
+    def as_past(self, keys: PromptKeys) -> PastAnswer:
+        return keys.past_answer(self.prompt, self.encoded, self.tokens)
 
     @property
     def key(self) -> str:

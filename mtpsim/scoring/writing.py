@@ -14,6 +14,7 @@ import msgspec
 from safetensors.numpy import load, save
 
 from mtpsim.drafters.conventions import published_source
+from mtpsim.drafters.memory import PromptKeys
 from mtpsim.drafters.suffix import remembering
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, owning, read_versioned, write_bytes
@@ -167,7 +168,8 @@ class ScoredRun:
         """As on a server, a drafter's memory takes every answer in the log's order, at whatever temperature."""
         if drafter := remembering(self._plan.drafters):
             conversations = [digest(answer.prompt.opening or answer.prompt.text) for answer in self._answers]
-            history = History(drafter, [answer.as_past for answer in self._answers], conversations)
+            keys = PromptKeys(self._plan.target)
+            history = History(drafter, [answer.as_past(keys) for answer in self._answers], conversations)
             history.give_notice()
             self._plan.histories = dict.fromkeys(self._answers.temperatures, history)
 

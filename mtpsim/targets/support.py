@@ -59,11 +59,24 @@ def require_supported(name: str, config: Any) -> None:
     text = config.get_text_config()
     if config.model_type not in TUNED_LAYOUTS:  # these are known to be causal, and the lookup is slow to import
         auto_class(name, config)
+    if _sees_later_tokens(text):
+        raise MtpsimError(f"{name} attends to later tokens too, as an encoder does; give a causal language model")
     kinds = layer_types(text)
     if kinds - ROLLS_BACK or kinds == {LINEAR} or not hasattr(text, "num_attention_heads"):
         raise rollback_refusal(name)
     if quantisation := getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
         _require_dequantiser(name, dict(quantisation))
+
+
+def _sees_later_tokens(config: Any) -> bool:
+    """One pass along a saved answer would show such a model the very tokens that it is to predict."""
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all") or not getattr(config, "is_causal", True):
+        return True
+    if getattr(config, "is_decoder", True):
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES  # some decoders have that key too, and ignore it
 
 
 def _require_dequantiser(name: str, quantisation: dict[str, Any]) -> None:

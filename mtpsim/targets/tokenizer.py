@@ -160,5 +160,5 @@ class Tokenizer:
         if difference := self.difference_from(draft):
             raise MtpsimError(
                 f"draft model {draft._name} has another tokenizer than {self._name}: {difference}; "
-                "give a --draft-model from the target's family"
+                "give a draft model from the target's family"
             )
