@@ -189,7 +189,7 @@ def test_intervals_are_over_stretches_of_the_run(model):
 def test_the_figure_shows_every_drafter_on_the_same_stretches(model):
     run = sweep(["suffix", "lookup"], [*PROMPTS, "x", "y", "z"], model=model, max_new_tokens=64, depths=1)
     assert [output.stretch for output in of_suffix(run)] == [0, 0, 1, 2, 3, 4, 5, 5, 6, 7, 8, 9]
-    lines = mtpsim.plot(run, "memory").lines
+    lines = mtpsim.plot(run, "memory", legend=False).lines[:2]
     assert [list(line.get_xdata()) for line in lines] == [[2, 3, 4, 5, 6, 8, 9, 10, 11, 12]] * 2
     assert lines[0].get_ydata()[-1] == of_suffix(run)[-1].acceptance_length
 
