@@ -28,6 +28,8 @@ from mtpsim import (
     sweep,
     write_report,
 )
+from mtpsim.report.canvas import Canvas
+from mtpsim.report.overlay import Overlay
 from mtpsim.results.folder import RunFolder
 from mtpsim.results.grading import matches
 from mtpsim.results.intervals import paired_share_interval, share_interval
@@ -133,6 +135,47 @@ def test_the_damage_is_drawn_on_the_authors_axes(swept):
     points = [(row.damage.forgiven_share, row.damage.acceptance_gain) for row in swept.rows[2:]]
     assert points in [list(map(tuple, line.get_xydata())) for line in axes.lines]
     assert [text.get_text() for text in axes.texts] == ["delta=0", "delta=0.2", "delta=1"]
+
+
+def test_figures_tell_lossy_points_apart_and_give_the_cut_offs(swept):
+    canvas = Canvas("screen", ["draft"])
+    markers = [canvas.line_style(result.series)["marker"] for result in Overlay([swept]).drafting]
+    assert len(set(markers)) == len(markers) == 4
+    caption = (write_report(swept, "report", figures="damage", formats="svg") / "damage.txt").read_text()
+    assert "Prompts graded: 6 of 6. Cut off: 6 of plain decoding's answers and 6 of a lossy setting's" in caption
+    assert "Prompts graded: 6 of 6" in Path("report/damage.svg").read_text()
+
+
+def test_defaults_are_recorded_and_named(options):
+    run = sweep(["draft"], PROMPTS[:1], verify="fly", depths="3,8", out="run", **options)
+    assert run.about["request"]["lossy_rules"]["fly"]["by_depth"] == {"window": [1, 1, 2, 3, 4, 5, 6]}
+    report = write_report(run, "report", figures="speedup", formats="svg")
+    assert "window 2 at depth 3, 6 at depth 8" in (report / "speedup.txt").read_text()
+    assert [text.get_text() for text in plot(run, "damage", ax=Figure().subplots()).texts] == ["default"]
+    run = compare(["draft"], PROMPTS[:1], verify="near.py:Near", **options)
+    assert run.about["request"]["lossy_rules"]["near"]["options"] == {"share": 0.5}
+
+
+def test_keys_are_graded_or_named_and_a_corrected_one_is_graded_anew(options, caplog, monkeypatch):
+    rows = [
+        {"question": "ab", "answer": ["7"]},
+        {"question": "cd", "answer": ["x", "y"]},
+        {"turns": ["ef", "gh"], "answer": "8"},
+    ]
+    given = {"verify": "relaxed", **options}
+    assert compare(["draft"], rows, **given).rows[-1].damage.graded == 1
+    assert re.search(r"cannot be graded: 1 \(.* item 2 ", caplog.text)
+    assert "not graded without --turns all: 1" in caplog.text
+    assert "mtpsim score" not in caplog.text
+
+    monkeypatch.setattr("mtpsim.results.grading.matches", lambda text, right, is_cut_off: right == "9")
+    given |= {"turns": "all", "out": "run"}
+    run = compare(["draft"], rows, **given)
+    assert [one.right_answer for one in answers(run, drafter="plain")][2:] == [None, "8"]
+    assert run.rows[-1].damage.accuracy == 0
+    rows[0]["answer"] = "9"
+    assert compare(["draft"], rows, extend=True, **given).rows[-1].damage.accuracy == pytest.approx(1 / 3)
+    assert compare(["draft"], rows, **given).rows[-1].damage.accuracy == pytest.approx(1 / 3)
 
 
 def test_the_console_shows_the_price(cli, model, small_folder):
@@ -242,6 +285,8 @@ def test_the_rule_of_the_docs(options):
         ("--verify bad.py:Absent", "cannot load bad.py:Absent"),
         ("--verify bad.py:Empty", "is no rule"),
         ("--verify bad.py:Raises", "rule Raises failed in accepts: ValueError: assignment destination is read-only"),
+        ("--verify bad.py:Writes --temperature 1", "is read-only"),
+        ("--verify bad.py:Sets", "cannot assign to field 'drafts'"),
         ("--verify bad.py:Raises --verify-option x=1", "cannot make rule"),
         ("--verify bad.py:Silent", "rule Silent returned None"),
     ],
@@ -250,6 +295,8 @@ def test_bad_input_gets_one_line(cli, model, small_folder, arguments, cause):
     Path("bad.py").write_text(
         "class Empty: pass\n"
         "class Raises:\n def accepts(self, chain, at): chain.probs(at)[0] = 1\n"
+        "class Writes:\n def accepts(self, chain, at): chain.drafts[at].probs[0] = 1\n"
+        "class Sets:\n def accepts(self, chain, at): chain.drafts = ()\n"
         "class Silent:\n def accepts(self, chain, at): pass\n"
     )
     models = ["--model", model.name, "--draft-model", small_folder, "--drafter", "draft"]
@@ -275,8 +322,40 @@ def test_bad_input_gets_one_line(cli, model, small_folder, arguments, cause):
         ("C. Paris, and not D", "C", True),
         ("**Answer:** A", "(A)", True),
         ("no number", "0", False),
-        ("Paris", "Paris", None),
-        ("It was in 1999", "In the year 1999", None),
+        ("It was in 1999", "It was in the year of 1999", None),
+        ("x", '["x", "y"]', None),
+        *((rf"\boxed{{{stated}}}", "2", False) for stated in (r"\sqrt{2}", r"2\pi", "(2,5)", "2, 5", "2+3i", "2x")),
+        *(
+            (f"The answer is {stated}.", key, False)
+            for stated in ("2^{10}", "2 or 10", "(2, 10)")
+            for key in ("2", "10")
+        ),
+        (r"\boxed{\frac{3\pi}{4}}", "3", False),
+        (r"\boxed{x=2, y=3}", "3", False),
+        (r"\boxed{A, C}", "A", False),
+        ("The answer is A or B.", "B", False),
+        ("The answer is 2 million.", "2", False),
+        *(
+            (working, key, key == "72")
+            for working in (
+                "The answer is 48 + 24 = 72.",
+                "Answer:\n1. April: 48\n2. May: 24\nTotal 72",
+                "Answer: In April she sold 48, in May 24, so in all 72.",
+            )
+            for key in ("1", "48", "72")
+        ),
+        (r"\boxed{\frac{4}{3}}", r"\frac43", True),
+        (r"\boxed{1\frac{1}{2}}", "1.5", True),
+        (r"\boxed{5}", "x=5", True),
+        (r"\boxed{y=5}", "x=5", False),
+        (r"\boxed{12 \text{ cm}^2}", "12", True),
+        (r"\boxed{5.4}", r"5.4 \text{ cents}", True),
+        (r"\boxed{18}", "18 dollars", True),
+        (r"\boxed{p-q}", "p - q", True),
+        (r"\boxed{p+q}", "p - q", False),
+        ("The answer is **Even**, as 2 divides it.", r"\text{even}", True),
+        ("The capital is Paris.", "Paris", True),
+        ("It is not Paris.", "Paris", False),
     ],
 )
 def test_grading(text, right, expected):
@@ -285,6 +364,8 @@ def test_grading(text, right, expected):
 
 def test_an_answer_that_was_cut_off_is_right_only_if_it_had_stated_its_result():
     assert not matches("We have 72", "72", is_cut_off=True)
+    assert not matches("The answer is 7", "7", is_cut_off=True)
+    assert not matches("Answer: In April she sold 48 clips, and then", "48", is_cut_off=True)
     assert matches("The answer is 72. To check", "72", is_cut_off=True)
 
 

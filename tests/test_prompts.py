@@ -229,7 +229,8 @@ def test_a_file_that_is_not_unicode_is_read_as_windows_1252_and_says_so(caplog):
     [
         ({"answer": "so\n#### 72"}, "so\n#### 72"),
         ({"answer": 0}, "0"),
-        ({"answer": ["x"]}, None),
+        ({"answer": ["x"]}, "x"),
+        ({"answer": ["x", "y"]}, '["x", "y"]'),
         ({"choices": ["1", "2", "3"], "answer": 2}, "C"),
         ({"choices": ["x", "y"], "answer": "y"}, "B"),
         ({"options": ["x", "y"], "answer": "B"}, "B"),

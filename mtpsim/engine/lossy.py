@@ -5,7 +5,7 @@ nothing draws the same random numbers as the token rule and gives the same text.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -35,31 +35,38 @@ def thinking_tokens(tokenizer: Tokenizer) -> ThinkingTokens | None:
     return None
 
 
-class DraftChain:
-    """One round's drafts, as the target has scored them. `at` counts the drafts from 0."""
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
-    def __init__(
-        self,
-        tokens: Sequence[int],
-        prompt_length: int,
-        drafts: Sequence[Draft],
-        withheld: Withheld | None,
-        logits: Logits,
-        sampler: Sampler,
-        thinking: ThinkingTokens | None,
-    ) -> None:
-        self.prompt_length = prompt_length
-        self.drafts = tuple(drafts)
-        self.depth = sampler.settings.policy.depth
-        self.temperature = sampler.settings.temperature
-        self._tokens = tokens
-        self._withheld = withheld
-        self._logits = logits
-        self._sampler = sampler
-        self._thinking = thinking
-        self._probs: dict[int, np.ndarray] = {}
-        self._passes: dict[int, bool] = {}
-        self._own_tokens: dict[int, int] = {}
+
+@dataclass(frozen=True, eq=False)
+class DraftChain:
+    """One round's drafts, as the target has scored them. `at` counts the drafts from 0. A rule can only read it."""
+
+    _tokens: Sequence[int]
+    prompt_length: int
+    _drafts: Sequence[Draft]
+    _withheld: Withheld | None
+    _logits: Logits
+    _sampler: Sampler
+    _thinking: ThinkingTokens | None
+    _probs: dict[int, np.ndarray] = field(default_factory=dict)
+    _passes: dict[int, bool] = field(default_factory=dict)
+    _own_tokens: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def depth(self) -> int:
+        return self._sampler.settings.policy.depth
+
+    @property
+    def temperature(self) -> float:
+        return self._sampler.settings.temperature
+
+    @cached_property
+    def drafts(self) -> tuple[Draft, ...]:
+        return tuple(one if one.probs is None else Draft(one.token, _read_only(one.probs)) for one in self._drafts)
 
     @cached_property
     def tokens(self) -> tuple[int, ...]:
@@ -84,8 +91,7 @@ class DraftChain:
                 logits = on_host(self._logits[at, : self._sampler.vocabulary_size])
                 probs = np.exp(logits - logits.max())
                 probs /= probs.sum()
-            probs.flags.writeable = False
-            self._probs[at] = probs
+            self._probs[at] = _read_only(probs)
         return self._probs[at]
 
     def ratio(self, at: int) -> float:

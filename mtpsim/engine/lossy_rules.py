@@ -26,6 +26,10 @@ class BuiltInRule(ABC):
         """With the defaults that depend on the target, or on other options."""
         return self
 
+    def by_depth(self) -> dict[str, list[int]]:
+        """The defaults that follow the depth, from depth 1 on. The last value holds for all greater depths."""
+        return {}
+
     @abstractmethod
     def remark(self, settings: Settings) -> str | None:
         """Where these settings leave it nothing to do, or take it beyond its engine."""
@@ -110,6 +114,9 @@ class Fly(BuiltInRule):
         if self._window_at(settings.policy.depth) >= settings.policy.depth:
             return f"FLy changes nothing below depth {(self.window or 1) + 1}, where its window does not fit."
         return None
+
+    def by_depth(self) -> dict[str, list[int]]:
+        return {} if self.window else {"window": [self._window_at(depth) for depth in range(1, WIDEST_WINDOW + 2)]}
 
     def _window_at(self, depth: int) -> int:
         return self.window or max(1, min(WIDEST_WINDOW, depth - 1))

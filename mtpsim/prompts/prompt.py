@@ -74,7 +74,7 @@ class Prompt:
     tools: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
     template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     stop: tuple[str, ...] = ()  # the answer ends at the first of these
-    answer: str | None = field(default=None, compare=False)  # the right one, as its row gives it
+    answer: str | None = field(default=None, compare=False)  # the right one to its last turn, as its row gives it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", _as_tuple(self.stop))
@@ -103,6 +103,11 @@ class Prompt:
     def raw_text(self) -> str:
         """The whole request, for a model that reads it without a chat template."""
         return "\n\n".join([self.tools_text, *self.texts] if self.tools else self.texts)
+
+    @property
+    def right_answer(self) -> str | None:
+        """To this turn."""
+        return None if self.later else self.answer
 
     @property
     def turn(self) -> int:

@@ -1,5 +1,6 @@
 """From one row of any file to a prompt, whichever data set's layout it has."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from string import ascii_uppercase
@@ -91,12 +92,13 @@ def read_row(row: Row, field: str | None) -> Reading:
         return reading
     prompt = with_fields(row.where, reading.prompt, request)
     fields = with_held_options(request.fields)
-    if not prompt.later and request.name not in RIGHT_ANSWERS:
+    if request.name not in RIGHT_ANSWERS:
         prompt = replace(prompt, answer=_right_answer(reading.prompt.text, fields))
     left_out = [*reading.unapplied, *unapplied(fields, prompt)]
     if is_token_ids(fields.get("context")):
         left_out.append("context")
-    return Reading(prompt, reading.has_unused_answer or _has_answer(fields, request.name), tuple(left_out))
+    used = {request.name, *(RIGHT_ANSWERS if prompt.answer else ())}
+    return Reading(prompt, reading.has_unused_answer or _has_answer(fields, used), tuple(left_out))
 
 
 def request_of(row: Row, field: str | None) -> Request:
@@ -121,11 +123,11 @@ def with_fields(where: str, prompt: Prompt, request: Request) -> Prompt:
     return replace(prompt, text=text, parts=parts, origin=f"the prompt in {where}")
 
 
-def _has_answer(fields: Fields, prompt_name: str) -> bool:
+def _has_answer(fields: Fields, used: set[str]) -> bool:
     """A log may keep the server's reply beside the request, as its "choices"."""
     choices = parsed(fields.get("choices"))
     is_reply = isinstance(choices, list) and any(isinstance(choice, dict) and "index" in choice for choice in choices)
-    return is_reply or any(fields.get(name) for name in ANSWERS if name != prompt_name)
+    return is_reply or any(fields.get(name) for name in ANSWERS if name not in used)
 
 
 def _ends(prompt: Prompt | None) -> set[str | None]:
@@ -291,8 +293,12 @@ def _choices(fields: Fields) -> Iterator[dict[str, str]]:
 def _right_answer(question: str, fields: Fields) -> str | None:
     """As the row gives it. But one that names a choice by its label, text or index is that choice's letter."""
     given = first_of(fields, RIGHT_ANSWERS)
-    if type(given) not in (str, int, float):
+    if isinstance(several := parsed(given), list) and len(several) == 1:
+        given = several[0]
+    if given is None or given in ("", []):
         return None
+    if isinstance(given, list | dict):  # it is kept as JSON, which is named as a key that cannot be graded
+        return json.dumps(list(map(str, given)) if isinstance(given, list) else given, default=str)
     choices = next(_choices(fields), {})
     indices = [str(at) for at in range(len(choices))]
     is_lettered_here = not all(choice in question for choice in choices.values())
@@ -301,5 +307,5 @@ def _right_answer(question: str, fields: Fields) -> str | None:
         if str(given) in names and is_lettered_here:
             return dict(zip(names, ascii_uppercase, strict=False)).get(str(given))
         if str(given) in names:  # the question shows them in its own way, so an index says nothing
-            return None if names is indices else str(given)
+            return json.dumps({"index": given}) if names is indices else str(given)
     return str(given)

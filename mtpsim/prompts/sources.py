@@ -94,6 +94,8 @@ def _notice_unused(readings: list[Reading]) -> None:
             f"The answers in {answered:,} {of_all} are not used in decoding: the model writes its own. "
             "For the acceptance on those very answers, give the same rows to `mtpsim score`."
         )
+    if keyed := sum(prompt.answer is not None for prompt in _prompts(readings)):
+        notice(f"The answers in {keyed:,} {of_all} serve only to grade a lossy rule: the model writes its own.")
     if names := dict.fromkeys(name for reading in readings for name in reading.unapplied):
         count = sum(bool(reading.unapplied) for reading in readings)
         notice(

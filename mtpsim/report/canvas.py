@@ -49,6 +49,9 @@ LOOKS = {
 }
 SPARE_COLOURS = ("#000000", "#882255", "#999933", "#332288")
 SPARE_SHAPES = (("X", "||||"), ("p", "oo"), ("<", "++++"), (">", "**"), ("h", "OO"))
+# No lossless series has a star, so a lossy one is told apart where there is no line. Their number is odd, as there
+# are two fills.
+LOSSY_MARKERS = ((5, 1, 0), (4, 1, 0), (3, 1, 0), (6, 1, 0), (4, 1, 45))
 DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
 
 
@@ -175,7 +178,11 @@ class Canvas:
     def line_style(self, series: Series) -> dict[str, Any]:
         look = self._looks[series.drafter]
         fill = "white" if series.look % 2 else look.colour
-        return {"color": look.colour, "marker": look.marker, "mfc": fill, "ls": DASHES[series.look % len(DASHES)]}
+        line = {"color": look.colour, "marker": look.marker, "mfc": fill, "ls": DASHES[series.look % len(DASHES)]}
+        if series.rule:
+            star = LOSSY_MARKERS[series.look % len(LOSSY_MARKERS)]
+            line |= {"marker": star, "ms": 6 * self.unit, "mew": 0.5 * self.unit}
+        return line
 
     def bar_style(self, series: Series) -> dict[str, Any]:
         look = self._looks[series.drafter]

@@ -1,7 +1,7 @@
 """Acceptance gained against damage done, with a point for each setting of a lossy rule."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
@@ -24,6 +24,7 @@ class Measure(NamedTuple):
     is_share: bool = True
 
 
+ACCURACY = Measure("Accuracy change", lambda damage: Estimate(damage.accuracy_change, damage.accuracy_change_ci95))
 MEASURES = (
     Measure("Tokens forgiven", lambda damage: Estimate(damage.forgiven_share, damage.forgiven_share_ci95)),
     Measure(
@@ -31,7 +32,7 @@ MEASURES = (
         lambda damage: Estimate(damage.log_likelihood_change, damage.log_likelihood_change_ci95),
         is_share=False,
     ),
-    Measure("Accuracy change", lambda damage: Estimate(damage.accuracy_change, damage.accuracy_change_ci95)),
+    ACCURACY,
 )
 
 
@@ -51,7 +52,8 @@ def gain_against_damage(canvas: Canvas, overlay: Overlay) -> Chart | None:
         axes.axvline(0, **canvas.guide())
         for series, curve in curves.items():
             _draw_curve(canvas, axes, series, curve, measure)
-        axes.set_xlabel(canvas.wrapped(measure.label, 0.62 / len(measures) if canvas.size.titled else 0.9))
+        caveat = ", with answers cut off" if measure is ACCURACY and _has_cut_offs(points) else ""
+        axes.set_xlabel(canvas.wrapped(measure.label + caveat, 0.62 / len(measures) if canvas.size.titled else 0.9))
         axes.xaxis.set_major_locator(MaxNLocator(3 if canvas.size.titled else 5, steps=[1, 2, 5, 10]))
         if measure.is_share:
             axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%".replace("-", "\u2212"))
@@ -68,8 +70,40 @@ def gain_against_damage(canvas: Canvas, overlay: Overlay) -> Chart | None:
     explanation = sentences("Each point is one setting of a lossy rule.", MEANING, "Whiskers are 95% intervals.")
     results = [result for result, _ in points]
     return canvas.chart(
-        panels[0], "damage", "Acceptance gained against damage done", explanation, results, rows, canvas.key(curves)
+        panels[0],
+        "damage",
+        "Acceptance gained against damage done",
+        explanation,
+        results,
+        rows,
+        canvas.key(curves),
+        credit=_grading_note(points),
     )
+
+
+def _grading_note(points: Points) -> str:
+    """It stands in the figure at every size, since a rule that shortens answers gains accuracy from the limit alone."""
+    graded = [(result, damage) for result, damage in points if damage.accuracy_change is not None]
+    if not graded:
+        return ""
+    count = _extent(damage.graded for _, damage in graded)
+    note = f"Prompts graded: {count} of {_extent(result.row.prompts for result, _ in graded)}."
+    if not _has_cut_offs(graded):
+        return f"{note} No graded answer was cut off."
+    return (
+        f"{note} Cut off: {_extent(damage.plain_cut_off for _, damage in graded)} of plain decoding's answers and "
+        f"{_extent(damage.cut_off for _, damage in graded)} of a lossy setting's. These are wrong unless they had "
+        "stated a result, so the accuracy change may be one of length alone."
+    )
+
+
+def _has_cut_offs(points: Points) -> bool:
+    return any(damage.cut_off or damage.plain_cut_off for _, damage in points)
+
+
+def _extent(counts: Iterable[int | None]) -> str:
+    ascending = sorted(map(known, counts))
+    return " to ".join(dict.fromkeys([f"{ascending[0]:,}", f"{ascending[-1]:,}"]))
 
 
 def _curves(points: Points) -> dict[Series, Points]:
@@ -106,7 +140,7 @@ def _name_settings(canvas: Canvas, axes: Axes, series: Series, curve: Points, is
         across = (damage.forgiven_share - left) / (right - left)
         side = -1 if across > 0.7 or (is_above and across > 0.3) else 1
         axes.annotate(
-            one_line(" ".join(option for option in own if option not in shared), 24),
+            one_line(" ".join(option for option in own if option not in shared) or "default", 24),
             (damage.forgiven_share, known(damage.acceptance_gain)),
             (3 * side * canvas.unit, -1.5 * side * canvas.unit),
             textcoords="offset points",

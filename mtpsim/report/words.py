@@ -219,6 +219,9 @@ def describe_lossy_rules(rows: Iterable[tuple[Run, ResultRow]]) -> str:
             for key, value in rule.options.items():
                 if value is not None:
                     own.setdefault(key, {})[json.dumps(value, ensure_ascii=False)] = None
+            for key, values in rule.by_depth.items():
+                if row.depth:
+                    own.setdefault(key, {})[f"{values[: row.depth][-1]} at depth {row.depth}"] = None
     if not options:
         return ""
     named = []

@@ -451,6 +451,7 @@ class DrafterRecord(Struct, frozen=True):
 class RuleRecord(Struct, frozen=True):
     name: str
     options: Row  # all of them, given or not
+    by_depth: dict[str, list[int]] = {}  # but for those that follow the depth: from 1 on, and the last for all greater
 
 
 class ServedSettings(Struct, frozen=True, kw_only=True):

@@ -82,8 +82,8 @@ class _Extension:
         self._plan = plan
         self._scratch = scratch
         firsts = (next(outputs) for _, outputs in groupby(old.read_outputs(), _index))
-        labelled = [((first.rendered_prompt, first.stop_strings), first.category) for first in firsts]
-        self._had = _keys([prompt for prompt, _ in labelled])
+        labelled = [((one.rendered_prompt, one.stop_strings), one.category, one.right_answer) for one in firsts]
+        self._had = _keys([prompt for prompt, _, _ in labelled])
         self._asked = _keys(list(zip(plan.rendered, (prompt.stop for prompt in plan.prompts), strict=True)))
         old_categories = {key: labelled[index][1] for key, index in self._had.items()}
         self._categories = old_categories | {key: plan.prompts[index].category for key, index in self._asked.items()}
@@ -111,8 +111,13 @@ class _Extension:
         # Plain decoding is timed again beside the new methods, since the machine's speed drifts.
         timed = {*new_methods, *map(plain_for, new_methods)}
         added = [method for method in plan.methods if method.combination in timed]
-        self._right_answers = {key: plan.prompts[index].answer for key, index in self._asked.items()}
-        self.changes_anything = bool(new_methods) or self._categories != old_categories
+        self._right_answers = {key: plan.prompts[index].right_answer for key, index in self._asked.items()}
+        old_answers = {key: labelled[index][2] for key, index in self._had.items()}
+        is_graded = any(method.lossy_rule for method in had)
+        regraded = sum(is_graded and self._right_answers.get(key, then) != then for key, then in old_answers.items())
+        if regraded:
+            notice(f"The saved answers are graded anew where the right answer has changed: {regraded:,}.")
+        self.changes_anything = bool(new_methods or regraded) or self._categories != old_categories
         self.parts: list[tuple[RunFolder, Plan, list[int]]] = []
         if new_methods:
             self.parts.append((RunFolder(scratch / "methods"), plan.of(added), [self._asked[key] for key in self._had]))

@@ -19,12 +19,15 @@ from mtpsim.progress import progress_bar
 from mtpsim.prompts.encoding import Encoded, encode_prompts
 from mtpsim.prompts.prompt import Prompt, copies_before
 from mtpsim.replay.store import TraceStore
+from mtpsim.results.grading import key_in
 from mtpsim.results.loops import loops
 from mtpsim.results.records import Combination, Decoded, Output
 from mtpsim.running.history import History
 from mtpsim.settings import PLAIN, Settings
 from mtpsim.targets.generation import before_stop
 from mtpsim.targets.model import Model
+
+MOST_UNGRADED_NAMED = 5
 
 
 class Method(NamedTuple):
@@ -118,6 +121,8 @@ class Plan:
         is_greedy = not any(method.settings.temperature for method in methods)
         if is_greedy and (self.settings.top_p < 1 or self.settings.top_k):
             notice("--top-p and --top-k change nothing at temperature 0.")
+        if any(method.rule for method in methods):
+            _notice_ungraded(prompts)
 
     def of(self, methods: list[Method]) -> "Plan":
         """For some of its methods, in their order."""
@@ -174,7 +179,7 @@ class Plan:
             method.tuning_key: costs.fields for method in self.methods if (costs := method.policy.cost_model)
         }
         lossy_rules = {method.rule.label: method.rule.identity for method in self.methods if method.rule}
-        answers = [prompt.answer for prompt in self.prompts]
+        answers = [prompt.right_answer for prompt in self.prompts]
         return {
             "model": self.target.identity,
             "runner": self.target.runner_name,
@@ -227,7 +232,7 @@ class Plan:
                 turn=prompt.turn,
                 opening=prompt.opening,
                 stop_strings=prompt.stop,
-                right_answer=prompt.answer,
+                right_answer=prompt.right_answer,
                 prompt_tokens=len(self.tokens[index]),
                 **self._read(tuple(answer.token_ids), answer.stop, prompt.stop),
                 **self._place_of(method, self._first_index + index),
@@ -247,6 +252,19 @@ class Plan:
         pieces = self.target.tokenizer.spell(tokens)
         text = before_stop(self.target.tokenizer.decode(tokens), stop_strings)
         return {"text": text, "pieces": pieces, "loops": loops(tokens, pieces, cut_off=stop != "end")}
+
+
+def _notice_ungraded(prompts: Sequence[Prompt]) -> None:
+    if unreached := sum(prompt.answer != prompt.right_answer for prompt in prompts):
+        notice(f"Right answers to a last turn are not graded without --turns all: {unreached:,}.")
+    ungraded = [prompt for prompt in prompts if prompt.right_answer and key_in(prompt.right_answer) is None]
+    if ungraded:
+        named = ", ".join(str(prompt.origin) for prompt in ungraded[:MOST_UNGRADED_NAMED])
+        more = " and more" if len(ungraded) > MOST_UNGRADED_NAMED else ""
+        notice(
+            f"Right answers that cannot be graded: {len(ungraded):,} ({named}{more}). "
+            "Give each as one number, letter, formula or short phrase."
+        )
 
 
 def _identity(prompt: Prompt) -> list[object]:

@@ -37,11 +37,14 @@ def choose_rules(choice: RuleChoice | None, options: RuleOptions | None, target:
         if isinstance(choice, str) and choice in registry.LOSSY_RULES:
             name = choice
             rule = _built_in(name, given).completed(can_think=thinking is not None)
-            identity = {"name": name, "options": asdict(rule)}  # type: ignore[call-overload]
+            by_depth = rule.by_depth()
+            every = asdict(rule)  # type: ignore[call-overload]
+            fixed = {key: value for key, value in every.items() if key not in by_depth}
+            identity = {"name": name, "options": fixed, **({"by_depth": by_depth} if by_depth else {})}
         else:
             rule = _of_a_user(choice, given)
             name = _name_of(rule)
-            spelt = json.loads(json.dumps(given, default=repr))
+            spelt = json.loads(json.dumps(_defaults(rule, is_made=rule is choice) | given, default=repr))
             identity = {"name": name, "options": spelt, "class": type(rule).__qualname__, **describe_drafter(rule)}
         label = " ".join([name, *(f"{key}={_spelt(value)}" for key, value in sorted(given.items()))])
         rules.setdefault(label, LossyRule(rule, name, label, identity, thinking))
@@ -128,6 +131,14 @@ def _of_a_user(choice: RuleChoice, options: Options) -> Rule:
     if not isinstance(rule, Rule) or not callable(rule.accepts):
         raise MtpsimError(f"{called} is no rule; give it a method accepts(chain, at), as in docs/extending.md")
     return rule
+
+
+def _defaults(rule: Rule, is_made: bool) -> Options:
+    """The plain values of its class's arguments. An object that came ready made may hold them as attributes."""
+    arguments = inspect.signature(type(rule).__init__).parameters
+    absent = inspect.Parameter.empty
+    values = {name: getattr(rule, name, absent) if is_made else one.default for name, one in arguments.items()}
+    return {name: value for name, value in values.items() if isinstance(value, str | int | float | None)}
 
 
 def _name_of(rule: Rule) -> str:

@@ -32,14 +32,14 @@ def with_turns(target: Model, prompts: list[Prompt], methods: list[Method], prog
             reply = replies.content(turns[-1], rendered, answer)
             turns.append(_next_turn(turns[-1], reply, f"turn {len(turns) + 1} of {turns[0].origin}"))
     replies.give_notices()
-    return [replace(prompt, later=()) for turns in conversations for prompt in turns]
+    return [replace(prompt, later=(), answer=prompt.right_answer) for turns in conversations for prompt in turns]
 
 
 def _next_turn(prompt: Prompt, reply: str, origin: str) -> Prompt:
     asked = Message(USER, prompt.text, parts=prompt.parts)
     earlier = (*prompt.earlier, asked, *prompt.steps, Message(ASSISTANT, reply))
     text, *later = prompt.later
-    fresh = replace(prompt, parts=(), steps=(), prefill=None, answer=None)
+    fresh = replace(prompt, parts=(), steps=(), prefill=None)
     return replace(fresh, text=text, earlier=earlier, later=tuple(later), origin=origin)
 
 
