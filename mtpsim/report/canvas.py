@@ -15,6 +15,7 @@ from matplotlib import rcParamsDefault, style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.path import Path
 from matplotlib.transforms import ScaledTranslation, Transform
 
 from mtpsim.report.overlay import Result, Series, describe
@@ -51,7 +52,7 @@ SPARE_COLOURS = ("#000000", "#882255", "#999933", "#332288")
 SPARE_SHAPES = (("X", "||||"), ("p", "oo"), ("<", "++++"), (">", "**"), ("h", "OO"))
 # No lossless series has a star, so a lossy one is told apart where there is no line. Their number is odd, as there
 # are two fills.
-LOSSY_MARKERS = ((5, 1, 0), (4, 1, 0), (3, 1, 0), (6, 1, 0), (4, 1, 45))
+LOSSY_MARKERS = tuple(Path.unit_regular_star(points, innerCircle=0.35) for points in (5, 4, 6, 8, 10))
 DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
 
 
@@ -181,7 +182,7 @@ class Canvas:
         line = {"color": look.colour, "marker": look.marker, "mfc": fill, "ls": DASHES[series.look % len(DASHES)]}
         if series.rule:
             star = LOSSY_MARKERS[series.look % len(LOSSY_MARKERS)]
-            line |= {"marker": star, "ms": 6 * self.unit, "mew": 0.5 * self.unit}
+            line |= {"marker": star, "ms": 6.5 * self.unit, "mew": 0.5 * self.unit}
         return line
 
     def bar_style(self, series: Series) -> dict[str, Any]:
