@@ -122,7 +122,7 @@ Drafters = Annotated[
     str | None,
     Option(
         "--drafters",
-        help="Names, native, heads' folders or hub names, or module:Class, between commas. mtp+lookup is a hybrid.",
+        help="Names such as native, suffix or mtp+lookup, heads or models by folder or hub name, or module:Class.",
         show_default=",".join(DEFAULT_DRAFTERS),
     ),
 ]

@@ -152,9 +152,10 @@ class ResultRow(Lengths, frozen=True, kw_only=True):
             raise ValueError(MISFIT)
 
 
-class Difference(Struct, frozen=True, kw_only=True):
+class OfMethod(Struct, frozen=True, kw_only=True):
+    """The fields that name a row of the results, in the summary's other lists."""
+
     drafter: str
-    against: str
     depth: int
     temperature: Number
     mode: str
@@ -162,16 +163,21 @@ class Difference(Struct, frozen=True, kw_only=True):
     adaptive: bool
     batch: int = 1
     lossy_rule: str | None = None
+
+    @property
+    def combination(self) -> Combination:
+        policy = DraftPolicy(self.depth, self.tree, self.adaptive)
+        return Combination(self.drafter, policy, self.temperature, self.batch, self.lossy_rule)
+
+
+class Difference(OfMethod, frozen=True, kw_only=True):
+    """Its own method is that of the drafter that is ahead."""
+
+    against: str
     prompts: int
     difference: Number
     difference_ci95: Interval | None
     within_noise: bool
-
-    @property
-    def combination(self) -> Combination:
-        """That of the drafter that is ahead."""
-        policy = DraftPolicy(self.depth, self.tree, self.adaptive)
-        return Combination(self.drafter, policy, self.temperature, self.batch, self.lossy_rule)
 
 
 class TiedPolicy(Struct, frozen=True):
@@ -181,15 +187,7 @@ class TiedPolicy(Struct, frozen=True):
     adaptive: bool = False
 
 
-class BestDepth(Struct, frozen=True, kw_only=True):
-    drafter: str
-    temperature: Number
-    depth: int
-    mode: str
-    tree: int
-    adaptive: bool
-    batch: int = 1
-    lossy_rule: str | None = None
+class BestDepth(OfMethod, frozen=True, kw_only=True):
     speedup: Number
     speedup_ci95: Interval | None = None
     speedup_estimated: bool
@@ -209,28 +207,15 @@ class BreakEven(Struct, frozen=True, kw_only=True):
     speedup_estimated: bool
 
 
-class OrderRow(Struct, frozen=True, kw_only=True):
+class OrderRow(OfMethod, frozen=True, kw_only=True):
     """One method on one stretch of a run's requests."""
 
-    drafter: str
-    depth: int
-    temperature: Number
-    mode: str
-    tree: int
-    adaptive: bool
-    batch: int
-    lossy_rule: str | None = None
     first_prompt_index: int
     prompts: int
     remembered_tokens: int | None  # their mean
     rounds: int
     acceptance_length: Number | None
     acceptance_length_ci95: Interval | None
-
-    @property
-    def combination(self) -> Combination:
-        policy = DraftPolicy(self.depth, self.tree, self.adaptive)
-        return Combination(self.drafter, policy, self.temperature, self.batch, self.lossy_rule)
 
 
 class TimingQuality(Struct, frozen=True):
@@ -272,21 +257,9 @@ class Stretch(Struct, frozen=True, kw_only=True):
     change_ci95: Interval | None
 
 
-class Breakdown(Struct, frozen=True, kw_only=True):
-    drafter: str
-    depth: int
-    temperature: Number
-    mode: str
-    tree: int
-    adaptive: bool
-    batch: int
+class Breakdown(OfMethod, frozen=True, kw_only=True):
     by_position: list[Stretch]  # in the answer
     by_context: list[Stretch]
-
-    @property
-    def combination(self) -> Combination:
-        policy = DraftPolicy(self.depth, self.tree, self.adaptive)
-        return Combination(self.drafter, policy, self.temperature, self.batch)
 
 
 Evidence = Literal["rounds", "requests", "totals"]  # the finest counts that a server gave
