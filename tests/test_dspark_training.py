@@ -33,8 +33,9 @@ from mtpsim.training.recipe import Recipe
 def folder(tmp_path_factory, learnable):  # noqa: F811
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MTPSIM_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr("mtpsim.training.spec.Recipe", lambda: Recipe(batch_tokens=256, learning_rate=0.01))
-        train("dspark", out := tmp_path_factory.mktemp("dspark") / "head", model=learnable, tokens=8000, epochs=3)
+        patch.setattr("mtpsim.training.spec.Recipe", lambda: Recipe(batch_tokens=256))
+        out = tmp_path_factory.mktemp("dspark") / "head"
+        train("dspark", out, model=learnable, tokens=6000, epochs=2, learning_rate=0.01)
     return out
 
 

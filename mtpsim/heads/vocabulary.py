@@ -224,6 +224,7 @@ class MatrixVocabulary(FixedVocabulary):
     def logits(self, draft_states: DraftStates) -> Logits:
         if self._packed is None:
             products = (torch.as_tensor(draft_states).to(self._matrix.dtype) @ self._matrix.T).float()
-        else:
-            products = torch.from_numpy(self._packed(np.asarray(draft_states)))
-        return as_logits(capped(self._scale * products, self._cap))
+            return as_logits(capped(self._scale * products, self._cap))
+        # In numpy. On so many values torch would wake its threads, which then spin beside those of the kernels.
+        logits: np.ndarray = self._scale * self._packed(np.asarray(draft_states))
+        return self._cap * np.tanh(logits / self._cap) if self._cap else logits

@@ -86,7 +86,7 @@ class DSparkHead(DFlashHead):
             raise MtpsimError("a dspark head has no use for --steps, since it trains its whole block; leave it out")
         if options.loss == "regression":
             raise MtpsimError("a dspark head predicts tokens and not states; give --loss kl, l1 or acceptance")
-        return replace(options, loss=options.loss or "kl")
+        return replace(options, loss=options.loss or "l1")
 
     @classmethod
     def design_for(cls, head_config: HeadConfig) -> DSparkDesign:
