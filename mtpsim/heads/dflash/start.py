@@ -60,7 +60,8 @@ def _by_task(head: DFlashHead, weight: Tensor) -> tuple[Tensor, ...]:
     count = head.sizes.kv_heads
     own = count // 4
     copying = count // 3
-    return weight.view(count, -1, head.sizes.head_size, head.design.width).split([count - own - copying, own, copying])
+    by_head = weight.view(count, -1, head.sizes.head_size, head.design.width)
+    return tuple(torch.split(by_head, [count - own - copying, own, copying]))
 
 
 def _fit_markov_head(head: DFlashHead, tokens: Tensor, following: Tensor) -> None:
