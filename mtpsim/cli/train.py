@@ -71,7 +71,9 @@ def _design(text: str, usual: str) -> Any:
     reuse_indices=Annotated[
         bool | None, _design("Choose those positions once a round, not at each step.", "at each step")
     ],
-    loss=Annotated[str | None, _design("regression, kl, l1 or acceptance.", "regression; kl for medusa, dspark")],
+    loss=Annotated[
+        str | None, _design("regression, kl, l1 or acceptance.", "regression; kl for medusa; l1 for dspark")
+    ],
     steps=Annotated[int | None, _design("Draft steps to unroll in training.", "3")],
     learning_rate=Annotated[float | None, _design("The optimiser's top rate.", "0.0005 to 0.002")],
 )
