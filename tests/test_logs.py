@@ -482,3 +482,54 @@ def test_mt_bench_s_answers_find_their_questions():
         (("why", "as", "and"), "or"),
     ]
     assert {(each.prompt.category, each.reply.model) for each in exchanges} == {("writing", "m")}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"object": "error", "message": "too long", "type": "BadRequestError", "param": None, "code": 400},
+        {"code": 500, "message": "no slot", "type": "server_error"},
+        {"error": {"message": "too long", "type": "BadRequestError", "param": None, "code": 400}},
+        {"type": "error", "error": {"type": "overloaded_error", "message": "busy"}, "request_id": "r"},
+        {"error": "too long", "error_type": "validation"},
+        {"detail": "Not Found"},
+        "Internal Server Error",
+        "<html>\r\n<head><title>502 Bad Gateway</title></head>",
+    ],
+)
+def test_an_error_body_is_a_failed_request_as_an_object_as_text_and_in_a_stream(body):
+    forms = [body] if isinstance(body, str) else [body, json.dumps(body), f"data: {json.dumps(body)}\n\n"]
+    exchanges, (passed,) = read_and_count([{"request": {"messages": ASK}, "response": form} for form in (CHAT, *forms)])
+    assert said(exchanges) == [(("why",), "so it is")]
+    assert (passed.number, "is an error" in passed.cause) == (len(forms), True)
+
+
+@pytest.mark.parametrize("text", ['{"error": "typo", "line": 3}', '{"message": "so"}', "Internal Server Error means"])
+def test_an_answer_about_an_error_is_an_answer(text):
+    assert said(read([{"prompt": "why", "response": text}])) == [(("why",), text)]
+
+
+def test_mt_bench_s_placeholder_is_a_failed_request():
+    turns = [["so", "no"], ["ERROR", "ERROR"], ["so", "$ERROR$"]]
+    questions = [{"question_id": number, "turns": ["why", "and"]} for number in range(3)]
+    answers = [{"question_id": number, "choices": [{"turns": turns[number]}]} for number in range(3)]
+    exchanges, (passed,) = read_and_count(questions + answers)
+    assert [text for _, text in said(exchanges)] == ["so", "no"]
+    assert (passed.number, "is an error" in passed.cause) == (2, True)
+
+
+@pytest.mark.parametrize("before", ["", "[2026-01-01 10:00:02] "])
+def test_sglang_s_log_is_read_from_its_console_and_from_its_folder(before):
+    received = {"timestamp": "t", "event": "request.received", "obj": {"text": "why"}}
+    finished = received | {"event": "request.finished", "out": {"text": "so it is", "meta_info": {}}}
+    events = "".join(f"{before}{json.dumps(event)}\n" for event in (received, finished))
+    console = '[2026-01-01 10:00:00] server_args=ServerArgs(override={"a": 1})\n' * 30
+    Path("console.txt").write_text(console + events + console)
+    (exchange,), passed = read_and_count("console.txt")
+    assert (exchange.where, list(passed)) == ("console.txt, line 32", [])
+
+    Path("logs").mkdir()
+    for name, text in {"host_0.log": events, "host_0.log.2026-01-01_09": events, "job.log": console}.items():
+        Path("logs", name).write_text(text)
+    exchanges, passed = read_and_count("logs")
+    assert (said(exchanges), list(passed)) == ([(("why",), "so it is")] * 2, [])

@@ -393,13 +393,11 @@ def test_a_long_text_counts_against_the_cap(model, monkeypatch, caplog):
     assert "does not fit in --max-memory with a text of" in caplog.text
 
 
-def test_a_text_past_a_draft_model_s_window_is_left_out(model, tmp_path):
+def test_a_text_past_a_draft_model_s_window_is_refused_so_that_no_other_drafter_loses_it(model, tmp_path):
     short = make_model(tmp_path / "draft", max_position_embeddings=64)
     rows = written(model, [*PROMPTS[:2], "a" * 64])
-    run = score(rows, model, "draft", draft_model=short)
-    (passed,) = run.scoring.passed_over
-    assert (run.scoring.answers, passed.count) == (2, 1)
-    assert "item 3 of the answers is too long for drafter draft" in passed.first
+    with pytest.raises(MtpsimError, match=r"item 3 of the answers is too long for drafter draft.*--max-new-tokens"):
+        score(rows, model, "lookup,draft", draft_model=short)
 
 
 def test_a_served_run_is_scored_with_its_own_settings(model):

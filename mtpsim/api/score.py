@@ -17,8 +17,8 @@ from mtpsim.replay.trace import replayable_verifier
 from mtpsim.results.folder import earlier_request, require_room
 from mtpsim.results.run import Run
 from mtpsim.running.fastest import Tuner
-from mtpsim.running.plan import Plan, methods_for
-from mtpsim.scoring.answers import AnswerEncoder, SavedAnswers, within_windows
+from mtpsim.running.plan import Plan, methods_for, require_windows
+from mtpsim.scoring.answers import AnswerEncoder, SavedAnswers
 from mtpsim.scoring.sources import describe_answers, read_answers, served_run
 from mtpsim.scoring.writing import ScoredRun, mean_context
 from mtpsim.settings import UNFIT, batch_list, byte_count, one_of, policy_list
@@ -46,7 +46,7 @@ def score(request: ScoreRequest) -> Run:
 
     model = _fitting(as_model(request.model), max_bytes)
     settings = fit_to_template(settings, model)
-    with TemporaryFile() as file, TemporaryFile() as second_file:
+    with TemporaryFile() as file:
         encoder = AnswerEncoder(model, settings, request.max_new_tokens)
         answers = SavedAnswers(encoder.encode(given, reader.passed_over), file)
         longest = max(answers.text_lengths)
@@ -57,8 +57,7 @@ def score(request: ScoreRequest) -> Run:
                 f"--batch and --depths auto go by timings, and {model.name} runs a layer at a time; leave them out"
             )
         drafters = choices.drafters_for(model, request.draft_model)
-        if any(drafter.window <= longest for drafter in drafters):
-            answers = SavedAnswers(within_windows(answers, drafters, reader.passed_over), second_file)
+        require_windows(drafters, answers[answers.text_lengths.index(longest)].prompt, longest + 1)
         reader.passed_over.tell()
         if not can_decode:
             _load_draft_models(drafters)

@@ -23,6 +23,8 @@ FORMATS = "text, JSON Lines, JSON, CSV, TSV or Parquet"
 JSON = (".json", ".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
 ROWS = (*JSON, *TABLES, ".parquet")
+# On SGLang's console, a time or a container's name may stand before it.
+SGLANG_EVENT = re.compile(rb'^[^{"\n]*+(?=\{"timestamp": "[^"\n]*+", "event": "request\.)', re.MULTILINE)
 OPENS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*(\[\s*\{\s*"|["{])|\[\s*\]\s*$)')
 
 
@@ -59,8 +61,11 @@ def rows_of_stream(stream: IO[bytes], name: str, sought: Sought) -> Iterator[Row
     file = gzip.GzipFile(fileobj=buffered) if buffered.peek(2).startswith(GZIP) else buffered
     try:
         block = file.read(BLOCK_BYTES) + _line_of(file, name)
-        if (len(block) >= BLOCK_BYTES or (sought.is_log and not _is_in_a_code_page(block))) and _is_json_lines(block):
-            yield from json_lines(chain(io.BytesIO(block), iter(lambda: _line_of(file, name), b"")), name, sought)
+        lines = chain(io.BytesIO(block), iter(lambda: _line_of(file, name), b""))
+        if sought.is_log and SGLANG_EVENT.search(block):
+            yield from json_lines(map(_without_console_text, lines), name, sought)
+        elif (len(block) >= BLOCK_BYTES or (sought.is_log and not _is_in_a_code_page(block))) and _is_json_lines(block):
+            yield from json_lines(lines, name, sought)
         else:
             yield from rows_in(read_limited(file, name, block), name, sought)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -73,6 +78,12 @@ def _line_of(file: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
     if len(line := file.readline(MOST_BYTES + 1)) > MOST_BYTES:
         raise _too_large(name)
     return line
+
+
+def _without_console_text(line: bytes) -> bytes:
+    if before := SGLANG_EVENT.match(line):
+        return line[before.end() :]
+    return line if line.startswith(b"{") else b""
 
 
 def _is_json_lines(block: bytes) -> bool:

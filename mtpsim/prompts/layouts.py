@@ -24,6 +24,7 @@ RESPONSE_NAMES = {
     ),
 }
 USUAL_NAMES = {other: usual for usual, others in RESPONSE_NAMES.items() for other in others}
+MT_BENCH_ERRORS = ("ERROR", "$ERROR$")  # in place of a turn that failed, from a local model and from an API
 SGLANG_KEEPS = 1024  # characters or ids at each end of a longer text, at --log-requests-level 2
 
 
@@ -75,7 +76,12 @@ def _mt_bench(_: str, value: Any) -> list[Fields] | None:
     if not all(isinstance(choice, dict) and "turns" in choice for choice in choices):
         return None
     others = {name: content for name, content in value.items() if name != "choices"}
-    return [{"model": value.get("model_id")} | others | {"responses": choice["turns"]} for choice in choices]
+    answers = ([] if _has_a_failed_turn(choice["turns"]) else choice["turns"] for choice in choices)
+    return [{"model": value.get("model_id")} | others | {"responses": turns} for turns in answers]
+
+
+def _has_a_failed_turn(turns: Any) -> bool:
+    return isinstance(turns, list) and any(turn in MT_BENCH_ERRORS for turn in turns)
 
 
 def _generated_text(where: str, value: Any) -> list[Fields] | None:

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,8 @@ STANDARD_INPUT = "-"
 PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"
 NO_USER = "with no message from the user"
 PLACEHOLDERS = "with SPEED-Bench's placeholder for a prompt, which its specdec_bench tool fetches"
+LOG_NAME = re.compile(r"\.log(\.[\d_-]+)?(\.gz)?$")  # with the date or number of one that was rotated
+ROWS_LOOKED_AT = 20  # of such a file
 ABOUT_A_FOLDER = ("readme", "license", "licence", "notice", "copying", "changelog", "requirements")
 
 
@@ -73,6 +77,8 @@ class RowReader:
                 yield from self._of_file(path)
 
     def _is_prompt_file(self, path: Path) -> bool:
+        if self._sought.is_log and LOG_NAME.search(path.name):
+            return self._is_request_log(path)
         suffix = suffix_of(path)
         if path.is_dir() or suffix not in (*ROWS, ".txt"):
             return False
@@ -83,6 +89,16 @@ class RowReader:
             except OtherContentError:
                 return False
         return suffix != ".txt" or path.name.lower().partition(".")[0] not in ABOUT_A_FOLDER
+
+    def _is_request_log(self, path: Path) -> bool:
+        """A job's own messages may lie beside its answers."""
+        with suppress(MtpsimError):
+            for row in islice(self._of_file(path), ROWS_LOOKED_AT):
+                if isinstance(row.value, dict):
+                    with suppress(OtherContentError):
+                        self._require(row)
+                        return True
+        return False
 
 
 class Reader:

@@ -4,6 +4,7 @@ The servers' forms are OpenAI's chat, completions and Responses, with vLLM's tok
 Bedrock's; and those of SGLang's and TGI's /generate, llama-server's /completion and Ollama.
 """
 
+import re
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
@@ -30,6 +31,9 @@ RESPONSE_MARKS = (
     *("choices", "meta_info", "usage", "status_code", "done_reason", "tokens_predicted"),
     *("usageMetadata", "generated_text", "generation_token_count"),
 )
+ERROR_KINDS = ("error", "errored", "canceled", "expired")
+ERROR_FIELDS = {"error", "error_type", "detail", "object", "type", "message", "param", "code", "request_id"}
+ERROR_PAGE = re.compile(r"Internal Server Error\s*$|\s*<html>\s*(<head><title>)?50\d ")  # a gateway's
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def replies_in(where: str, value: Any, beside: Fields) -> list[Reply]:
     if is_token_ids(value):
         return [_reply(where, beside | {"token_ids": value}, "")]
     if not isinstance(value, list):
-        return [_reply(where, beside, str(value))]
+        return [] if ERROR_PAGE.match(str(value)) else [_reply(where, beside, str(value))]
     if (response := joined_stream(where, value)) is not None:
         return _of_response(where, response_fields(response), beside)
     if all(isinstance(item, dict) and ("role" in item or "type" in item) for item in value):
@@ -78,7 +82,10 @@ def _as_objects(where: str, value: Any) -> Any:
         return chunks
     inner = parsed(value)
     first = inner[0] if isinstance(inner, list) and inner else inner
-    return inner if isinstance(first, dict) and any(mark in first for mark in RESPONSE_MARKS) else value
+    if not isinstance(first, dict):
+        return value
+    is_error_body = first.keys() <= ERROR_FIELDS and _is_error(response_fields(first))
+    return inner if is_error_body or any(mark in first for mark in RESPONSE_MARKS) else value
 
 
 def _listed(value: Any) -> list[Any]:
@@ -90,16 +97,21 @@ def _has_failed(fields: Fields) -> bool:
     return isinstance(status, int) and status >= 400
 
 
-def _of_response(where: str, response: Fields, beside: Fields) -> list[Reply]:
-    is_error = first_of(response, ("type", "object")) in ("error", "errored", "canceled", "expired")
-    is_of_another_endpoint = response.get("object") == "list"  # embeddings, or the server's models
-    if (
-        is_error
-        or is_of_another_endpoint
-        or response.get("error")
+def _is_error(response: Fields) -> bool:
+    """The error is under a key of its own, or it is the whole body, as in vLLM and SGLang."""
+    code = response.get("code")
+    return (
+        any(response.get(name) in ERROR_KINDS for name in ("type", "object"))
+        or (isinstance(code, int) and 400 <= code < 600)
+        or bool(response.get("error"))
         or [*response] == ["detail"]
         or _has_failed(response)
-    ):
+    )
+
+
+def _of_response(where: str, response: Fields, beside: Fields) -> list[Reply]:
+    is_of_another_endpoint = response.get("object") == "list"  # embeddings, or the server's models
+    if is_of_another_endpoint or _is_error(response):
         return []
     wrapped = response.get("message") if response.get("type") == "succeeded" else response.get("body")
     if wrapped is not None:  # a batch's output

@@ -7,10 +7,9 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from mtpsim.drafters.memory import PastAnswer, PromptKeys
-from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
 from mtpsim.prompts.encoding import Encoded, encode_inside, encode_prompt
@@ -20,7 +19,6 @@ from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.reasoning import is_left_in_reasoning
 from mtpsim.prompts.replies import Reply
 from mtpsim.prompts.templating import answer_in_template
-from mtpsim.running.plan import require_windows
 from mtpsim.scoring.sources import Given
 from mtpsim.servers.replies import Reply as ServedReply
 from mtpsim.settings import Settings
@@ -67,9 +65,6 @@ class SavedAnswer:
             return False
         has_far_fewer_tokens = 1.25 * len(self.tokens) + 16 < (reply.new_tokens or 0)
         return has_far_fewer_tokens or is_left_in_reasoning(reply.message.text, self.encoded.text)
-
-
-Item = TypeVar("Item", Given, SavedAnswer)
 
 
 class SavedAnswers(Sequence[SavedAnswer]):
@@ -164,20 +159,8 @@ class AnswerEncoder:
         )
 
 
-def within_windows(
-    answers: Iterable[SavedAnswer], drafters: Sequence[BaseDrafter], passed_over: PassedOver
-) -> Iterator[SavedAnswer]:
-    """Those that every drafter has room for."""
-
-    def checked(answer: SavedAnswer) -> SavedAnswer:
-        require_windows(drafters, answer.prompt, len(answer.text) + 1)
-        return answer
-
-    return _usable(answers, checked, passed_over)
-
-
 def _usable(
-    items: Iterable[Item], make: Callable[[Item], SavedAnswer], passed_over: PassedOver
+    items: Iterable[Given], make: Callable[[Given], SavedAnswer], passed_over: PassedOver
 ) -> Iterator[SavedAnswer]:
     """An item that `make` refuses is left out, and its row is counted. If most are, so is the whole log."""
     usable = 0
