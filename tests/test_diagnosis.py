@@ -180,11 +180,48 @@ def test_a_reading_that_the_files_leave_open_is_found_on_the_record_of_a_model_b
     assert found.rows[-1].acceptance_length == right.rows[-1].acceptance_length
 
 
+def test_a_model_by_layers_finds_other_layer_ids_in_its_one_pass(model, answers, monkeypatch):
+    run = served(model, answers, head("shifted", **{IDS: [2, 2, 3]}))
+    passes = []
+    real = LayerwiseModel.passes
+    monkeypatch.setattr(LayerwiseModel, "passes", lambda *arguments: passes.append(1) or real(*arguments))
+    monkeypatch.setenv("MTPSIM_CACHE", str(Path("cache").resolve()))
+    found = diagnosis(run, LayerwiseModel(model), "shifted")
+    assert (found.verdict, found.mend, len(passes)) == ("faulty config", {IDS: [1, 1, 2]}, 1)
+    found = diagnosis(run, LayerwiseModel(model), head("sound"))
+    assert (found.verdict, found.mend) == ("misread", {IDS: [1, 1, 2]})
+
+
+@pytest.mark.parametrize("wrong_here", [{"norm_before_residual": True}, {"rope_theta": 1e4}])
+def test_what_the_server_has_right_is_not_mended_to_the_config_s_wrong_value(model, answers, wrong_here):
+    run = served(model, answers, head("shifted", **{IDS: [2, 2, 3]}))
+    found = diagnosis(run, model, head("both", **{IDS: [2, 2, 3]}, **wrong_here))
+    assert (found.verdict, found.mend) == ("misread", {IDS: [1, 1, 2]})
+
+
+def test_two_faults_at_once_are_found_in_the_config_and_in_the_server(model, answers):
+    run = served(model, answers, head("both", norm_before_residual=True, rope_theta=1e6))
+    mend = {"norm_before_residual": False, f"{NESTED}rope_theta": 500}
+    found = diagnosis(run, model, "both")
+    assert (found.verdict, found.mend) == ("faulty config", mend)
+    found = diagnosis(run, model, head("sound"))
+    assert (found.verdict, found.mend) == ("misread", mend)
+
+
+@pytest.mark.parametrize("limit", [1, 20, 39])
+def test_the_rounds_within_a_cut_are_compared(model, answers, limit):
+    found = diagnosis(served(model, answers, head("head")), model, "head", max_new_tokens=limit)
+    assert (found.evidence, found.answers, found.readings[0].difference) == ("rounds", len(PROMPTS), 0)
+    assert found.readings[0].reproduced_share == (1 if limit > 1 else None)
+
+
 def test_another_template_is_named(model, answers):
     other = [row | {"prompt_token_ids": [0, *[9, 17, 4] * 20, *row["prompt_token_ids"][-1:]]} for row in answers]
-    found = diagnosis(served(model, other, head("head")), model, "head")
+    run = served(model, other, head("head"))
+    assert "which was not tried" in describe_diagnosis(diagnosis(run, LayerwiseModel(model), "head"))
+    found = diagnosis(run, model, "head")
     assert (found.verdict, changes(found, "is_better")) == ("faulty config", [{"template": "model"}])
-    assert "not the model's on 8 prompts" in describe_diagnosis(found)
+    assert describe_diagnosis(found).endswith("not the model's on 8 prompts.")
 
 
 def split_some(lengths):
@@ -208,7 +245,7 @@ def test_readings_that_fit_equally_are_all_named_and_none_is_mended(model, answe
 def test_too_little_data_is_never_agreement(model, answers):
     run = served(model, answers, head("head"))
     assert diagnosis(run, model, "head", limit=5).verdict == "too little data"
-    assert diagnosis(run, model, "head", limit=1).verdict == "too little data"
+    assert "If --limit, --every or --max-new-tokens" in describe_diagnosis(diagnosis(run, model, "head", limit=1))
     totals = diagnosis(served(model, answers, head("faulty", **WINDOW), "totals"), model, "head")
     assert (totals.evidence, {"window": 4} in changes(totals, "fits")) == ("totals", True)
     assert totals.readings[0].position_difference_ci95 is None
@@ -259,9 +296,10 @@ def test_the_console_and_the_report_show_it_and_another_servers_run_is_another_r
 def test_a_run_that_cannot_be_compared_is_scored_and_a_notice_says_why(model, answers, caplog):
     run = served(model, answers, head("head"))
     assert not score(run, model, ["lookup"]).scoring.served
-    assert not score(run, model, ["head"], max_new_tokens=9).scoring.served
+    assert not score(served(model, answers, "head", "requests"), model, ["head"], max_new_tokens=39).scoring.served
+    assert not score([run, served(model, answers, "head")], model, ["head"]).scoring.served
     assert not score(served(model, answers, "head", depth=None), model, ["head"]).scoring.served
-    for cause in ("no drafter is a head", "leave out --max-new-tokens", "its depth is not known"):
+    for cause in ("no drafter is a head", "leave out --max-new-tokens", "its depth is not known", "a run by itself"):
         assert cause in caplog.text
 
 

@@ -69,7 +69,7 @@ def replies_in(where: str, value: Any, beside: Fields) -> list[Reply]:
     if (response := joined_stream(where, value)) is not None:
         return _of_response(where, response_fields(response), beside)
     if all(isinstance(item, dict) and ("role" in item or "type" in item) for item in value):
-        return [_reply(where, beside, value)]
+        return [] if any(_is_error(response_fields(item)) for item in value) else [_reply(where, beside, value)]
     shared = {name: content for name, content in beside.items() if name not in ANSWER_IDS}
     return [reply for sample in value if sample for reply in replies_in(where, sample, shared)]
 

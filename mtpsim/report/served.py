@@ -8,6 +8,7 @@ from mtpsim.results.run import Run
 from mtpsim.results.schema import Row, ServedDiagnosis, ServedReading
 
 AS_CONFIGURED = "as its config says"
+TEMPLATE = {"template": "model"}
 KINDS = {"layers": "layer ids", "rope_theta": "rotary base", "rope_scaling": "rotary scaling"}
 WEAK_EVIDENCE = {
     "requests": "That goes by each request's counts, not by its rounds, so another cause could look the same.",
@@ -21,7 +22,7 @@ def diagnoses_of(runs: Iterable[Run]) -> list[ServedDiagnosis]:
 
 
 def reading_name(reading: ServedReading) -> str:
-    if "template" in reading.change:
+    if reading.change == TEMPLATE:
         return "with the model's own chat template"
     if not reading.change:
         return f"{AS_CONFIGURED}, with sampled drafts" if reading.samples_drafts else AS_CONFIGURED
@@ -44,11 +45,14 @@ def _cause(diagnosis: ServedDiagnosis) -> str:
     fitting = [reading_name(reading) for reading in diagnosis.readings if reading.fits]
     match diagnosis.verdict:
         case "agrees":
-            return "They agree, and no other reading of the head does clearly better."
+            return "They agree, and no other reading that was tried does clearly better."
         case "too little data":
             rounds = counted(diagnosis.rounds, "round")
             more = "at concurrency 1" if diagnosis.evidence == "totals" else "on more prompts"
-            return f"These {rounds} are too few to tell whether they agree; `measure` again {more}."
+            return (
+                f"These {rounds} are too few to tell whether they agree. If --limit, --every or --max-new-tokens left "
+                f"out a part of the run, score all of it; otherwise `measure` again {more}."
+            )
         case "faulty config":
             return "The server reads the head as its config says, as far as these answers show."
         case "misread":
@@ -63,7 +67,7 @@ def _cause(diagnosis: ServedDiagnosis) -> str:
     kinds = dict.fromkeys(KINDS.get(key, key) for change in diagnosis.tried for key in change)
     return (
         f"They differ, and no other reading reproduces the server (tried: {', '.join(kinds) or 'none'}). "
-        "It may have other or quantised weights, several faults at once, or a rule that cuts drafts short."
+        "It may have other or quantised weights, more faults than the search reaches, or a rule that cuts drafts short."
     )
 
 
@@ -79,7 +83,8 @@ def _remedy(diagnosis: ServedDiagnosis) -> str:
     if diagnosis.verdict not in ("misread", "faulty config"):
         return said
     if "template" in better[0].change:
-        return f"{said} Start the server with that template, or train the head on the server's."
+        keys = f" In the config.json that it loads, also set {_keys(diagnosis.mend)}." if diagnosis.mend else ""
+        return f"{said} Start the server with that template, or train the head on the server's.{keys}"
     if not diagnosis.mend:
         return f"{said} No key of its config states that, so the engine's code has to change."
     if not is_misread:
@@ -96,7 +101,13 @@ def _remedy(diagnosis: ServedDiagnosis) -> str:
 def _template(diagnosis: ServedDiagnosis) -> str:
     if not diagnosis.other_templates:
         return ""
-    return f"The server's chat template is not the model's on {counted(diagnosis.other_templates, 'prompt')}."
+    said = f"The server's chat template is not the model's on {counted(diagnosis.other_templates, 'prompt')}."
+    if TEMPLATE in diagnosis.tried:
+        return said
+    return (
+        f"{said} The head may do better with the model's, which was not tried: that takes the tokens of the server's "
+        "prompts, and a model that does not run a layer at a time."
+    )
 
 
 def _keys(keys: Row) -> str:

@@ -19,6 +19,7 @@ from mtpsim.prompts.prompt import Prompt
 from mtpsim.prompts.reasoning import is_left_in_reasoning
 from mtpsim.prompts.replies import Reply
 from mtpsim.prompts.templating import answer_in_template
+from mtpsim.scoring.served import within
 from mtpsim.scoring.sources import Given
 from mtpsim.servers.replies import Reply as ServedReply
 from mtpsim.settings import Settings
@@ -145,7 +146,8 @@ class AnswerEncoder:
         same = digest([encoded.tokens, settings.temperature])
         repeat = self._copies[same]
         self._copies[same] += 1
-        return SavedAnswer(exchange, prompt, encoded, tokens, bool(reply.token_ids), stop, settings, repeat, one.served)
+        served = one.served and within(one.served, self._most_tokens)
+        return SavedAnswer(exchange, prompt, encoded, tokens, bool(reply.token_ids), stop, settings, repeat, served)
 
     def _settings_of(self, own: OwnSettings) -> Settings:
         flags = self._flags

@@ -1,7 +1,8 @@
 """Why a head serves badly: which reading of it reproduces a server's rounds, and whether another does better.
 
 Every reading that differs from the head's config in one point is replayed along a sample of the server's answers.
-Those that matter are then replayed along all of them. docs/diagnosis.md has the method.
+The search goes on from the closest one and from the best one. Those that matter are then replayed along all the
+answers. docs/diagnosis.md has the method.
 """
 
 from collections import defaultdict
@@ -15,9 +16,9 @@ from typing import NamedTuple
 from mtpsim.drafters.conventions import Published, published_source
 from mtpsim.drafters.trained_head import TrainedHead
 from mtpsim.drafters.trial import SURE, Trial, first_draft_ranks
-from mtpsim.engine.drafter import BaseDrafter
+from mtpsim.engine.drafter import BaseDrafter, Needs
 from mtpsim.errors import MtpsimError, notice
-from mtpsim.heads.formats.base import Convention, Keys
+from mtpsim.heads.formats.base import Convention, Keys, Loader
 from mtpsim.progress import progress_bar
 from mtpsim.prompts.encoding import encode_prompt
 from mtpsim.replay.head_chains import chains_along
@@ -43,6 +44,11 @@ class Reading(NamedTuple):
     own_template: bool = False  # the answers follow the model's own chat template, and not the server's
     samples_drafts: bool = False
 
+    def changes_from(self, other: "Reading") -> set[tuple[str, object]]:
+        fields = self.convention.differences(other.convention)
+        changes: set[tuple[str, object]] = {(field, getattr(self.convention, field)) for field in fields}
+        return changes if self.own_template == other.own_template else changes | {("template", self.own_template)}
+
 
 class Replayed(NamedTuple):
     comparison: Comparison
@@ -59,6 +65,18 @@ class Replayed(NamedTuple):
         return is_longer or Trial(ours.length, self.ranks).outranks(Trial(theirs.length, other.ranks))
 
 
+def searched_needs(drafters: Iterable[BaseDrafter], longest: int) -> list[Needs]:
+    """What a record must keep for the search, on texts of up to `longest` tokens."""
+    loaders = (source.loader for source in filter(None, map(published_source, drafters)))
+    return [loader.load(convention).needs for loader in loaders for convention in _near_stated(loader, longest)]
+
+
+def _near_stated(loader: Loader, longest: int) -> list[Convention]:
+    """The config's convention, and those that differ from it in one point."""
+    stated = loader.stated
+    return [stated, *map(stated.changed, loader.other_conventions(stated, longest))]
+
+
 def diagnoses(
     drafters: Iterable[BaseDrafter], served: Run, answers: SavedAnswers, kept: list[int], progress: bool
 ) -> list[ServedDiagnosis]:
@@ -66,12 +84,14 @@ def diagnoses(
     (row,) = served.rows
     sources = {drafter.name: source for drafter in drafters if (source := published_source(drafter))}
     indices = [index for index in kept if is_whole(known(answers[index].served), answers.answer_lengths[index])]
+    is_cut = any(known(answer.served).new_tokens > answer.settings.max_new_tokens for answer in answers)
     obstacles = {
         "it ran without a drafter, or gave no counts": not row.rounds or row.depth == 0,
         "no drafter is a head as a server loads it; give the server's, or the folder of `mtpsim export`": not sources,
         "its depth is not known; give `mtpsim measure` --depth": row.depth is None,
         "it drafts trees, whose shape is its own; measure it with chains": row.tree,
-        "its counts are of whole answers; leave out --max-new-tokens": not indices,
+        "its counts are of whole answers; leave out --max-new-tokens": is_cut,
+        "it counted other tokens than its answers have here; give the --model that it served": not indices,
     }
     if obstacle := next((obstacle for obstacle, holds in obstacles.items() if holds), None):
         notice(f"Nothing is set beside the server of {served.name}, since {obstacle}.")
@@ -92,8 +112,10 @@ class Diagnoser:
 
     def diagnose(self, name: str, indices: list[int]) -> ServedDiagnosis:
         sample = self._sample(indices)
-        tried = self._replay(self._readings(sample), sample, is_ranked=True)
+        tried: dict[Reading, Replayed] = {}
+        self._try(self._readings(sample), sample, tried)
         on_sample = {reading: replayed.comparison for reading, replayed in tried.items()}
+        on_sample |= self._closer_by_a_second_point(sample, tried)
         on_all = dict(on_sample) if sample == indices else {}
 
         def compared(*readings: Reading) -> dict[Reading, Comparison]:
@@ -118,10 +140,11 @@ class Diagnoser:
                 fitting = [sampling]
 
         served = fitting[0] if len(fitting) == 1 else self._configured
-        better = self._better(tried, served._replace(samples_drafts=False))
+        better = self._search_better(served._replace(samples_drafts=False), sample, tried)
         may_have_better = not set(better).isdisjoint(possible)
         verdict = _verdict(ours, len(set(fitting) - {configured}), bool(better), may_have_better)
         has_mend = verdict in ("misread", "faulty config") and len(better) == 1
+        may_be_offset = has_mend and verdict == "misread"
         return ServedDiagnosis(
             drafter=name,
             depth=known(self._row.depth),
@@ -138,7 +161,7 @@ class Diagnoser:
             ],
             tried=[self._change(reading) for reading in tried if reading != self._configured],
             mend=self._mend(served.convention, better[0].convention) if has_mend else {},
-            mend_if_stated=self._offset_mend(served.convention, better[0].convention) if has_mend else {},
+            mend_if_stated=self._offset_mend(served.convention, better[0].convention) if may_be_offset else {},
         )
 
     def _sample(self, indices: list[int]) -> list[int]:
@@ -147,19 +170,51 @@ class Diagnoser:
         count = min(len(indices), max(LEAST_SAMPLE_ANSWERS, len(indices) * SAMPLE_TOKENS // tokens))
         return [indices[at * len(indices) // count] for at in range(count)]
 
-    def _readings(self, sample: list[int]) -> list[Reading]:
-        stated = self._loader.stated
-        in_use = self._source.convention
+    def _conventions(self, sample: list[int]) -> list[Convention]:
         lengths = self._answers.text_lengths
-        changes = self._loader.other_conventions(stated, max(lengths[index] for index in sample))
-        conventions = dict.fromkeys([stated, in_use, *map(stated.changed, changes)])
-        if isinstance(self._target, LayerwiseModel):  # other states would cost another reading of all its weights
-            kept = [self._loader.load(convention).needs for convention in (stated, in_use)]
-            return [Reading(convention) for convention in conventions if self._loader.load(convention).needs in kept]
-        readings = [Reading(convention) for convention in conventions]
+        return _near_stated(self._loader, max(lengths[index] for index in sample))
+
+    def _readings(self, sample: list[int]) -> list[Reading]:
+        readings = [Reading(convention) for convention in (*self._conventions(sample), self._source.convention)]
+        if isinstance(self._target, LayerwiseModel):  # other prompts would cost another reading of all its weights
+            return readings
         if any(self._in_own_template(self._answers[index]).key != self._answers.keys[index] for index in sample):
-            readings.append(Reading(stated, own_template=True))
+            readings.append(Reading(self._loader.stated, own_template=True))
         return readings
+
+    def _near(self, reading: Reading, sample: list[int]) -> list[Reading]:
+        """With one point as the config has it, or as one of the first readings that were tried does."""
+        stated = self._loader.stated
+        current = reading.convention
+        near = [current.taking([field], stated) for field in sorted(current.differences(stated))]
+        for other in (*self._conventions(sample), self._source.convention):
+            near += [current.taking([field], other) for field in sorted(other.differences(stated))]
+        return [Reading(convention) for convention in near]
+
+    def _try(self, readings: list[Reading], sample: list[int], tried: dict[Reading, Replayed]) -> None:
+        """Add those that `tried` lacks."""
+        if missing := [reading for reading in dict.fromkeys(readings) if reading not in tried]:
+            tried.update(self._replay(missing, sample, is_ranked=True))
+
+    def _closer_by_a_second_point(self, sample: list[int], tried: dict[Reading, Replayed]) -> dict[Reading, Comparison]:
+        """The readings that are clearly closer to the server than the closest so far, if that is not the config's."""
+        candidates = (reading for reading in tried if not reading.own_template)
+        closest = min(candidates, key=lambda reading: sum(tried[reading].comparison.misses))
+        so_far = tried[closest].comparison
+        if not any(so_far.misses) or so_far.lead_over(tried[self._configured].comparison) < SURE:
+            return {}
+        near = self._near(closest, sample)
+        self._try(near, sample, tried)
+        comparisons = {reading: tried[reading].comparison for reading in near}
+        return {reading: each for reading, each in comparisons.items() if each.lead_over(so_far) >= SURE}
+
+    def _search_better(self, served: Reading, sample: list[int], tried: dict[Reading, Replayed]) -> list[Reading]:
+        """It starts at the server's reading, since the config may be wrong where the server is right."""
+        self._try(self._near(served, sample), sample, tried)
+        if ahead := [reading for reading in self._better(tried, served) if not reading.own_template]:
+            longest = max(ahead, key=lambda reading: tried[reading].comparison.length)
+            self._try(self._near(longest, sample), sample, tried)
+        return self._better(tried, served)
 
     def _in_own_template(self, answer: SavedAnswer) -> SavedAnswer:
         """Unchanged unless the server gave its prompt's tokens, and the model's template can take the request."""
@@ -206,9 +261,17 @@ class Diagnoser:
             return lambda length, depth: Proposed([], 0, 0)
 
     def _better(self, tried: dict[Reading, Replayed], served: Reading) -> list[Reading]:
-        """Those that do clearly better than the server's reading, and no clearly worse than each other."""
-        ahead = [reading for reading in tried if tried[reading].beats(tried[served])]
-        best = [reading for reading in ahead if not any(tried[other].beats(tried[reading]) for other in ahead)]
+        """Those that do clearly better than the server's reading, and no clearly worse than each other.
+
+        One that makes all the changes of another, and more, has to do clearly better than that one too.
+        """
+        ahead = {reading: reading.changes_from(served) for reading in tried if tried[reading].beats(tried[served])}
+        lean = [
+            reading
+            for reading in ahead
+            if all(tried[reading].beats(tried[other]) for other in ahead if ahead[other] < ahead[reading])
+        ]
+        best = [reading for reading in lean if not any(tried[other].beats(tried[reading]) for other in lean)]
         return [self._configured] if self._configured in best else best
 
     def _change(self, reading: Reading) -> Keys:
@@ -234,15 +297,14 @@ class Diagnoser:
         return {key: value for key, value in self._loader.config_keys(right).items() if wrong[key] != value}
 
     def _offset_mend(self, served: Convention, right: Convention) -> Keys:
-        """For a server that has this very config, and numbers the layers otherwise."""
-        stated = self._loader.stated.layers or ()
-        shifts = {theirs - ours for ours, theirs in zip(stated, served.layers or (), strict=True)}
+        """For a server whose config has the right ids already, and that numbers the layers otherwise."""
+        shifts = {theirs - ours for ours, theirs in zip(right.layers or (), served.layers or (), strict=True)}
         if shifts not in ({1}, {-1}):
             return {}
         layers = tuple(layer - min(shifts) for layer in known(right.layers))
         if min(layers) < 0 or max(layers) > self._target.checkpoint.layer_count:
             return {}
-        return self._mend(self._loader.stated, right.changed(Convention(layers=layers)))
+        return self._mend(right, right.changed(Convention(layers=layers)))
 
 
 def _drafting(trace: Trace, samples_drafts: bool) -> Trace:

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from mtpsim.replay.trace import Trace
@@ -28,8 +29,25 @@ class Counts(NamedTuple):
     passed: list[int] | None  # the rounds that got past each position
 
 
+def within(reply: Reply, limit: int) -> Reply:
+    """With the counts of its first so many tokens, if it has the rounds to tell them by."""
+    if reply.new_tokens <= limit or not reply.steps or reply.rounds is None:
+        return reply
+    starts = accumulate((tokens for tokens, _ in reply.steps), initial=0)
+    steps = [
+        (min(tokens, limit - start), characters)
+        for start, (tokens, characters) in zip(starts, reply.steps, strict=False)
+        if start < limit
+    ]
+    lengths = np.array([tokens for tokens, _ in steps[1:]], int)
+    histogram = np.bincount(lengths)[1:].tolist()
+    return msgspec.structs.replace(
+        reply, new_tokens=limit, steps=steps, rounds=len(lengths), round_length_histogram=histogram
+    )
+
+
 def is_whole(reply: Reply, tokens: int) -> bool:
-    """Whether the server's counts are of these tokens, which a limit may have cut."""
+    """Whether the server's counts are of these tokens."""
     return abs(tokens - reply.new_tokens) <= 1 + RESPELT_SHARE * reply.new_tokens
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from mtpsim.errors import MtpsimError
+from mtpsim.errors import MtpsimError, notice
 from mtpsim.prompts.exchanges import Exchange, OwnSettings
 from mtpsim.prompts.fields import Row
 from mtpsim.prompts.logs import LogReader
@@ -40,7 +40,7 @@ def read_answers(answers: Answers, limit: int | None, every: int, reader: LogRea
     if limit is not None:
         whole_number("--limit", limit, 1)
     sources = _listed(answers)
-    runs = [source if isinstance(source, Run) else load_run(source) for source in sources if _is_run(source)]
+    runs = _runs_among(sources)
     logs = reader.read(source for source in sources if not _is_run(source))
     rows = chain(*map(_of_run, runs), ([Given(exchange) for exchange in exchanges] for exchanges in logs))
     taken = chain.from_iterable(islice(islice(rows, 0, None, every), limit))
@@ -61,11 +61,17 @@ def describe_answers(answers: Answers) -> str | None:
 
 def served_run(answers: Answers) -> Run | None:
     """The run of `measure` that all of them are from, if there is one."""
-    first, *others = _listed(answers)
-    if others or not _is_run(first):
+    sources = _listed(answers)
+    served = [run for run in _runs_among(sources) if run.served]
+    if served and len(sources) > 1:
+        names = " or ".join(run.name for run in served)
+        notice(f"Nothing is set beside the server of {names}, since several sources are pooled; score a run by itself.")
         return None
-    run = first if isinstance(first, Run) else load_run(first)
-    return run if run.served else None
+    return served[0] if served else None
+
+
+def _runs_among(sources: list[Any]) -> list[Run]:
+    return [source if isinstance(source, Run) else load_run(source) for source in sources if _is_run(source)]
 
 
 def _listed(answers: Answers) -> list[Any]:

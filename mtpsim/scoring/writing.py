@@ -33,7 +33,7 @@ from mtpsim.running.plan import Plan
 from mtpsim.running.replayed import COSTS, cost_timers, priced, replay_chunk, save_timings, saved_timings
 from mtpsim.running.writing import Folder, saving_on_interrupt
 from mtpsim.scoring.answers import SavedAnswers
-from mtpsim.scoring.diagnosis import diagnoses
+from mtpsim.scoring.diagnosis import diagnoses, searched_needs
 from mtpsim.scoring.fit import Fit, fit_of
 from mtpsim.scoring.store import Scored, ScoredStore
 from mtpsim.scoring.verdict import Verdict, judge
@@ -65,6 +65,8 @@ class ScoredRun:
         self._untried = list(filter(None, sources)) if isinstance(plan.target, LayerwiseModel) else []
         needs = [drafter.needs for drafter in plan.drafters]
         needs += [open_needs for source in self._untried for open_needs in source.open_needs]
+        if served and isinstance(plan.target, LayerwiseModel):  # later they would cost another reading of its weights
+            needs += searched_needs(plan.drafters, max(answers.text_lengths))
         self._store = ScoredStore(plan.target, needs, answers, progress)
 
     def write(
