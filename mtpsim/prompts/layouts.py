@@ -76,7 +76,7 @@ def _mt_bench(_: str, value: Any) -> list[Fields] | None:
     if not all(isinstance(choice, dict) and "turns" in choice for choice in choices):
         return None
     others = {name: content for name, content in value.items() if name != "choices"}
-    answers = ([] if _has_a_failed_turn(choice["turns"]) else choice["turns"] for choice in choices)
+    answers: list[Any] = [[] if _has_a_failed_turn(choice["turns"]) else choice["turns"] for choice in choices]
     return [{"model": value.get("model_id")} | others | {"responses": turns} for turns in answers]
 
 
