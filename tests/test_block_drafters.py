@@ -1,12 +1,13 @@
 """DFlash and its descendants against the naive drafter of naive_blocks.py."""
 
 import itertools
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from naive_blocks import BLOCK, FORMS, NaiveBlocks, make_block_head
+from naive_blocks import BLOCK, FORMS, RANK, TAPS, NaiveBlocks, make_block_head
 from published import DRAFTED, VOCABULARY, WIDTH, drafted_logits, with_tensors
 from safetensors.torch import load_file, save_file
 from test_batches import PROMPTS, by_batch
@@ -14,7 +15,7 @@ from test_published_heads import LENGTHS, PROMPT, TOKENS, as_stated  # noqa: F40
 from test_replay import assert_same_rounds
 from tiny import build_drafters, edited, naive_greedy, propose
 
-from mtpsim import Context, MtpsimError, Sampler, check, compare
+from mtpsim import Context, MtpsimError, Sampler, check, compare, project
 from mtpsim.drafters.choice import choose_drafters
 from mtpsim.engine.drafter import DraftRequest
 from mtpsim.heads.rounds import TorchStepper
@@ -144,3 +145,81 @@ def test_a_mask_embedding_of_its_own_takes_the_place_of_the_masks_row(model):
 def test_a_damaged_head_is_refused_with_its_cause(model, form, changes, message):
     with pytest.raises(MtpsimError, match=message):
         build_drafters([with_tensors(make_block_head("head", form), **changes)], model)
+
+
+def without(folder, *parts):
+    names = load_file(f"{folder}/model.safetensors")
+    return with_tensors(folder, **{name: None for name in names if any(part in name for part in parts)})
+
+
+@pytest.mark.parametrize(
+    ("form", "config", "lost", "cause"),
+    [
+        ("dflash2", {"selector_rank": RANK}, ["selector"], "it has a candidate selector"),
+        ("dflash2", {"architectures": ["DFlash2DraftModel"]}, ["selector"], "it has a candidate selector"),
+        ("dflash2", {"conv_kernel_size": TAPS}, ["_conv"], "it has convolutions"),
+        ("domino", {"projector_type": "domino"}, ["gru", "embed_proj"], "it has Domino's GRU"),
+        ("dspark", {}, ["markov"], "it has a Markov head;"),
+        ("dspark", {}, ["markov", "confidence"], "it has a Markov head;"),
+        ("dspark", {"markov_head_type": "gated"}, [], "Markov head of the type gated"),
+        ("dspark", {}, ["q_norm", "k_norm"], "norms on queries and keys"),
+        ("dspark", {}, ["1.self_attn.q_norm", "1.self_attn.k_norm"], "layers.1.self_attn.q_norm"),
+        ("dspark", {"head_dim": 20, "num_attention_heads": 2}, [], "the config that it was saved with"),
+    ],
+)
+def test_a_head_without_a_part_that_its_config_names_is_refused(model, caplog, form, config, lost, cause):
+    folder = without(edited(make_block_head("head", form), "config.json", **config), *lost)
+    with pytest.raises(MtpsimError, match=cause):
+        build_drafters([folder], model)
+    assert "which is used" not in caplog.text
+
+
+FULL = "full_attention"
+
+
+@pytest.mark.parametrize(
+    ("form", "config", "lost", "against_config"),
+    [
+        ("dspark", {"enable_confidence_head": True, "markov_head_type": "vanilla"}, [], {}),
+        ("dspark", {"enable_confidence_head": True}, ["confidence"], {"enable_confidence_head": False}),
+        ("dspark", {}, ["lm_head"], {"lm_head": "target"}),
+        ("dspark", {"attention_bias": True}, [], {"attention_bias": False}),
+        ("dspark", {"num_hidden_layers": 1, "layer_types": [FULL]}, [], {"num_hidden_layers": 2}),
+        ("dspark", {"layer_types": [FULL] * 2}, ["layers.1"], {"num_hidden_layers": 1}),
+        ("dspark", {"num_attention_heads": 8}, [], {"num_attention_heads": 4}),
+        ("dspark-gated", {}, [], {"markov_head_type": "gated"}),
+        ("dflash2", {"conv_group_size": 4, "conv_kernel_size": 2}, [], {"conv_group_size": 8, "conv_kernel_size": 3}),
+    ],
+)
+def test_where_its_tensors_overrule_its_config_the_run_says_so(model, caplog, form, config, lost, against_config):
+    folder = without(edited(make_block_head("head", form), "config.json", **config), *lost)
+    (drafter,) = build_drafters([folder], model)
+    assert drafter.identity["published"].get("against_config", {}) == against_config
+    assert all(key in caplog.text for key in against_config)
+    wanted = logits_of(without(make_block_head("sound", form), *lost), model)
+    torch.testing.assert_close(logits_of(folder, model), wanted)
+
+
+def test_a_block_size_that_is_assumed_is_named(model, caplog):
+    config = {key: value for key, value in FORMS["dspark"][0].items() if key != "block_size"}
+    Path(make_block_head("head", "dspark"), "config.json").write_text(json.dumps(config))
+    for options, rows in (({}, 16), ({"block_size": 3}, 3)):
+        (drafter,) = choose_drafters(["head"], model, options=options)[1]
+        assert drafter.identity["published"]["against_config"] == {"block_size": rows}
+    assert "has no block_size" in caplog.text
+
+
+def test_a_confidence_head_that_gives_nan_is_a_fault(model):
+    folder = with_tensors(make_block_head("head", "dspark"), **{"confidence_head.proj.bias": torch.tensor([torch.nan])})
+    (drafter,) = build_drafters([folder], model)
+    policy = DraftPolicy(BLOCK, adaptive=True, cost_model=CostModel(passes=(0, 0.01), step=0))
+    request = request_after(drafter, model, TOKENS, BLOCK)
+    drafter.propose([request], policy)
+    assert request.sampler.take_fault() == "its confidence head gives NaN"
+
+
+def test_a_projection_knows_the_end_of_its_block_and_how_it_was_read(model):
+    options = {"model": model, "max_new_tokens": 8, "depth": 2, "drafter_options": {"block_size": 3}}
+    notes = project(compare([make_block_head("head", "dspark")], [PROMPT], **options), batch=1)["notes"]
+    assert "was not read as its config says, but with block_size=3" in notes[0]
+    assert any("deepest draft is at depth 3" in note for note in notes)

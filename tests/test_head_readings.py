@@ -119,8 +119,25 @@ def test_a_head_is_read_as_its_trainer_and_its_tensors_have_it(model, untried, c
 def test_deepspecs_form_reads_the_outputs_of_its_layers(model, untried):
     ids = {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [1, 0, -1], "num_target_layers": 3}
     folder = edited(make_published("head", "eagle3"), "config.json", **ids)
+    with pytest.raises(MtpsimError, match="it has norms on queries and keys"):
+        logits_of(folder, model)
+    with_tensors(folder, **{f"midlayer.self_attn.{x}_norm.weight": torch.ones(LAYER["head_dim"]) for x in "qk"})
     naive = Naive(folder, "eagle3", model)
     torch.testing.assert_close(logits_of(folder, model)[:, naive.tokens], naive.logits(TOKENS, 3), atol=2e-3, rtol=0)
+
+
+def test_an_eagle3_head_without_a_part_is_refused_or_marked(model, untried):
+    folder = edited(make_published("head", "eagle3"), "config.json", draft_vocab_size=LAYER["vocab_size"])
+    with_tensors(folder, d2t=None, **{"lm_head.weight": None})
+    assert Published.named(folder, model, {}).identity["published"]["against_config"] == {"lm_head": "target"}
+    with pytest.raises(MtpsimError, match="lacks the tensor mask_hidden"):
+        Published.named(edited(folder, "config.json", architectures=["PEagleDraftModel"]), model, {})
+
+
+def test_a_lone_shard_of_several_is_refused():
+    Path(make_published("head", "eagle"), "model.safetensors").rename("head/model-00001-of-00002.safetensors")
+    with pytest.raises(MtpsimError, match="only 1 of its 2 shards"):
+        HeadFiles("head").digest  # noqa: B018
 
 
 def test_p_eagle_takes_masks_in_place_of_its_drafts(model, untried):

@@ -414,3 +414,27 @@ def test_a_calibration_goes_by_the_concurrency_that_the_server_reached():
     run = served("GLM-5", {1: 40, 64: 36}, concurrency_reached=6, baseline_concurrency_reached=8)
     points = project(calibrate=run, gpus=4, acceptance_length=3)["calibration"]
     assert [point["batch"] for point in points] == [1, 1, 6, 8]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"head": {"design": {"kind": "medusa", "blocks": 3}}},
+        {"head": {"design": {"kind": "dspark", "blocks": 1, "block_size": 4, "first_draft": 1}}},
+        {"published": {"format": "dflash", "deepest": 3}},
+    ],
+)
+def test_acceptance_is_flat_beyond_the_deepest_draft_and_no_such_depth_is_recommended(tmp_path, record):
+    folder = make_run(tmp_path / "run", {"dspark": 0.95}, depths=(3,)).folder
+    assert project(folder, depths="5-12", batch=1)["best_depths"][0]["depth"] > 3
+    about = json.loads((folder / "run.json").read_text())
+    about["request"]["drafters"][0] |= record
+    (folder / "run.json").write_text(json.dumps(about))
+    answer = project(
+        folder, depths="5-12", batch=1, rollouts=4, out=tmp_path / "charts" if "published" in record else None
+    )
+    assert len({row["acceptance_length"] for row in answer["results"]}) == 1
+    assert not any(row["extrapolated"] for row in answer["results"])
+    assert (answer["best_depths"][0]["depth"], answer["best_depths"][0]["at_edge"]) == (3, False)
+    assert answer["schedules"][0]["vllm"]["num_speculative_tokens"] == 3
+    assert {row["depth"] for row in answer["rollouts"]["results"]} == {0, 3, None}

@@ -69,7 +69,9 @@ def project(request: ProjectRequest) -> dict[str, Any]:
         constants, points = calibrated(served, measured_points, contexts[0])
         servers = [with_constants(server, constants) for server in servers]
     projections = {
-        name or server.kind: Projection(server, acceptance, contexts, batches, depths, request.tree, request.gpu_price)
+        name or server.kind: Projection(
+            server, acceptance, contexts, batches, acceptance.with_full_depth(depths), request.tree, request.gpu_price
+        )
         for server, (name, acceptance) in zip(servers, acceptances.items(), strict=True)
     }
 

@@ -20,6 +20,7 @@ from mtpsim.engine.answer import Request
 from mtpsim.engine.drafter import BaseDrafter, Needs
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest
+from mtpsim.heads.dflash.model import DFlashHead
 from mtpsim.heads.formats.base import Convention, Loader
 from mtpsim.heads.formats.detection import loader_of
 from mtpsim.heads.formats.files import HeadFiles
@@ -131,8 +132,10 @@ class Published:
         if self.convention != self._expected:
             chosen_by = "trial"
         choice: dict[str, Any] = {"reading": self.convention.fields, "chosen_by": chosen_by}
-        if against_config := self.convention.change_from(self.loader.stated).fields | dict(self.loader.overruled):
+        if against_config := self.loader.overruled | self.convention.change_from(self.loader.stated).fields:
             choice["against_config"] = against_config
+        if isinstance(outline := self.loader.outline(self.convention), DFlashHead):
+            choice["deepest"] = outline.deepest
         return {"published": {"format": self.loader.kind, **self._origin, **choice}}
 
     @cached_property

@@ -1,5 +1,6 @@
 """The drafter of chains and trees for whatever takes draft steps: any head, or a draft model in the place of one."""
 
+import math
 from collections.abc import Collection, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -18,6 +19,8 @@ from mtpsim.replay.trace import Trace
 from mtpsim.replay.walk import Propose
 from mtpsim.settings import HYBRID
 from mtpsim.targets.logits import Logits, on_host
+
+NO_CONFIDENCE = "its confidence head gives NaN"
 
 
 class DraftingHead(Protocol):
@@ -192,7 +195,12 @@ class HeadDrafter(BaseDrafter):
         predicted = None
         if isinstance(stepper, BlockStepper) and not self.suffix:
             predicted = stepper.confidences([request.state.memory for request in requests])
-        return predicted or [request.sampler.draft_confidence(row) for request, row in zip(requests, rows, strict=True)]
+        if not predicted:
+            return [request.sampler.draft_confidence(row) for request, row in zip(requests, rows, strict=True)]
+        for request, row, confidence in zip(requests, rows, predicted, strict=True):
+            if math.isnan(confidence) and request.sampler.best_draft(row) is not None:  # or else the logits are blamed
+                request.sampler.faults.append(NO_CONFIDENCE)
+        return [0.0 if math.isnan(confidence) else confidence for confidence in predicted]
 
     def _begin(self, requests: Sequence[DraftRequest]) -> DraftStates:
         for request in requests:

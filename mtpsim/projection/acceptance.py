@@ -9,9 +9,10 @@ from mtpsim.errors import MtpsimError
 from mtpsim.policy import MAX_DEPTH
 from mtpsim.published import published
 from mtpsim.report import words
+from mtpsim.report.drafter_notes import drafter_notes, drafter_record
 from mtpsim.results.alpha import alpha_for, expected_length
 from mtpsim.results.run import Run
-from mtpsim.results.schema import ResultRow, known
+from mtpsim.results.schema import DrafterRecord, ResultRow, known
 from mtpsim.settings import as_real, names_in
 
 
@@ -19,11 +20,18 @@ from mtpsim.settings import as_real, names_in
 class Acceptance:
     source: str
     lengths: dict[int, float]  # by depth, where there is data
+    most_drafts: int = MAX_DEPTH  # that the drafter can give in a round
+    drafter_notes: Sequence[str] = ()  # as its run's captions have them
+
+    def with_full_depth(self, depths: Sequence[int]) -> list[int]:
+        """These, and the drafter's deepest if any is beyond it."""
+        return sorted({*depths, min(max(depths), self.most_drafts)})
 
     def extrapolated(self, depth: int) -> bool:
-        return not min(self.lengths) <= depth <= max(self.lengths)
+        return not min(self.lengths) <= min(depth, self.most_drafts) <= max(self.lengths)
 
     def length(self, depth: int) -> float:
+        depth = min(depth, self.most_drafts)
         if depth in self.lengths:
             return self.lengths[depth]
         deepest = max(self.lengths)
@@ -116,6 +124,16 @@ def rows_for(run: Run, drafter: str | None, temperature: float | None) -> list[R
     return list(by_depth.values())
 
 
+def _most_drafts(drafter: DrafterRecord) -> int:
+    """A block drafter has only so many rows, and Medusa so many heads."""
+    design = (drafter.head or {}).get("design", {})
+    if design.get("kind") == "medusa":
+        return int(design["blocks"])
+    if "first_draft" in design:
+        return int(design["block_size"] - design["first_draft"])
+    return int((drafter.published or {}).get("deepest", MAX_DEPTH))
+
+
 def from_rows(run: Run, rows: list[ResultRow], assumed_depth: int | None) -> Acceptance:
     """A depth that was not run takes its length from the positions of the next deeper one."""
     lengths: dict[int, float] = {}
@@ -126,11 +144,13 @@ def from_rows(run: Run, rows: list[ResultRow], assumed_depth: int | None) -> Acc
             raise MtpsimError(f"the depth of the run in {run.folder} is unknown or too small; give it with --at-depth")
         lengths |= _by_depth(row.position_acceptance or []) | {depth: length}
     settings = words.describe_settings(run, [row.depth or assumed_depth for row in rows], [rows[0].temperature])
-    source = f"{words.drafter_name(rows[0].drafter)} in {run.folder} ({settings})"
+    name = rows[0].drafter
+    label = words.drafter_name(name)
+    source = f"{label} in {run.folder} ({settings})"
     if any(row.lossy_rule for row in run.rows):
         source += ", under the lossless rule"
     if run.scoring and run.scoring.keeps_unfit and any(check.unfit for check in run.scoring.text):
         source += ", on text that its model did not write with those settings, so it is not a server's"
     if fault := next((row.fault for row in rows if row.fault), None):
         source += f". That drafter is broken: {words.one_line(fault)}"
-    return Acceptance(source, lengths)
+    return Acceptance(source, lengths, _most_drafts(drafter_record(run, name)), list(drafter_notes(run, name, label)))

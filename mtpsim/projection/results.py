@@ -28,7 +28,8 @@ class Projection:
 
     @cached_property
     def lengths(self) -> dict[int, float]:
-        return {depth: self.acceptance.length(depth) for depth in self.depths}
+        """At the depths that the drafter can reach."""
+        return {depth: self.acceptance.length(depth) for depth in self.depths if depth <= self.acceptance.most_drafts}
 
     @cached_property
     def rows(self) -> list[ProjectedRow]:
@@ -40,7 +41,7 @@ class Projection:
 
     def _row(self, context: int, batch: int, depth: int) -> ProjectedRow:
         server = self.server
-        length = self.lengths[depth]
+        length = self.acceptance.length(depth)
         fits = batch <= server.largest_batch(context)
         has_experts = server.target.model.experts.layers
         row = ProjectedRow(
@@ -80,7 +81,8 @@ class Projection:
 
     def fastest(self, context: int, batch: int, depths: Sequence[int]) -> tuple[int, float]:
         """The best of these depths and its speedup, or depth 0 if none of them pays."""
-        speedups = {0: 1.0} | {depth: self.speedup(context, batch, depth) for depth in depths}
+        possible = (depth for depth in depths if depth <= self.acceptance.most_drafts)
+        speedups = {0: 1.0} | {depth: self.speedup(context, batch, depth) for depth in possible}
         return max(speedups.items(), key=lambda pair: pair[1])
 
     def best_depths(self) -> list[BestDepth]:
@@ -96,7 +98,7 @@ class Projection:
     def _unlisted_beats(self, speedup: float, context: int, batch: int) -> bool:
         """Whether a depth that was not asked for would do better."""
         unlisted = [] if self.tree else [depth for depth in range(1, MAX_DEPTH + 1) if depth not in self.depths]
-        return any(self.speedup(context, batch, depth) > speedup for depth in unlisted)
+        return self.fastest(context, batch, unlisted)[1] > speedup
 
     def largest_batch(self, context: int) -> int:
         return min(LARGEST_BATCH, self.server.largest_batch(context))

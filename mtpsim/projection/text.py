@@ -52,7 +52,7 @@ def notes_on(projection: Projection) -> list[str]:
     acceptance = projection.acceptance
     target = projection.server.target
     notes = [
-        f"Acceptance comes from {acceptance.source}.",
+        ". ".join([f"Acceptance comes from {acceptance.source}", *acceptance.drafter_notes]) + ".",
         "Acceptance measured on one model and set of prompts is an assumption for another.",
     ]
     low, high = error_factors()["speedup"]
@@ -60,6 +60,8 @@ def notes_on(projection: Projection) -> list[str]:
         COSTS[server.kind].format(draft=server.draft_model and server.draft_model.name),
         f"Nine in ten published speedups were {low:.2f} to {high:.2f} times what a fit without their model gives.",
     ]
+    if max(projection.depths) > acceptance.most_drafts:
+        notes.append(f"The drafter's deepest draft is at depth {acceptance.most_drafts}. A greater one gives no more.")
     if beyond := [depth for depth in projection.depths if acceptance.extrapolated(depth)]:
         notes.append(f"Acceptance is extrapolated (*) at {describe_depths(beyond)}.")
     full = dict.fromkeys((row.batch, row.context) for row in projection.rows if not row.fits)

@@ -83,7 +83,8 @@ class Loader(ABC):
         self.name = name
         self.target = target
         self.tensors: dict[str, Tensor] = {}  # as they are stored, under the names that its Head gives them
-        self.overruled: Mapping[str, int] = {}  # the sizes in which its tensors contradict its config
+        self.overruled: dict[str, int | str] = {}  # what is used in place of its config's word, or for want of one
+        self.remarks: list[str] = []  # on those, for the user, once the head is known to load
         self.embedding_scale = 1.0  # of a table of its own
         self.logit_scale = 1.0
         self.logit_cap: float | None = None
@@ -158,6 +159,30 @@ class Loader(ABC):
                 "give the --model that it was trained for"
             )
 
+    def overrule(self, key: str, used: int | str, remark: str) -> None:
+        self.overruled[key] = used
+        self.remarks.append(remark)
+
+    def follow_tensors(self, config: Mapping[str, Any], stored: Mapping[str, int | str]) -> None:
+        """`stored` is what its tensors say, under the keys of a config."""
+        for key, value in stored.items():
+            if config.get(key) not in (None, value):
+                claim = f"The config of {self.name} says that {key} is {config[key]}."
+                self.overrule(key, value, f"{claim} Its tensors make it {value}, which is used.")
+
+    def require_part(self, part: str, tensor: str, tensors: Collection[str]) -> None:
+        if tensor not in tensors:
+            raise MtpsimError(
+                f"{self.name} lacks the tensor {tensor}, although by its config it has {part}; give the whole head"
+            )
+
+    def expect_tables(self, *tables: str) -> None:
+        """Those that its authors' class saves. Engines take the target's in the place of one that is left out."""
+        for table in tables:
+            if table not in self.tensors:
+                remark = f"{self.name} lacks {table}, which its architecture has. The target's is used."
+                self.overrule(table.removesuffix(".weight"), "target", remark)
+
     def take(self, tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], spare: Sequence[str]) -> None:
         """Keep the tensors that `shapes` names. There may be no others, but for the `spare` ones."""
         if missing := sorted(shapes.keys() - tensors.keys()):
@@ -170,8 +195,8 @@ class Loader(ABC):
             tensor = tensors[name]
             if list(tensor.shape) != list(shape):
                 raise MtpsimError(
-                    f"{name} of {self.name} is {list(tensor.shape)}, where its config and {self.target.name} "
-                    f"make it {list(shape)}; give the target that it was trained for"
+                    f"{name} of {self.name} is {list(tensor.shape)}, where its config and its other tensors make it "
+                    f"{list(shape)}; give a whole head, with the config that it was saved with"
                 )
             if name != OFFSETS and (not tensor.is_floating_point() or tensor.itemsize < 2):
                 raise MtpsimError(f"{self.name} is quantised ({name} is {tensor.dtype}); give the unquantised head")

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from mtpsim import registry
-from mtpsim.errors import MtpsimError, first_line, is_out_of_memory
+from mtpsim.errors import MtpsimError, first_line, is_out_of_memory, notice
 from mtpsim.heads.formats.base import Loader
 from mtpsim.heads.formats.files import HeadFiles
 from mtpsim.targets.model import Model
@@ -67,4 +67,6 @@ def loader_of(files: HeadFiles, target: Model) -> Loader:
         raise MtpsimError(
             f"cannot read the config of {files.name} as {kind}: {cause}; correct it, or give another head"
         ) from error
+    for remark in loader.remarks:
+        notice(remark)
     return loader

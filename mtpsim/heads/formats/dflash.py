@@ -8,8 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtpsim.errors import notice
-from mtpsim.heads.dflash.correctors import CandidateSelector, Corrector, MarkovHead, Surroundings, corrector_type
+from mtpsim.heads.dflash.correctors import (
+    CONFIDENCE,
+    GATE,
+    RECURRENCE,
+    CandidateSelector,
+    Corrector,
+    MarkovHead,
+    PrefixGru,
+    Surroundings,
+    corrector_type,
+)
 from mtpsim.heads.dflash.drafting import LoadedBlockHead
 from mtpsim.heads.dflash.model import FUSION_WEIGHTS, BlockDesign, DFlashHead
 from mtpsim.heads.formats.base import EMBEDDINGS, OFFSETS, OUTPUT, SPARE, Convention, Keys
@@ -20,6 +29,8 @@ from mtpsim.targets.model import Model
 USUAL_BLOCK_SIZE = 16  # what z-lab's code and TorchSpec's trainer take if none is given
 MASK_EMBEDDING = "mask_embedding"
 FIRST_CONVOLUTION = "layers.0.attention_conv"
+MARKOV_VARIANTS = {"gated": f"{GATE}.weight", "rnn": f"{RECURRENCE}.weight"}
+DEEPSPEC = re.compile("(Qwen3|Gemma4)DSparkModel")
 RENAMED = {
     r"^(encoder\.fc|context_proj)\.": "fc.",  # in transformers, and in TorchSpec
     r"^(encoder\.output_norm_enc|context_norm)\.": "hidden_norm.",
@@ -58,6 +69,38 @@ def _convolution_sizes(tensors: Mapping[str, Tensor]) -> tuple[int, int]:
     return taps, groups
 
 
+def _named_parts(config: Mapping[str, Any]) -> dict[str, str]:
+    """What its config or its architecture adds to DFlash, with a tensor of each."""
+    family = str([config.get(key) for key in ("architectures", "speculators_model_type", "projector_type")]).lower()
+    parts = {}
+    if config.get("markov_rank"):
+        parts["a Markov head"] = MarkovHead.sign
+        if (variant := config.get("markov_head_type")) in MARKOV_VARIANTS:
+            parts[f"a Markov head of the type {variant}"] = MARKOV_VARIANTS[variant]
+    if config.get("selector_rank", "dflash2" in family):
+        parts["a candidate selector"] = CandidateSelector.sign
+    if config.get("conv_kernel_size", "dflash2" in family):
+        parts["convolutions"] = f"{FIRST_CONVOLUTION}.base_kernel"
+    if "domino" in family:
+        parts["Domino's GRU"] = PrefixGru.sign
+    return parts
+
+
+def _stored_parts(tensors: Mapping[str, Tensor], width: int) -> dict[str, int | str]:
+    """What its tensors say of those parts, under the keys of a config."""
+    stored: dict[str, int | str] = {"enable_confidence_head": f"{CONFIDENCE}.weight" in tensors}
+    if MarkovHead.sign in tensors:
+        stored["markov_rank"] = tensors[MarkovHead.sign].shape[-1]
+        variants = (variant for variant, tensor in MARKOV_VARIANTS.items() if tensor in tensors)
+        stored["markov_head_type"] = next(variants, "vanilla")
+    if CandidateSelector.sign in tensors:
+        stored["selector_rank"] = tensors[CandidateSelector.sign].shape[-1]
+    taps, groups = _convolution_sizes(tensors)
+    if taps:
+        stored |= {"conv_kernel_size": taps, "conv_group_size": width // groups}
+    return stored
+
+
 def _samples_from_anchor(config: Mapping[str, Any], kind: str) -> bool:
     """DSpark's trainers shift the labels without saying so, and DeepSpec trains its DFlash heads as DSpark's class."""
     stated = config.get("sample_from_anchor", config.get("shift_label"))
@@ -87,6 +130,14 @@ class DFlashLoader(LlamaLoader):
         self._mask_token = int(config["mask_token_id"])
         if self._block_size < 2 or not 0 <= self._mask_token < targets.vocab_size:
             raise ValueError("its block_size is under 2, or its mask_token_id is not one of the target's")
+        if "block_size" not in config:
+            remark = f"The config of {name} has no block_size. It is taken to be {USUAL_BLOCK_SIZE}"
+            self.overrule("block_size", USUAL_BLOCK_SIZE, f"{remark}, unless --head-option block_size gives it.")
+        for part, tensor in _named_parts(config).items():
+            self.require_part(part, tensor, tensors)
+        if not config.get("kv_lora_rank"):  # every trainer's block layer has them, whatever its model_type
+            self.require_query_norms()
+        self.follow_tensors(config, _stored_parts(tensors, config["hidden_size"]))
         self._conv_taps, self._conv_groups = _convolution_sizes(tensors)
 
         self.corrector = corrector(tensors, self._surroundings(tensors, corrector))
@@ -97,8 +148,8 @@ class DFlashLoader(LlamaLoader):
         self.take(tensors, beside_backbone, spare=list(tensors))
         self._own_mask = self.tensors.get(MASK_EMBEDDING)
         self.tensors = {key: tensor for key, tensor in self.tensors.items() if key not in beside_backbone}
-        if config.get("markov_rank") and corrector is not MarkovHead:
-            notice(f"The config of {name} gives a Markov head, but its weights have none, so it runs as {self.kind}.")
+        if DEEPSPEC.search(str(config.get("architectures"))) and not self._is_speculators:
+            self.expect_tables(EMBEDDINGS, OUTPUT)
 
     def _surroundings(self, tensors: Mapping[str, Tensor], corrector: type[Corrector]) -> Surroundings:
         config = self._config

@@ -1,5 +1,6 @@
 """EAGLE-3 and P-EAGLE, in the form of each trainer: their loader, and the import of EAGLE-3 for training."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from mtpsim.files import digest, owning
 from mtpsim.heads.base import Head
 from mtpsim.heads.eagle.eagle3 import Eagle3Design, Eagle3Head, usual_layers
 from mtpsim.heads.formats.base import OUTPUT, SPARE, Convention, Keys, Loader
-from mtpsim.heads.formats.llama import LlamaLoader
+from mtpsim.heads.formats.llama import QUERY_NORM, LlamaLoader
 from mtpsim.heads.llama import DEFAULT_THETA, GEMMA_NORM, rope_settings
 from mtpsim.heads.store import save_head
 from mtpsim.targets.model import Model
@@ -54,6 +55,7 @@ class Eagle3Loader(LlamaLoader):
         self.doubtful = self._left_open()
         if is_unconverted:
             self.trained = self._as_trained()
+        self._require_named_parts()
         self._mask_token = None
         if "mask_hidden" in tensors:
             self.kind = "peagle"
@@ -61,7 +63,20 @@ class Eagle3Loader(LlamaLoader):
             notice(f"{name} is run a draft at a time. Its acceptance is P-EAGLE's, but not its speed.")
 
         self.take_with_tables(config, tensors, SPARE if reads_layers else (*SPARE, "fc.weight"))
+        self.expect_tables(OUTPUT)
         self.tensors["input_sizes"] = torch.ones(len(self.stated.layers or ()))
+
+    def _require_named_parts(self) -> None:
+        config = self._config
+        names = self._tensor_names
+        architecture = str(config.get("architectures"))
+        if "peagle" in f"{architecture} {config.get('speculators_model_type')}".lower():
+            self.require_part("P-EAGLE's mask", "mask_hidden", names)
+        if re.search("(Qwen3|Gemma4)Eagle3Model", architecture) or any(name.endswith(QUERY_NORM) for name in names):
+            self.require_query_norms()
+        elif self._is_speculators and config.get("model_type") == "qwen3":  # a converter may copy the target's type
+            remark = f"The config of {self.name} gives Qwen3's layer, but it has no norms on queries and keys."
+            self.overrule("model_type", "llama", f"{remark} It runs with Llama's.")
 
     def _stated_layers(self) -> tuple[int, ...]:
         if outputs := self._config.get(OUTPUT_IDS):
@@ -100,7 +115,8 @@ class Eagle3Loader(LlamaLoader):
         if not 0 <= token < size:
             raise ValueError("its mask_token_id is missing, or is not one of the target's")
         if self._config.get("mask_token_id") is None:
-            notice(f"The config of {self.name} has no mask_token_id. It is taken to be {token}, SpecForge's default.")
+            remark = f"The config of {self.name} has no mask_token_id. It is taken to be {token}, SpecForge's default."
+            self.overrule("mask_token_id", token, remark)
         return int(token)
 
     def outline(self, convention: Convention) -> Eagle3Head:

@@ -20,6 +20,7 @@ from mtpsim.targets.hub import WEIGHTS, fetch_files, fetch_weights, name_unread,
 CONFIG = "config.json"
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 SAFETENSORS = "*.safetensors"
+SHARD = re.compile(r"-\d+-of-(\d+)\.safetensors$")
 PICKLE = "pytorch_model.bin"
 MASK_EMBEDDING = "mask_embedding.pt"  # vLLM reads it beside a block drafter's weights
 TENSOR_FILES = (".safetensors", ".bin", ".pt", ".pth")
@@ -56,6 +57,11 @@ class HeadFiles:
         if not self._is_local:
             fetch_files(self.name, [SAFETENSORS], "drafter", self.revision)
         files = sorted(self.folder.glob(SAFETENSORS))
+        shards = [found for path in files if (found := SHARD.search(path.name))]
+        if shards and len(shards) < (count := int(shards[0][1])):
+            raise MtpsimError(
+                f"{self.name} has only {len(shards)} of its {count} shards; copy or download the rest, and their index"
+            )
         if len(files) > 1:
             raise MtpsimError(
                 f"{self.name} has {files[0].name} and {files[1].name}, and no index says which hold its weights; "

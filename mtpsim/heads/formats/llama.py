@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from mtpsim.errors import notice
 from mtpsim.heads.formats.base import Convention, Keys, Loader
 from mtpsim.heads.llama import DEFAULT_THETA, GEMMA_NORM, Sizes, rope_settings
 from mtpsim.targets.model import Model
@@ -14,6 +13,8 @@ from mtpsim.targets.model import Model
 USUAL_THETAS = (DEFAULT_THETA, 1_000_000.0)  # what Llama's and Qwen's layers fall back on
 USUAL_WINDOWS = (128, 512, 2048)
 SLIDING = "sliding_attention"
+QUERY_NORM = "self_attn.q_norm.weight"
+BIASES = {"attention_bias": "self_attn.q_proj.bias", "mlp_bias": "mlp.up_proj.bias"}
 
 
 def _rotary_of(config: Mapping[str, Any]) -> tuple[float, Keys]:
@@ -33,9 +34,22 @@ def _stored_sizes(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> d
     if "mlp.up_proj.weight" in rows:
         sizes["intermediate_size"] = rows["mlp.up_proj.weight"]
     if "self_attn.q_proj.weight" in rows and "self_attn.k_proj.weight" in rows:
-        sizes["head_dim"] = rows["self_attn.q_proj.weight"] // config["num_attention_heads"]
+        heads = config["num_attention_heads"]
+        if len(tensors.get(f"layers.0.{QUERY_NORM}", ())) == config.get("head_dim"):
+            heads = rows["self_attn.q_proj.weight"] // config["head_dim"]
+        sizes["num_attention_heads"] = heads
+        sizes["head_dim"] = rows["self_attn.q_proj.weight"] // heads
         sizes["num_key_value_heads"] = rows["self_attn.k_proj.weight"] // sizes["head_dim"]
     return sizes
+
+
+def _layer_types(stated: list[str], count: int) -> list[str]:
+    """For the layers that its tensors hold."""
+    if len(stated) >= count:
+        return stated[:count]
+    if len(set(stated)) > 1:
+        raise ValueError(f"its layer_types name {len(stated)} layers of several kinds, and its tensors hold {count}")
+    return stated[:1] * count
 
 
 class LlamaLoader(Loader):
@@ -45,14 +59,22 @@ class LlamaLoader(Loader):
         super().__init__(name, target)
         stored = _stored_sizes(config, tensors)
         self._config = {**config, **stored}
+        self._layer_count: int = self._config.get("num_hidden_layers", 1)
+        if config.get("layer_types"):
+            self._config["layer_types"] = _layer_types(config["layer_types"], self._layer_count)
         if f"layers.0.{GEMMA_NORM}" in tensors:  # its config has the sizes of Gemma's sliding layers, and it has none
             self.embedding_scale = config["hidden_size"] ** 0.5
-        else:
-            self.overruled = {key: size for key, size in stored.items() if config.get(key) not in (None, size)}
-        for key, size in self.overruled.items():
-            notice(f"The config of {name} says that {key} is {config[key]}. Its tensors make it {size}, which is used.")
+            stored = {"num_hidden_layers": self._layer_count}
+        self.follow_tensors(config, stored)
+        # Several trainers' classes have no biases, whatever the config says.
+        self.follow_tensors(config, {key: False for key, bias in BIASES.items() if f"layers.0.{bias}" not in tensors})
         self._tensor_names = tuple(tensors)
         self._is_speculators = "speculators_model_type" in config
+
+    def require_query_norms(self) -> None:
+        """In every layer. The norms of its keys are then required with the rest of its outline."""
+        for layer in range(self._layer_count):
+            self.require_part("norms on queries and keys", f"layers.{layer}.{QUERY_NORM}", self._tensor_names)
 
     @property
     def options(self) -> list[str]:
@@ -97,7 +119,7 @@ class LlamaLoader(Loader):
 
     def _window_keys(self, window: int) -> Keys:
         """It is for the layers that slide, or for all if none does."""
-        count = self._config.get("num_hidden_layers", 1)
+        count = self._layer_count
         kinds = self._config.get("layer_types") or []
         if not window:
             kinds = ["full_attention"] * count
