@@ -1,9 +1,11 @@
 """--extend, against the same run made in one go."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+from published import make_published
 from tiny import Killed, kill_at
 
 from mtpsim import MtpsimError, Prompt, compare, load_run, sweep
@@ -145,3 +147,14 @@ def test_prompts_take_the_categories_that_they_have_now(common, work, depths):
     assert {(output.prompt_index, output.category) for output in run.outputs} == {(0, "prose"), (1, "numbers")}
     assert all({part["category"] for part in row["by_category"]} == {"prose", "numbers"} for row in run.results)
     assert run.about["request"] == sweep(["lookup"], edited, depths=depths, **common).about["request"]
+
+
+def test_a_run_that_did_not_record_a_heads_deepest_draft_reopens_and_extends(model):
+    options = {"model": model, "max_new_tokens": 4, "out": "run"}
+    heads = [make_published("head", "dflash")]
+    about = compare(heads, ["a"], **options).folder / "run.json"
+    stored = json.loads(about.read_text())
+    del stored["request"]["drafters"][-1]["published"]["deepest"]
+    about.write_text(json.dumps(stored))
+    compare(heads, ["a"], **options)
+    assert len(compare(heads, ["a", "b"], extend=True, **options).outputs) == 4

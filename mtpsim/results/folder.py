@@ -15,7 +15,7 @@ import msgspec
 
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import contents, read_versioned, replacing, require_ours, require_writable, write_bytes, write_json
-from mtpsim.results.migrations import as_first_release_recorded, is_from_first_release, migrate_request
+from mtpsim.results.migrations import as_first_release_recorded, comparable, is_from_first_release, migrate_request
 from mtpsim.results.records import Output
 from mtpsim.results.run import ABOUT, FORMAT, OUTPUTS, ROUNDS, SUMMARY, Run, output_from, settle
 from mtpsim.results.schema import Summary
@@ -76,7 +76,7 @@ def obstacle_to_extending(old: dict[str, Any], new: dict[str, Any]) -> str | Non
         return "a run of `score` is not added to"
     if old["mode"] != new["mode"]:
         return "it was replayed, as `sweep` does" if old["mode"] == "replay" else "it was decoded live"
-    drafters = [{drafter["name"]: drafter for drafter in request["drafters"]} for request in (old, new)]
+    drafters = [{drafter["name"]: drafter for drafter in comparable(request)["drafters"]} for request in (old, new)]
     shared_rules = sorted(old.get("lossy_rules", {}).keys() & new.get("lossy_rules", {}).keys())
     for (before, recorded), (after, asked) in itertools.product(drafters[0].items(), drafters[1].items()):
         if before not in drafters[1] and after not in drafters[0] and _is_renamed(recorded, asked):
@@ -129,8 +129,8 @@ class RunFolder:
             return
         settle(self.path)
         about = read_versioned(self.path / ABOUT, FORMAT)
-        earlier = earlier_request(self.path)
-        request = json.loads(json.dumps(request))
+        earlier = comparable(earlier_request(self.path))
+        request = comparable(json.loads(json.dumps(request)))
         doubt = ""
         if self.finished and is_from_first_release(earlier):
             request = as_first_release_recorded(request, earlier)

@@ -21,6 +21,7 @@ from mtpsim.results.tally import Tally
 AnyLengths = TypeVar("AnyLengths", bound=Lengths)
 
 ADDED_SETTINGS: dict[str, Any] = {"verify": "token", "system": None, "template_kwargs": {}}
+DERIVED = ("against_config", "deepest")
 COPYING = ("copied_share", "rounds_new_text", "acceptance_length_new_text", "acceptance_length_new_text_ci95")
 # Any other field that a stored row lacks is damage.
 ADDED_TO_ROWS = (
@@ -132,6 +133,19 @@ def is_from_first_release(request: dict[str, Any]) -> bool:
 def migrate_request(request: dict[str, Any]) -> None:
     if "tariffs" in request:
         request["cost_models"] = request.pop("tariffs")
+
+
+def comparable(request: dict[str, Any]) -> dict[str, Any]:
+    """Without what follows from a published head's digest and reading, which earlier releases did not record."""
+
+    def bare(drafter: dict[str, Any]) -> dict[str, Any]:
+        if "published" not in drafter:
+            return drafter
+        return drafter | {
+            "published": {key: value for key, value in drafter["published"].items() if key not in DERIVED}
+        }
+
+    return request | {"drafters": list(map(bare, request["drafters"]))} if "drafters" in request else request
 
 
 def as_first_release_recorded(request: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
