@@ -313,7 +313,9 @@ def test_the_printed_keys_make_a_config_say_each_convention(model, form):
     text = encode_text(model, PROMPTS[0])
 
     def logits(folder, **options):
-        (drafter,) = choose_drafters([folder], model, options=options)[1]
+        """As a server reads the config, whatever the head's trainer is known to do."""
+        stated = Published.named(folder, model, {}).loader.stated.fields
+        (drafter,) = choose_drafters([folder], model, options=stated | options)[1]
         return next(drafted_logits(drafter, model, text, [len(text)], 2))
 
     stated = loader.config_keys(loader.stated)

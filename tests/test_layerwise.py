@@ -189,10 +189,9 @@ def test_its_mtp_layer_drafts_as_in_memory_and_holds_one_expert(tmp_path, monkey
     assert {len(weight) for name, weight in weights if ".experts." in name} == (set() if family == "qwen2" else {1})
 
 
-def test_a_head_is_read_as_its_files_say_and_a_doubt_is_named(tmp_path, caplog):
+def test_a_head_is_read_as_its_files_say_until_there_is_a_text_to_try(tmp_path):
     (drafter,) = build_drafters(["native"], LayerwiseModel(with_mtp_layer(tmp_path, "glm4_moe")[0]))
     assert drafter.identity["published"]["chosen_by"] == "its files"
-    assert "is read with norm_output=true, which its files leave open" in caplog.text
 
 
 def test_each_weight_is_read_once_however_many_texts_there_are(glm, monkeypatch):

@@ -294,7 +294,7 @@ def test_each_option_gives_its_design_and_a_head_that_drafts_well(learnable, opt
     ("flags", "message"),
     [
         (["--cache", "own"], "choose from chosen, last, frozen, growing"),
-        (["--loss", "tv"], "choose from regression, kl, acceptance"),
+        (["--loss", "tv"], "choose from regression, kl, l1, acceptance"),
         (["--drafter", "eagle", "--cache", "last"], "give --drafter mtp"),
         (["--cache", "frozen", "--blocks", 2], "needs the target's cache"),
         (["--blocks", 4, "--steps", 2], "give 4 or more"),
