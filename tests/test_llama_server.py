@@ -1,20 +1,17 @@
 """`measure` against a real llama-server on loopback, which serves tiny random models."""
 
-import runpy
 import shutil
 import string
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
+from experiments.engines.llama_server import serving
 from mtpsim import MtpsimError, import_log, measure
 
 PROGRAM = shutil.which("llama-server")
 PROMPTS, DEPTH, WIDTH = ["one", "two words", "and three more"], 3, 32
-EXPERIMENT = runpy.run_path(str(Path(__file__).parents[1] / "experiments/llama_server.py"))
-serving = EXPERIMENT["serving"]
 pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs llama-server on the PATH")
 
 

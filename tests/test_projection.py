@@ -203,7 +203,7 @@ def test_rollouts_that_do_not_all_fit_wait_their_turn():
 
 
 def test_the_constants_are_the_fit_and_predict_runs_that_were_left_out():
-    script = runpy.run_path(str(Path(__file__).parent.parent / "experiments/calibrate.py"))
+    script = runpy.run_path(str(Path(__file__).parent.parent / "experiments/projection/calibrate.py"))
     points = script["read_points"]()
     assert astuple(fitted_constants()) == pytest.approx(astuple(script["fit"](points)), rel=0.02)
     errors = script["errors"](points, script["left_out"](points, script["task_or_depth"]))

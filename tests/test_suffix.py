@@ -86,7 +86,7 @@ def test_its_drafts_have_the_best_score_of_any_match(earlier, prompt, answer, de
     ("following", "drafted"), [([1, 2], 1), ([1, 2, 2, 1], 1), ([1, 2, 1, 2], 2), ([1, 2, 3, 3, 2], 3)]
 )
 def test_a_tie_falls_as_in_arctics_tree(following, drafted):
-    """experiments/suffix_arctic.py sets the whole rule against Arctic's code."""
+    """experiments/engines/suffix_arctic.py sets the whole rule against Arctic's code."""
     assert drafts_after([[7, token] for token in following], [8], [7], 1) == [drafted]
 
 

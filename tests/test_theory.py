@@ -72,7 +72,7 @@ def test_the_report_says_where_a_measurement_leaves_the_theory():
     assert [row["alpha"] for row in steady.results[1:]] == pytest.approx([0.7] * 3, abs=0.03)
     (sentence,) = departures(Overlay([steady]).by_depth)
     assert "predicts its length at every depth" in sentence
-    real = load_run(Path(__file__).parent.parent / "experiments/results/spec-bench")
+    real = load_run(Path(__file__).parent.parent / "experiments/acceptance/results/spec-bench")
     (sentence,) = departures(Overlay([real], drafters=["lookup"]).by_depth)
     assert sentence.endswith("below the prediction from depth 1: many rounds draft less than the full depth.")
     results = Overlay([real], drafters=["lookup"]).by_depth

@@ -1,20 +1,18 @@
-"""mtpsim's rounds against those that a real vLLM gave, as experiments/vllm_rounds.py recorded them."""
+"""mtpsim's rounds against those that a real vLLM gave, as experiments/engines/vllm_rounds.py recorded them."""
 
 import json
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-EXPERIMENTS = Path(__file__).parents[1] / "experiments"
-RECORDED = json.loads((EXPERIMENTS / "results/vllm_rounds.json").read_bytes())["cases"]
+from experiments.engines import vllm_rounds as script
+
+RECORDED = json.loads((Path(script.__file__).parent / "results/vllm_rounds.json").read_bytes())["cases"]
 PROMPTS = 3
 
 
 @pytest.mark.parametrize("name", RECORDED)
-def test_each_drafter_gives_the_rounds_that_vllm_gave(name, monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(EXPERIMENTS)
-    script = import_module("vllm_rounds")
+def test_each_drafter_gives_the_rounds_that_vllm_gave(name, tmp_path):
     case = script.CASES[name]
     script.save_target(case, tmp_path / "target")
     ours = script.simulate(case, tmp_path, script.prompts_of(case)[:PROMPTS], case.as_vllm or script.Change())

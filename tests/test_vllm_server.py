@@ -10,9 +10,9 @@ import shlex
 from pathlib import Path
 
 import pytest
-from test_llama_server import EXPERIMENT
 from test_measure import no_charts  # noqa: F401
 
+from experiments.engines.llama_server import running
 from mtpsim import MtpsimError, Prompt, measure
 from mtpsim.prompts.prompt import Message, ToolCall
 from mtpsim.servers.client import Client
@@ -45,7 +45,7 @@ def serving(*flags, **drafter):
     words += ["--chat-template", Path("template.jinja").absolute(), *flags]
     if drafter:
         words += ["--speculative-config", json.dumps({"num_speculative_tokens": 3, **drafter})]
-    return EXPERIMENT["running"](words, Path(f"{drafter.get('method', 'plain')}.log").absolute())
+    return running(words, Path(f"{drafter.get('method', 'plain')}.log").absolute())
 
 
 def test_the_suffix_drafter_is_never_measured_on_an_answer_that_it_knows():

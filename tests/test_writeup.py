@@ -136,7 +136,7 @@ def test_the_page_opens_with_a_few_findings_and_what_each_drafter_is(run):
     assert opening[0].endswith("which is within noise.")
     assert "From greedy to temperature 1" in opening[2]
     assert re.search("Within noise of each other: (mtp and eagle|eagle and mtp).$", opening[3])
-    lines = dict(drafter_lines(Overlay([load_run(ROOT / "experiments/results/spec-bench")])))
+    lines = dict(drafter_lines(Overlay([load_run(ROOT / "experiments/acceptance/results/spec-bench")])))
     assert "12.9 million parameters, and was trained for 740 minutes on 17.1 million tokens" in lines["mtp"]
     assert "SmolLM2-135M-Instruct" in lines["draft"]
 
@@ -201,7 +201,9 @@ def test_a_long_and_wide_table_is_split_and_loses_no_cell():
 
 def test_the_worked_writeup_runs_on_a_stored_run(capsys):
     with plt.rc_context():
-        runpy.run_path(str(ROOT / "experiments/writeup.py"))["main"](ROOT / "tests/stored/run-1", Path("paper"))
+        runpy.run_path(str(ROOT / "experiments/acceptance/writeup.py"))["main"](
+            ROOT / "tests/stored/run-1", Path("paper")
+        )
     assert "lookup" in capsys.readouterr().out
     for name in ("main", "rounds", "theory"):
         assert b"DejaVuSerif" in Path(f"paper/figure_{name}.pdf").read_bytes()
@@ -210,7 +212,7 @@ def test_the_worked_writeup_runs_on_a_stored_run(capsys):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_the_tables_of_a_large_sweep_fit_the_page():
-    folder = write_report(ROOT / "experiments/results/spec-bench", "paper", figures=[])
+    folder = write_report(ROOT / "experiments/acceptance/results/spec-bench", "paper", figures=[])
     tables = "".join(rf"\input{{{path.name}}}" for path in folder.glob("*.tex"))
     (folder / "paper.tex").write_text(rf"\documentclass{{article}}\begin{{document}}{tables}\end{{document}}")
     subprocess.run(["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"], cwd=folder, check=True)

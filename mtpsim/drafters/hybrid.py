@@ -22,7 +22,7 @@ def gate_text(name: str) -> str:
 
 @cache
 def _layers(name: str) -> list[np.ndarray]:
-    """A small network from a token's evidence to what its logit gains. experiments/hybrid_gate.py fits it."""
+    """A small network from a token's evidence to what its logit gains. experiments/heads/hybrid_gate.py fits it."""
     gate = json.loads(gate_text(name))
     return [np.array(part, np.float32) for part in (list(gate["inputs"].values()), *gate["later"].values())]
 

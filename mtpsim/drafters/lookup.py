@@ -7,7 +7,7 @@ from mtpsim.engine.sampling import Draft
 from mtpsim.heads.vocabulary import as_string
 from mtpsim.policy import DraftBudget
 
-# How often the lookup is right, by the length of its match from 1. experiments/hybrid_gate.py counts these.
+# How often the lookup is right, by the length of its match from 1. experiments/heads/hybrid_gate.py counts these.
 ACCEPTANCE_BY_MATCH = (0.23, 0.53, 0.64, 0.68, 0.78, 0.86)
 LONGEST_MATCH = len(ACCEPTANCE_BY_MATCH)
 

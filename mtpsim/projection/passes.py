@@ -18,7 +18,7 @@ Seconds = dict[str, float]  # by part
 
 @dataclass(frozen=True)
 class Constants:
-    """experiments/calibrate.py fits these. Each serves every model, GPU and engine."""
+    """experiments/projection/calibrate.py fits these. Each serves every model, GPU and engine."""
 
     bandwidth_share: float  # of the nominal memory bandwidth
     layer_seconds: float  # launching the kernels of one dense layer

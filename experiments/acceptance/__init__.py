@@ -1,0 +1,1 @@
+"""Acceptance lengths of the shipped drafters on public prompt sets."""

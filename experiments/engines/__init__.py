@@ -1,0 +1,1 @@
+"""Checks of mtpsim against other engines and against the code of heads' authors."""

@@ -1,0 +1,1 @@
+"""How the shipped heads and gates are made and checked."""

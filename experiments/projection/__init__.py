@@ -1,0 +1,1 @@
+"""The fit behind `mtpsim project`."""

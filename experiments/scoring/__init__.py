@@ -1,0 +1,1 @@
+"""The accuracy, speed and memory of `mtpsim score`."""

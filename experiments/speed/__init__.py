@@ -1,0 +1,1 @@
+"""Benchmarks of speed and memory, which need an idle machine."""
