@@ -12,14 +12,14 @@ from msgspec.structs import replace as with_fields
 
 from mtpsim import MtpsimError, load_run, plot, project, write_report
 from mtpsim.cli.summary import print_summary
-from mtpsim.report.batch_figures import speedup_against_batch
 from mtpsim.report.batches import batch_curves
 from mtpsim.report.canvas import Canvas
+from mtpsim.report.figures.load import speedup_against_batch
 from mtpsim.report.findings import findings
 from mtpsim.report.opening import key_findings
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.quick import draw_quick_charts
-from mtpsim.report.tables import results_table
+from mtpsim.report.tables.results import results_table
 from mtpsim.results.folder import RunFolder
 from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Work

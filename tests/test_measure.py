@@ -9,7 +9,8 @@ from stand_ins import stand_in
 from mtpsim import MtpsimError, Prompt, load_run, measure, project, write_report
 from mtpsim.projection.calibration import points_of
 from mtpsim.prompts.prompt import Message
-from mtpsim.report.overlay import Overlay, describe
+from mtpsim.report.captions import describe
+from mtpsim.report.overlay import Overlay
 
 PROMPTS = [Prompt("3302", "code"), Prompt("0010", "chat"), Prompt("13", "code")]  # 10 rounds, which accept 13 drafts
 

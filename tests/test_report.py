@@ -13,9 +13,10 @@ from matplotlib.image import imread
 from tiny import Killed, kill_at, snapshot
 
 from mtpsim import MtpsimError, write_report
-from mtpsim.report import depth_figures, destination
+from mtpsim.report import destination
 from mtpsim.report.canvas import Canvas
 from mtpsim.report.diagnosis import Diagnosis
+from mtpsim.report.figures.depth import acceptance_length
 from mtpsim.report.findings import findings
 from mtpsim.report.overlay import Overlay
 
@@ -74,7 +75,7 @@ def test_the_lines_drawn_are_the_data_and_a_drafter_keeps_its_look(tmp_path):
     looks = []
     for name, probs in (("a", {"mtp": 0.7, "mine": 0.5}), ("b", {"mine": 0.4, "lookup": 0.1, "mtp": 0.2})):
         run = make_run(tmp_path / name, probs)
-        lines = depth_figures.acceptance_length(Canvas("slide", probs), Overlay([run])).figure.axes[0].lines
+        lines = acceptance_length(Canvas("slide", probs), Overlay([run])).figure.axes[0].lines
         for drafter, line in zip(probs, lines, strict=False):
             assert list(line.get_ydata()) == [
                 row["acceptance_length"] for row in run.results if row["drafter"] == drafter

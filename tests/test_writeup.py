@@ -16,15 +16,16 @@ from msgspec import structs
 
 from mtpsim import MtpsimError, load_run, plot, write_report
 from mtpsim.report import style
+from mtpsim.report.captions import describe
 from mtpsim.report.descriptions import describe_head, drafter_lines
 from mtpsim.report.diagnosis import Diagnosis
-from mtpsim.report.figures import FIGURES
+from mtpsim.report.figures.catalogue import FIGURES
+from mtpsim.report.figures.rounds import tokens_by_round
 from mtpsim.report.findings import reasons
-from mtpsim.report.markup import as_latex, print_table
+from mtpsim.report.markup import Table, as_latex, print_table
 from mtpsim.report.opening import key_findings
-from mtpsim.report.overlay import Overlay, describe
-from mtpsim.report.rounds_figure import tokens_by_round
-from mtpsim.report.tables import Table, results_table
+from mtpsim.report.overlay import Overlay
+from mtpsim.report.tables.results import results_table
 
 ROOT = Path(__file__).parent.parent
 

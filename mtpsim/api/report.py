@@ -13,15 +13,17 @@ from mtpsim.api.requests import FigureChoice, PlotRequest, ReportRequest, takes
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import require_writable
 from mtpsim.report.canvas import PLAIN_TEXT, Canvas
-from mtpsim.report.damage_tables import damage_tables
 from mtpsim.report.destination import write_files
-from mtpsim.report.figures import FIGURES, Material, draw_figure
+from mtpsim.report.figures.catalogue import FIGURES, Material, draw_figure
 from mtpsim.report.markup import table_files
-from mtpsim.report.overlay import Overlay, by_series
+from mtpsim.report.overlay import Overlay
 from mtpsim.report.own_axes import OwnAxes
 from mtpsim.report.page import render_page
+from mtpsim.report.series import by_series
 from mtpsim.report.style import blaming, read_style
-from mtpsim.report.tables import diagnosis_tables, summary_tables
+from mtpsim.report.tables.breakdowns import diagnosis_tables
+from mtpsim.report.tables.catalogue import summary_tables
+from mtpsim.report.tables.damage import damage_tables
 from mtpsim.report.words import describe_depths, describe_temperatures, listed
 from mtpsim.results.folder import RUNS, new_folder
 from mtpsim.results.schema import Row

@@ -35,7 +35,7 @@ def theory(request: TheoryRequest) -> dict[str, Any]:
     if request.out is not None:
         folder = Path(request.out).expanduser()
         require_writable(folder)
-        from mtpsim.report.theory_figures import write_theory
+        from mtpsim.report.figures.theory import write_theory
 
         write_theory(answer, folder, size)
     return answer

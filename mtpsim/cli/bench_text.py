@@ -6,8 +6,7 @@ import msgspec
 
 from mtpsim.api.bench import Benchmark, Quartiles
 from mtpsim.policy import AUTO
-from mtpsim.report.markup import print_table
-from mtpsim.report.tables import Table
+from mtpsim.report.markup import Table, print_table
 from mtpsim.report.words import (
     NOISY,
     counted,

@@ -19,8 +19,7 @@ def cache(
     if as_json:
         print(json.dumps(answer))
         return
-    from mtpsim.report.markup import print_table
-    from mtpsim.report.tables import Table
+    from mtpsim.report.markup import Table, print_table
 
     kinds = answer["kinds"]
     rows = [[row["kind"], row["holds"], f"{row['files']:,}", f"{row['bytes'] / 1e6:,.1f}"] for row in kinds]

@@ -12,11 +12,13 @@ def print_summary(run: "Run", as_json: bool) -> None:
     if as_json:
         print(json.dumps(run.summary))
         return
-    from mtpsim.report.damage_tables import damage_tables
+    from mtpsim.report.captions import describe
     from mtpsim.report.findings import findings
     from mtpsim.report.markup import print_table
-    from mtpsim.report.overlay import Overlay, describe
-    from mtpsim.report.tables import against_the_server, along_the_text, load_table, results_table
+    from mtpsim.report.overlay import Overlay
+    from mtpsim.report.tables.breakdowns import along_the_text
+    from mtpsim.report.tables.damage import damage_tables
+    from mtpsim.report.tables.results import against_the_server, load_table, results_table
     from mtpsim.report.words import describe_depths, describe_temperatures
 
     overlay = Overlay([run])

@@ -20,7 +20,7 @@ from mtpsim.projection.text import cost_notes, describe_setup, describe_target, 
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.destination import write_files
 from mtpsim.report.markup import table_files
-from mtpsim.report.overlay import Series
+from mtpsim.report.series import Series
 from mtpsim.results.schema import Row, known
 from mtpsim.settings import FIGURE_FORMATS, FIGURE_SIZES, one_of
 

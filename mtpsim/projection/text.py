@@ -7,7 +7,7 @@ from mtpsim.projection.passes import error_factors
 from mtpsim.projection.results import Projection
 from mtpsim.projection.schedules import schedule_files
 from mtpsim.projection.server import BLOCK_KINDS, BLOCK_LAYERS, EAGLE_VOCABULARY, USABLE_MEMORY, Server
-from mtpsim.report.tables import Table
+from mtpsim.report.markup import Table
 from mtpsim.report.words import describe_depths, figure, one_line
 
 CALIBRATED_GPUS = 8

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mtpsim.report.overlay import Result, Series, speed_word
+from mtpsim.report.series import Result, Series, speed_word
 from mtpsim.report.words import describe_batches, describe_temperatures, listed, policy_words, sentences
 from mtpsim.results.break_even import break_evens
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL

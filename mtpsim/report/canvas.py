@@ -18,7 +18,8 @@ from matplotlib.lines import Line2D
 from matplotlib.path import Path
 from matplotlib.transforms import ScaledTranslation, Transform
 
-from mtpsim.report.overlay import Result, Series, describe
+from mtpsim.report.captions import describe
+from mtpsim.report.series import Result, Series
 from mtpsim.report.style import use_fonts_that_have_the_letters
 from mtpsim.results.schema import Row
 from mtpsim.results.spreadsheet import as_csv

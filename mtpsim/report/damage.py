@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from mtpsim.report.overlay import Result
+from mtpsim.report.series import Result
 from mtpsim.report.words import counted, describe_depths, describe_temperatures, sentences
 from mtpsim.results.schema import Damage, known
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from mtpsim.heads.records import current_design, lineage_of
 from mtpsim.report.drafter_notes import drafter_record
-from mtpsim.report.overlay import Overlay, Result
+from mtpsim.report.overlay import Overlay
+from mtpsim.report.series import Result
 from mtpsim.report.words import counted, one_line
 from mtpsim.results.schema import DecodedAbout
 from mtpsim.settings import HYBRID, PLAIN

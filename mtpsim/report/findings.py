@@ -5,21 +5,14 @@ from collections.abc import Iterator, Mapping
 from itertools import combinations, pairwise
 
 from mtpsim.report.batches import batch_curves, describe_curve
+from mtpsim.report.captions import describe_queue
 from mtpsim.report.damage import describe_damage
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
-from mtpsim.report.overlay import (
-    Overlay,
-    Result,
-    by_group,
-    by_series,
-    describe_queue,
-    fastest_by_series,
-    lossless_among,
-    ranked_by_length,
-    within_noise_of,
-)
+from mtpsim.report.overlay import Overlay
 from mtpsim.report.predictions import departures
+from mtpsim.report.ranking import fastest_by_series, lossless_among, ranked_by_length, within_noise_of
 from mtpsim.report.scoring import describe_text
+from mtpsim.report.series import Result, by_group, by_series
 from mtpsim.report.served import describe_diagnosis, diagnoses_of
 from mtpsim.report.words import (
     NOISY,

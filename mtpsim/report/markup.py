@@ -4,6 +4,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterable
+from dataclasses import dataclass
 from html import escape
 from itertools import product
 
@@ -12,8 +13,6 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
-
-from mtpsim.report.tables import Table
 
 # These two are of LaTeX's article class.
 ROWS_ON_A_PAGE = 36
@@ -31,6 +30,17 @@ LATEX = {
     "'": r"\textquotesingle{}",
     "\ufffd": "?",
 }
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    caption: str
+    headings: list[str]
+    rows: list[list[str]]
+    names: int = 1  # the columns on the left that hold text; the rest hold numbers
+    keys: int = 1  # those that say which row it is, if they are more
 
 
 def _markdown(text: str) -> str:

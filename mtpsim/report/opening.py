@@ -6,17 +6,9 @@ from itertools import pairwise
 from mtpsim.report.batches import batch_curves, describe_break_even
 from mtpsim.report.damage import describe_damage
 from mtpsim.report.findings import caveats, differences_of, extreme_categories, where_all
-from mtpsim.report.overlay import (
-    Overlay,
-    Result,
-    by_group,
-    by_series,
-    fastest_by_series,
-    lossless_among,
-    overlap,
-    ranked_by_length,
-    within_noise_of,
-)
+from mtpsim.report.overlay import Overlay
+from mtpsim.report.ranking import fastest_by_series, lossless_among, overlap, ranked_by_length, within_noise_of
+from mtpsim.report.series import Result, by_group, by_series
 from mtpsim.report.words import (
     category_name,
     describe_depths,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from mtpsim.report.lengths import NEW_TEXT
-from mtpsim.report.overlay import Result, by_series
+from mtpsim.report.series import Result, by_series
 from mtpsim.results.alpha import alpha_for, expected_length
 from mtpsim.results.schema import ResultRow
 

@@ -1,12 +1,12 @@
 """The charts that every run folder gets."""
 
 from mtpsim.files import write_bytes
-from mtpsim.report.batch_figures import speedup_against_batch, throughput
-from mtpsim.report.breakdown_figures import position_acceptance
 from mtpsim.report.canvas import Canvas
-from mtpsim.report.damage_figure import gain_against_damage
-from mtpsim.report.depth_figures import acceptance_length, speedup
-from mtpsim.report.memory_figure import memory
+from mtpsim.report.figures.breakdowns import position_acceptance
+from mtpsim.report.figures.damage import gain_against_damage
+from mtpsim.report.figures.depth import acceptance_length, speedup
+from mtpsim.report.figures.load import speedup_against_batch, throughput
+from mtpsim.report.figures.memory import memory
 from mtpsim.report.overlay import Overlay
 from mtpsim.results.run import Run
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mtpsim.report.overlay import Result
+from mtpsim.report.series import Result
 from mtpsim.report.words import counted, describe_cuts, describe_temperatures, model_name, one_line
 from mtpsim.results.run import Run
 from mtpsim.results.schema import Breakdown, Stretch, TextCheck

@@ -84,6 +84,11 @@ class Round:
         return self.drafts[self.accepted] if self.accepted < len(self.drafts) else None
 
     @property
+    def discarded(self) -> list[int]:
+        """The drafts after the rejected one, as far as they are known."""
+        return self.drafts[self.accepted + 1 :]
+
+    @property
     def seconds(self) -> float:
         return self.draft_seconds + self.verify_seconds
 
@@ -152,6 +157,8 @@ class Output(Decoded):
     loops: bool
     pieces: list[str]  # the text of each token, so that a report needs no tokenizer
     rejected: list[str | None]  # the text of each round's rejected draft
+    # The text of each round's discarded drafts. Runs of releases 0.1 and 0.2 have none.
+    discarded: list[list[str]] = field(default_factory=list, kw_only=True)
     turn: int = 0
     opening: str | None = None  # in a later turn, the conversation's first prompt
     tree: int = 0

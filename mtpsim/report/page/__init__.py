@@ -9,12 +9,14 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from mtpsim import __version__
 from mtpsim.report.canvas import Chart
+from mtpsim.report.captions import describe
 from mtpsim.report.descriptions import drafter_lines
 from mtpsim.report.diagnosis import Diagnosis
 from mtpsim.report.findings import findings, reasons
+from mtpsim.report.markup import Table
 from mtpsim.report.opening import key_findings
-from mtpsim.report.overlay import Overlay, Result, describe
-from mtpsim.report.tables import Table
+from mtpsim.report.overlay import Overlay
+from mtpsim.report.series import Result
 from mtpsim.report.words import TENTH, describe_temperatures, model_name
 from mtpsim.results.records import Output
 

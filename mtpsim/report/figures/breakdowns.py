@@ -10,11 +10,12 @@ from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 from msgspec.structs import asdict
 
 from mtpsim.report.canvas import Canvas, Chart
-from mtpsim.report.depth_figures import WHISKERS, length_columns, lines_with_whiskers
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, Diagnosis
+from mtpsim.report.figures.depth import WHISKERS, length_columns, lines_with_whiskers
 from mtpsim.report.lengths import NEW_TEXT, Length
-from mtpsim.report.overlay import Overlay, Result, by_series, drawing, drawn_length
+from mtpsim.report.overlay import Overlay
 from mtpsim.report.scoring import breakdowns_of, large_stretches
+from mtpsim.report.series import Result, by_series, drawing, drawn_length
 from mtpsim.report.words import category_name, describe_copied_categories, one_line, sentences
 from mtpsim.results.intervals import Sums, interval, pooled
 from mtpsim.results.schema import ResultRow, Row, known

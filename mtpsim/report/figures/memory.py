@@ -5,9 +5,10 @@ from itertools import accumulate
 from matplotlib.ticker import MaxNLocator
 from msgspec.structs import asdict
 
-from mtpsim.report.breakdown_figures import LEAST_IN_A_BIN, SMALL_BINS
 from mtpsim.report.canvas import Canvas, Chart
-from mtpsim.report.overlay import Overlay, Result, by_series
+from mtpsim.report.figures.breakdowns import LEAST_IN_A_BIN, SMALL_BINS
+from mtpsim.report.overlay import Overlay
+from mtpsim.report.series import Result, by_series
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL
 from mtpsim.results.schema import DecodedSummary, OrderRow
 from mtpsim.results.spreadsheet import with_interval_ends

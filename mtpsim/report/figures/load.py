@@ -10,7 +10,9 @@ from msgspec.structs import asdict
 
 from mtpsim.report.batches import BatchCurve, batch_curves, describe_break_even
 from mtpsim.report.canvas import Canvas, Chart
-from mtpsim.report.overlay import Overlay, describe, speed_word
+from mtpsim.report.captions import describe
+from mtpsim.report.overlay import Overlay
+from mtpsim.report.series import speed_word
 from mtpsim.report.words import describe_depths, policy_words, sentences
 from mtpsim.results.schema import columns, known
 

@@ -10,19 +10,12 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from mtpsim.policy import DEFAULT_DEPTH
 from mtpsim.report.canvas import DASHES, Canvas, Chart
+from mtpsim.report.figures.published import draw_published
 from mtpsim.report.lengths import ALL_TEXT, NEW_TEXT, Estimate, Length
-from mtpsim.report.overlay import (
-    Overlay,
-    Result,
-    by_series,
-    drawing,
-    drawn_length,
-    fastest_by_series,
-    speed_word,
-    speedup_of,
-)
+from mtpsim.report.overlay import Overlay
 from mtpsim.report.predictions import Prediction, constant_alpha
-from mtpsim.report.published_curves import draw_published
+from mtpsim.report.ranking import fastest_by_series
+from mtpsim.report.series import Result, by_series, drawing, drawn_length, speed_word, speedup_of
 from mtpsim.report.words import describe_speedups, describe_temperatures, one_line, sentences
 from mtpsim.results.alpha import expected_length
 from mtpsim.results.schema import Row, columns, known

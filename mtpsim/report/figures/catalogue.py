@@ -6,16 +6,17 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mtpsim.errors import MtpsimError, notice
-from mtpsim.report import breakdown_figures, depth_figures
-from mtpsim.report.batch_figures import speedup_against_batch, throughput
 from mtpsim.report.canvas import Canvas, Chart
-from mtpsim.report.damage_figure import gain_against_damage
 from mtpsim.report.diagnosis import Diagnosis
+from mtpsim.report.figures import breakdowns, depth
+from mtpsim.report.figures.damage import gain_against_damage
+from mtpsim.report.figures.load import speedup_against_batch, throughput
+from mtpsim.report.figures.memory import memory
+from mtpsim.report.figures.rounds import rounds_picture
 from mtpsim.report.lengths import ALL_TEXT, LENGTHS, NEW_TEXT, Length
-from mtpsim.report.memory_figure import memory
-from mtpsim.report.overlay import Overlay, Result
+from mtpsim.report.overlay import Overlay
 from mtpsim.report.page import Viewer
-from mtpsim.report.rounds_figure import rounds_picture
+from mtpsim.report.series import Result
 from mtpsim.results.records import Output
 from mtpsim.results.run import OUTPUTS, ROUNDS, Run, damaged, load_run
 from mtpsim.settings import names_in, one_of, whole_number
@@ -114,32 +115,30 @@ def _of_length(draw: Callable[[Canvas, Overlay, Length], Chart | None], needs: s
 TIMED = "a drafter with plain decoding beside it"
 ROUND_FILES = f"a drafter, {OUTPUTS} and {ROUNDS}"
 FIGURES = {
-    "headline": _of_length(depth_figures.headline, TIMED),
+    "headline": _of_length(depth.headline, TIMED),
     "damage": _of_overlay(gain_against_damage, "a lossy rule, with the lossless one beside it"),
     "rounds": Figure(lambda canvas, given: rounds_picture(canvas, given.outputs.examples, given.rounds), ROUND_FILES),
     "acceptance_length": Figure(
-        lambda canvas, given: depth_figures.acceptance_length(
+        lambda canvas, given: depth.acceptance_length(
             canvas, given.overlay, given.length_by_depth, given.published, given.theory
         ),
         "",
     ),
-    "speedup": _of_overlay(depth_figures.speedup, TIMED),
+    "speedup": _of_overlay(depth.speedup, TIMED),
     "batch": _of_overlay(speedup_against_batch, "a drafter at several batch sizes"),
     "throughput": _of_overlay(throughput, "a server measured at several concurrencies"),
-    "position_acceptance": _of_overlay(breakdown_figures.position_acceptance, "rates by position"),
-    "round_lengths": _of_overlay(breakdown_figures.round_lengths, "counts of rounds by length"),
-    "categories": _of_length(breakdown_figures.categories, "prompts with categories"),
-    "temperature": _of_length(breakdown_figures.temperature, "several temperatures"),
+    "position_acceptance": _of_overlay(breakdowns.position_acceptance, "rates by position"),
+    "round_lengths": _of_overlay(breakdowns.round_lengths, "counts of rounds by length"),
+    "categories": _of_length(breakdowns.categories, "prompts with categories"),
+    "temperature": _of_length(breakdowns.temperature, "several temperatures"),
     "context_length": Figure(
-        lambda canvas, given: breakdown_figures.context_length(canvas, given.outputs.diagnoses, given.length),
+        lambda canvas, given: breakdowns.context_length(canvas, given.outputs.diagnoses, given.length),
         ROUND_FILES,
     ),
-    "answer_position": _of_overlay(breakdown_figures.answer_position, "a run of `score`"),
+    "answer_position": _of_overlay(breakdowns.answer_position, "a run of `score`"),
     "memory": _of_overlay(memory, "a run with the drafter suffix"),
-    "drafting_cost": _of_length(depth_figures.drafting_cost, TIMED),
-    "confidence": Figure(
-        lambda canvas, given: breakdown_figures.confidence(canvas, given.outputs.diagnoses), ROUND_FILES
-    ),
+    "drafting_cost": _of_length(depth.drafting_cost, TIMED),
+    "confidence": Figure(lambda canvas, given: breakdowns.confidence(canvas, given.outputs.diagnoses), ROUND_FILES),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from matplotlib.patches import Patch
 
 from mtpsim.report.canvas import INK, Canvas, Chart
-from mtpsim.report.overlay import Result
+from mtpsim.report.series import Result
 from mtpsim.report.words import one_line
 from mtpsim.results.records import Output
 

@@ -11,7 +11,8 @@ from msgspec.structs import asdict
 from mtpsim.report.canvas import Canvas, Chart
 from mtpsim.report.damage import MEANING, with_damage
 from mtpsim.report.lengths import Estimate
-from mtpsim.report.overlay import Overlay, Result, Series
+from mtpsim.report.overlay import Overlay
+from mtpsim.report.series import Result, Series
 from mtpsim.report.words import one_line, sentences
 from mtpsim.results.schema import Damage, known
 

@@ -1,0 +1,1 @@
+"""The figures. catalogue.py has each by its name."""

@@ -1,0 +1,1 @@
+"""The tables, as rows of text. markup.py beside this package writes them out."""
