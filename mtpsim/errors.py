@@ -1,6 +1,14 @@
 """The one exception that bad input raises, and the one way to tell the user something in passing."""
 
+import inspect
 import logging
+from collections.abc import Callable
+from difflib import get_close_matches
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+Keywords = ParamSpec("Keywords")
+Result = TypeVar("Result")
 
 _log = logging.getLogger("mtpsim")
 
@@ -19,6 +27,22 @@ class MtpsimError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
+
+
+def checks_keywords(function: Callable[Keywords, Result]) -> Callable[Keywords, Result]:
+    """For a public function: an unknown keyword raises an MtpsimError that gives the nearest known one."""
+    name = function.__qualname__.removesuffix(".__init__")
+    known = [keyword for keyword in inspect.signature(function).parameters if keyword != "self"]
+
+    @wraps(function)
+    def checked(*arguments: Keywords.args, **keywords: Keywords.kwargs) -> Result:
+        if unknown := sorted(keywords.keys() - known):
+            nearest = get_close_matches(unknown[0], known, n=1)
+            remedy = f"give {nearest[0]}" if nearest else f"choose from {', '.join(known)}"
+            raise MtpsimError(f"{name} takes no {unknown[0]}; {remedy}")
+        return function(*arguments, **keywords)
+
+    return checked
 
 
 def first_line(error: BaseException) -> str:

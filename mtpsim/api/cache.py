@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from mtpsim.cache import KINDS, cache_folder, files_of, is_entry
-from mtpsim.errors import notice
+from mtpsim.errors import checks_keywords, notice
 from mtpsim.files import LOCK, PARTIAL, owning
 from mtpsim.settings import names_in, one_of, records_limit
 
 
+@checks_keywords
 def manage_cache(clear: str | Sequence[str] = ()) -> dict[str, Any]:
     """What `mtpsim cache --json` prints. `clear` names the kinds to delete first, or is "all"."""
     asked = [one_of("a kind in --clear", kind, [*KINDS, "all"]) for kind in names_in(clear)]

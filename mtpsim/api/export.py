@@ -9,7 +9,7 @@ from typing import Any
 from safetensors.torch import save
 
 from mtpsim.drafters.choice import names_published_head, stored_head
-from mtpsim.errors import MtpsimError
+from mtpsim.errors import MtpsimError, checks_keywords
 from mtpsim.files import contents, owning, require_writable, write_bytes, write_json
 from mtpsim.heads.formats.export import exported, from_anywhere
 from mtpsim.policy import DEFAULT_DEPTH
@@ -23,6 +23,7 @@ UNSERVED = {
 }
 
 
+@checks_keywords
 def export(
     head: str | os.PathLike[str],
     out: str | os.PathLike[str],

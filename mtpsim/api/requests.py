@@ -7,11 +7,10 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from difflib import get_close_matches
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from mtpsim.errors import MtpsimError
+from mtpsim.errors import MtpsimError, checks_keywords
 from mtpsim.policy import DEFAULT_DEPTH
 from mtpsim.registry import LOSSY_RULES, VERIFIERS
 from mtpsim.settings import (
@@ -64,15 +63,11 @@ def takes(
     def decorate(function: Callable[[Request], Result]) -> Callable[Keywords, Result]:
         @wraps(function)
         def public(*arguments: Keywords.args, **keywords: Keywords.kwargs) -> Result:
-            if unknown := sorted(keywords.keys() - signature.parameters.keys()):
-                close = get_close_matches(unknown[0], signature.parameters, n=1)
-                remedy = f"give {close[0]}" if close else f"choose from {', '.join(signature.parameters)}"
-                raise MtpsimError(f"{function.__name__} takes no {unknown[0]}; {remedy}")
             return function(request_type(*arguments, **keywords))
 
         returned = inspect.signature(function).return_annotation
         vars(public)["__signature__"] = signature.replace(return_annotation=returned)
-        return public
+        return checks_keywords(public)
 
     return decorate
 

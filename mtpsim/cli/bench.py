@@ -3,22 +3,22 @@
 import json
 from typing import Annotated
 
-from typer import Option
-
 import mtpsim
 from mtpsim.api.requests import BenchRequest
-from mtpsim.cli import options
+from mtpsim.cli.options import PROMPTS, flag, flags_of
 from mtpsim.settings import BENCH_PROMPTS
 
+PARTS = "Timing the parts of a round"
 
-@options.flags_of(
+
+@flags_of(
     BenchRequest,
     limit=Annotated[
-        int | None, Option(help="Decode the first N prompts.", show_default=f"all of a file; {BENCH_PROMPTS} built in")
+        int | None, flag(PROMPTS, "Decode the first N prompts.", default=f"all of a file; {BENCH_PROMPTS} built in")
     ],
-    context=Annotated[int, Option(help="The tokens of context at which the parts are timed.")],
-    long_context=Annotated[int, Option(help="Time a step at this context too; 0 skips it.")],
-    laps=Annotated[int, Option(help="How often each part is timed.")],
+    context=Annotated[int, flag(PARTS, "The tokens of context at which the parts are timed.")],
+    long_context=Annotated[int, flag(PARTS, "Time a step at this context too; 0 skips it.")],
+    laps=Annotated[int, flag(PARTS, "How often each part is timed.")],
 )
 def bench(request: BenchRequest, as_json: bool) -> None:
     """Time each part of a round on this machine, then decoding from end to end."""

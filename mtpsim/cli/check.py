@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Exit
 
 import mtpsim
 from mtpsim.api.requests import CheckRequest
-from mtpsim.cli import options
+from mtpsim.cli.options import PROMPTS, SAMPLING, Depth, flag, flags_of
 
 
 def _show(outcome: dict[str, Any]) -> None:
@@ -16,12 +16,12 @@ def _show(outcome: dict[str, Any]) -> None:
     print(f"{status:9}{outcome['drafter'] or 'verifier'}: {outcome['check']} ({outcome['detail']})", flush=True)
 
 
-@options.flags_of(
+@flags_of(
     CheckRequest,
-    limit=Annotated[int, Option(help="Take the first N prompts.")],
-    samples=Annotated[int, Option(help="Tokens that each drafter's sampled test draws.")],
-    depth=options.Depth,
-    temperature=Annotated[float, Option(help="Of the sampled test.", rich_help_panel=options.DECODING)],
+    limit=Annotated[int, flag(PROMPTS, "Take the first N prompts.")],
+    samples=Annotated[int, flag(SAMPLING, "Tokens that each drafter's sampled test draws.")],
+    depth=Depth,
+    temperature=Annotated[float, flag(SAMPLING, "Of the sampled test.")],
 )
 def check(request: CheckRequest, as_json: bool) -> None:
     """Test that decoding is lossless, and that replay agrees with it, for a model and its drafters."""

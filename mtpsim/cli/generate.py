@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
-from typer import Argument, Option
+from typer import Argument
 
 import mtpsim
 from mtpsim.api.requests import GenerateRequest
@@ -53,8 +53,8 @@ class Stream:
 @options.flags_of(
     GenerateRequest,
     prompt=Annotated[str, Argument(help="What to ask the model.")],
-    drafter=Annotated[str, Option(help="mtp, eagle, draft, lookup, mtp+lookup, plain, or a head's folder.")],
-    out=Annotated[Path | None, Option(help="Also write a run folder here.", rich_help_panel=options.OUTPUT)],
+    drafter=Annotated[str, options.flag(options.MODELS, "Any one of `compare`'s drafters, or plain.")],
+    out=Annotated[Path | None, options.flag(options.OUTPUT, "Also write a run folder here.")],
 )
 def generate(request: GenerateRequest, as_json: bool) -> None:
     """Answer one prompt, showing which tokens were drafted and accepted."""

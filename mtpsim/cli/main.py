@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -26,6 +27,14 @@ from mtpsim.cli.theory import theory
 from mtpsim.cli.train import train
 from mtpsim.errors import MtpsimError, is_out_of_memory, printable
 
+JOBS: dict[str, dict[str, Callable[..., None]]] = {
+    "Measure drafters on this machine": {"compare": compare, "sweep": sweep, "generate": generate},
+    "Measure from your logs or your server": {"score": score, "measure": measure, "import": import_log},
+    "Draw and predict, without a model": {"report": report, "project": project, "theory": theory},
+    "Make a head": {"train": train, "export": export},
+    "Check and maintain": {"check": check, "bench": bench, "cache": cache},
+}
+
 
 class _BareSwitches(TyperCommand):
     """typer's help would show a switch as if it took a <bool>."""
@@ -43,16 +52,19 @@ class _Program(TyperGroup, _BareSwitches):
 
 
 app = typer.Typer(cls=_Program, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for command in (compare, sweep, score, measure, report, theory, generate, train, export, check, bench, project, cache):
-    app.command(cls=_BareSwitches)(command)
-app.command("import", cls=_BareSwitches)(import_log)
+for job, commands in JOBS.items():
+    for name, command in commands.items():
+        app.command(name, cls=_BareSwitches, rich_help_panel=job)(command)
 
 
 @app.callback(invoke_without_command=True)
 def _overview(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
-    """Measure speculative decoding with a multi-token-prediction head and its baselines."""
+    """Measure speculative decoding with a multi-token-prediction head and its baselines.
+
+    Start with `mtpsim compare`. `mtpsim COMMAND --help` lists a command's flags.
+    """
     if version or context.invoked_subcommand is None:
         print(f"mtpsim {__version__}" if version else context.get_help())
         raise typer.Exit

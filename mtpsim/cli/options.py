@@ -3,152 +3,140 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from typer import Option
 
 import mtpsim
-from mtpsim.policy import DEFAULT_DEPTH, MAX_DEPTH, MAX_TREE
+from mtpsim.policy import DEFAULT_DEPTH, MAX_BATCH, MAX_DEPTH, MAX_TREE
 from mtpsim.registry import LOSSY_RULES, VERIFIERS
-from mtpsim.settings import COMPARE_PROMPTS, DEFAULT_DRAFT_MODEL, DEFAULT_DRAFTERS, FIGURE_SIZES
+from mtpsim.settings import COMPARE_PROMPTS, DEFAULT_DRAFT_MODEL, DEFAULT_DRAFTERS, DEVICE_MAPS, FIGURE_SIZES
 
-MODELS = "Models"
-DECODING = "Decoding"
+# The groups of flags in --help, in order. A command's own groups come before these.
+MODELS = "Models and drafters"
+PROMPTS = "Prompts"
+DRAFTING = "Drafting and verifying"
+SAMPLING = "Sampling"
+HARDWARE = "Device and precision"
 OUTPUT = "Output"
+GROUPS = (MODELS, PROMPTS, DRAFTING, SAMPLING, HARDWARE, OUTPUT)
 
-ModelName = Annotated[
-    str, Option("--model", help="The target: a name on huggingface.co, or a folder.", rich_help_panel=MODELS)
+
+def flag(group: str, text: str, *names: str, default: str | bool = True) -> Any:
+    """`default` is what --help says of the default, where its value would not tell."""
+    return Option(*names, help=text, show_default=default, rich_help_panel=group)
+
+
+ModelName = Annotated[str, flag(MODELS, "The target: a name on huggingface.co, or a folder.")]
+Drafters = Annotated[
+    str | None,
+    flag(
+        MODELS,
+        "Names such as native, suffix or mtp+lookup; heads or draft models, by folder or hub name; or file.py:Class. "
+        "On another model, the default leaves out those that do not suit it.",
+        default=",".join(DEFAULT_DRAFTERS),
+    ),
 ]
 DraftModel = Annotated[
-    str | None,
-    Option(
-        "--draft-model",
-        help="The model behind `draft` and `draft-int8`.",
-        show_default=DEFAULT_DRAFT_MODEL,
-        rich_help_panel=MODELS,
+    str | None, flag(MODELS, "The model behind `draft` and `draft-int8`.", default=DEFAULT_DRAFT_MODEL)
+]
+DrafterOption = Annotated[
+    list[str] | None,
+    flag(
+        MODELS,
+        "KEY=VALUE for a head, for `suffix`, or for your own drafter's class. Repeat it for more.",
+        "--head-option",
+        "--drafter-option",
     ),
 ]
-Device = Annotated[
-    str, Option("--device", help="A torch device. auto is cuda if there is one.", rich_help_panel=MODELS)
-]
-Runner = Annotated[str, Option("--runner", help="auto, tuned or transformers.", rich_help_panel=MODELS)]
-Dtype = Annotated[
-    str,
-    Option(
-        "--dtype",
-        help="float32, bfloat16 or float16. auto is float32 on a CPU, and the checkpoint's own on a GPU.",
-        rich_help_panel=MODELS,
+
+PromptSource = Annotated[
+    str | None,
+    flag(
+        PROMPTS,
+        "spec-bench, humaneval, a file (text, JSON, CSV, TSV or Parquet) or folder, or - for standard input.",
+        default="the built-in set",
     ),
 ]
-DeviceMap = Annotated[
-    str | None,
-    Option("--device-map", help="auto spreads a large model over the GPUs and the host.", rich_help_panel=MODELS),
+PromptField = Annotated[
+    str | None, flag(PROMPTS, "The column or field that holds the prompt, or a path such as body.messages.")
 ]
-Depth = Annotated[
-    int, Option("--depth", help=f"Drafts per round, from 0 (plain) to {MAX_DEPTH}.", rich_help_panel=DECODING)
+Limit = Annotated[
+    int | None,
+    flag(PROMPTS, "Take the first N prompts.", default=f"all of a file; {COMPARE_PROMPTS} of the 60 built in"),
 ]
+Every = Annotated[
+    int, flag(PROMPTS, "Take one prompt in N, before any --limit. Of the built-in set it keeps every category.")
+]
+Turns = Annotated[str, flag(PROMPTS, "first, or all: later turns follow the model's own answers.")]
+System = Annotated[str | None, flag(PROMPTS, "A system message for prompts that have none.")]
+TemplateKwargs = Annotated[
+    str | None, flag(PROMPTS, 'Options for the chat template, such as {"enable_thinking": false}.')
+]
+Raw = Annotated[bool, flag(PROMPTS, "Skip the chat template.", "--raw")]
+
+Depth = Annotated[int, flag(DRAFTING, f"Drafts per round, from 0 (plain decoding) to {MAX_DEPTH}.")]
 DepthOrAuto = Annotated[
     str | None,
-    Option(
-        "--depth",
-        help=f"Drafts in a row, from 0 (plain) to {MAX_DEPTH}; or auto, for as many as pay on this machine.",
-        show_default=str(DEFAULT_DEPTH),
-        rich_help_panel=DECODING,
+    flag(
+        DRAFTING,
+        f"Drafts per round, from 0 (plain decoding) to {MAX_DEPTH}; or auto, for as many as pay on this machine.",
+        default=str(DEFAULT_DEPTH),
     ),
 ]
-Tree = Annotated[
-    int | None,
-    Option(
-        "--tree", help=f"Draft a tree of up to {MAX_TREE} tokens.", show_default="0, a chain", rich_help_panel=DECODING
-    ),
-]
-Batch = Annotated[
-    str, Option("--batch", help="Requests that are decoded together, such as 1,4,16.", rich_help_panel=DECODING)
-]
-Fastest = Annotated[
-    bool, Option("--fastest", help="Choose the depth and the tree for this machine.", rich_help_panel=DECODING)
-]
-MaxNewTokens = Annotated[int, Option("--max-new-tokens", help="The longest answer.", rich_help_panel=DECODING)]
-Temperature = Annotated[float, Option("--temperature", help="0 is greedy.", rich_help_panel=DECODING)]
-TopP = Annotated[float, Option("--top-p", help="Sample from this much of the mass.", rich_help_panel=DECODING)]
-TopK = Annotated[int, Option("--top-k", help="Sample from this many tokens; 0 is all.", rich_help_panel=DECODING)]
-GreedyDrafts = Annotated[
-    bool, Option("--greedy-drafts", help="When sampling, propose the drafter's top token.", rich_help_panel=DECODING)
-]
-Seed = Annotated[int, Option("--seed", help="Seeds all sampling.", rich_help_panel=DECODING)]
-Raw = Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_panel=DECODING)]
+Tree = Annotated[int | None, flag(DRAFTING, f"Draft a tree of up to {MAX_TREE} tokens.", default="0, a chain")]
+Fastest = Annotated[bool, flag(DRAFTING, "Choose the depth and the tree for this machine.", "--fastest")]
+Batch = Annotated[str, flag(DRAFTING, f"Requests that are decoded together, such as 1,4,16; up to {MAX_BATCH}.")]
+GreedyDrafts = Annotated[bool, flag(DRAFTING, "When sampling, propose the drafter's top token.", "--greedy-drafts")]
 Verify = Annotated[
     str,
-    Option(
-        "--verify",
-        help=f"The rule that accepts drafts: {' or '.join(VERIFIERS)}. "
+    flag(
+        DRAFTING,
+        f"The rule that accepts drafts: {' or '.join(VERIFIERS)}. "
         f"Lossy, so that the text changes: {', '.join(LOSSY_RULES)}, or your own file.py:Class.",
-        rich_help_panel=DECODING,
     ),
 ]
 VerifyOption = Annotated[
     list[str] | None,
-    Option(
+    flag(
+        DRAFTING,
+        "KEY=VALUE for a lossy rule. Several values, as in delta=0,0.3,0.6, are each run. Repeat it for more.",
         "--verify-option",
-        help="KEY=VALUE for a lossy rule. Several values, as in delta=0,0.3,0.6, are each run. Repeat it for more.",
-        rich_help_panel=DECODING,
     ),
 ]
-System = Annotated[str | None, Option("--system", help="A system message for prompts that have none.")]
-TemplateKwargs = Annotated[
-    str | None, Option("--template-kwargs", help='Options for the chat template, such as {"enable_thinking": false}.')
+
+MaxNewTokens = Annotated[int, flag(SAMPLING, "The longest answer.")]
+Temperature = Annotated[float, flag(SAMPLING, "0 is greedy.")]
+TopP = Annotated[float, flag(SAMPLING, "Sample from this much of the probability mass.")]
+TopK = Annotated[int, flag(SAMPLING, "Sample from this many tokens; 0 is all.")]
+Seed = Annotated[int, flag(SAMPLING, "Seeds all sampling.")]
+
+Device = Annotated[str, flag(HARDWARE, "A torch device. auto is cuda if there is one.")]
+Runner = Annotated[
+    str, flag(HARDWARE, "tuned (mtpsim's CPU kernels) or transformers. auto is tuned where the model allows.")
 ]
-DrafterOption = Annotated[
-    list[str] | None,
-    Option(
-        "--head-option",
-        "--drafter-option",
-        help="KEY=VALUE for a head, or for your own drafter's class. Repeat it for more.",
-    ),
+Dtype = Annotated[
+    str,
+    flag(HARDWARE, "float32, bfloat16 or float16. auto is float32 on a CPU, and the checkpoint's own on a GPU."),
 ]
-ChartSize = Annotated[
-    str, Option("--size", help=f"Of the charts: {' or '.join(FIGURE_SIZES)}.", rich_help_panel=OUTPUT)
+DeviceMap = Annotated[
+    str | None, flag(HARDWARE, f"Spread a large model over the GPUs and the host: {', '.join(DEVICE_MAPS)}.")
 ]
-Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.", rich_help_panel=OUTPUT)]
-PromptSource = Annotated[
-    str | None,
-    Option(
-        "--prompts",
-        help="spec-bench, humaneval, a file (text, JSON, CSV, TSV or Parquet) or folder, or - for standard input.",
-        show_default="the built-in set",
-    ),
-]
-Drafters = Annotated[
-    str | None,
-    Option(
-        "--drafters",
-        help="Names such as native, suffix or mtp+lookup, heads or models by folder or hub name, or module:Class.",
-        show_default=",".join(DEFAULT_DRAFTERS),
-    ),
-]
-Limit = Annotated[
-    int | None,
-    Option(
-        "--limit", help="Take the first N prompts.", show_default=f"all of a file; {COMPARE_PROMPTS} of the 60 built in"
-    ),
-]
-Every = Annotated[int, Option("--every", help="Take one prompt in N, before any --limit.")]
+
 RunFolder = Annotated[
-    Path | None, Option("--out", help="The run folder.", show_default="a new one under runs/", rich_help_panel=OUTPUT)
+    Path | None,
+    flag(OUTPUT, "The run folder. The same command goes on in it after a kill.", default="a new one under runs/"),
 ]
 Extend = Annotated[
     bool,
-    Option(
+    flag(
+        OUTPUT,
+        "Add drafters, depths, temperatures, batch sizes, lossy rules or prompts to the run in --out.",
         "--extend",
-        help="Add drafters, depths, temperatures, batch sizes, lossy rules or prompts to the run in --out.",
-        rich_help_panel=OUTPUT,
     ),
 ]
-PromptField = Annotated[
-    str | None,
-    Option("--prompt-field", help="The column or field that holds the prompt, or a path such as body.messages."),
-]
-Turns = Annotated[str, Option("--turns", help="first, or all: later turns follow the model's own answers.")]
+ChartSize = Annotated[str, flag(OUTPUT, f"Of the charts: {' or '.join(FIGURE_SIZES)}.")]
+Json = Annotated[bool, flag(OUTPUT, "Print one JSON object. Progress and notices go to stderr.", "--json")]
 
 
 # By the field of a request.
@@ -208,6 +196,7 @@ def flags_of(
     if opens_a_model:
         flags |= OF_A_MODEL
     flags["as_json"] = Json, False
+    flags = dict(sorted(flags.items(), key=lambda item: _place_in_help(item[1][0])))
 
     def decorate(command: Callable[[Request, bool], None]) -> Callable[..., None]:
         def run(as_json: bool, **keywords: Any) -> None:
@@ -233,3 +222,8 @@ def flags_of(
 def _default(field: inspect.Parameter) -> Any:
     is_optional = field.default is field.empty and str(field.annotation).endswith("| None")
     return None if is_optional else field.default
+
+
+def _place_in_help(annotation: Any) -> int:
+    group = get_args(annotation)[1].rich_help_panel
+    return GROUPS.index(group) if group in GROUPS else -1

@@ -2,19 +2,14 @@
 
 from typing import Annotated
 
-from typer import Option
-
 import mtpsim
 from mtpsim.api.requests import CompareRequest, SweepRequest
-from mtpsim.cli.options import DECODING, flags_of
+from mtpsim.cli.options import DRAFTING, SAMPLING, flag, flags_of
 from mtpsim.cli.summary import print_summary
 from mtpsim.policy import MAX_DEPTH
 
-Depths = Annotated[
-    str,
-    Option("--depths", "--depth", help=f"Such as 1-5, 1,3,8 or 1-3,auto; up to {MAX_DEPTH}.", rich_help_panel=DECODING),
-]
-Trees = Annotated[str, Option(help="Sizes of trees, such as 0,5,11; 0 is a chain.", rich_help_panel=DECODING)]
+Depths = Annotated[str, flag(DRAFTING, f"Such as 1-5, 1,3,8 or 1-3,auto; up to {MAX_DEPTH}.", "--depths", "--depth")]
+Trees = Annotated[str, flag(DRAFTING, "Sizes of trees, such as 0,5,11, each at every depth; 0 is a chain.")]
 
 
 @flags_of(CompareRequest)
@@ -27,10 +22,8 @@ def compare(request: CompareRequest, as_json: bool) -> None:
     SweepRequest,
     depths=Depths,
     tree=Trees,
-    temperatures=Annotated[
-        str, Option("--temperatures", "--temperature", help="Such as 0,0.7,1; 0 is greedy.", rich_help_panel=DECODING)
-    ],
-    live=Annotated[bool, Option("--live", help="Decode every combination for real, and measure its speed.")],
+    temperatures=Annotated[str, flag(SAMPLING, "Such as 0,0.7,1; 0 is greedy.", "--temperatures", "--temperature")],
+    live=Annotated[bool, flag(DRAFTING, "Decode every combination for real, and measure its speed.", "--live")],
 )
 def sweep(request: SweepRequest, as_json: bool) -> None:
     """Run the target once, then replay every drafter and depth against its answers."""

@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 import mtpsim
 from mtpsim.api.requests import ScoreRequest
-from mtpsim.cli.options import DECODING, MODELS, flags_of
+from mtpsim.cli.options import HARDWARE, PROMPTS, SAMPLING, flag, flags_of
 from mtpsim.cli.runs import Depths, Trees
 from mtpsim.cli.summary import print_summary
 
@@ -19,23 +19,20 @@ from mtpsim.cli.summary import print_summary
     ],
     depths=Depths,
     tree=Trees,
-    limit=Annotated[int | None, Option(help="Take the first N rows that have answers.", show_default="all")],
-    every=Annotated[int, Option(help="Take one row in N, before any --limit.")],
+    limit=Annotated[int | None, flag(PROMPTS, "Take the first N rows that have answers.", default="all")],
+    every=Annotated[int, flag(PROMPTS, "Take one row in N, before any --limit.")],
     answer_field=Annotated[
-        str | None, Option(help="The column or field that holds the answer, or a path such as result.text.")
+        str | None, flag(PROMPTS, "The column or field that holds the answer, or a path such as result.text.")
     ],
-    max_new_tokens=Annotated[
-        int | None,
-        Option(help="Score only so many tokens of each answer.", show_default="all", rich_help_panel=DECODING),
+    unfit=Annotated[
+        str, flag(PROMPTS, "For answers that the model did not write with these settings: refuse, skip or keep.")
     ],
-    temperature=Annotated[
-        float, Option(help="That of the answers whose rows give none; 0 is greedy.", rich_help_panel=DECODING)
-    ],
-    unfit=Annotated[str, Option(help="For answers that the model did not write so: refuse, skip or keep.")],
-    timing=Annotated[bool, Option("--timing/--no-timing", help="Estimate speeds on this machine.")],
+    max_new_tokens=Annotated[int | None, flag(SAMPLING, "Score only so many tokens of each answer.", default="all")],
+    temperature=Annotated[float, flag(SAMPLING, "That of the answers whose rows give none; 0 is greedy.")],
+    timing=Annotated[bool, flag(HARDWARE, "Estimate speeds on this machine.", "--timing/--no-timing")],
     max_memory=Annotated[
         str | None,
-        Option(help="Such as 12GB. A model that needs more runs a layer at a time.", rich_help_panel=MODELS),
+        flag(HARDWARE, "Such as 12GB. A model that needs more runs a layer at a time.", default="the machine's"),
     ],
 )
 def score(request: ScoreRequest, as_json: bool) -> None:
