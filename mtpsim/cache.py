@@ -82,9 +82,9 @@ def recall(path: Path) -> Any:
     return json.loads(read_entry(path) or "null")
 
 
-def files_of(kind: str) -> dict[Path, os.stat_result]:
+def files_of(kind: str, cache: Path | None = None) -> dict[Path, os.stat_result]:
     """Those with an entry's path, whole or half written. No link inside the kind's folder is followed."""
-    top = cache_folder() / kind
+    top = (cache or cache_folder()) / kind
     pattern = re.compile(f"({KINDS[kind].paths})({re.escape(PARTIAL)})?")
     found = {}
     for folder, _, names in os.walk(top):
@@ -113,9 +113,9 @@ def _is_converted_head(folder: Path) -> bool:
         return "published" in record and record["sha256"] == hashlib.file_digest(weights, "sha256").hexdigest()
 
 
-def evict(kind: str, most_bytes: float, in_use: Collection[Path] = ()) -> None:
+def evict(kind: str, most_bytes: float, in_use: Collection[Path] = (), cache: Path | None = None) -> None:
     """Remove the entries that were used longest ago, until the rest take at most `most_bytes`."""
-    files = files_of(kind)
+    files = files_of(kind, cache)
     excess = sum(stat.st_size for stat in files.values()) - most_bytes
     for path in sorted(files.keys() - set(in_use), key=lambda path: files[path].st_mtime_ns):
         if excess <= 0:

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import msgspec
 
-from mtpsim.cache import cache_folder, recall, remember
+from mtpsim.cache import recall, remember
 from mtpsim.drafters.head import HeadDrafter, labels_for
 from mtpsim.drafters.trained_head import Settled, TrainedHead
 from mtpsim.drafters.trial import NEAR_CHANCE, Trial, trial_of
@@ -237,7 +237,7 @@ class Published:
         target = self._target
         fields = [convention.fields for convention in conventions]
         key = [TRIAL_FORMAT, self._origin["digest"], target.identity["digest"], prompts, TRIAL_TOKENS, fields]
-        entry = cache_folder() / "digests" / f"trials-{digest(key)}"
+        entry = target.checkpoint.cache_folder / "digests" / f"trials-{digest(key)}"
         if known := recall(entry):
             return [Trial(*trial) for trial in known]
 

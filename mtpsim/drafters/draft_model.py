@@ -20,7 +20,7 @@ from mtpsim.replay.trace import FIRST_CARRY, Trace
 from mtpsim.replay.walk import Propose, from_chains
 from mtpsim.settings import DEFAULT_DRAFT_MODEL
 from mtpsim.targets.base import Cache, Feed, Pass
-from mtpsim.targets.model import Model
+from mtpsim.targets.model import Model, as_model
 from mtpsim.targets.support import require_memory
 
 SCORED_AT_ONCE = 128  # positions of a replay; it bounds the memory of their logits
@@ -212,4 +212,4 @@ def named_draft_model(choice: str | Model, target: Model) -> StoredModel:
 
 
 def _beside(target: Model, model: str | Model) -> Model:
-    return model if isinstance(model, Model) else Model(model, device=str(target.device))
+    return as_model(model, device=str(target.device))

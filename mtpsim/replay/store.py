@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load, save
 
-from mtpsim.cache import ELSEWHERE, cache_folder, evict, read_entry, write_entry
+from mtpsim.cache import ELSEWHERE, evict, read_entry, write_entry
 from mtpsim.engine.answer import Request, capacity_for
 from mtpsim.engine.drafter import Needs, hidden_index
 from mtpsim.engine.scheduler import memory_budget
@@ -40,11 +40,11 @@ class Records:
         layers = {hidden_index(target, layer) for part in needs for layer in part.hidden_layers}
         kv_heads = {(layer, head) for part in needs for layer, head in part.kv_heads}
         self.kept = Needs(sorted(layer for layer in layers if layer is not None), sorted(kv_heads))
-        self.limit = records_limit()
+        self._limit = records_limit()
         self._target = target
         target.hidden_layers.update(self.kept.hidden_layers)
         model = FORMAT, target.identity["digest"], target.runner_name, target.device.type
-        self._folder = cache_folder() / "records" / digest(model)
+        self._folder = target.checkpoint.cache_folder / "records" / digest(model)
 
     def path_for(self, key: object) -> Path:
         return self._folder / digest(key)
@@ -56,6 +56,9 @@ class Records:
     def require_space(self, size: int) -> None:
         require_writable(self._folder, ELSEWHERE)
         require_space(self._folder, size, f"lower --max-new-tokens, or {ELSEWHERE}")
+
+    def evict(self, in_use: Sequence[Path] = ()) -> None:
+        evict("records", self._limit, in_use, self._target.checkpoint.cache_folder)
 
     def write(self, path: Path, tensors: dict[str, torch.Tensor]) -> None:
         write_entry(path, [save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})])
@@ -95,12 +98,12 @@ class TraceStore:
                 end += 1
             traces = self._load_or_record(by_prompt[first:end], on_prompt)
             # A run that outgrows the cap would otherwise evict each record just before it comes to read it.
-            evict("records", self._records.limit, in_use=[path for later in paths[end:] for path in later])
+            self._records.evict(in_use=[path for later in paths[end:] for path in later])
             yield traces
             for trace in (trace for answers in traces for trace in answers if trace.grown):
                 self.save(trace)
             first = end
-        evict("records", self._records.limit)
+        self._records.evict()
 
     def _chunk_bytes(self) -> float:
         """A chunk is recorded as one batch, so a small one would leave a GPU idle."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from mtpsim.cache import cache_folder, recall, remember
+from mtpsim.cache import recall, remember
 from mtpsim.engine.answer import Request
 from mtpsim.engine.drafter import BaseDrafter
 from mtpsim.errors import MtpsimError, notice
@@ -196,4 +196,4 @@ class Tuner:
     def _entry(self, drafter: BaseDrafter, *more: Any) -> Path:
         target = self._target
         setup = FORMAT, target.identity["digest"], target.runner_name, describe_machine(target.device), drafter.identity
-        return cache_folder() / "costs" / digest([setup, more])
+        return target.checkpoint.cache_folder / "costs" / digest([setup, more])

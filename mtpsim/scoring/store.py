@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mtpsim.cache import evict
 from mtpsim.engine.answer import Request
 from mtpsim.engine.drafter import Needs
 from mtpsim.errors import notice
@@ -73,7 +72,7 @@ class ScoredStore:
 
     def evict(self, in_use: Sequence[Path] = ()) -> None:
         """The records of a run by layers took hours, so it leaves all of its own."""
-        evict("records", self._records.limit, self._paths if self._by_layers else in_use)
+        self._records.evict(self._paths if self._by_layers else in_use)
 
     @cached_property
     def _passes(self) -> Passes:

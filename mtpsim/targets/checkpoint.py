@@ -2,22 +2,27 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from safetensors import safe_open
 
+from mtpsim.cache import cache_folder
 from mtpsim.errors import MtpsimError
+from mtpsim.files import digest
 from mtpsim.targets.blame import blaming
-from mtpsim.targets.digests import Digests, weight_digests
+from mtpsim.targets.digests import Digests, read_tensor, weight_digests
 from mtpsim.targets.hub import fetch_description, fetch_weights, name_unread, require_every_shard, weight_files
 from mtpsim.targets.rotary import scaled_window
 from mtpsim.targets.support import (
     LINEAR,
     UNQUANTISED,
+    auto_class,
     gguf_refusal,
     require_readable,
     require_supported,
@@ -26,6 +31,9 @@ from mtpsim.targets.support import (
 
 WINDOW_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "n_positions", "seq_length")
 SAME_LAYOUT = {"mimo": "qwen2"}  # models that come with code of their own, which adds only an MTP layer
+TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "tekken.json")
+# Keys of a config that change nothing in a forward pass, and that a trainer or a converter may rewrite.
+IDLE_KEYS = re.compile("dtype|use_cache|_token_id|architectures|initializer_range|_name_or_path|_version")
 FLOATS = {"BF16", "F16", "F32"}
 # A built-in MTP head, the other senses of a multimodal model, and tables that older releases of transformers stored.
 KNOWN_EXTRAS = re.compile(
@@ -38,7 +46,15 @@ class _Stored(NamedTuple):
     dtype: str
 
 
+def as_stated(text: str | bytes) -> dict[str, Any]:
+    """One of a model's JSON files, without what says who saved it."""
+    stated = json.loads(text, parse_constant=str)
+    return {key: value for key, value in stated.items() if key not in ("transformers_version", "_name_or_path")}
+
+
 class Checkpoint:
+    is_lasting = True  # whether its weights will be met again, so that what is made from them is worth keeping
+
     def __init__(self, name: str) -> None:
         from transformers import CONFIG_MAPPING, AutoConfig
 
@@ -49,7 +65,6 @@ class Checkpoint:
         self.folder = Path(name).expanduser() if self._is_local else fetch_description(name)
         require_readable(name, self.folder)
         with blaming(name, "config"):
-            self.stated = self.read_json("config.json")
             alias = SAME_LAYOUT.get(self.stated.get("model_type", ""))
             if not alias and self.stated.get("model_type") not in CONFIG_MAPPING:
                 cause = (
@@ -60,23 +75,79 @@ class Checkpoint:
                 raise MtpsimError(
                     f"{name} {cause}; give a model that transformers has built in, or upgrade transformers"
                 )
-            self.whole_config: Any = (
+            self._describe(
                 CONFIG_MAPPING[alias].from_dict(
                     {key: value for key, value in self.stated.items() if key not in ("model_type", "auto_map")}
                 )
                 if alias
                 else AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             )
-            self.loading_options = {"config": self.whole_config} if alias else {}
-            self.config: Any = self.whole_config.get_text_config()
-            require_supported(name, self.whole_config)
-            self.parameters, self.layer_count = size_of(name, self.whole_config)
+
+    def _describe(self, whole_config: Any) -> None:
+        self.whole_config = whole_config
+        self.config: Any = whole_config.get_text_config()
+        require_supported(self.name, whole_config)
+        self.parameters, self.layer_count = size_of(self.name, whole_config)
+
+    @cached_property
+    def stated(self) -> dict[str, Any]:
+        return self.read_json("config.json")
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """Empty if the model has no such file. What says who saved it is left out."""
+        """Empty if the model has no such file."""
         path = self.folder / file
-        stated = json.loads(path.read_bytes(), parse_constant=str) if path.is_file() else {}
-        return {key: value for key, value in stated.items() if key not in ("transformers_version", "_name_or_path")}
+        return as_stated(path.read_bytes()) if path.is_file() else {}
+
+    def changes_since(self, stated: Mapping[str, Any]) -> list[str]:
+        """The keys in which its config differs from an earlier one, however each of the two is spelt."""
+        given = {key: value for key, value in stated.items() if key not in ("model_type", "auto_map")}
+        before = type(self.whole_config).from_dict(deepcopy(given)).to_dict()
+        now = self.whole_config.to_dict()
+        return [key for key in now if before.get(key, now[key]) != now[key] and not IDLE_KEYS.search(key)]
+
+    def is_the_model_of(self, identity: Mapping[str, Any]) -> bool:
+        """By the identity in a head's record. Heads before format 3 recorded only a sample of the weights."""
+        width = identity.get("config", {}).get("hidden_size")
+        if width not in (None, self.config.hidden_size):
+            return False  # without reading every weight of a large model
+        if "weights" in identity:
+            return bool(identity["weights"] == self.digests.whole)
+        return bool(identity["fingerprint"] == self.digests.sampled)
+
+    @property
+    def cache_folder(self) -> Path:
+        """For all that is keyed on its weights."""
+        return cache_folder()
+
+    def for_transformers(self) -> tuple[Any, dict[str, Any]]:
+        """The class that loads it, and the arguments of that class's `from_pretrained`."""
+        self._stored  # noqa: B018 - it names a damaged file, or weights that are quantised without a word
+        arguments = {"pretrained_model_name_or_path": self.whole_folder, "use_safetensors": True}
+        config = {"config": self.whole_config} if self.stated["model_type"] in SAME_LAYOUT else {}
+        return auto_class(self.name, self.whole_config), arguments | config
+
+    def _loading_from(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        from transformers import GenerationConfig
+
+        return {
+            "pretrained_model_name_or_path": None,
+            "state_dict": tensors,
+            "config": self.whole_config,
+            "generation_config": GenerationConfig.from_dict(dict(self.read_json("generation_config.json"))),
+        }
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(self.folder, config=self.whole_config, trust_remote_code=False)
+        if not tokenizer.chat_template:  # a multimodal model may keep it with its processor
+            tokenizer.chat_template = self.read_json("chat_template.json").get("chat_template")
+        return tokenizer
+
+    @cached_property
+    def tokenizer_digest(self) -> str:
+        files = [path for pattern in TOKENIZER_FILES for path in sorted(self.folder.glob(pattern))]
+        return digest([xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in files])
 
     @cached_property
     def whole_folder(self) -> Path:
@@ -173,10 +244,7 @@ class Checkpoint:
         return int((1 + hidden) * self.config.hidden_size + kv_heads * each)
 
     def tensor(self, key: str) -> torch.Tensor:
-        # The file is mapped afresh each time, so that its pages leave memory with the tensor.
-        with safe_open(self._stored[key].file, "pt") as weights:
-            tensor: torch.Tensor = weights.get_tensor(key)
-        return tensor
+        return read_tensor(self._stored[key].file, key)
 
     @cached_property
     def digests(self) -> Digests:

@@ -2,12 +2,13 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 from safetensors import safe_open
+from torch import Tensor
 
 from mtpsim.cache import cache_folder, recall, remember
 from mtpsim.files import digest
@@ -21,7 +22,7 @@ class Digests(NamedTuple):
     sampled: str  # of about 61 values of each tensor. Heads of formats 1 and 2 know their target by this alone.
 
 
-def weight_digests(files: Sequence[Path]) -> Digests:
+def kept_digests(files: Sequence[Path], read: Callable[[], Digests]) -> Digests:
     """Reading every weight is slow, so the result is kept for as long as the files are untouched."""
     stats = {str(path.resolve()): path.stat() for path in files}
     state = [(path, at.st_ino, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for path, at in stats.items()]
@@ -29,22 +30,33 @@ def weight_digests(files: Sequence[Path]) -> Digests:
     if kept := recall(entry):
         return Digests(*kept)
     is_settled = all(time.time() - max(at.st_mtime, at.st_ctime) > SETTLED_SECONDS for at in stats.values())
-    digests = _read_digests(files)
+    digests = read()
     if is_settled:
         remember(entry, digests)
     return digests
 
 
-def _read_digests(files: Sequence[Path]) -> Digests:
+def weight_digests(files: Sequence[Path]) -> Digests:
+    """Of safetensors files."""
     homes: dict[str, Path] = {}
     for path in files:
         with safe_open(path, "pt") as weights:
             homes |= dict.fromkeys(weights.offset_keys(), path)
+    return kept_digests(files, lambda: digests_of(homes, lambda key: read_tensor(homes[key], key)))
+
+
+def read_tensor(file: Path, key: str) -> Tensor:
+    """The file is mapped afresh each time, so that its pages leave memory with the tensor."""
+    with safe_open(file, "pt") as weights:
+        tensor: Tensor = weights.get_tensor(key)
+    return tensor
+
+
+def digests_of(keys: Iterable[str], tensor: Callable[[str], Tensor]) -> Digests:
     whole = xxhash.xxh3_128()
     sampled = hashlib.sha256()
-    for key in sorted(homes):
-        with safe_open(homes[key], "pt") as weights:  # mapped afresh, so that its pages leave memory with the tensor
-            values = weights.get_tensor(key).flatten()
+    for key in sorted(keys):
+        values = tensor(key).flatten()
         whole.update(key.encode())
         for part in values.split(VALUES_AT_ONCE):
             whole.update(part.float().numpy())

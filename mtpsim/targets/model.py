@@ -1,5 +1,7 @@
 """A model, with the choice of its runner. Nothing is downloaded or loaded until it is needed."""
 
+import gc
+import os
 from functools import cached_property
 from time import perf_counter
 from typing import Any
@@ -14,6 +16,7 @@ from mtpsim.targets.blame import blaming
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.digests import Digests
 from mtpsim.targets.generation import Generation
+from mtpsim.targets.loaded import Loaded, LoadedCheckpoint
 from mtpsim.targets.output_layer import OutputLayer
 from mtpsim.targets.rotary import Rotation
 from mtpsim.targets.support import has_bfloat16, require_memory
@@ -47,8 +50,21 @@ def _tuned_obstacle(checkpoint: Checkpoint, device: torch.device) -> str | None:
     return config_obstacle(checkpoint)
 
 
+def _checked_name(name: object, tokenizer: object) -> str:
+    if not isinstance(name, str | os.PathLike):
+        raise MtpsimError(
+            f"a model cannot be of type {type(name).__name__}; give a name, a folder, or mtpsim.Model(model, tokenizer)"
+        )
+    if tokenizer is not None:
+        raise MtpsimError(f"{name} is read with its own tokenizer; give a tokenizer only with a loaded model")
+    return str(name)
+
+
 class Model:
     """A causal language model, by its name on huggingface.co or its folder.
+
+    It may also be a transformers model that is already loaded, with its `tokenizer`. Neither is ever changed, and each
+    call of mtpsim takes the weights as they are then.
 
     `runner` is "auto" (the tuned runner where it fits), "tuned" or "transformers".
     `device` is a torch device, or "auto" for CUDA where there is one.
@@ -58,7 +74,8 @@ class Model:
 
     def __init__(
         self,
-        name: str = DEFAULT_MODEL,
+        name: str | os.PathLike[str] | torch.nn.Module = DEFAULT_MODEL,
+        tokenizer: Any = None,
         *,
         device: str = "auto",
         runner: str = "auto",
@@ -77,7 +94,8 @@ class Model:
             runner = "transformers"
         if device == "auto":
             device = "cuda" if runner != "tuned" and torch.cuda.is_available() else "cpu"
-        self.name = str(name)
+        self._loaded = Loaded(name, tokenizer) if isinstance(name, torch.nn.Module) else None
+        self.name = self._loaded.name if self._loaded else _checked_name(name, tokenizer)
         self.device = _usable(device)
         self.runner_choice = runner
         self.hidden_layers: set[int] = set()  # the layers whose incoming hidden states every new cache keeps
@@ -94,9 +112,34 @@ class Model:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        checkpoint = Checkpoint(self.name)
+        checkpoint = self.open_checkpoint()
         require_memory(self.name, self._weight_bytes(checkpoint), self.home)
         return checkpoint
+
+    def open_checkpoint(self) -> Checkpoint:
+        """Whether or not it fits in memory."""
+        if self._loaded is None:
+            return Checkpoint(self.name)
+        gc.collect()  # so that the runners of earlier weights, which reference cycles hold, do not pile up
+        with blaming(self.name, "weights"):
+            return LoadedCheckpoint(self._loaded)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._loaded is not None
+
+    def refresh(self) -> None:
+        """If a loaded model or its tokenizer has changed, forget all that was made from it."""
+        if not isinstance(before := vars(self).get("checkpoint"), LoadedCheckpoint):
+            return
+        now = self.open_checkpoint()
+        assert isinstance(now, LoadedCheckpoint)
+        if now.state == before.state:
+            return
+        for name, member in vars(Model).items():
+            if isinstance(member, cached_property) and name != "is_tuned":  # whose notice is given once
+                vars(self).pop(name, None)
+        self.checkpoint = now
 
     @property
     def home(self) -> torch.device | None:
@@ -230,5 +273,9 @@ class Model:
             return TransformersRunner(self.checkpoint, self.device, self.hidden_layers, self.dtype, self._device_map)
 
 
-def as_model(model: str | Model) -> Model:
-    return model if isinstance(model, Model) else Model(model)
+def as_model(model: str | Model, device: str = "auto") -> Model:
+    """Every entry point takes its models through this, so that it runs their present weights."""
+    if not isinstance(model, Model):
+        return Model(model, device=device)
+    model.refresh()
+    return model

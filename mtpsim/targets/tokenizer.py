@@ -8,7 +8,6 @@ from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Any
 
-import xxhash
 from jinja2 import TemplateError
 
 from mtpsim.errors import MtpsimError
@@ -21,7 +20,6 @@ TEMPLATE_DATE = datetime(2026, 1, 1)
 # A template can be given only data, so transformers' function is shadowed by a macro that stands before it.
 DIRECTIVES = [f"%{flag}{letter}" for letter in "aAbBcdeDFHIjmMpSTuwxXyYzZ" for flag in ("", "-")]
 FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format FILTERS }}{% endmacro %}\n"
-FILES = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "tekken.json")
 BROKEN = "\ufffd"  # what part of a character decodes to
 
 
@@ -32,16 +30,10 @@ def _date_filter(directive: str) -> str:
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        from transformers import AutoTokenizer
-
         self._name = checkpoint.name
-        self._folder = checkpoint.folder
         with blaming(checkpoint.name, "tokenizer"):
-            self.inner: Any = AutoTokenizer.from_pretrained(
-                checkpoint.folder, config=checkpoint.whole_config, trust_remote_code=False
-            )
-            if not self.inner.chat_template:  # a multimodal model may keep it with its processor
-                self.inner.chat_template = checkpoint.read_json("chat_template.json").get("chat_template")
+            self.inner: Any = checkpoint.load_tokenizer()
+            self.digest = checkpoint.tokenizer_digest
         self.pieces: dict[int, str] = {token: piece for piece, token in self.inner.get_vocab().items()}
         if len(self.pieces) <= len(self.inner.all_special_ids):  # transformers makes this up when files are missing
             raise MtpsimError(f"{checkpoint.name} has no tokenizer files; put them beside its weights")
@@ -50,11 +42,6 @@ class Tokenizer:
         self._added_by = lru_cache(2**16)(self._decode_inside)
         self.has_chat_template = bool(self.inner.chat_template)
         self.end_token: int | None = self.inner.eos_token_id
-
-    @cached_property
-    def digest(self) -> str:
-        files = [path for pattern in FILES for path in sorted(self._folder.glob(pattern))]
-        return digest([xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in files])
 
     @property
     def template_identity(self) -> dict[str, str] | None:

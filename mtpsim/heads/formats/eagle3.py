@@ -9,7 +9,6 @@ import msgspec
 import torch
 from torch import Tensor
 
-from mtpsim.cache import cache_folder
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import digest, owning
 from mtpsim.heads.base import Head
@@ -177,7 +176,7 @@ def imported(loader: Loader, convention: Convention, identity: dict[str, Any]) -
     weights = {name: loader.tensors[name] for name, _ in head.named_parameters()}
     output = loader.logit_scale * loader.tensors[OUTPUT][known].float()
     head.load_state_dict(head.state_dict() | weights | {"vocabulary": loader.tokens[known], "output": output})
-    folder = cache_folder() / "heads" / digest([identity, target.identity["digest"]])
+    folder = target.checkpoint.cache_folder / "heads" / digest([identity, target.identity["digest"]])
     with owning(folder):
         save_head(folder, head, {"target": target.identity, **identity})
     return folder

@@ -12,7 +12,7 @@ from transformers.utils import logging
 from mtpsim.errors import MtpsimError
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.checkpoint import Checkpoint
-from mtpsim.targets.support import auto_class, count_parameters
+from mtpsim.targets.support import count_parameters
 
 DeviceMap = str | dict[str, Any]  # as accelerate takes it
 
@@ -30,13 +30,9 @@ def _from_pretrained(module_class: Any, *source: Any, **options: Any) -> tuple[A
 
 def load_module(checkpoint: Checkpoint, **options: Any) -> Any:
     """The model as transformers builds it, in float32 unless another dtype is given."""
-    checkpoint.dtypes  # noqa: B018 - it names a damaged file, or weights that are quantised without a word
+    module_class, source = checkpoint.for_transformers()
     module, report = _from_pretrained(
-        auto_class(checkpoint.name, checkpoint.whole_config),
-        checkpoint.whole_folder,
-        **{"dtype": torch.float32, **checkpoint.loading_options, **options},
-        use_safetensors=True,
-        trust_remote_code=False,
+        module_class, **{"dtype": torch.float32, **source, **options}, trust_remote_code=False
     )
     if report["missing_keys"]:  # transformers would fill them at random
         raise MtpsimError(

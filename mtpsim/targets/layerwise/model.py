@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mtpsim.cache import ELSEWHERE, cache_folder
+from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, require_space, require_writable
 from mtpsim.targets.base import KVHead
 from mtpsim.targets.blame import blaming
@@ -40,8 +41,12 @@ def fits_in_memory(model: Model, max_bytes: int | None, longest: int = 0) -> boo
 
     It goes by the config alone.
     """
+    if model.is_in_memory:
+        if max_bytes is not None:
+            raise MtpsimError(f"max_memory is for a model that is read from its files, and {model.name} is in memory")
+        return True
     unchecked = copy(model)
-    unchecked.checkpoint = checkpoint = Checkpoint(model.name)
+    unchecked.checkpoint = checkpoint = model.open_checkpoint()
     text = CACHES * unchecked.cache_bytes(longest) + longest * _working_bytes(checkpoint)
     beside = BESIDE_WEIGHTS + resident_memory() + text
     is_within_cap = max_bytes is None or beside + WHILE_LOADING * unchecked.weight_bytes <= max_bytes
