@@ -79,7 +79,7 @@ def test_the_weights_are_read_once_for_as_long_as_their_files_are_untouched(tmp_
     monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
     first = Model(folder := make_model(tmp_path / "model")).identity
     with monkeypatch.context() as patch:
-        patch.setattr(digests, "_read_digests", lambda _: pytest.fail("it read them again"))
+        patch.setattr(digests, "digests_of", lambda *_: pytest.fail("it read them again"))
         assert Model(folder).identity == first
     stat = (path := Path(folder, "model.safetensors")).stat()
     nudge_one_weight(folder)

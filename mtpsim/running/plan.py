@@ -238,6 +238,7 @@ class Plan:
                 **self._place_of(method, self._first_index + index),
                 misses_outside_vocabulary=_outside_vocabulary(method.drafter, self.tokens[index], answer),
                 rejected=[None if round_.rejected is None else label(round_.rejected) for round_ in answer.rounds],
+                discarded=[list(map(label, round_.discarded)) for round_ in answer.rounds],
             )
             for turn, (method, answer) in enumerate(zip(self.methods, decoded, strict=True))
         ]

@@ -12,8 +12,8 @@ from mtpsim.targets.rotary import Rotation
 
 EVERY_HEAD = slice(None)
 KVHead = tuple[int, int]  # a layer, and one of its KV heads
-# Of the tuned runner: float32 sums of the stored weights, or for speed int8 weights, or products of int8 with int8.
-Precision = Literal["exact", "int8 weights", "int8 products"]
+# Of the tuned runner: float32 sums of the stored weights; a --dtype; or the int8 of draft-int8 or of a corpus.
+Precision = Literal["exact", "bfloat16", "int8", "int4", "int8 weights", "int8 products"]
 
 
 class Cache(Protocol):

@@ -15,6 +15,7 @@ from safetensors import safe_open
 from mtpsim.cache import cache_folder
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest
+from mtpsim.kernels.decode.blocks import Blocks
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.digests import Digests, read_tensor, weight_digests
 from mtpsim.targets.hub import fetch_description, fetch_weights, name_unread, require_every_shard, weight_files
@@ -245,6 +246,10 @@ class Checkpoint:
 
     def tensor(self, key: str) -> torch.Tensor:
         return read_tensor(self._stored[key].file, key)
+
+    def blocks(self, key: str) -> Blocks | None:
+        """A matrix as it is stored, if that is in blocks that the tuned runner multiplies by."""
+        return None
 
     @cached_property
     def digests(self) -> Digests:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mtpsim.errors import MtpsimError, first_line, notice
+from mtpsim.errors import MtpsimError, checks_keywords, first_line, notice
 from mtpsim.files import digest
 from mtpsim.settings import DEFAULT_MODEL, DEVICE_MAPS, DTYPES, RUNNERS, one_of
 from mtpsim.targets.base import Precision, Runner
@@ -72,6 +72,7 @@ class Model:
     `device_map`, such as "auto", has accelerate spread the layers over the devices.
     """
 
+    @checks_keywords
     def __init__(
         self,
         name: str | os.PathLike[str] | torch.nn.Module = DEFAULT_MODEL,
