@@ -18,7 +18,7 @@ from mtpsim.errors import MtpsimError, notice
 from mtpsim.heads.architectures import TRUST_OPTION
 from mtpsim.heads.formats.detection import KNOWN, format_of
 from mtpsim.heads.formats.files import HeadFiles, is_published
-from mtpsim.heads.store import RECORD, SHIPPED, StoredHead
+from mtpsim.heads.store import OTHER_WEIGHTS, RECORD, SHIPPED, StoredHead
 from mtpsim.settings import (
     DEFAULT_DRAFTERS,
     DEFAULT_MODEL,
@@ -62,6 +62,11 @@ class Choices:
         self._known = [_recognise(choice, self._options, self._taken) for choice in named if choice != PLAIN]
         if all(isinstance(choice, BaseDrafter) or choice in registry.DRAFTERS for choice in self._known):
             _require_taken(self._options, self._taken)
+
+    def allow_other_weights(self) -> None:
+        """For a target that is in training, whether or not any of the drafters is a head."""
+        self._options[OTHER_WEIGHTS] = True
+        self._taken.add(OTHER_WEIGHTS)
 
     def drafters_for(self, target: Model, draft_model: str | Model | None) -> list[BaseDrafter]:
         setup = Setup(target, draft_model, self._options)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from mtpsim.engine.drafter import Needs
 from mtpsim.heads.loaded import LoadedHead
+from mtpsim.heads.records import OTHER_WEIGHTS_MARK
 from mtpsim.heads.steppers import Stepper
 from mtpsim.heads.store import OTHER_WEIGHTS, StoredHead, is_trained_for
 from mtpsim.heads.vocabulary import DraftVocabulary, LogitsProcessor
@@ -56,7 +57,7 @@ class TrainedHead:
         mark = ""
         if not is_trained_for(stored.record, target):
             identity[OTHER_WEIGHTS] = True
-            mark = " (other weights)"
+            mark = OTHER_WEIGHTS_MARK
         return cls(name + mark, long_name + mark, Settled(stored.load(target), identity, [OTHER_WEIGHTS]))
 
     @property

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # `report` reads designs, and loads no torch
     from torch import Tensor
 
+OTHER_WEIGHTS_MARK = " (other weights)"  # in the name of a head whose target is not the one that it was trained for
 SHARED = ("fuse", "vocabulary", "frequencies")  # the tensors of formats 1 and 2 that belong to no block
 
 

@@ -1,0 +1,114 @@
+"""Acceptance against the step of the target's own training."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from mtpsim.heads.records import OTHER_WEIGHTS_MARK
+from mtpsim.report.canvas import DASHES, Canvas, Chart
+from mtpsim.report.grouping import cell_of
+from mtpsim.report.lengths import Length
+from mtpsim.report.overlay import Overlay
+from mtpsim.report.series import Result, Series, by_series
+from mtpsim.report.words import describe_temperatures, sentences
+from mtpsim.results.run import Run
+from mtpsim.results.schema import ResultRow, Row
+from mtpsim.results.spreadsheet import with_interval_ends
+from mtpsim.results.steps import ONLINE, Point, trainings_among
+
+Curve = dict[int, Result]  # by step
+
+
+def along_training(canvas: Canvas, overlay: Overlay, runs: Sequence[Run], length: Length) -> Chart | None:
+    """`overlay` chooses the drafters and the depth, and `runs` has every step."""
+    trainings = trainings_among(runs)
+    curves = [
+        curve
+        for group, (name, points) in enumerate(trainings.items())
+        for curve in _curves(overlay, points, group, name if len(trainings) > 1 else "")
+    ]
+    if not curves:
+        return None
+    latest = [curve[max(curve)] for curve in curves]
+    length = length.among(result.row for result in latest)
+    temperatures = list(dict.fromkeys(result.temperature for result in latest))
+    has_entropy = any(point.entropy for points in trainings.values() for point in points)
+    count = len(temperatures) + has_entropy
+    panels = canvas.axes(count, height=1 if canvas.size.titled else 0.7 * count)
+
+    rows: list[Row] = []
+    for curve, last in zip(curves, latest, strict=True):
+        values, intervals = zip(*(length.of(result.row) for result in curve.values()), strict=True)
+        axes = panels[temperatures.index(last.temperature)]
+        canvas.line(axes, last.series, list(curve), values, intervals, list(by_series(latest)))
+        points = list(trainings.values())[last.series.group]
+        for step, result in curve.items():
+            figures = length.csv_columns(result.row) | _entropy_at(points, step, last.temperature)
+            rows.append(result.key | {"step": step} | with_interval_ends(figures))
+    highest = max(axes.get_ylim()[1] for axes in panels[: len(temperatures)])
+    for axes, temperature in zip(panels, temperatures, strict=False):
+        axes.set(title=describe_temperatures([temperature]).capitalize(), ylim=(1, highest))
+        if axes is panels[0] or not canvas.size.titled:
+            axes.set_ylabel(length.label)
+    if has_entropy:
+        _draw_entropy(canvas, panels[-1], list(trainings.values()))
+    for axes in panels:
+        axes.set_xlabel("Training step")
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
+
+    explanation = "Each point is of the target's answers at that step. Whiskers are 95% intervals over the prompts."
+    if any(result.row.drafter.endswith(ONLINE) for result in latest):
+        explanation += " An online head goes on training beside the target, and a frozen one does not."
+    caption = sentences(explanation, length.meaning)
+    return canvas.chart(panels[0], "training", "Acceptance along training", caption, latest, rows)
+
+
+def _curves(overlay: Overlay, points: Sequence[Point], group: int, label: str) -> Iterator[Curve]:
+    """One for each method of a training that the overlay shows, if it has two steps or more."""
+    own = [result for result in overlay.drafting if any(result.run is point.run for point in points)]
+    shown = {_method(result.row): result for result in own if result.own_depth or result.depth == overlay.depth}
+    if label and len(labels := {result.series.label for result in own}) == 1:  # it may be the author's own
+        label = labels.pop()
+    names = {result.row.drafter for result in shown.values()}
+    looks: dict[Series, int] = {}
+    for method, result in shown.items():
+        series = result.series._replace(group=group, label=label, look=0)
+        if result.row.drafter + ONLINE in names and result.row.drafter not in dict(series.renamed):
+            series = series.qualified("frozen")
+        earlier = Counter(other.drafter for other in looks)[series.drafter]
+        series = series._replace(look=looks.setdefault(series, group + earlier))
+        curve = {
+            point.step: replace(result, series=series, run=point.run, row=row)
+            for point in points
+            for row in point.run.rows
+            if _method(row) == method
+        }
+        if len(curve) > 1:
+            yield curve
+
+
+def _method(row: ResultRow) -> tuple[object, ...]:
+    """A frozen head's name gains a mark once the weights have moved."""
+    return row.drafter.replace(OTHER_WEIGHTS_MARK, ""), *cell_of(row)[1:]
+
+
+def _entropy_at(points: Sequence[Point], step: int, temperature: float | None) -> Row:
+    entropies = (entropy for point in points if point.step == step for entropy in point.entropy)
+    found = next((entropy for entropy in entropies if entropy.temperature == temperature), None)
+    return {"entropy": found and found.nats, "entropy_ci95": found and found.nats_ci95}
+
+
+def _draw_entropy(canvas: Canvas, axes: Axes, trainings: Sequence[Sequence[Point]]) -> None:
+    """At the highest temperature that has one."""
+    highest = max(entropy.temperature for points in trainings for point in points for entropy in point.entropy)
+    for group, points in enumerate(trainings):
+        known = {point.step: entropy for point in points for entropy in point.entropy if entropy.temperature == highest}
+        nats = [entropy.nats for entropy in known.values()]
+        axes.plot(list(known), nats, color=canvas.ink, ls=DASHES[group % len(DASHES)], marker=".")
+        for step, entropy in known.items():
+            if entropy.nats_ci95:
+                axes.vlines(step, *entropy.nats_ci95, color=canvas.ink, lw=0.7 * canvas.unit)
+    axes.set(title="The target's entropy", ylabel=f"Nats a token, {describe_temperatures([highest])}", ylim=(0, None))
