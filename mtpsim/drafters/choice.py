@@ -139,7 +139,8 @@ def _default_drafters(setup: Setup) -> list[BaseDrafter]:
         try:
             drafters.append(_build(name, setup))
         except MtpsimError as error:
-            is_expected = setup.target.name == DEFAULT_MODEL or (name == "draft" and setup.draft_model is not None)
+            is_default = setup.target.name == DEFAULT_MODEL and not setup.target.is_in_memory
+            is_expected = is_default or (name == "draft" and setup.draft_model is not None)
             if is_expected and name != "draft-int8":  # it depends on the machine, and draft has met any other fault
                 raise
             notice(f"Leaving out {name}: {error}")

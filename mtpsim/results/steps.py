@@ -91,16 +91,18 @@ def trainings_among(runs: Iterable[Run]) -> dict[str, list[Point]]:
         if (run.folder / STEP).is_file():
             record = read_record(run.folder / STEP, Step)
             found[str(run.folder.parent), record.series].append(Point(record.step, run, record.entropy))
-        elif numbered := _numbered(run.setup.request.model.name or ""):
-            found[numbered[0], _way_of(run)].append(Point(numbered[1], run, []))
-        elif (numbered := _numbered(str(run.folder))) and numbered[1]:
-            found[numbered[0], _way_of(run)].append(Point(numbered[1], run, []))
-        elif numbered:
-            starts.append(run)
+        elif numbered := _numbered(run.setup.request.model.name or "") or _numbered(str(run.folder)):
+            name, step = numbered
+            if step:
+                found[name, _way_of(run)].append(Point(step, run, []))
+            else:
+                starts.append((name, run))
 
     trainings: dict[str, list[Point]] = {}
     for (name, way), points in found.items():
-        points += [Point(0, run, []) for run in starts if _way_of(run) == way]
+        alike = [(own, run) for own, run in starts if _way_of(run) == way]
+        first = [run for own, run in alike if own == name] or [run for _, run in alike]
+        points += [Point(0, run, []) for run in first]
         points.sort(key=lambda point: point.step)
         if points[0].step != points[-1].step:
             trainings[f"{name}, to {points[-1].run.folder}" if name in trainings else name] = points
