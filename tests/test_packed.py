@@ -10,17 +10,18 @@ from tiny import make_model
 from mtpsim import Model
 from mtpsim.cache import cache_folder
 from mtpsim.kernels.decode.linear import Matrix
+from mtpsim.kernels.decode.rounded import RoundedMatrix
 from mtpsim.targets.cpu import packed
 
 
 @pytest.fixture(autouse=True)
 def tiny_models_are_kept(own_folders, monkeypatch):
-    monkeypatch.setattr(packed, "LEAST_BYTES", 0)
+    monkeypatch.setattr(packed, "LEAST_WEIGHTS", 0)
     monkeypatch.setattr(packed, "MOST_BYTES", 2**30)
 
 
-def logits(folder):
-    runner = Model(folder, runner="tuned").runner
+def logits(folder, precision="exact"):
+    runner = Model(folder, runner="tuned").in_precision(precision).runner
     return runner.forward(list(range(45)), runner.new_cache(45), 45).logits
 
 
@@ -36,6 +37,14 @@ def test_a_second_launch_packs_nothing_and_gives_the_same_bits(tmp_path, monkeyp
     first = logits(folder := make_model(tmp_path / "model", **options))
     monkeypatch.delattr(Matrix, "exact")
     assert np.array_equal(logits(folder), first)
+
+
+def test_each_precision_keeps_a_file_of_its_own(model_folder, monkeypatch):
+    first = {precision: logits(model_folder, precision) for precision in ("exact", "bfloat16", "int8", "int4")}
+    monkeypatch.delattr(Matrix, "exact")
+    monkeypatch.delattr(RoundedMatrix, "of")
+    for precision, expected in first.items():
+        assert np.array_equal(logits(model_folder, precision), expected)
 
 
 def test_one_edited_weight_is_noticed_even_with_the_files_date_put_back(tmp_path):

@@ -9,7 +9,7 @@ from mtpsim.timing.parts import ARITHMETIC, LONG_STEP, PROMPT, READING, ROWS, ST
 def bytes_read(target: Model, context: int) -> int:
     """By a pass: the weights, and the cache."""
     assert isinstance(target.runner, TunedRunner)
-    position = 4 * (target.checkpoint.values_kept() - target.checkpoint.values_kept(0))
+    position = target.runner.cache_value_bytes * (target.checkpoint.values_kept() - target.checkpoint.values_kept(0))
     return sum(matrix.panels.nbytes for matrix in target.runner.matrices) + context * position
 
 

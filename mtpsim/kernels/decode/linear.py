@@ -19,19 +19,9 @@ from mtpsim.kernels.runtime.cpu import (
     TILE_ROWS,
     padded,
 )
-from mtpsim.kernels.runtime.program import Program, Rows, rows_of, task
+from mtpsim.kernels.runtime.program import Program, Rows, Task, rows_of, task
 from mtpsim.kernels.runtime.scalars import floats_at
-from mtpsim.kernels.runtime.tile import (
-    BF16,
-    FP16,
-    FP32,
-    INT8,
-    STEP_BYTES,
-    lone_weight_tile,
-    row_tile,
-    tall_tile,
-    weight_tile,
-)
+from mtpsim.kernels.runtime.tile import BF16, FLOAT_TILES, FP16, FP32, INT8, STEP_BYTES, WeightTiles
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size. numpy has no bf16.
@@ -45,45 +35,53 @@ def _first_row(tile: int, tiles: int, rows: int) -> int:
     return rows - ONE_SWEEP_ROWS if tile == 1 and tiles == 2 and rows <= 8 else tile * rows // tiles
 
 
-@task
-def _block_times_rows(arguments: Any, workspace: int, rows: int, index: int) -> None:
-    kind, panels, row_scales, k, blocks, inputs, outputs = carray(arguments, 7)
-    x = rows_of(inputs, workspace, rows)
-    y = rows_of(outputs, workspace, rows)
-    block = index % blocks
-    top = index // blocks * ROWS_IN_CACHE
-    step_bytes = PANEL * STEP_BYTES[kind]
-    panel_bytes = k * step_bytes
-    bottom = min(top + ROWS_IN_CACHE, rows)
-    tiles = 1 if bottom - top <= TALL_TILE_ROWS else (bottom - top + TILE_ROWS - 1) // TILE_ROWS
-    across = x.strides[0]
-    down = y.strides[0]
-    paired = LANES == 8 and rows == 1 and (block | 1) < blocks  # the first task of two then does both
-    if paired and block % 2:
-        return
-    for tile in range(tiles):
-        row = top + _first_row(tile, tiles, bottom - top)
-        end = top + _first_row(tile + 1, tiles, bottom - top)
-        ahead = min(PREFETCH_BYTES, panel_bytes) if end - row <= ONE_SWEEP_ROWS else panel_bytes
-        w = panels + 2 * block * panel_bytes
-        pace = 16 * step_bytes // tiles
-        source = x.ctypes.data + row * across
-        result = y.ctypes.data + row * down + 4 * BLOCK * block
-        if paired:
-            row_tile(kind, 1, w, panel_bytes, source, across, k, result, down, ahead // 2, pace)
-        elif end - row > TILE_ROWS:  # the panels are one stream, which is fetched as far ahead as two would be
-            tall_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, 2 * PREFETCH_BYTES, pace)
-        elif tiles == 1:
-            lone_weight_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, ahead, pace)
-        else:  # the tiles fetch the next block between them, so that memory is read while the core computes
-            ahead = 2 * panel_bytes + tile * panel_bytes // tiles
-            weight_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, ahead, pace)
-    if kind == INT8:
-        scales = floats_at(row_scales + 4 * BLOCK * block)
-        for row in range(top, bottom):
-            sums = y[row, block * BLOCK :]
-            for column in range(BLOCK * (1 + paired)):
-                sums[column] *= scales[column]
+def product_task(weight_tiles: WeightTiles, variant: str = "") -> Task:
+    """A task multiplies one block of columns by the rows that go through it together."""
+    usual_tile, lone_tile, tall_tile, row_tile = weight_tiles
+
+    def block_times_rows(arguments: Any, workspace: int, rows: int, index: int) -> None:
+        kind, step_bytes, panels, row_scales, k, blocks, inputs, outputs = carray(arguments, 8)
+        x = rows_of(inputs, workspace, rows)
+        y = rows_of(outputs, workspace, rows)
+        block = index % blocks
+        top = index // blocks * ROWS_IN_CACHE
+        panel_bytes = k * step_bytes
+        lead = (PREFETCH_BYTES + 2 * step_bytes - 1) // (2 * step_bytes) * 2 * step_bytes  # its half is whole steps too
+        bottom = min(top + ROWS_IN_CACHE, rows)
+        tiles = 1 if bottom - top <= TALL_TILE_ROWS else (bottom - top + TILE_ROWS - 1) // TILE_ROWS
+        across = x.strides[0]
+        down = y.strides[0]
+        paired = LANES == 8 and rows == 1 and (block | 1) < blocks  # the first task of two then does both
+        if paired and block % 2:
+            return
+        for tile in range(tiles):
+            row = top + _first_row(tile, tiles, bottom - top)
+            end = top + _first_row(tile + 1, tiles, bottom - top)
+            ahead = min(lead, panel_bytes) if end - row <= ONE_SWEEP_ROWS else panel_bytes
+            w = panels + 2 * block * panel_bytes
+            pace = 16 * step_bytes // tiles
+            source = x.ctypes.data + row * across
+            result = y.ctypes.data + row * down + 4 * BLOCK * block
+            if paired:
+                row_tile(kind, 1, w, panel_bytes, source, across, k, result, down, ahead // 2, pace)
+            elif end - row > TILE_ROWS:  # the panels are one stream, which is fetched as far ahead as two would be
+                tall_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, 2 * lead, pace)
+            elif tiles == 1:
+                lone_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, ahead, pace)
+            else:  # the tiles fetch the next block between them, so that memory is read while the core computes
+                ahead = 2 * panel_bytes + tile * panel_bytes // tiles
+                usual_tile(kind, end - row, w, panel_bytes, source, across, k, result, down, ahead, pace)
+        if kind == INT8:
+            scales = floats_at(row_scales + 4 * BLOCK * block)
+            for row in range(top, bottom):
+                sums = y[row, block * BLOCK :]
+                for column in range(BLOCK * (1 + paired)):
+                    sums[column] *= scales[column]
+
+    return task(block_times_rows, variant)
+
+
+_FLOAT_PRODUCT = product_task(FLOAT_TILES)
 
 
 @kernel(forceinline=True)
@@ -188,8 +186,8 @@ class Matrix:
         """Write x @ W.T into the first padded n columns of `y`."""
         blocks = padded(self.n) // BLOCK
         panels = self.panels[: padded(self.n) * self.k * STEP_BYTES[self.kind]]
-        arguments = self.kind, panels, self.scales, self.k, blocks, x, y
-        program.add(_block_times_rows, *arguments, tasks=blocks, for_rows=ROWS_IN_CACHE, weights=panels)
+        arguments = self.kind, PANEL * STEP_BYTES[self.kind], panels, self.scales, self.k, blocks, x, y
+        program.add(_FLOAT_PRODUCT, *arguments, tasks=blocks, for_rows=ROWS_IN_CACHE, weights=panels)
 
     @cached_property
     def _alone(self) -> tuple[Program, Rows, Rows]:

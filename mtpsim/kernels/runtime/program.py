@@ -23,8 +23,13 @@ EVERY_STAGE = slice(None)
 Task = Callable[[], Any]
 
 
-def task(function: Callable[[Any, int, int, int], None]) -> Task:
-    """function(arguments, workspace, rows, index), compiled when a program first takes it in."""
+def task(function: Callable[[Any, int, int, int], None], variant: str = "") -> Task:
+    """function(arguments, workspace, rows, index), compiled when a program first takes it in.
+
+    Machine code is kept under the function's name, so each closure of one function needs a `variant` of its own.
+    """
+    function.__name__ += variant
+    function.__qualname__ += variant
     signature = types.void(types.CPointer(types.int64), types.int64, types.int64, types.int64)
     return cache(lambda: callback(function, signature))
 

@@ -31,3 +31,11 @@ def store_half(_typing: Any, address: Any, value: Any) -> Any:
         b.store(b.fptrunc(args[1], ir.HalfType()), b.inttoptr(args[0], ir.HalfType().as_pointer()))
 
     return types.void(types.int64, types.float32), emit
+
+
+@intrinsic
+def load_half(_typing: Any, address: Any) -> Any:
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> Any:
+        return b.fpext(b.load(b.inttoptr(args[0], ir.HalfType().as_pointer())), ir.FloatType())
+
+    return types.float32(types.int64), emit

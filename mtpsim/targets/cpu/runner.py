@@ -1,6 +1,7 @@
 """The tuned runner: a Llama-style model on the CPU kernels."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from mtpsim.targets.rotary import Rotation, rotary_frequencies
 from mtpsim.targets.support import TUNED_LAYOUTS
 
 ROWS_AT_ONCE = 384  # bounds the memory of a long prompt's pass
+WEIGHT_BITS = {"bfloat16": 16, "int8": 8, "int4": 4}
+LEAST_TABLE_BITS = 8  # of the embedding and output matrices
 
 
 def config_obstacle(checkpoint: Checkpoint) -> str | None:
@@ -53,9 +56,18 @@ def _window(config: Any, layer: int) -> int:
     return (config.sliding_window if slides else None) or EVERYTHING
 
 
-def _rounded(*parts: torch.Tensor) -> Matrix:
+def _with_row_scales(*parts: torch.Tensor) -> Matrix:
     values, scales = quantise(torch.cat(parts).float())
     return Matrix.exact(values, scales=scales)
+
+
+def _packing(packer: Packer, precision: Precision) -> tuple[Callable[..., Matrix], Callable[..., Matrix]]:
+    """What packs the layers' matrices, and what packs the embedding and output matrices."""
+    if bits := WEIGHT_BITS.get(precision):
+        return partial(packer.rounded, bits), partial(packer.rounded, max(bits, LEAST_TABLE_BITS))
+    if precision == "int8 weights":
+        return _with_row_scales, packer.exact
+    return Int8Matrix if precision == "int8 products" and INT8_PAYS else packer.exact, packer.exact
 
 
 class TunedCache:
@@ -107,8 +119,9 @@ def _visibility(feed: Feed) -> list[Visibility]:
 class TunedRunner(Runner):
     """A row's result does not depend on the other rows, in any precision.
 
-    In the exact one, weights stay as stored and sums are float32. The others keep the cache in float16. int8 weights
-    serve a draft model, and int8 products (on x86) the large batches in which a corpus is written.
+    In the exact one, weights stay as stored and sums are float32. The others keep the cache in float16. bfloat16, int8
+    and int4 round the weights and the inputs of every product. "int8 weights" serve a draft model, and "int8 products"
+    (on x86) the large batches in which a corpus is written.
     """
 
     device = torch.device("cpu")
@@ -117,7 +130,7 @@ class TunedRunner(Runner):
     def __init__(self, checkpoint: Checkpoint, hidden_layers: Collection[int], precision: Precision) -> None:
         config = checkpoint.config
         self._hidden_layers = hidden_layers
-        self._has_half_cache = precision != "exact"
+        self.cache_value_bytes = 4 if precision == "exact" else 2
         (self._kv_heads, self._head_size) = checkpoint.kv_shape
         self._eps = config.rms_norm_eps
         frequencies = rotary_frequencies(config, self._head_size)
@@ -126,24 +139,21 @@ class TunedRunner(Runner):
         self._rotary = Rotary(frequencies.numpy())
         self._rotation = Rotation(torch.arange(self._head_size), frequencies)
         unused = set(checkpoint.dtypes)
-        exact = Packer(checkpoint) if precision == "exact" else Matrix.exact
-        pack: Callable[..., Matrix] = exact
-        if precision == "int8 weights":
-            pack = _rounded
-        elif precision == "int8 products" and INT8_PAYS:
-            pack = Int8Matrix
+        packer = Packer(checkpoint, precision)
+        pack, pack_table = _packing(packer, precision)
+        takes_blocks = precision in ("int8", "int4")
         width = config.hidden_size
         ffn = config.intermediate_size
         queries = heads * self._head_size
         keys = self._kv_heads * self._head_size
 
-        def stacked(shape: tuple[int, ...], *names: str, part: str = "weight") -> list[torch.Tensor]:
-            """Tensors that have `shape` between them. The kernels check no bounds."""
+        def stacked(shape: tuple[int, ...], *names: str, part: str = "weight") -> list[Any]:
+            """Tensors, or the blocks of a GGUF file, that have `shape` between them. The kernels check no bounds."""
             keys = [f"{name}.{part}" for name in names]
             if missing := set(keys) - checkpoint.dtypes.keys():
                 raise MtpsimError(f"{checkpoint.name} lacks the weight {min(missing)}; give a whole causal model")
             unused.difference_update(keys)
-            parts = [checkpoint.tensor(key) for key in keys]
+            parts: list[Any] = [(takes_blocks and checkpoint.blocks(key)) or checkpoint.tensor(key) for key in keys]
             if {(sum(map(len, parts)), *tensor.shape[1:]) for tensor in parts} != {shape}:
                 raise ValueError(f"{names[0]} does not have the shape that config.json gives it")
             return parts
@@ -182,23 +192,22 @@ class TunedRunner(Runner):
             for index, at in enumerate(layers)
         ]
         table = (config.vocab_size, width)
-        self.embedding = exact(*stacked(table, "model.embed_tokens"))
+        self.embedding = pack_table(*stacked(table, "model.embed_tokens"))
         # As in transformers, a stored output matrix wins over a config that ties it.
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.dtypes
-        self._output = self.embedding if tied else exact(*stacked(table, "lm_head"))
+        self._output = self.embedding if tied else pack_table(*stacked(table, "lm_head"))
         self._scorer = self._output
         if precision == "int8 products":
             self._scorer = pack(*stacked(table, "model.embed_tokens" if tied else "lm_head"))
         checkpoint.require_all_used(unused)
-        if isinstance(exact, Packer):
-            exact.keep()
+        packer.keep()
         if precision == "int8 weights":
             lay_together(self.matrices[:-1])
         self._programs: dict[tuple[int, ...], tuple[Program, dict[int, Rows], Rows]] = {}
 
     def new_cache(self, capacity: int) -> TunedCache:
         slots = len(self.blocks) * self._kv_heads
-        panels = PanelCache(slots, self._head_size, capacity, half=self._has_half_cache)
+        panels = PanelCache(slots, self._head_size, capacity, half=self.cache_value_bytes == 2)
         hidden = {layer: np.empty((panels.capacity, self.embedding.k), np.float32) for layer in self._hidden_layers}
         return TunedCache(panels, self._kv_heads, hidden)
 
