@@ -198,7 +198,7 @@ def test_each_weight_is_read_once_however_many_texts_there_are(glm, monkeypatch)
     reads = Counter()
     stored = StoredTensors.stored
     monkeypatch.setattr(StoredTensors, "stored", lambda *given: reads.update([given[1]]) or stored(*given))
-    monkeypatch.setattr("mtpsim.targets.digests._read_digests", lambda _: pytest.fail("it read every weight"))
+    monkeypatch.setattr("mtpsim.targets.digests.digests_of", lambda *_: pytest.fail("it read every weight"))
     target = LayerwiseModel(Model(glm))
     for tensors in target.passes(TEXTS):
         target.runner.score(tensors["states"])
