@@ -47,7 +47,8 @@ PRESETS = (
 NATIVE = "native"  # the drafter that a target's own checkpoint holds
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 EXPORT_FORMATS = ("speculators", "sglang")
-DTYPES = ("auto", "float32", "bfloat16", "float16")
+QUANTISED_DTYPES = ("int8", "int4")
+DTYPES = ("auto", "float32", "bfloat16", "float16", *QUANTISED_DTYPES)
 CORPUS_MIX = {
     **{"chat": 26, "fact": 10, "code": 12, "function": 6, "math": 20, "translation": 10, "passage": 16},
     **{"language": 4, "document": 30},

@@ -54,7 +54,7 @@ def with_file(name):
         (lambda folder: edited(folder, "config.json", num_hidden_layers=4), "lacks the weight model.layers.3"),
         (lambda folder: edited(folder, "config.json", intermediate_size=101), "correct the model's files"),
         (with_file("adapter_config.json"), "merge it into its base model"),
-        (lambda folder: Path(folder, "config.json").rename(Path(folder, "q4.gguf")), "GGUF, which is not read"),
+        (lambda folder: Path(folder, "config.json").rename(Path(folder, "q4.gguf")), "give the path of one .gguf file"),
         (lambda folder: Path(folder, "model.safetensors").write_bytes(b"cut off"), "download it again"),
         (lambda folder: edited(folder, "generation_config.json", repetition_penalty=-1), "generation config"),
     ],

@@ -63,7 +63,7 @@ def _outcomes(
 ) -> Iterator[Outcome]:
     """A faulty runner or verifier would be blamed on every drafter, so none is checked then."""
     store = TraceStore(cases[0].target, [drafter.needs for drafter in drafters])
-    engine = [check_loading(cases), *check_verifier(cases), check_rule(sampling.verify, sampling.seed)]
+    engine = [*check_loading(cases), *check_verifier(cases), check_rule(sampling.verify, sampling.seed)]
     yield from engine
     if any(outcome.status == FAILED for outcome in engine):
         return

@@ -46,11 +46,12 @@ def export(
     target = as_model(model or stored.target["name"])
     stored.require_fit(target)
     config, tensors = exported(stored, target, form)
+    commands = _commands(form, folder, target, config)
     weights = save({name: tensor.contiguous() for name, tensor in tensors.items()}, {"format": "pt"})
     with owning(folder):
         write_bytes(folder / "model.safetensors", weights)
         write_json(folder / "config.json", config)
-    return {"format": 1, "out": str(folder), "commands": _commands(form, folder, target, config)}
+    return {"format": 1, "out": str(folder), "commands": commands}
 
 
 def _commands(form: str, folder: Path, target: Model, config: dict[str, Any]) -> dict[str, list[str]]:

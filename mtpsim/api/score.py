@@ -89,7 +89,8 @@ def _fitting(model: Model, max_bytes: int | None, longest: int = 0) -> Model:
         return model
     if fits_in_memory(model, max_bytes, longest):
         return model
+    by_layers = LayerwiseModel(model, max_bytes)
     room = "this machine's memory" if max_bytes is None else "--max-memory"
     text = f" with a text of {longest:,} tokens" if longest else ""
     notice(f"{model.name} does not fit in {room}{text}, so it runs a layer at a time, and no speed is estimated.")
-    return LayerwiseModel(model, max_bytes)
+    return by_layers

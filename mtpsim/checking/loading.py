@@ -1,6 +1,6 @@
 """Is the model that mtpsim runs the one that transformers loads from the same files?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from mtpsim.checking.greedy import Case, fresh_logits
 from mtpsim.checking.outcome import FAILED, PASSED, SKIPPED, TOLERANCE, Outcome, tolerance, within_rounding
+from mtpsim.checking.precision import check_precision
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.hf.modules import load_module
 from mtpsim.targets.logits import on_host
@@ -18,12 +19,26 @@ NAME = "the model equals transformers' own loading of it"
 SPARE_MEMORY = 1.3  # times the weights, for activations and loading
 
 
+def check_loading(cases: Sequence[Case]) -> Iterator[Outcome]:
+    """Rounding would hide a small fault, so a rounded model is tested without it, and then against that."""
+    target = cases[0].target
+    if target.precision == "exact":
+        yield _against_transformers(cases)
+        return
+    unrounded = target.in_precision("exact")
+    outcome = _against_transformers(
+        [Case(unrounded, case.origin, case.request.prompt, case.settings, case.request.stop) for case in cases]
+    )
+    yield outcome._replace(detail=f"in float32, {outcome.detail}")
+    if outcome.status == PASSED:
+        yield check_precision(cases, unrounded)
+
+
 @torch.no_grad()
-def check_loading(cases: Sequence[Case]) -> Outcome:
+def _against_transformers(cases: Sequence[Case]) -> Outcome:
     """By the logits of every case, and by the greedy text of the first, which also shows the generation config."""
     target = cases[0].target
     checkpoint = cases[0].target.checkpoint
-    answers = [case.plain for case in cases]
     needed = SPARE_MEMORY * target.dtype.itemsize * checkpoint.parameters
     # Another device rounds in its own way, which in 16 bits takes up much of the tolerance.
     fits_beside = target.device.type == "cuda" and needed < torch.cuda.mem_get_info(target.device)[0]
@@ -32,6 +47,7 @@ def check_loading(cases: Sequence[Case]) -> Outcome:
         total_memory(torch.device("cpu")) - target.weight_bytes * (target.device.type == "cpu"),
     ):
         return Outcome(NAME, None, SKIPPED, f"a second copy needs {needed / 1e9:.1f} GB of free memory")
+    answers = [case.plain for case in cases]
     with blaming(target.name, "weights"):
         module = load_module(checkpoint, dtype=target.dtype, device_map=target.device if fits_beside else None)
     tensor = partial(torch.tensor, device=module.device)

@@ -25,7 +25,8 @@ def print_bench(plain: Row) -> None:
     answer = msgspec.convert(plain, Benchmark)
     machine = msgspec.convert(answer.machine, Machine)
     hardware = machine.accelerator or f"{machine.processor}, {counted(machine.threads, 'thread')}"
-    print(one_line(f"{answer.model['name']} on {hardware}, {answer.runner} runner"))
+    dtype = answer.model.get("dtype", "float32")
+    print(one_line(f"{answer.model['name']} ({dtype}) on {hardware}, {answer.runner} runner"))
     print(
         f"\nAt a context of {answer.context:,} tokens. "
         f"Brackets hold the middle half of {counted(answer.laps, 'lap')}.\n"

@@ -27,7 +27,7 @@ def flag(group: str, text: str, *names: str, default: str | bool = True) -> Any:
     return Option(*names, help=text, show_default=default, rich_help_panel=group)
 
 
-ModelName = Annotated[str, flag(MODELS, "The target: a name on huggingface.co, or a folder.")]
+ModelName = Annotated[str, flag(MODELS, "The target: a name on huggingface.co, a folder, or a GGUF file.")]
 Drafters = Annotated[
     str | None,
     flag(
@@ -117,7 +117,11 @@ Runner = Annotated[
 ]
 Dtype = Annotated[
     str,
-    flag(HARDWARE, "float32, bfloat16 or float16. auto is float32 on a CPU, and the checkpoint's own on a GPU."),
+    flag(
+        HARDWARE,
+        "float32, bfloat16, float16, or on the tuned runner int8 or int4; a draft model follows it there. "
+        "auto is float32 on a CPU, the checkpoint's own on a GPU, and as stored for a GGUF file in Q8_0 or Q4_0.",
+    ),
 ]
 DeviceMap = Annotated[
     str | None, flag(HARDWARE, f"Spread a large model over the GPUs and the host: {', '.join(DEVICE_MAPS)}.")

@@ -3,6 +3,7 @@
 It takes steps as a head does, and so it has a head's trees and its hybrid with the lookup.
 """
 
+import os
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -116,7 +117,7 @@ class Int8Model(StoredModel):
         if reason := model.tuned_obstacle:
             raise MtpsimError(f"draft-int8 needs the tuned runner, which cannot run {model.name}: {reason}; use draft")
         super().__init__(target, model.in_precision("int8 weights"))
-        self._stored = model
+        self._stored = model.in_precision("exact")
         self._common = round(COMMON_SHARE * self._shared)
 
     @property
@@ -212,4 +213,4 @@ def named_draft_model(choice: str | Model, target: Model) -> StoredModel:
 
 
 def _beside(target: Model, model: str | Model) -> Model:
-    return as_model(model, device=str(target.device))
+    return target.beside(str(model)) if isinstance(model, str | os.PathLike) else as_model(model)

@@ -24,7 +24,6 @@ from mtpsim.targets.support import (
     LINEAR,
     UNQUANTISED,
     auto_class,
-    gguf_refusal,
     require_readable,
     require_supported,
     size_of,
@@ -55,12 +54,11 @@ def as_stated(text: str | bytes) -> dict[str, Any]:
 
 class Checkpoint:
     is_lasting = True  # whether its weights will be met again, so that what is made from them is worth keeping
+    is_in_blocks = False  # whether `blocks` gives every matrix
 
     def __init__(self, name: str) -> None:
         from transformers import CONFIG_MAPPING, AutoConfig
 
-        if name.lower().endswith(".gguf"):
-            raise gguf_refusal(name)
         self.name = name
         self._is_local = bool(name) and Path(name).expanduser().is_dir()
         self.folder = Path(name).expanduser() if self._is_local else fetch_description(name)
@@ -112,8 +110,18 @@ class Checkpoint:
         if width not in (None, self.config.hidden_size):
             return False  # without reading every weight of a large model
         if "weights" in identity:
-            return bool(identity["weights"] == self.digests.whole)
+            return identity["weights"] == self.original_weights or bool(identity["weights"] == self.digests.whole)
         return bool(identity["fingerprint"] == self.digests.sampled)
+
+    @property
+    def file_type(self) -> str | None:
+        """How a GGUF file stores its weights."""
+        return None
+
+    @property
+    def original_weights(self) -> str | None:
+        """The checksum of the weights that these were quantised from, if that is known."""
+        return None
 
     @property
     def cache_folder(self) -> Path:
@@ -126,16 +134,6 @@ class Checkpoint:
         arguments = {"pretrained_model_name_or_path": self.whole_folder, "use_safetensors": True}
         config = {"config": self.whole_config} if self.stated["model_type"] in SAME_LAYOUT else {}
         return auto_class(self.name, self.whole_config), arguments | config
-
-    def _loading_from(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        from transformers import GenerationConfig
-
-        return {
-            "pretrained_model_name_or_path": None,
-            "state_dict": tensors,
-            "config": self.whole_config,
-            "generation_config": GenerationConfig.from_dict(dict(self.read_json("generation_config.json"))),
-        }
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.files import digest
-from mtpsim.targets.checkpoint import Checkpoint, as_stated
+from mtpsim.targets.checkpoint import as_stated
 from mtpsim.targets.digests import digests_of
 from mtpsim.targets.support import UNQUANTISED
+from mtpsim.targets.tensor_checkpoint import TensorCheckpoint
 
 DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 COMPILED = "_orig_mod."  # torch.compile puts this into the names of a layer's weights
@@ -110,21 +111,19 @@ def _tied_copies(module: Any, weights: dict[str, Tensor]) -> list[str]:
     return list(ties) if are_tied else []
 
 
-class LoadedCheckpoint(Checkpoint):
+class LoadedCheckpoint(TensorCheckpoint):
     """The module and its tokenizer as they are at this moment. `state` differs once they have changed."""
 
-    revision = None
     is_lasting = False
     folder = Path()
 
     def __init__(self, loaded: Loaded) -> None:
         module = loaded.module
         self.name = loaded.name
-        self._module_class = _built_in_class(module)
         self._weights = _weights_of(self.name, module)
         config = json.loads(module.config.to_json_string())
         config["dtype"] = str(module.dtype).removeprefix("torch.")
-        config["architectures"] = [self._module_class.__name__]
+        config["architectures"] = [_built_in_class(module).__name__]
         copies = _tied_copies(module, self._weights)
         config["tie_word_embeddings"] = bool(copies)
         for key in copies:
@@ -138,13 +137,6 @@ class LoadedCheckpoint(Checkpoint):
         self.digests = digests_of(self._weights, self.tensor)
         places = [weight.data_ptr() for weight in module.parameters()]
         self.state = self.digests, places, self._files, self.tokenizer_digest, self._tokenizer.chat_template
-
-    def read_json(self, file: str) -> dict[str, Any]:
-        return self._files.get(file, {})
-
-    @cached_property
-    def whole_folder(self) -> Path:
-        raise MtpsimError(f"this needs the files of {self.name}, which is in memory; save it, and give the folder")
 
     @cached_property
     def cache_folder(self) -> Path:
@@ -160,9 +152,9 @@ class LoadedCheckpoint(Checkpoint):
     def tensor(self, key: str) -> Tensor:
         return self._weights[key].cpu()
 
-    def for_transformers(self) -> tuple[Any, dict[str, Any]]:
-        views = {key: weight.detach() for key, weight in self._weights.items()}
-        return self._module_class, self._loading_from(views)
+    def _state_dict(self) -> dict[str, Tensor]:
+        """On their own devices, so that a runner in their dtype needs no second copy."""
+        return {key: weight.detach() for key, weight in self._weights.items()}
 
     def load_tokenizer(self) -> Any:
         return self._tokenizer

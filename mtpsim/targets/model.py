@@ -3,6 +3,7 @@
 import gc
 import os
 from functools import cached_property
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from mtpsim.errors import MtpsimError, checks_keywords, first_line, notice
 from mtpsim.files import digest
-from mtpsim.settings import DEFAULT_MODEL, DEVICE_MAPS, DTYPES, RUNNERS, one_of
+from mtpsim.settings import DEFAULT_MODEL, DEVICE_MAPS, DTYPES, QUANTISED_DTYPES, RUNNERS, one_of
 from mtpsim.targets.base import Precision, Runner
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.checkpoint import Checkpoint
@@ -21,6 +22,9 @@ from mtpsim.targets.output_layer import OutputLayer
 from mtpsim.targets.rotary import Rotation
 from mtpsim.targets.support import has_bfloat16, require_memory
 from mtpsim.targets.tokenizer import Tokenizer
+
+# The bits of a weight, with its share of a scale, in each --dtype that the tuned runner rounds to.
+ROUNDED_BITS: dict[Precision, float] = {"bfloat16": 16, "int8": 8.5, "int4": 4.5}
 
 
 def _usable(name: str) -> torch.device:
@@ -50,6 +54,21 @@ def _tuned_obstacle(checkpoint: Checkpoint, device: torch.device) -> str | None:
     return config_obstacle(checkpoint)
 
 
+def _runner_for(runner: str, dtype: str, is_spread: bool) -> str:
+    """The runner that was asked for, or the only one that has the dtype or takes a device map."""
+    if dtype in QUANTISED_DTYPES:
+        if runner == "transformers" or is_spread:
+            flag = "--device-map" if is_spread else "--runner transformers"
+            raise MtpsimError(f"--dtype {dtype} runs only on the tuned runner, on the CPU; leave out it or {flag}")
+        return "tuned"
+    if is_spread or dtype == "float16":
+        if runner == "tuned":
+            flag = "--device-map" if is_spread else "--dtype float16"
+            raise MtpsimError(f"the tuned runner takes no {flag}; leave out that or --runner tuned")
+        return "transformers"
+    return runner
+
+
 def _checked_name(name: object, tokenizer: object) -> str:
     if not isinstance(name, str | os.PathLike):
         raise MtpsimError(
@@ -60,15 +79,24 @@ def _checked_name(name: object, tokenizer: object) -> str:
     return str(name)
 
 
+def _notice_dequantising(checkpoint: Checkpoint) -> None:
+    if checkpoint.file_type not in (None, "F32", "F16", "BF16"):
+        notice(
+            f"{checkpoint.name} has matrices in other types than Q8_0 and Q4_0, so it runs exactly in float32, at that "
+            "speed. --dtype int8 is faster, and rounds those matrices to 8 bits."
+        )
+
+
 class Model:
-    """A causal language model, by its name on huggingface.co or its folder.
+    """A causal language model, by its name on huggingface.co, its folder or its GGUF file.
 
     It may also be a transformers model that is already loaded, with its `tokenizer`. Neither is ever changed, and each
     call of mtpsim takes the weights as they are then.
 
     `runner` is "auto" (the tuned runner where it fits), "tuned" or "transformers".
     `device` is a torch device, or "auto" for CUDA where there is one.
-    `dtype` is "float32", "bfloat16" or "float16". "auto" is float32 on a CPU, and elsewhere the checkpoint's own.
+    `dtype` is "float32", "bfloat16", "float16", or on the tuned runner "int8" or "int4". "auto" is float32 on a CPU,
+    and elsewhere the checkpoint's own. In it, a file in Q8_0 or Q4_0 runs as it is stored.
     `device_map`, such as "auto", has accelerate spread the layers over the devices.
     """
 
@@ -89,10 +117,7 @@ class Model:
             device_map = one_of("--device-map", device_map, DEVICE_MAPS)
         self._dtype = one_of("--dtype", dtype, DTYPES)
         self._device_map = device_map
-        if runner == "tuned" and (device_map or self._dtype not in ("auto", "float32")):
-            raise MtpsimError("the tuned runner computes in float32 on one CPU; leave out --dtype and --device-map")
-        if device_map or self._dtype not in ("auto", "float32"):
-            runner = "transformers"
+        runner = _runner_for(runner, self._dtype, bool(device_map))
         if device == "auto":
             device = "cuda" if runner != "tuned" and torch.cuda.is_available() else "cpu"
         self._loaded = Loaded(name, tokenizer) if isinstance(name, torch.nn.Module) else None
@@ -100,16 +125,23 @@ class Model:
         self.device = _usable(device)
         self.runner_choice = runner
         self.hidden_layers: set[int] = set()  # the layers whose incoming hidden states every new cache keeps
-        self.precision: Precision = "exact"
+        self._rounding = next((precision for precision in ROUNDED_BITS if precision == self._dtype), None)
 
     def in_precision(self, precision: Precision) -> "Model":
         """The same checkpoint on the tuned runner, as a model with an identity and a runner of its own."""
         rounded = Model(self.name, runner="tuned")
-        rounded.precision = precision
+        rounded._rounding = precision
         rounded.checkpoint = self.checkpoint
         rounded.tokenizer = self.tokenizer
         rounded.generation = self.generation
         return rounded
+
+    def beside(self, name: str) -> "Model":
+        """A draft model for it: on its device, and in its --dtype if the tuned runner rounds both to that."""
+        stored = Model(name, device=str(self.device))
+        if self._rounding and self.is_tuned and not stored.checkpoint.file_type and not stored.tuned_obstacle:
+            return Model(name, runner="tuned", dtype=self._dtype)
+        return stored
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -119,11 +151,19 @@ class Model:
 
     def open_checkpoint(self) -> Checkpoint:
         """Whether or not it fits in memory."""
-        if self._loaded is None:
+        if self._loaded is not None:
+            gc.collect()  # so that the runners of earlier weights, which reference cycles hold, do not pile up
+            with blaming(self.name, "weights"):
+                return LoadedCheckpoint(self._loaded)
+        if not self.name.lower().endswith(".gguf") or Path(self.name).expanduser().is_dir():
             return Checkpoint(self.name)
-        gc.collect()  # so that the runners of earlier weights, which reference cycles hold, do not pile up
-        with blaming(self.name, "weights"):
-            return LoadedCheckpoint(self._loaded)
+        if self._dtype == "int4":
+            raise MtpsimError(
+                f"--dtype int4 does not round a GGUF file such as {self.name}; leave it out, or give int8"
+            )
+        from mtpsim.targets.gguf.checkpoint import GgufCheckpoint
+
+        return GgufCheckpoint(self.name)
 
     @property
     def is_in_memory(self) -> bool:
@@ -147,13 +187,34 @@ class Model:
         """The device that holds its weights, if one does."""
         return None if self._device_map else self.device
 
+    @cached_property
+    def precision(self) -> Precision:
+        """That of the tuned runner. It is "exact" for any other."""
+        asked = self._precision_for(self.checkpoint)
+        return asked if asked == "exact" or self.is_tuned else "exact"
+
+    def _precision_for(self, checkpoint: Checkpoint) -> Precision:
+        """In int8, the runner takes a file's own blocks of either size as they are."""
+        return self._rounding or ("int8" if self._dtype == "auto" and checkpoint.is_in_blocks else "exact")
+
     @property
     def dtype(self) -> torch.dtype:
-        """That it computes in."""
-        return self._dtype_for(self.checkpoint)
+        """Of what it and its heads compute in torch. The tuned runner's states and logits are always float32."""
+        return self._dtype_for(self.checkpoint) if self.precision == "exact" else torch.float32
+
+    @property
+    def dtype_name(self) -> str:
+        """As results name its precision, such as "int8", "Q4_0" or "Q4_K_M in float32"."""
+        checkpoint = self.checkpoint
+        computed = self.precision if self.precision in ROUNDED_BITS else str(self.dtype).removeprefix("torch.")
+        if checkpoint.file_type is None:
+            return computed
+        is_as_stored = checkpoint.is_in_blocks and computed == "int8"
+        return checkpoint.file_type if is_as_stored else f"{checkpoint.file_type} in {computed}"
 
     def _dtype_for(self, checkpoint: Checkpoint) -> torch.dtype:
-        if self._dtype != "auto":
+        """On the transformers runner."""
+        if self._dtype not in ("auto", *QUANTISED_DTYPES):
             return getattr(torch, self._dtype)  # type: ignore[no-any-return]
         stored = checkpoint.config.dtype or checkpoint.whole_config.dtype
         if self.device.type == "cpu" or stored not in (torch.bfloat16, torch.float16):
@@ -174,7 +235,9 @@ class Model:
 
     @cached_property
     def output_layer(self) -> OutputLayer:
-        return OutputLayer(self.name, self.runner, self.tokenizer.size, self.dtype)
+        # Each of these precisions rounds a product's inputs about as much as bfloat16 does.
+        rounded_as = torch.bfloat16 if self.precision in ROUNDED_BITS else self.dtype
+        return OutputLayer(self.name, self.runner, self.tokenizer.size, rounded_as)
 
     @cached_property
     def rotations(self) -> list[Rotation]:
@@ -189,6 +252,7 @@ class Model:
         """All that decides what the model writes. `digest` sums it up, and everything that is kept is keyed on that."""
         checkpoint = self.checkpoint
         generation = self.generation
+        dtype = self.dtype_name  # first, so that a dtype that cannot be run is refused before the weights are read
         parts = {
             "weights": self.digests.whole,
             "template": self.tokenizer.template_identity,
@@ -197,11 +261,13 @@ class Model:
             "generation": generation.record,
             "config": checkpoint.stated,
         }
-        if self.dtype != torch.float32:
-            parts["dtype"] = str(self.dtype).removeprefix("torch.")
+        if dtype != "float32":
+            parts["dtype"] = dtype
         if self.precision != "exact":
             parts["precision"] = self.precision
         named = {"name": self.name, "revision": checkpoint.revision, **parts, "not_applied": generation.left_out}
+        if original := checkpoint.original_weights:
+            named["original_weights"] = original
         return {**named, "fingerprint": self.digests.sampled, "digest": digest(parts)}
 
     @property
@@ -209,21 +275,24 @@ class Model:
         return self._weight_bytes(self.checkpoint)
 
     def _weight_bytes(self, checkpoint: Checkpoint) -> int:
-        """In memory, by the config alone. The tuned runner keeps the stored dtype, and transformers gets `dtype`."""
-        stays_narrow = self._wants_tuned and not _tuned_obstacle(checkpoint, self.device)
-        return (
-            checkpoint.parameters
-            * ((checkpoint.config.dtype or torch.float32) if stays_narrow else self._dtype_for(checkpoint)).itemsize
-        )
+        """In memory, by the config alone. Unless it rounds them, the tuned runner keeps the stored dtype."""
+        if not self._is_tuned_by_config(checkpoint):
+            return checkpoint.parameters * self._dtype_for(checkpoint).itemsize
+        stored_bits = 8 * (checkpoint.config.dtype or torch.float32).itemsize
+        return round(checkpoint.parameters * ROUNDED_BITS.get(self._precision_for(checkpoint), stored_bits) / 8)
 
     def cache_bytes(self, positions: int) -> int:
         """Of one sequence's keys and values."""
-        value_bytes = self.dtype.itemsize if self.precision == "exact" else 2
-        return value_bytes * positions * self._values_a_position
+        return positions * self._bytes_a_position
 
     @cached_property
-    def _values_a_position(self) -> int:
-        return self.checkpoint.values_kept()
+    def _bytes_a_position(self) -> int:
+        checkpoint = self.checkpoint
+        is_halved = self._precision_for(checkpoint) != "exact" and self._is_tuned_by_config(checkpoint)
+        return (2 if is_halved else self._dtype_for(checkpoint).itemsize) * checkpoint.values_kept()
+
+    def _is_tuned_by_config(self, checkpoint: Checkpoint) -> bool:
+        return self._wants_tuned and not _tuned_obstacle(checkpoint, self.device)
 
     @property
     def _wants_tuned(self) -> bool:
@@ -247,6 +316,10 @@ class Model:
         if not self._wants_tuned:
             return False
         reason = self.tuned_obstacle
+        if reason and self._dtype in QUANTISED_DTYPES:
+            raise MtpsimError(
+                f"--dtype {self._dtype} needs the tuned runner, which cannot run {self.name}: {reason}; leave it out"
+            )
         if reason and self.runner_choice == "tuned":
             raise MtpsimError(f"the tuned runner cannot run {self.name}: {reason}; use --runner transformers")
         if reason:
@@ -268,15 +341,17 @@ class Model:
             if self.is_tuned:
                 from mtpsim.targets.cpu.runner import TunedRunner
 
+                if self._dtype == "auto" and self.precision == "exact":
+                    _notice_dequantising(self.checkpoint)
                 return TunedRunner(self.checkpoint, self.hidden_layers, self.precision)
             from mtpsim.targets.hf.runner import TransformersRunner
 
             return TransformersRunner(self.checkpoint, self.device, self.hidden_layers, self.dtype, self._device_map)
 
 
-def as_model(model: str | Model, device: str = "auto") -> Model:
+def as_model(model: str | Model) -> Model:
     """Every entry point takes its models through this, so that it runs their present weights."""
     if not isinstance(model, Model):
-        return Model(model, device=device)
+        return Model(model)
     model.refresh()
     return model

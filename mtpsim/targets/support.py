@@ -32,7 +32,7 @@ def require_readable(name: str, folder: Path) -> None:
 
 
 def gguf_refusal(name: str) -> MtpsimError:
-    return MtpsimError(f"{name} is GGUF, which is not read; give the model that it was converted from, in safetensors")
+    return MtpsimError(f"{name} is no GGUF file on this machine; give the path of one .gguf file, after downloading it")
 
 
 def auto_class(name: str, config: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from mtpsim.cache import ELSEWHERE, cache_folder
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest, require_space, require_writable
+from mtpsim.settings import QUANTISED_DTYPES
 from mtpsim.targets.base import KVHead
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.checkpoint import Checkpoint
@@ -65,6 +66,11 @@ class LayerwiseModel(Model):
     runner: "LayerwiseRunner"
 
     def __init__(self, model: Model, max_bytes: int | None = None) -> None:
+        if model._dtype in QUANTISED_DTYPES or model.open_checkpoint().file_type:
+            raise MtpsimError(
+                f"{model.name} does not fit in memory, and neither GGUF nor --dtype int8 or int4 runs a layer at a "
+                "time; give a model in safetensors, without that --dtype"
+            )
         super().__init__(model.name, device=str(model.device), runner="transformers", dtype=model._dtype)
         self.max_bytes = max_bytes
 

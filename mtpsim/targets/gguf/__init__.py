@@ -1,0 +1,1 @@
+"""A model in one of llama.cpp's files."""
