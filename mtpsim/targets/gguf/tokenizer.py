@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tokenizers import pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
 
@@ -13,6 +13,7 @@ from mtpsim.targets.gguf.config import ORIGINAL
 # By `tokenizer.ggml.pre`. The first kind starts a text with a token, and looks a whole word up before it merges.
 WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
 SPLITTERS = (*WHOLE_WORDS, "qwen2", "deepseek-r1-qwen", "gpt-2", "smollm")
+SPACE = "\u2581"  # as sentencepiece writes it
 END_KEYS = ("eos", "eot", "eom")
 # Those of llama.cpp's end tokens that these families have. It knows them by their text.
 END_TEXTS = {
@@ -36,9 +37,10 @@ def tokenizer_of(name: str, path: Path) -> Any:
             f"{name} has a tokenizer that is not read from GGUF ({kind}, split as {splitter}); {ORIGINAL}"
         )
     backend, _ = convert_gguf_tokenizer(family, stated)
-    if kind == "llama":  # llama.cpp puts a space after every special token too
-        scheme = "always" if stated.get("add_prefix_space", True) else "never"
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    if kind == "llama":  # llama.cpp puts a space before every stretch of text, also one that begins with a space
+        prefix = [normalizers.Prepend(SPACE)] if stated.get("add_prefix_space", True) else []
+        backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+        backend.pre_tokenizer = None
     elif splitter == "smollm":
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
