@@ -1,1 +1,1 @@
-"""`mtpsim check`: evidence that decoding is lossless for one model and its drafters. See docs/checking.md."""
+"""`mtpsim check`: evidence that decoding is lossless for one model and its drafters. See docs/commands.md."""
