@@ -184,7 +184,7 @@ def test_a_head_runs_on_a_fine_tune_only_if_asked_and_the_results_say_so(model, 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_in_16_bits_check_tells_rounding_from_a_fault(model, heads, monkeypatch, dtype):
-    narrow = Model(model.name, dtype=dtype)
+    narrow = Model(model.name, dtype=dtype, runner="transformers")
     drafters = [heads["mtp"], heads["eagle"], make_published("theirs", "eagle3"), "lookup"]
     options = {"max_new_tokens": 16, "samples": 8}
     answer = check(drafters, [PROMPT], model=narrow, **options)

@@ -255,7 +255,9 @@ def test_linear_attention_rolls_back_to_any_position(families, moves):
 
 def test_16_bits_show_the_rotation_of_a_model_with_linear_attention(families):
     wide = families["qwen3_5_text"][0]
-    torch.testing.assert_close(Model(wide.name, dtype="bfloat16").rotations, wide.rotations, atol=1e-6, rtol=0)
+    torch.testing.assert_close(
+        Model(wide.name, dtype="bfloat16", runner="transformers").rotations, wide.rotations, atol=1e-6, rtol=0
+    )
 
 
 def test_a_model_with_linear_attention_decodes_drafts_and_gets_a_head(families, model, monkeypatch):

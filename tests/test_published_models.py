@@ -280,7 +280,10 @@ def test_16_bits_show_the_same_rotation(tmp_path, name, dtype):
 
 @pytest.mark.parametrize("device_map", [None, {"model": "disk", "lm_head": "cpu"}], ids=["whole", "offloaded"])
 def test_preparing_a_head_needs_no_second_copy_and_leaves_the_model_as_it_was(model, monkeypatch, device_map):
-    wanted, narrow = copying_heads(model), Model(model.name, dtype="bfloat16", device_map=device_map)
+    wanted, narrow = (
+        copying_heads(model),
+        Model(model.name, dtype="bfloat16", runner="transformers", device_map=device_map),
+    )
     before = narrow.runner.forward([3, 4, 5], narrow.runner.new_cache(3), 3).logits
     monkeypatch.setattr("mtpsim.targets.hf.modules._from_pretrained", lambda *_, **__: pytest.fail("loaded again"))
     assert copying_heads(narrow) == wanted
