@@ -32,7 +32,7 @@ def require_readable(name: str, folder: Path) -> None:
 
 
 def gguf_refusal(name: str) -> MtpsimError:
-    return MtpsimError(f"{name} is no GGUF file on this machine; give the path of one .gguf file, after downloading it")
+    return MtpsimError(f"{name} is not itself a GGUF file; give the path of one .gguf file on this machine")
 
 
 def auto_class(name: str, config: Any) -> Any:
