@@ -449,6 +449,29 @@ def test_a_kill_before_the_first_step_keeps_the_starting_weights(model, monkeypa
     assert train("mtp", "killed", **options)["sha256"] == whole["sha256"]
 
 
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(Learner, "start"), (Learner, "step"), (folder_module.TrainingFolder, "finish")],
+    ids=["start", "step", "finish"],
+)
+def test_no_held_out_check_is_made_again_after_a_kill(model, heads, monkeypatch, owner, name):
+    checked = []
+    real = loop.held_out_scores
+    monkeypatch.setattr(loop, "held_out_scores", lambda *given: checked.append(given[3:]) or real(*given))
+    monkeypatch.setattr(loop, "CHECKS", 2)
+    options = {"model": model, "from_head": heads["mtp"], "tokens": 2000, "epochs": 1}
+    whole = train(None, "whole", **options)
+    once = checked.copy()
+    checked.clear()
+    kill_at(monkeypatch, owner, name, call=whole["training"]["steps"] if name == "step" else 1)
+    with pytest.raises(Killed):
+        train(None, "killed", **options)
+    again = train(None, "killed", **options)
+    assert checked == once
+    assert len(once) == 3  # before, halfway and at the end
+    assert (again["sha256"], again["training"]["curve"]) == (whole["sha256"], whole["training"]["curve"])
+
+
 def test_a_request_to_end_saves_as_ctrl_c_does(model, cli, monkeypatch):
     real = loop.Trainer._step
 

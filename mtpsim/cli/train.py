@@ -6,56 +6,68 @@ import signal
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
-
 import mtpsim
 from mtpsim.api.requests import TrainRequest
-from mtpsim.cli.options import flags_of
+from mtpsim.cli.options import MODELS, OUTPUT, flag, flags_of
 from mtpsim.registry import HEADS
 from mtpsim.settings import CORPUS_MIX
 from mtpsim.training.budget import DEFAULT_EPOCHS, DEFAULT_TOKENS
 
+BUDGET = "Budget"
+CORPUS = "Corpus"
+
 
 def _design(text: str, usual: str) -> Any:
-    return Option(help=text, show_default=usual, rich_help_panel="Design")
+    return flag("Design", text, default=usual)
 
 
 @flags_of(
     TrainRequest,
-    out=Annotated[Path, Option(help="The head's folder. The same command goes on in it after a kill.")],
+    out=Annotated[Path, flag(OUTPUT, "The head's folder. The same command goes on in it after a kill.")],
     drafter=Annotated[
         str | None,
-        Option(
-            help=f"{', '.join(HEADS)}, or your own file.py:Class. Several, between commas, share one text.",
-            show_default="mtp, or the kind of --from",
+        flag(
+            MODELS,
+            f"{', '.join(HEADS)}, or your own file.py:Class. Several, between commas, share one text.",
+            default="mtp, or the kind of --from",
         ),
     ],
     from_head=Annotated[
-        str | None, Option("--from", help="Continue these heads: folders, mtp or eagle. They are left as they are.")
+        str | None,
+        flag(
+            MODELS,
+            "Continue these heads: folders, mtp, eagle or a published EAGLE-3 head. They are left as they are.",
+            "--from",
+        ),
     ],
-    prompts=Annotated[str | None, Option(help="A file or folder of your own prompts, to add to the corpus.")],
+    prompts=Annotated[str | None, flag(CORPUS, "A file or folder of your own prompts, to add to the corpus.")],
     text=Annotated[
-        list[str] | None, Option(help="Files or folders of your own documents, to be read and asked about.")
+        list[str] | None, flag(CORPUS, "Files or folders of your own documents, to be read and asked about.")
     ],
     mix=Annotated[
         str | None,
-        Option(
-            help="Other weights for the corpus's kinds of conversation, as in math=80,code=0. "
+        flag(
+            CORPUS,
+            "Other weights for the corpus's kinds of conversation, as in math=80,code=0. "
             "`prompts` weighs your --prompts, and `prompts:code` one of their categories.",
-            show_default=",".join(f"{kind}={weight}" for kind, weight in CORPUS_MIX.items()),
+            default=",".join(f"{kind}={weight}" for kind, weight in CORPUS_MIX.items()),
         ),
     ],
     tokens=Annotated[
         int | None,
-        Option(
-            help="The corpus's size. It can be changed while the training is unfinished.",
-            show_default=str(DEFAULT_TOKENS),
+        flag(
+            BUDGET,
+            "The corpus's size. It can be changed while the training is unfinished.",
+            default=str(DEFAULT_TOKENS),
         ),
     ],
-    epochs=Annotated[int | None, Option(help="Passes over the corpus.", show_default=str(DEFAULT_EPOCHS))],
-    minutes=Annotated[float | None, Option(help="Time for the corpus and training together.")],
-    seed=Annotated[int, Option(help="Seeds the corpus and the head.")],
-    corpus_seed=Annotated[int | None, Option(help="Seeds the corpus alone.", show_default="--seed")],
+    epochs=Annotated[int | None, flag(BUDGET, "Passes over the corpus.", default=str(DEFAULT_EPOCHS))],
+    minutes=Annotated[
+        float | None,
+        flag(BUDGET, "Time for the corpus and training together. Without --tokens, it sets the corpus's size."),
+    ],
+    seed=Annotated[int, flag(CORPUS, "Seeds the corpus and the head.")],
+    corpus_seed=Annotated[int | None, flag(CORPUS, "Seeds the corpus alone.", default="--seed")],
     cache=Annotated[
         str | None,
         _design(

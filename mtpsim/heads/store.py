@@ -20,7 +20,6 @@ from mtpsim.heads.dflash.dspark import DSparkHead, loaded_dspark
 from mtpsim.heads.loaded import LoadedHead, dequantised
 from mtpsim.heads.records import current_design, current_tensors
 from mtpsim.targets.base import quantise
-from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.model import Model
 from mtpsim.targets.tokenizer import Tokenizer
 
@@ -81,15 +80,7 @@ def save_head(folder: Path, head: Head, about: dict[str, Any], architecture: Arc
 
 
 def is_trained_for(record: dict[str, Any], target: Model) -> bool:
-    """Heads before format 3 recorded only a sample of their target's weights."""
-    trained = record["target"]
-    width = trained.get("config", {}).get("hidden_size")
-    if width not in (None, target.checkpoint.config.hidden_size):
-        return False  # without reading every weight of a large model
-    digests = target.checkpoint.digests
-    if "weights" in trained:
-        return bool(trained["weights"] == digests.whole)
-    return bool(trained["fingerprint"] == digests.sampled)
+    return target.checkpoint.is_the_model_of(record["target"])
 
 
 class StoredHead:
@@ -162,9 +153,7 @@ class StoredHead:
             raise MtpsimError(f"the record in {self.folder} does not suit {target.name}; copy or train the head again")
 
     def _notice_changed_config(self, target: Model) -> None:
-        now = target.checkpoint.stated
-        before = self.record["target"].get("config", now)
-        changed = [key for key in before | now if before.get(key) != now.get(key) and "dtype" not in key]
+        changed = target.checkpoint.changes_since(self.record["target"].get("config") or target.checkpoint.stated)
         if changed:
             notice(f"The head in {self.folder} was trained when the model's config had another {', '.join(changed)}.")
 
@@ -183,7 +172,7 @@ class StoredHead:
         if self.record["target"].get("tokenizer") == target.tokenizer.digest:
             return
         try:
-            own = Tokenizer(Checkpoint(self.target["name"]))
+            own = Tokenizer(Model(self.target["name"]).open_checkpoint())
         except MtpsimError as error:
             raise MtpsimError(
                 f"the tokenizer of {target.name} must be compared with that of the head's own model: {error}"

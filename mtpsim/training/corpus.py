@@ -14,7 +14,7 @@ import msgspec
 import torch
 from safetensors.torch import load, save
 
-from mtpsim.cache import ELSEWHERE, cache_folder, read_entry, write_entry
+from mtpsim.cache import ELSEWHERE, read_entry, write_entry
 from mtpsim.engine.drafter import Needs
 from mtpsim.files import digest, require_space, require_writable
 from mtpsim.targets.model import Model
@@ -37,7 +37,7 @@ class Corpus:
         self.scripts = scripts or Scripts(model)
         self._needs = needs
         self._widest = min(widest, WIDEST_BATCH)
-        self.folder = cache_folder() / "corpora" / self.scripts.cache_key
+        self.folder = model.checkpoint.cache_folder / "corpora" / self.scripts.cache_key
         self.on_pass: Callable[[], object] = lambda: None
         self.tokens_written = 0  # by this process
         self.seconds_writing = 0.0
@@ -60,7 +60,7 @@ class Corpus:
         return POOL_BYTES // self._bytes_a_token
 
     def check_disk(self, tokens: int) -> None:
-        require_writable(cache_folder(), ELSEWHERE)
+        require_writable(self._model.checkpoint.cache_folder, ELSEWHERE)
         held = sum(entry.stat().st_size for entry in self._states_folder.glob("*-*"))
         needed = min(tokens, int(1.2 * self.pool_tokens)) * self._bytes_a_token - held  # the writer runs ahead
         require_space(self.folder, needed, f"lower --tokens or --minutes, or {ELSEWHERE}")

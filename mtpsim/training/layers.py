@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mtpsim.cache import cache_folder, recall, remember
+from mtpsim.cache import recall, remember
 from mtpsim.engine.drafter import Needs
 from mtpsim.targets.base import KVHead
 from mtpsim.targets.blame import blaming
@@ -19,7 +19,7 @@ def copying_heads(model: Model) -> list[KVHead]:
     Copying from the context is what a head cannot do from the final state alone. The best come first, and there are
     as many as two layers have.
     """
-    entry = cache_folder() / "digests" / f"copying-{model.identity['digest']}"
+    entry = model.checkpoint.cache_folder / "digests" / f"copying-{model.identity['digest']}"
     if not (heads := recall(entry)):
         heads = _measure(model)
         remember(entry, heads)

@@ -1,6 +1,7 @@
 """One head in training, with its optimiser."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -17,6 +18,16 @@ from mtpsim.training.spec import HeadSpec
 from mtpsim.training.vocabulary import common_tokens, reserved_tokens
 
 
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """The caller's own random numbers go on afterwards as they would have, on every device."""
+    with torch.random.fork_rng(range(torch.cuda.device_count()) if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
+        yield
+
+
 class Learner:
     def __init__(self, spec: HeadSpec, recipe: Recipe, target: Model, seed: int) -> None:
         self.spec = spec
@@ -25,8 +36,7 @@ class Learner:
         self._seed = seed
         design = spec.design(target)
         self._needs = spec.needs(target)
-        with torch.random.fork_rng([]):
-            torch.manual_seed(seed)
+        with _seeded(seed, target.device):
             self.head: Head = spec.architecture.head_class(design)
         self.head.attach(target)
         self._earlier = None
@@ -48,8 +58,7 @@ class Learner:
         """Fit a new head's starting weights to the corpus's first conversations."""
         if not self.spec.parent:
             sample = sample_of([talk.narrowed(self._needs) for talk in conversations], self.head, self._target)
-            with torch.random.fork_rng([]):
-                torch.manual_seed(self._seed)
+            with _seeded(self._seed, self._target.device):
                 self.head.initialise(self._target, sample)
         self.head.to(self._target.device).train()
 
@@ -63,8 +72,7 @@ class Learner:
         head = self.head
         recipe = self.recipe
         batch = Batch.of([talk.narrowed(self._needs) for talk in conversations], head, self._target)
-        with torch.random.fork_rng([]):
-            torch.manual_seed((self._seed + number) % 2**63)  # for a head with dropout
+        with _seeded((self._seed + number) % 2**63, self._target.device):  # for a head with dropout
             is_unrolled = done >= recipe.unroll_from
             objective = Objective(self._target, head.vocabulary, batch, recipe, is_unrolled, head.own_output)
             loss = objective.loss(head)

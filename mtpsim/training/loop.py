@@ -75,6 +75,7 @@ class Trainer:
         self._batch_tokens = self.learners[0].recipe.batch_tokens
         if saved:
             notice(f"Going on from step {progress.steps} of the training in {folder}.")
+        if saved and (progress.has_started or progress.steps):
             for learner in self.learners:
                 prefix = f"{learner.spec.kind}:"
                 learner.restore(
@@ -97,9 +98,9 @@ class Trainer:
         progress = self.progress
         saved_at = time.monotonic()
         with Display(progress, self._corpus, self._budget, shown) as display:
-            if not progress.has_started and not progress.steps:
-                self._start(display)
             try:
+                if not progress.has_started and not progress.steps:
+                    self._start(display)
                 while self._fill() and (steps_left := self._steps_left()) > 0:
                     between = min(MOST_STEPS_BETWEEN_CHECKS, (progress.steps + steps_left) / CHECKS)
                     if progress.steps - progress.checked_at >= between and steps_left >= between / 2:
@@ -115,19 +116,22 @@ class Trainer:
                 raise
             if not progress.steps:
                 raise MtpsimError("the budget ran out before any text was written; give a larger one")
-            self._save()  # the last check takes a while
-            self._check(display)
+            if progress.checked_at < progress.steps:
+                self._save()  # the last check takes a while
+                self._check(display)
 
     def _start(self, display: Display) -> None:
         progress = self.progress
         display.say("choosing held-out prompts")
         progress.held_out = self._corpus.held_out(self._budget.held_out_prompts)
-        if parents := {learner.spec.kind: learner.spec.parent for learner in self.learners if learner.spec.parent}:
+        parents = {learner.spec.kind: learner.spec.parent for learner in self.learners if learner.spec.parent}
+        if not all(progress.heads[kind].before for kind in parents):
             display.say("measuring acceptance before training")
             modules = [parent.module().to(self._target.device) for parent in parents.values()]
             for kind, score in zip(parents, held_out_scores(modules, self._target, progress.held_out), strict=True):
                 progress.heads[kind].before = score
                 display.score(kind, score)
+            self._save()
         if self._fill(START_TOKENS):
             texts = sorted((due.text for due in progress.pool.due), key=lambda text: text.index)
             conversations = [self._corpus.conversation(text) for text in texts]
@@ -212,6 +216,7 @@ class Trainer:
             for learner, score in zip(self.learners, scores, strict=True):
                 progress.heads[learner.spec.kind].curve.append(score)
                 display.score(learner.spec.kind, score)
+        self._save()
 
     def _save(self) -> None:
         """States are dropped only after this, since a kill goes back to the checkpoint."""
