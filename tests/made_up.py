@@ -41,7 +41,7 @@ def with_rows(run, rows):
 
 
 def make_run(path, probs=None, depths=(1, 2, 3), temperatures=(0.0,), prompts=8, model="org/tiny", **fields):
-    """Each drafter's drafts are right with its chance."""
+    """Each drafter's drafts are right with its chance, which may be given for each prompt."""
     probs, random, folder = probs or {"mtp": 0.7, "lookup": 0.3}, np.random.default_rng(0), RunFolder(Path(path))
     replayed = fields.setdefault("replayed", True)
     settings = {"max_new_tokens": 40, "top_p": 1.0, "top_k": 0, "seed": 0, "greedy_drafts": False, "raw": False}
@@ -53,11 +53,11 @@ def make_run(path, probs=None, depths=(1, 2, 3), temperatures=(0.0,), prompts=8,
     folder.claim(request, MACHINE, "questions.jsonl")
     ways = [("plain", 0, 0.0), *((name, depth, chance) for name, chance in probs.items() for depth in depths)]
     for index in range(prompts):
-        own = {"category": ("chat", "code")[index % 2], **fields}
+        own = {"category": ("chat", "code")[index % 2], **fields, "prompt": f"{fields.get('prompt', 'prompt')} {index}"}
         folder.save_prompt(
             [
                 output(
-                    np.minimum(random.geometric(1 - chance, 15) - 1, depth).tolist(),
+                    np.minimum(random.geometric(1 - np.resize(chance, prompts)[index], 15) - 1, depth).tolist(),
                     name,
                     depth,
                     index,

@@ -68,7 +68,7 @@ def test_every_style_that_matplotlib_names_is_taken():
     for style in matplotlib.style.available:
         write_report(run, style=style, figures=[])
     folder = write_report(run, style="default", figures="speedup", formats="svg")
-    assert "font-size: 10px" in (folder / "speedup.svg").read_text()
+    assert "font-size: 10px" in (folder / "figures/speedup.svg").read_text()
 
 
 def test_no_file_and_no_terminal_gets_an_escape_code(tmp_path, capsys):
@@ -78,7 +78,7 @@ def test_no_file_and_no_terminal_gets_an_escape_code(tmp_path, capsys):
     print_summary(run, as_json=False)
     texts = [path.read_text(encoding="utf-8") for path in tmp_path.rglob("*.*")]
     assert not set("\x1b\x9b\x07") & set("".join([*texts, capsys.readouterr().out]))
-    assert r"red\x1b[31m" in Path("run/report/categories.csv").read_text(encoding="utf-8")
+    assert r"red\x1b[31m" in Path("run/report/data/categories.csv").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("out", ["my runs/a, b's", "-dashed"])
@@ -98,7 +98,7 @@ def test_the_command_that_train_prints_runs_for_a_folder_with_a_comma(cli, model
 
 def test_a_drafters_name_may_hold_a_comma():
     run = make_run("run", {"mtp:a,b": 0.5, "lookup": 0.3, "eagle": 0.4}, prompts=2)
-    table = (write_report(run, drafters="mtp:a,b,lookup", figures=[]) / "table_results.md").read_text()
+    table = (write_report(run, drafters="mtp:a,b,lookup", figures=[]) / "tables/table_results.md").read_text()
     assert "mtp:a,b" in table
     assert "eagle" not in table
 
@@ -109,7 +109,7 @@ def test_a_broken_drafter_is_named_in_the_summary_and_in_captions():
     run = make_run("run", prompts=2)
     (row,) = summarise([sound, broken], Settings(max_new_tokens=3)).results
     run = with_rows(run, [run.rows[0], structs.replace(run.rows[1], fault=row.fault), *run.rows[2:]])
-    table = (write_report(run, figures=[]) / "table_results.md").read_text()
+    table = (write_report(run, figures=[]) / "tables/table_results.md").read_text()
     assert "mtp is broken: its logits are not finite." in table
 
 
@@ -129,13 +129,13 @@ def test_served_runs_form_one_curve_only_at_one_concurrency():
     runs = [served("a", 3, 1), served("b", 4, 1), served("c", 5, 8)]
     assert [result.series.label for result in Overlay(runs).results] == [*["concurrency 1"] * 2, "concurrency 8"]
     folder = write_report(runs, "out", formats="svg")
-    for name in ("speedup.txt", "headline.txt", "table_results.md"):
+    for name in ("captions/speedup.txt", "captions/headline.txt", "tables/table_results.md"):
         caption = (folder / name).read_text()
-        assert "prompt passes included, over its baseline server" in caption
-        assert "after the prompt pass" not in caption
-        assert "depths 3-4, concurrency 1," in caption
-        assert "depth 5, concurrency 8," in caption
-    assert "concurrency 8," not in (folder / "throughput.txt").read_text()
+        assert "prefills included, over its baseline server" in caption
+        assert "after the prefill" not in caption
+        assert "concurrency 1: depths 3-4." in caption
+        assert "concurrency 8: depth 5." in caption
+    assert "depth 5, concurrency 8" not in (folder / "captions/throughput.txt").read_text()
 
 
 def test_a_baseline_that_queued_its_requests_is_named_wherever_that_speedup_stands(capsys):
@@ -149,8 +149,8 @@ def test_a_baseline_that_queued_its_requests_is_named_wherever_that_speedup_stan
     highest = "At concurrency 8 there is no speedup, since the baseline decoded 1"
     folder = write_report(run, figures="speedup,throughput", formats="svg")
     print_summary(run, as_json=False)
-    for text in (capsys.readouterr().out, (folder / "throughput.txt").read_text()):
+    for text in (capsys.readouterr().out, (folder / "captions/throughput.txt").read_text()):
         assert lowest in text
         assert highest in text
-    assert lowest in (folder / "speedup.txt").read_text()
-    assert highest not in (folder / "speedup.txt").read_text()
+    assert lowest in (folder / "captions/speedup.txt").read_text()
+    assert highest not in (folder / "captions/speedup.txt").read_text()

@@ -135,23 +135,25 @@ def test_acceptance_is_drawn_once_and_speed_at_a_named_batch():
     alone = batched_run("alone", {name: {1: own[1]} for name, own in SPEEDUPS.items()})
     ours = write_report(run, formats="svg")
     theirs = write_report(alone, formats="svg")
-    assert {path.stem for path in ours.glob("*.csv")} - {path.stem for path in theirs.glob("*.csv")} == {"batch"}
-    for path in theirs.glob("*.csv"):
-        rows = table(ours / path.name)
+    assert {path.stem for path in ours.glob("data/*.csv")} - {path.stem for path in theirs.glob("data/*.csv")} == {
+        "batch"
+    }
+    for path in theirs.glob("data/*.csv"):
+        rows = table(ours / "data" / path.name)
         assert {row.pop("batch") for row in rows} == {"1"}
         assert [row | {"run": "alone"} for row in rows] == table(path)
-        assert ", batch 1." in (ours / f"{path.stem}.txt").read_text()
-    points = [(row["drafter"], row["batch"], row["depth"], row["break_even"]) for row in table(ours / "batch.csv")]
+        assert ", batch 1." in (ours / f"captions/{path.stem}.txt").read_text()
+    points = [(row["drafter"], row["batch"], row["depth"], row["break_even"]) for row in table(ours / "data/batch.csv")]
     assert points[1::3] == [("mtp", "4", "1", "between 4 and 16"), ("lookup", "4", "3", "above 16")]
     assert "break-even of mtp is at a batch between 4 and 16" in (ours / "report.html").read_text()
-    assert "| mtp | between 4 and 16 | 0 | 1, 4 | 16 |" in (ours / "table_break_even.md").read_text()
-    assert "| plain | 16 | 0 |" in (ours / "table_results.md").read_text()
+    assert "| mtp | between 4 and 16 | 0 | 1, 4 | 16 |" in (ours / "tables/table_break_even.md").read_text()
+    assert "| plain | 16 | 0 |" in (ours / "tables/table_results.md").read_text()
 
 
 def test_another_batch_can_be_the_focus(cli):
     run = batched_run()
     assert cli("report", "run", "--batch", "16", "--figures", "speedup", "--formats", "svg")[0] == 0
-    assert [round(float(row["speedup"]), 1) for row in table("run/report/speedup.csv")][:2] == [0.9, 0.6]
+    assert [round(float(row["speedup"]), 1) for row in table("run/report/data/speedup.csv")][:2] == [0.9, 0.6]
     assert "Nothing beats" not in Path("run/report/report.html").read_text()
     with pytest.raises(MtpsimError, match="--batch 2; choose from 1, 4, 16"):
         plot(run, "speedup", batch=2)
@@ -162,9 +164,9 @@ def test_runs_at_one_batch_each_make_one_curve_or_keep_their_labels():
     runs = [batched_run(f"at{batch}", {"mtp": {batch: SPEEDUPS["mtp"][batch]}}) for batch in (4, 16)]
     assert runs[0].summary["break_even"] == []
     joined = write_report(runs, "joined", figures="batch", formats="svg")
-    assert {row["break_even"] for row in table(joined / "batch.csv")} == {"between 4 and 16"}
+    assert {row["break_even"] for row in table(joined / "data/batch.csv")} == {"between 4 and 16"}
     apart = write_report(runs, "apart", labels="a,b", figures="speedup", formats="svg")
-    assert {(row["run"], row["batch"]) for row in table(apart / "speedup.csv")} == {("a", "4"), ("b", "16")}
+    assert {(row["run"], row["batch"]) for row in table(apart / "data/speedup.csv")} == {("a", "4"), ("b", "16")}
 
 
 def test_runs_are_set_side_by_side_at_one_batch_or_named_by_theirs():
@@ -176,9 +178,14 @@ def test_runs_are_set_side_by_side_at_one_batch_or_named_by_theirs():
     assert [result.series.name for result in apart.focused] == ["mtp, batch 1 (a)", "mtp, batch 4 (b)"]
 
 
-def test_a_sentence_on_runs_at_different_batches_names_both():
+def test_runs_at_different_batches_are_not_ranked_and_each_names_its_own():
     runs = [batched_run(f"at{batch}", {"mtp": {batch: SPEEDUPS["mtp"][batch]}}) for batch in (4, 16)]
-    assert key_findings(Overlay(runs, ["a", "b"]))[0].startswith("At depth 3, greedy, batches 4 and 16,")
+    why, first, second, *_ = key_findings(Overlay(runs, ["a", "b"]))
+    assert "differ in their settings" in why
+    assert (first.startswith("At depth 3, greedy, batch 4,"), second.startswith("At depth 3, greedy, batch 16,")) == (
+        True,
+        True,
+    )
 
 
 def test_runs_with_the_cost_models_of_their_own_batches_make_one_curve():

@@ -189,12 +189,12 @@ def test_a_figure_draws_either_length_and_new_text_beside_published_ones(editing
 
 def test_every_caption_gives_the_copied_share_and_none_calls_it_a_fault(editing, capsys):
     folder = write_report(editing, length="new-text", theory=True, formats="svg")
-    captions = [*folder.glob("*.txt"), *folder.glob("table_*.md")]
+    captions = [*folder.glob("captions/*.txt"), *folder.glob("tables/table_*.md")]
     assert len(captions) > 15
     for path in captions:
         assert re.search(r"\d+% of the tokens are copied", path.read_text(encoding="utf-8")), path.name
     for name in ("acceptance_length", "headline", "categories", "drafting_cost", "context_length"):
-        assert "on new text" in (folder / f"{name}.svg").read_text(encoding="utf-8")
+        assert "on new text" in (folder / f"figures/{name}.svg").read_text(encoding="utf-8")
     print_summary(editing, as_json=False)
     printed = capsys.readouterr().out
     assert (
@@ -206,7 +206,7 @@ def test_every_caption_gives_the_copied_share_and_none_calls_it_a_fault(editing,
 
 def test_a_run_that_copies_little_says_nothing_of_it():
     run = make_run("run", pieces=[f" w{number}" for number in range(99)])
-    assert "copied" not in (write_report(run, figures="speedup", formats="svg") / "speedup.txt").read_text()
+    assert "copied" not in (write_report(run, figures="speedup", formats="svg") / "captions/speedup.txt").read_text()
 
 
 def test_the_files_and_frames_have_the_figures(editing):

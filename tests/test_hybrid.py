@@ -124,6 +124,6 @@ def test_it_is_lossless_and_is_labelled_a_hybrid(cli, model, heads):
     assert (head["hybrid"], hybrid["hybrid"], hybrid["drafter"]) == (False, True, "mtp:mtp+lookup")
     assert [one.drafts for one in run.outputs[2].rounds] != [one.drafts for one in run.outputs[1].rounds]
     assert cli("report", "run", "--formats", "svg")[0] == 0
-    for name in ("acceptance_length.svg", "table_results.md", "table_differences.tex"):
+    for name in ("figures/acceptance_length.svg", "tables/table_results.md", "tables/table_differences.tex"):
         text = (run.folder / "report" / name).read_text(encoding="utf-8")
         assert text.count("hybrid") == text.count("+lookup") > 0

@@ -157,15 +157,15 @@ def test_imports_sit_on_the_same_charts_and_feed_a_projection(cli):
     for name, text in texts.items():
         Path(f"{name}.log").write_text(text)
         assert cli("import", f"{name}.log", "--out", name)[0] == 0
-        assert (write_report(name, formats="svg") / "table_results.md").exists()
+        assert (write_report(name, formats="svg") / "tables/table_results.md").exists()
     before, ours = snapshot(Path("a")), make_run("ours")
     assert "another --out" in cli("import", "b.log", "--out", "a")[2]
     assert snapshot(Path("a")) == before
     assert load_run("a").results[0].keys() >= ours.results[0].keys()
 
     folder = write_report([ours, *texts], formats="svg")
-    assert all(name in (folder / "acceptance_length.svg").read_text() for name in ("mtp", "vllm", "sglang"))
-    assert "imported from the vLLM Prometheus dump a.log" in (folder / "position_acceptance.txt").read_text()
+    assert all(name in (folder / "figures/acceptance_length.svg").read_text() for name in ("mtp", "vllm", "sglang"))
+    assert "imported from the vLLM Prometheus dump," in (folder / "captions/position_acceptance.txt").read_text()
     rates = json.loads((folder / "vllm_synthetic_acceptance.json").read_text())["results"]
     assert (rates[-1]["num_speculative_tokens"], rates[-1]["synthetic_acceptance_rates"]) == (3, [0.75, 0.5, 0.25])
     assert rates[2]["synthetic_acceptance_rates"] == pytest.approx(ours.results[3]["position_acceptance"], abs=1e-4)

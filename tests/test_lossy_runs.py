@@ -121,10 +121,12 @@ def test_it_is_marked_as_lossy_in_every_file_of_a_run_and_a_report(swept):
     for table in ("summary", "outputs", "rounds"):
         assert "relaxed delta=1" in set(swept.to_pandas(table)["lossy_rule"])
     report = write_report(swept, "report", formats="svg")
-    assert {"damage.svg", "table_damage.md", "table_accuracy.tex"} <= {path.name for path in report.iterdir()}
-    unmarked = {path.name for path in report.iterdir() if "lossy" not in path.read_text()}
+    assert {"damage.svg", "table_damage.md", "table_accuracy.tex"} <= {path.name for path in report.glob("*/*")}
+    unmarked = {path.name for path in report.rglob("*.*") if "lossy" not in path.read_text()}
     assert unmarked <= {".lock", "report.json"}  # that is only a list of the files
-    assert "relaxed (top_k 10; delta 0.0, 0.2, 1.0; only_thinking false)" in (report / "speedup.txt").read_text()
+    assert (
+        "relaxed (top_k 10; delta 0.0, 0.2, 1.0; only_thinking false)" in (report / "captions/speedup.txt").read_text()
+    )
     opening = (report / "report.html").read_text().partition('id="drafters"')[0]
     assert "greedy, draft emits" in opening
     assert "Under the lossless rule, every greedy output equals" in opening
@@ -141,16 +143,16 @@ def test_figures_tell_lossy_points_apart_and_give_the_cut_offs(swept):
     canvas = Canvas("screen", ["draft"])
     markers = [canvas.line_style(result.series)["marker"] for result in Overlay([swept]).drafting]
     assert len(set(markers)) == len(markers) == 4
-    caption = (write_report(swept, "report", figures="damage", formats="svg") / "damage.txt").read_text()
+    caption = (write_report(swept, "report", figures="damage", formats="svg") / "captions/damage.txt").read_text()
     assert "Prompts graded: 6 of 6. Cut off: 6 of plain decoding's answers and 6 of a lossy setting's" in caption
-    assert "Prompts graded: 6 of 6" in Path("report/damage.svg").read_text()
+    assert "Prompts graded: 6 of 6" in Path("report/figures/damage.svg").read_text()
 
 
 def test_defaults_are_recorded_and_named(options):
     run = sweep(["draft"], PROMPTS[:1], verify="fly", depths="3,8", out="run", **options)
     assert run.about["request"]["lossy_rules"]["fly"]["by_depth"] == {"window": [1, 1, 2, 3, 4, 5, 6]}
     report = write_report(run, "report", figures="speedup", formats="svg")
-    assert "window 2 at depth 3, 6 at depth 8" in (report / "speedup.txt").read_text()
+    assert "window 2 at depth 3, 6 at depth 8" in (report / "captions/speedup.txt").read_text()
     assert [text.get_text() for text in plot(run, "damage", ax=Figure().subplots()).texts] == ["default"]
     run = compare(["draft"], PROMPTS[:1], verify="near.py:Near", **options)
     assert run.about["request"]["lossy_rules"]["near"]["options"] == {"share": 0.5}
@@ -219,7 +221,9 @@ def test_a_run_resumes_only_under_its_own_option_and_is_extended_by_other_rules(
     assert list(both.about["request"]["lossy_rules"]) == ["relaxed delta=1", "fly"]
 
     other = compare(["draft"], PROMPTS, verify=Always, **given | {"out": "other"})
-    table = (write_report([both, other], "report", figures="damage", formats="svg") / "table_damage.md").read_text()
+    table = (
+        write_report([both, other], "report", figures="damage", formats="svg") / "tables/table_damage.md"
+    ).read_text()
     assert "| draft (run of relaxed and fly) |" in table
     assert "| draft, lossy Always (run of Always) |" in table
 

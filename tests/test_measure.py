@@ -139,7 +139,7 @@ def test_a_run_without_speeds_is_shown_and_reported(cli):
         flags = ["--baseline", plain.url, "--prompts", "p.txt", "--concurrency", "1,2", "--out", "run"]
         assert cli("measure", "--server", server.url, *flags)[0] == 0
     assert [row["tokens_per_second"] is None for row in load_run("run").summary["load"]] == [False, True]
-    assert (write_report("run", formats="svg") / "throughput.svg").exists()
+    assert (write_report("run", formats="svg") / "figures/throughput.svg").exists()
 
 
 def test_runs_on_the_same_prompts_are_paired_in_a_report(no_charts):
@@ -153,7 +153,7 @@ def test_runs_on_the_same_prompts_are_paired_in_a_report(no_charts):
         "by 0.00 in acceptance length (paired 95% interval 0.00 to 0.00): within noise"
         in (folder / "report.html").read_text()
     )
-    assert {"throughput.svg", "categories.svg", "table_concurrency.md"} <= {path.name for path in folder.iterdir()}
+    assert {"throughput.svg", "categories.svg", "table_concurrency.md"} <= {path.name for path in folder.glob("*/*")}
 
 
 def test_passing_faults_are_retried_and_a_lasting_one_stops_a_run_that_can_go_on(no_charts):

@@ -260,7 +260,7 @@ def test_replay_gives_the_live_rounds_in_every_mode(either_runner, heads, small_
 def test_a_report_keeps_trees_and_chains_apart(cli, model, heads, made_up_costs):
     run = sweep([heads["mtp"]], PROMPTS, model=model, depths="1,2,auto", tree="0,4", max_new_tokens=16, out="run")
     assert cli("report", "run", "--formats", "svg")[0] == 0
-    table = (run.folder / "report/table_results.md").read_text(encoding="utf-8").splitlines()[3:9]
+    table = (run.folder / "report/tables/table_results.md").read_text(encoding="utf-8").splitlines()[3:9]
     assert [[cell.strip() for cell in line.split("|")[1:3]] for line in table] == [
         *(["mtp:mtp", "1"], ["mtp:mtp", "2"], ["mtp:mtp, depth auto", "auto"]),
         *(["mtp:mtp, tree 4", "1"], ["mtp:mtp, tree 4", "2"], ["mtp:mtp, tree 4 depth auto", "auto"]),
@@ -283,7 +283,7 @@ def test_fastest_goes_by_the_costs_and_keeps_its_choice(cli, model, model_folder
     assert run.about["request"]["settings"]["chosen"]["draft"] == [8, "chain"]
     assert all(row["same_as_plain"] == 1 for row in run.results)
     assert cli("report", "run", "--formats", "svg")[0] == 0
-    assert "draft, depth 8" in (run.folder / "report/table_positions.md").read_text(encoding="utf-8")
+    assert "draft, depth 8" in (run.folder / "report/tables/table_positions.md").read_text(encoding="utf-8")
     for name in ("CostTimer", "replay_at_batch"):
         monkeypatch.setattr(fastest, name, lambda *_, **__: pytest.fail("it measured again"))
     status, out, _ = cli("generate", "a", "--model", model_folder, "--drafter", heads["mtp"], "--fastest", "--json")

@@ -26,7 +26,7 @@ def test_the_page_works_offline_and_shows_each_rejected_draft():
         expect(page.locator("#findings")).to_contain_text("The fastest is mtp at depth 3")
         expect(page.locator("#drafters")).to_contain_text("has no training")
         expect(page.locator("#details")).to_contain_text("the best for mtp is 3: an estimated")
-        expect(page.locator("#table-misses")).to_contain_text("document.title=1")
+        expect(page.locator("#table-categories")).to_contain_text("document.title=1")
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 10
 
         page.get_by_label("Method").select_option(label="lookup, depth 2, greedy")
@@ -51,3 +51,13 @@ def test_the_page_works_offline_and_shows_each_rejected_draft():
         page.set_viewport_size({"width": 375, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
     assert (errors, [url for url in requests if not url.startswith("data:")]) == ([], [address])
+
+
+def test_a_figures_type_is_as_large_as_the_pages_at_either_size():
+    run = make_run("run", prompts=2)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=BROWSER).new_page(offline=True)
+        for size, (inches, points) in {"column": (3.3, 8), "slide": (10, 15)}.items():
+            folder = write_report(run, size, figures="speedup", formats="svg", size=size)
+            page.goto((folder / "report.html").absolute().as_uri())
+            assert page.locator("img").bounding_box()["width"] * points / (72 * inches) == pytest.approx(15, abs=1)

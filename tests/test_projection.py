@@ -1,5 +1,6 @@
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 from dataclasses import astuple, replace
@@ -12,15 +13,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from made_up import make_run
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 from msgspec import structs
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mtpsim import MtpsimError, Run, load_run, project
+from mtpsim import MtpsimError, Run, load_run, plot, project
 from mtpsim.projection import rollouts
 from mtpsim.projection.acceptance import from_length, from_positions
 from mtpsim.projection.architecture import Architecture, Attention, Experts
-from mtpsim.projection.configs import load_architecture
+from mtpsim.projection.configs import FOLDER, load_architecture
+from mtpsim.projection.figures import PROJECTED_FIGURES
 from mtpsim.projection.hardware import GPUS, Gpu
 from mtpsim.projection.passes import COMPUTE_SHARE, Constants, Placed, fitted_constants
 from mtpsim.projection.server import Server
@@ -161,7 +164,7 @@ def test_a_run_gives_its_own_lengths_and_says_so():
     assert [row["acceptance_length"] for row in answer["results"][:3]] == pytest.approx(lengths)
     assert [row["extrapolated"] for row in answer["results"]] == [False, False, False, True]
     assert answer["setup"]["drafter"] == "lookup"
-    assert "lookup in run (tiny, 8 prompts" in answer["notes"][0]
+    assert "a run of lookup (tiny, 8 prompts" in answer["notes"][0]
     assert "an assumption for another" in answer["notes"][1]
 
 
@@ -438,3 +441,66 @@ def test_acceptance_is_flat_beyond_the_deepest_draft_and_no_such_depth_is_recomm
     assert (answer["best_depths"][0]["depth"], answer["best_depths"][0]["at_edge"]) == (3, False)
     assert answer["schedules"][0]["vllm"]["num_speculative_tokens"] == 3
     assert {row["depth"] for row in answer["rollouts"]["results"]} == {0, 3, None}
+
+
+def test_a_hub_name_is_read_from_its_config_alone(monkeypatch):
+    asked = []
+
+    def download(name, allow_patterns, **_):
+        asked.append((name, allow_patterns))
+        return shutil.copy(FOLDER / "qwen3-8b.json", "config.json") and "."
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    answer = project(model="Qwen/Qwen3-8B", batch=1)
+    assert (asked, answer["model"]["name"]) == ([("Qwen/Qwen3-8B", ["config.json"])], "Qwen3-8B")
+    assert answer["results"] == project(model="qwen3-8b", batch=1)["results"]
+    with pytest.raises(MtpsimError, match="unknown model"):
+        project(model="mistyped/config.json")
+    assert len(asked) == 1
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+def test_the_draft_model_is_the_one_that_the_run_records(has_config):
+    run = make_run("run", {"draft": 0.7, "mtp": 0.6}, prompts=2)
+    config = json.loads((FOLDER / "qwen3-0.6b.json").read_bytes())
+    run.about["request"]["drafters"][0]["model"] = (
+        {"name": "org/small", "config": config} if has_config else {"name": "qwen3-0.6b"}
+    )
+    options = {"model": "qwen3-8b", "drafter": "draft,mtp", "batch": 1}
+    answer = project(run, **options, out="out")
+    assert answer["results"] == project(run, **options, draft_model="qwen3-0.6b")["results"]
+    assert answer["results"] != project(run, **options, draft_model="qwen3-8b")["results"]
+    assert f"a pass of {'small' if has_config else 'qwen3-0.6b'}," in Path("out/drafters.txt").read_text()
+
+
+def test_every_depth_that_ties_for_the_best_is_named_and_ringed_within_its_range(cli):
+    answer = project(batch=1)
+    speedups = {row["depth"]: row["speedup"] for row in answer["results"]}
+    tied = [depth for depth, speedup in speedups.items() if speedup >= 0.98 * max(speedups.values())]
+    (best,) = answer["best_depths"]
+    assert 1 < len(tied) < 8
+    assert sorted([best["depth"], *best["tied_depths"]]) == tied
+    assert f"depths {tied[0]}-{tied[-1]} tie for the best" in cli("project", "--batch", 1)[1]
+    axes = plot(answer, "projected_speedup", ax=Figure().subplots())
+    assert [list(line.get_xdata()) for line in axes.lines if line.get_label() == "best depth"] == [tied]
+    band = {tuple(point) for point in axes.collections[0].get_paths()[0].vertices}
+    assert band == {(row["depth"], end) for row in answer["results"] for end in row["speedup_range"]}
+
+
+def test_plot_draws_a_projection_from_its_answer_or_its_folder():
+    answer = project(drafter="mtp,eagle", batch="1,8")
+    Path("out").mkdir()
+    Path("out/projection.json").write_text(json.dumps(answer))
+    for name in PROJECTED_FIGURES:
+        assert plot("out", name, ax=Figure().subplots()).has_data()
+    axes = plot(answer, "drafters", ax=Figure().subplots())
+    assert list(axes.lines[2].get_ydata()) == [row["speedup"] for row in answer["drafters"]["eagle"]["results"][:8]]
+    for source, name, options, cause in [
+        ("nowhere", "round_time", {}, "drawn from a projection"),
+        ({"format": 1}, "round_time", {}, "project again"),
+        (answer, "round_time", {"depth": 3}, "takes no depth"),
+        (answer, "speedup", {}, "draws projected_speedup"),
+        (project(batch=1), "drafters", {}, "needs several drafters"),
+    ]:
+        with pytest.raises(MtpsimError, match=cause):
+            plot(source, name, **options)

@@ -44,29 +44,34 @@ def drawn(tmp_path_factory):
 @pytest.mark.parametrize("name", FIGURES)
 def test_every_figure_comes_in_three_formats_with_its_data_and_caption(drawn, name):
     folder = drawn[1]
-    image = imread(folder / f"{name}.png")
+    image = imread(folder / f"figures/{name}.png")
     assert (image.shape[1], image.std() > 0.05) == (990, True)
-    assert ElementTree.parse(folder / f"{name}.svg").getroot().tag.endswith("svg")
-    assert b"/Type3" not in (folder / f"{name}.pdf").read_bytes()
-    assert {"mtp", "lookup"} <= {row["drafter"] for row in rows_of(folder / f"{name}.csv")}
-    assert "tiny, 8 prompts of questions.jsonl, up to 40 new tokens" in (folder / f"{name}.txt").read_text()
+    assert ElementTree.parse(folder / f"figures/{name}.svg").getroot().tag.endswith("svg")
+    assert b"/Type3" not in (folder / f"figures/{name}.pdf").read_bytes()
+    assert {"mtp", "lookup"} <= {row["drafter"] for row in rows_of(folder / f"data/{name}.csv")}
+    assert "tiny, 8 prompts of questions, up to 40 new tokens" in (folder / f"captions/{name}.txt").read_text()
 
 
 def test_the_data_of_a_figure_is_the_summarys(drawn):
     run, folder = drawn
     greedy = [row for row in run.results if row["depth"] and not row["temperature"]]
-    ours, published = rows_of(folder / "acceptance_length.csv")[:6], rows_of(folder / "acceptance_length.csv")[6:]
+    ours, published = (
+        rows_of(folder / "data/acceptance_length.csv")[:6],
+        rows_of(folder / "data/acceptance_length.csv")[6:],
+    )
     assert [[float(row[name]) for name in ("acceptance_length", "ci95_low", "ci95_high")] for row in ours] == [
         [row["acceptance_length"], *row["acceptance_length_ci95"]] for row in greedy
     ]
     assert len(published) == 4 * 8 + 3  # the curves, two reports and the claim
-    assert "SemiAnalysisAI/InferenceX" in (folder / "acceptance_length.txt").read_text()
-    best = [(row["drafter"], int(row["depth"])) for row in rows_of(folder / "speedup.csv") if row["best"] == "True"]
+    assert "SemiAnalysisAI/InferenceX" in (folder / "captions/acceptance_length.txt").read_text()
+    best = [
+        (row["drafter"], int(row["depth"])) for row in rows_of(folder / "data/speedup.csv") if row["best"] == "True"
+    ]
     assert best == [(row["drafter"], row["depth"]) for row in run.summary["best_depths"][:2]]
-    assert [float(row["drafting_cost"]) for row in rows_of(folder / "drafting_cost.csv")] == pytest.approx(
+    assert [float(row["drafting_cost"]) for row in rows_of(folder / "data/drafting_cost.csv")] == pytest.approx(
         [0.1, 0.2, 0.3] * 2
     )
-    by_context = [row for row in rows_of(folder / "context_length.csv") if row["drafter"] == "mtp"]
+    by_context = [row for row in rows_of(folder / "data/context_length.csv") if row["drafter"] == "mtp"]
     tokens = sum(int(row["rounds"]) * float(row["acceptance_length"]) for row in by_context)
     assert tokens == pytest.approx(greedy[2]["tokens"])
 
@@ -89,7 +94,14 @@ def test_the_lines_drawn_are_the_data_and_a_drafter_keeps_its_look(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["speedup.txt", "speedup.svg", "speedup.csv", "drafting_cost.svg", "table_results.md", "table_best_depths.tex"],
+    [
+        "captions/speedup.txt",
+        "figures/speedup.svg",
+        "data/speedup.csv",
+        "figures/drafting_cost.svg",
+        "tables/table_results.md",
+        "tables/table_best_depths.tex",
+    ],
 )
 def test_a_replayed_speedup_is_marked_as_an_estimate(drawn, name):
     assert re.search(r"Estimated|Speed estimated|speedup_estimated", (drawn[1] / name).read_text(encoding="utf-8"))
@@ -106,10 +118,10 @@ def test_runs_that_continue_each_other_are_one_sweep_and_others_are_told_apart(t
     assert names(first, other) == ["mtp (tiny)"] * 2 + ["mtp (big)"] * 3
     assert names(first, deeper, labels=["x", "y"]) == ["mtp (x)", "mtp (x)", "mtp (y)"]
     folder = write_report([first, live], formats="svg", size="slide")
-    assert (folder.parent, list(folder.glob("*.png"))) == (Path("runs"), [])
-    lines = (folder / "table_results.md").read_text().splitlines()
+    assert (folder.parent, list(folder.glob("figures/*.png"))) == (Path("runs"), [])
+    lines = (folder / "tables/table_results.md").read_text().splitlines()
     assert all(("est." in line) == ("(recorded)" in line) for line in lines if line.startswith("|"))
-    assert "mtp (recorded), est." in (folder / "speedup.svg").read_text()
+    assert "mtp (recorded), est." in (folder / "figures/speedup.svg").read_text()
 
 
 def test_findings_say_what_is_within_noise_and_what_loops():
@@ -129,7 +141,7 @@ def test_misses_are_counted_where_they_fell():
     def counts(group):
         return next(iter(diagnosis.drafts(group).values()), None)
 
-    assert diagnosis.misses == {(" dog", "s"): 2}
+    assert diagnosis.misses == 2
     assert [counts(kind) for kind in ("word start", "rest of a word", "punctuation", "number")] == [
         *[(1, 1), (0, 2), (2, 2), (1, 1)]
     ]
@@ -139,22 +151,22 @@ def test_misses_are_counted_where_they_fell():
 def test_text_stays_text(tmp_path):
     run = make_run("run", {"_" + HOSTILE: 0.5}, category=HOSTILE, prompt=HOSTILE, pieces=[HOSTILE], model=HOSTILE[:14])
     folder = write_report(run, size="slide")
-    for path in folder.glob("*.svg"):
+    for path in folder.glob("figures/*.svg"):
         ElementTree.parse(path)
-    assert "_=1+1" in (folder / "round_lengths.svg").read_text(encoding="utf-8")
+    assert "_=1+1" in (folder / "figures/round_lengths.svg").read_text(encoding="utf-8")
     cells = [cell for path in tmp_path.rglob("*.csv") for row in rows_of(path) for cell in row.values()]
     assert "'" + HOSTILE.replace("\x00", "\\x00") in cells
     assert not any(cell.startswith("=") for cell in cells)
     assert "<img src=x" not in (folder / "report.html").read_text(encoding="utf-8")
-    for path in folder.glob("*.md"):
+    for path in folder.glob("tables/*.md"):
         lines = path.read_text(encoding="utf-8").splitlines()[:-2]
         assert len({len(re.findall(r"(?<!\\)\|", line)) for line in lines}) == 1
         assert "<img" not in "".join(lines)
-    latex = (folder / "table_categories.tex").read_text(encoding="utf-8")
+    latex = (folder / "tables/table_categories.tex").read_text(encoding="utf-8")
     assert r"=1+1 \$\textbackslash{}bad\{\$ \textless{}img" in latex
     assert r"a\textbar{}b \& 50\% \#\_\textasciicircum{}\textasciitilde{}{[}x{]}" in latex
     if shutil.which("pdflatex"):
-        tables = "".join(rf"\input{{{path.name}}}\clearpage" for path in folder.glob("*.tex"))
+        tables = "".join(rf"\input{{tables/{path.name}}}\clearpage" for path in folder.glob("tables/*.tex"))
         (folder / "paper.tex").write_text(rf"\documentclass{{article}}\begin{{document}}{tables}\end{{document}}")
         subprocess.run(["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"], cwd=folder, check=True)
 
@@ -178,11 +190,57 @@ def test_a_report_replaces_its_own_files_and_no_others(tmp_path, monkeypatch):
     }
 
 
+def test_a_report_is_sorted_into_folders(drawn):
+    folder = drawn[1]
+    assert {path.name: {file.suffix for file in path.glob("*")} for path in folder.glob("[!.]*")} == {
+        "figures": {".png", ".svg", ".pdf"},
+        "captions": {".txt"},
+        "data": {".csv"},
+        "tables": {".md", ".tex"},
+        **{name: set() for name in ("report.html", "report.json", "vllm_synthetic_acceptance.json")},
+    }
+
+
+def test_a_rerun_into_a_flat_report_leaves_only_current_files_and_the_users(caplog):
+    folder = Path("paper")
+    destination.write_files(
+        folder, dict.fromkeys(["report.html", "speedup.png", "rounds.png", "table_misses.md"], b"1")
+    )
+    manifest = json.loads((folder / "report.json").read_text())
+    manifest["files"]["../outside.png"] = manifest["files"]["speedup.png"]
+    (folder / "report.json").write_text(json.dumps(manifest | {"format": 1}))
+    (folder / "figures").mkdir()
+    for name, text in {"rounds.png": "edited", "figures/mine.png": "mine", "../outside.png": "1"}.items():
+        (folder / name).write_text(text)
+
+    run = make_run("run", prompts=2)
+    write_report(run, folder, figures="speedup", formats="png")
+    assert "are kept, and not current: rounds.png." in caplog.text
+    assert {path.name for path in folder.glob("*.*[gd]")} == {"rounds.png"}
+    assert {path.name for path in folder.glob("figures/*")} == {"mine.png", "speedup.png"}
+    write_report(run, folder, figures=[])
+    assert {path.name for path in folder.glob("figures/*")} == {"mine.png"}
+    assert (Path("outside.png").exists(), (folder / "captions").exists()) == (True, False)
+
+    (folder / "data").write_text("mine")
+    before = snapshot(folder)
+    with pytest.raises(MtpsimError, match="data is not a folder"):
+        write_report(run, folder, figures="speedup", formats="png")
+    assert snapshot(folder) == before
+
+
+def test_published_curves_predictions_and_the_ideal_each_have_their_own_look(drawn):
+    canvas = Canvas("column", ["mtp", "lookup"])
+    panels = acceptance_length(canvas, Overlay([drawn[0]]), published=True, theory=True).figure.axes
+    curves = [[line for line in axes.lines if line.get_marker() == "None"] for axes in panels]
+    assert [[line.get_linestyle() for line in own] for own in curves] == [[*"----", "--"], [":", ":", "--"]]
+
+
 def test_the_two_small_files_are_enough_for_most_figures(caplog):
     run = make_run("run")
     for name in ("outputs.jsonl", "rounds.jsonl"):
         (run.folder / name).unlink()
-    drawn = {path.stem for path in write_report("run", formats="svg").glob("*.svg")}
+    drawn = {path.stem for path in write_report("run", formats="svg").glob("figures/*.svg")}
     assert drawn == set(FIGURES) - {"temperature", "context_length", "confidence", "rounds"}
     assert "leaves out" in caplog.text
 
@@ -212,7 +270,7 @@ def cut(name, keep):
         (["run", "--drafters", "eagle"], None, "choose from plain, mtp, lookup"),
         (["run", "--rename", "mtp"], None, "its new name"),
         (["run", "--rename", "mtp=lookup"], None, "two drafters"),
-        (["run", "--figures", "pie"], None, "choose from headline"),
+        (["run", "--figures", "pie"], None, "choose from training, headline"),
         (["run", "--figures", "temperature"], None, "needs several temperatures"),
         (["run", "--prompt", 3], None, "from 1 to 2"),
         (["run", "--style", "none.mplstyle"], None, "No such file"),

@@ -305,7 +305,7 @@ def test_a_rare_foreign_answer_is_left_out_and_named(model, cli):
         "score", "log.jsonl", "--model", model.name, "--drafters", "lookup", "--no-timing", "--out", "run"
     )
     assert status == 0
-    assert "24 saved answers of log.jsonl" in out
+    assert "24 saved answers of log," in out
     assert "did not write 1 of the 25 answers greedily (first: log.jsonl, line 4)" in out
     assert "By position in the answer" in out
     lines = [json.loads(line) for line in Path("run/answers.jsonl").read_text().splitlines()]

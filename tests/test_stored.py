@@ -24,7 +24,7 @@ def stored(kind):
 def test_a_run(folder):
     run = load_run(folder)
     assert sum(len(one.rounds) for one in run.outputs) == sum(row["rounds"] for row in run.results) > 0
-    assert (write_report(run, "out", formats="svg") / "confidence.svg").exists()
+    assert (write_report(run, "out", formats="svg") / "figures/confidence.svg").exists()
 
 
 def contains(ours, stored):
@@ -44,7 +44,7 @@ def test_the_summary_in_python_has_every_stored_figure(path):
 @stored("import")
 def test_an_import(folder):
     assert project(folder, batch=1, depths=3)["results"][0]["acceptance_length"] == 2.5
-    assert (write_report(folder, "out", formats="svg") / "position_acceptance.svg").exists()
+    assert (write_report(folder, "out", formats="svg") / "figures/position_acceptance.svg").exists()
 
 
 @stored("head")
@@ -90,14 +90,14 @@ def test_a_run_of_the_first_release_is_still_known_for_the_same_request(first_re
 def test_a_run_of_the_first_release_keeps_its_trees_and_adaptive_depths(first_release):
     policies = {(row["mode"], row["tree"], row["adaptive"]) for row in load_run("run").results}
     assert policies == {("chain", 0, False), ("auto", 0, True), ("tree 7", 7, False), ("tree 7 auto", 7, True)}
-    assert (write_report("run", "out", formats="svg") / "speedup.svg").exists()
+    assert (write_report("run", "out", formats="svg") / "figures/speedup.svg").exists()
 
 
 @stored("served")
 def test_a_served_run(folder):
     run = load_run(folder)
     assert len(run.to_pandas("outputs")) == sum(load["requests"] for load in run.summary["load"])
-    assert (write_report(run, "out", formats="svg", published=True) / "throughput.svg").exists()
+    assert (write_report(run, "out", formats="svg", published=True) / "figures/throughput.svg").exists()
 
 
 def edited(name, change):

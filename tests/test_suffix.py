@@ -156,7 +156,7 @@ def test_a_log_counts_as_earlier_requests_and_score_gives_a_sweeps_rounds(model,
     (tmp_path / "new.txt").write_text("\n".join(PROMPTS[5:]))
     flags = ["--model", model.name, "--max-new-tokens", TOKENS, "--depths", 4, "--prompts", "new.txt", "--out", "run"]
     status, out, _ = cli("sweep", "--drafters", "suffix", "--drafter-option", "log=old.jsonl", *flags)
-    assert (status, "in this order, after 5 answers of old.jsonl" in " ".join(out.split())) == (0, True)
+    assert (status, "in this order, after 5 answers of old," in " ".join(out.split())) == (0, True)
     assert list(map(rounds_of, of_suffix(mtpsim.load_run("run")))) == wanted[5:]
 
 

@@ -90,7 +90,13 @@ def test_a_requests_speedup_is_shown_where_it_differs_by_a_tenth(capsys, prefill
     run = make_run("run", replayed=False, first_token_seconds=prefill)
     print_summary(run, as_json=False)
     folder = write_report(run, formats="svg", figures="speedup,headline")
-    names = ("speedup.txt", "headline.txt", "table_results.md", "table_best_depths.md", "report.html")
+    names = (
+        "captions/speedup.txt",
+        "captions/headline.txt",
+        "tables/table_results.md",
+        "tables/table_best_depths.md",
+        "report.html",
+    )
     texts = [capsys.readouterr().out, *((folder / name).read_text(encoding="utf-8") for name in names)]
     best = max(run.results, key=lambda row: row["speedup"])
     said = f"speedup is {best['request_speedup']:.2f}x for mtp (depth {best['depth']})"
@@ -145,7 +151,7 @@ def test_a_machine_that_stays_busy_is_named_in_the_run_and_the_table(model, mach
     assert run.summary["timing"] == {"contention": 0.5, "noisy": True}
     print_summary(run, as_json=False)
     assert "stayed too noisy" in capsys.readouterr().out
-    assert "(noisy)" in (write_report(run, formats="svg") / "table_results.md").read_text(encoding="utf-8")
+    assert "(noisy)" in (write_report(run, formats="svg") / "tables/table_results.md").read_text(encoding="utf-8")
     generate("abab", "lookup", model=model, fastest=True, max_new_tokens=4)
     assert not files_of("costs")
 
@@ -230,8 +236,8 @@ def test_overlaid_runs_each_keep_their_own_plain_baseline():
         ("plain, of second", runs[1]),
     ]
     folder = write_report(runs, "report", formats="svg")
-    assert "ci95_low" in (folder / "speedup.csv").read_text()
-    assert "speedup 95%" in (folder / "table_best_depths.md").read_text(encoding="utf-8")
+    assert "ci95_low" in (folder / "data/speedup.csv").read_text()
+    assert "speedup 95%" in (folder / "tables/table_best_depths.md").read_text(encoding="utf-8")
 
 
 def test_a_block_drafters_tree_pays_for_its_pass_once():

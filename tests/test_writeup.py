@@ -14,7 +14,7 @@ from made_up import make_run, output, with_rows
 from matplotlib.figure import Figure
 from msgspec import structs
 
-from mtpsim import MtpsimError, load_run, plot, write_report
+from mtpsim import MtpsimError, compare, load_run, plot, write_report
 from mtpsim.report import style
 from mtpsim.report.captions import describe
 from mtpsim.report.descriptions import describe_head, drafter_lines
@@ -41,7 +41,7 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
-NEED_OTHER_RUNS = ("throughput", "batch", "answer_position", "memory", "damage")
+NEED_OTHER_RUNS = ("throughput", "batch", "answer_position", "memory", "damage", "training")
 
 
 @pytest.mark.parametrize("name", [name for name in FIGURES if name not in NEED_OTHER_RUNS])
@@ -75,10 +75,10 @@ def test_a_report_takes_names_a_choice_and_a_style(cli, run, encoding):
     Path("s.mplstyle").write_text("font.family: serif\r\nfigure.figsize: 5, 2\r\n", encoding=encoding)
     flags = "--drafters", "mtp,lookup", "--rename", "mtp=MTP head", "--figures", "speedup", "--style", "s.mplstyle"
     assert cli("report", run.folder, *flags, "--formats", "svg", "--out", "out")[0] == 0
-    (svg,) = (path.read_text() for path in Path("out").glob("*.svg"))
+    (svg,) = (path.read_text() for path in Path("out").glob("figures/*.svg"))
     assert re.search(r"<text[^>]*DejaVu Serif[^>]*>MTP head</text>", svg)
     assert 'width="360pt"' in svg
-    tables = "".join(path.read_text() for path in Path("out").glob("table_*"))
+    tables = "".join(path.read_text() for path in Path("out").glob("tables/*"))
     assert ("| MTP head | lookup |" in tables, "eagle" in tables, "mtp " in tables) == (True, False, False)
 
 
@@ -101,19 +101,35 @@ def test_an_installed_font_is_used_for_letters_that_the_usual_one_lacks(run):
 def test_small_bins_and_positions_that_a_tree_never_reaches_are_not_drawn():
     small = make_run("small", {"mtp": 0.5}, depths=(6,), prompts=3)
     axes = plot(small, "context_length", ax=Figure().subplots())
-    bins = rows_of(write_report(small, figures="context_length", formats="svg") / "context_length.csv")
+    bins = rows_of(write_report(small, figures="context_length", formats="svg") / "data/context_length.csv")
     assert [length >= 1 for length in axes.lines[0].get_ydata()] == [int(row["rounds"]) >= 20 for row in bins]
     assert {row["drawn"] for row in bins} == {"True", "False"}
     tree = with_rows(small, [structs.replace(small.rows[1], tree=2, position_acceptance=[0.5, 0.2, 0, 0, 0, 0])])
     assert list(plot(tree, "position_acceptance", ax=Figure().subplots()).lines[0].get_ydata()) == [0.5, 0.2]
 
 
-def test_the_picture_of_a_round_has_every_draft():
-    first, second = tokens_by_round(output([1, 3], pieces=list("abcdefg")))
-    assert [tuple(token) for token in first] == [
-        *(("accepted draft", "b"), ("rejected draft", " dog"), ("draft thrown away", ""), ("the target's own", "c"))
+@pytest.mark.parametrize(
+    ("discarded", "shown"),
+    [([[" ran", "\n"], []], ["ran", "\u21b5"]), ([[" ran"], []], ["ran", "1 more"]), ([], ["2 more"])],
+)
+def test_the_picture_of_a_round_has_every_draft(discarded, shown):
+    first, second = tokens_by_round(output([1, 4], depth=4, pieces=list("abcdefgh"), discarded=discarded))
+    assert [(token.kind, token.shown) for token in first] == [
+        ("accepted draft", "b"),
+        ("rejected draft", "dog"),
+        *(("draft thrown away", text) for text in shown),
+        ("the target's own", "c"),
     ]
-    assert [token.text for token in second] == list("defg")
+    assert [token.text for token in second] == list("defgh")
+
+
+def test_a_live_run_keeps_the_text_of_the_drafts_that_it_discards(model, heads):
+    live = compare([heads["mtp"]], ["a b c"], model=model, depth=4, max_new_tokens=6, out="live")
+    rounds = live.outputs[1].rounds[:4]
+    wanted = [model.tokenizer.label(token) for one in rounds for token in one.drafts[one.accepted + 1 :]]
+    rows = rows_of(write_report("live", figures="rounds", formats="svg") / "data/rounds.csv")
+    assert wanted
+    assert [row["token"] for row in rows if row["kind"] == "draft thrown away"] == wanted
 
 
 def test_tables_in_pandas_are_flat_and_add_up(run):
@@ -185,12 +201,11 @@ def test_a_caption_names_a_narrow_dtype():
     assert describe(Overlay([run]).results)[0].startswith("tiny, bfloat16, 8 prompts")
 
 
-def test_misses_outside_the_vocabulary_are_blamed_and_parts_of_characters_are_named(run):
+def test_misses_outside_the_vocabulary_are_blamed(run):
     diagnosis = Diagnosis()
     diagnosis.add(output([0, 0, 0, 0], pieces=["a", "", "好", "", "的"], misses_outside_vocabulary=3))
     (sentence,) = reasons({Overlay([run]).focused[0]: diagnosis})
     assert "In 75% of them the target's token was outside the head's vocabulary. So" in sentence
-    assert [wanted for _, wanted in diagnosis.misses] == [f"<token {token}>" for token in (1, 2, 3, 4)]
 
 
 def test_a_long_and_wide_table_is_split_and_loses_no_cell():
@@ -208,13 +223,13 @@ def test_the_worked_writeup_runs_on_a_stored_run(capsys):
     assert "lookup" in capsys.readouterr().out
     for name in ("main", "rounds", "theory"):
         assert b"DejaVuSerif" in Path(f"paper/figure_{name}.pdf").read_bytes()
-    assert "Prompt lookup &" in Path("paper/table_results.tex").read_text()
+    assert "Prompt lookup &" in Path("paper/tables/table_results.tex").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_the_tables_of_a_large_sweep_fit_the_page():
     folder = write_report(ROOT / "experiments/acceptance/results/spec-bench", "paper", figures=[])
-    tables = "".join(rf"\input{{{path.name}}}" for path in folder.glob("*.tex"))
+    tables = "".join(rf"\input{{tables/{path.name}}}" for path in folder.glob("tables/*.tex"))
     (folder / "paper.tex").write_text(rf"\documentclass{{article}}\begin{{document}}{tables}\end{{document}}")
     subprocess.run(["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"], cwd=folder, check=True)
     assert not re.findall(r"Overfull.*|Float too large.*", (folder / "paper.log").read_text(errors="replace"))

@@ -17,8 +17,9 @@ from mtpsim.projection import acceptance as sources
 from mtpsim.projection.acceptance import Acceptance
 from mtpsim.projection.answer import Answer, CalibrationPoint, ModelSize, Setup
 from mtpsim.projection.architecture import Architecture
+from mtpsim.projection.breakdowns import attention_costs, round_times
 from mtpsim.projection.calibration import calibrated, points_of, require_served, with_constants
-from mtpsim.projection.configs import load_architecture
+from mtpsim.projection.configs import architecture_of, load_architecture
 from mtpsim.projection.hardware import load_gpu
 from mtpsim.projection.passes import Placed, fitted_constants
 from mtpsim.projection.results import LARGEST_BATCH, Projection
@@ -26,6 +27,7 @@ from mtpsim.projection.rollouts import time_rollouts
 from mtpsim.projection.schedules import schedules_for
 from mtpsim.projection.server import MOST_GPUS, Server
 from mtpsim.projection.text import notes_on, why_no_room
+from mtpsim.report.drafter_notes import drafter_record
 from mtpsim.results.run import Run, load_run
 from mtpsim.settings import (
     COST_KINDS,
@@ -59,9 +61,10 @@ def project(request: ProjectRequest) -> dict[str, Any]:
     measured_points = points_of(measured) if measured else []
     if measured and request.gpus is None:
         raise MtpsimError("--calibrate needs the number of the measured server's GPUs; give --gpus")
-    acceptances = _acceptances(request, depths, measured)
+    run = _opened(request.run) if _sources_given(request) else measured
+    acceptances = _acceptances(request, depths, run)
 
-    servers = _servers(request, list(acceptances), depths)
+    servers = _servers(request, list(acceptances), depths, run)
     servers = _on_gpus(servers, request.gpus, batches, contexts)
     points: list[CalibrationPoint] = []
     if measured:
@@ -90,7 +93,7 @@ def project(request: ProjectRequest) -> dict[str, Any]:
     if request.out is not None:
         from mtpsim.projection.figures import write_figures
 
-        write_figures(first, answer, Path(request.out).expanduser(), request.size)
+        write_figures(answer, Path(request.out).expanduser(), request.size)
     return dict(msgspec.to_builtins(answer))
 
 
@@ -132,9 +135,8 @@ def _numbers(flag: str, given: str | int | Iterable[int], most: int) -> list[int
     return sorted({whole_number(f"a number in {flag}", value, 1, most) for value in values or [None]})
 
 
-def _acceptances(request: ProjectRequest, depths: list[int], measured: Run | None) -> dict[str | None, Acceptance]:
+def _acceptances(request: ProjectRequest, depths: list[int], run: Run | None) -> dict[str | None, Acceptance]:
     """By the drafter's name, which is None if neither a run nor --drafter gives one."""
-    run = _opened(request.run) if _sources_given(request) else measured
     in_run = {row.drafter for row in run.rows} if run else set()
     names: list[str | None] = [None]
     if request.drafter is not None:
@@ -175,7 +177,15 @@ def _sizes_for(drafters: list[str | None], draft_models: list[Architecture]) -> 
     return draft_models
 
 
-def _servers(request: ProjectRequest, drafters: list[str | None], depths: list[int]) -> list[Server]:
+def _recorded(run: Run | None, drafter: str | None) -> Architecture:
+    """The draft model that a run has for this drafter. A run of release 0.1 or 0.2 may have only its name."""
+    model = drafter_record(run, drafter).model if run and drafter else None
+    if model is None or model.name is None:
+        raise MtpsimError("a separate draft needs a size; give --draft-model: a preset, a hub name or a config.json")
+    return architecture_of(model.config, model.name) if model.config else load_architecture(model.name)
+
+
+def _servers(request: ProjectRequest, drafters: list[str | None], depths: list[int], run: Run | None) -> list[Server]:
     """One for each drafter, as yet on one GPU."""
     costs: list[str | None] = [None] * len(drafters) if request.cost_as is None else [*names_in(request.cost_as)]
     if len(costs) != len(drafters):
@@ -191,7 +201,7 @@ def _servers(request: ProjectRequest, drafters: list[str | None], depths: list[i
     separate = [name for name, kind in zip(drafters, kinds, strict=True) if kind == "draft"]
     if draft_models and not separate:
         raise MtpsimError(f"--draft-model is given but the drafter is {kinds[0]}; add --cost-as draft, or leave it out")
-    sizes = iter(_sizes_for(separate, draft_models))
+    sizes = iter(_sizes_for(separate, draft_models) if draft_models else [_recorded(run, name) for name in separate])
     most_rows = request.tree or depths[-1] + 1
     return [Server(placed, kind, next(sizes) if kind == "draft" else None, most_rows) for kind in kinds]
 
@@ -206,7 +216,9 @@ def _measured_server(request: ProjectRequest, measured: Run, servers: dict[str |
     other = next(iter(servers.values()))
     draft_models = _draft_models(request)
     kind = _kind(None, name, other.target.model, bool(draft_models))
-    return replace(other, kind=kind, draft_model=draft_models[0] if kind == "draft" else None)
+    if kind != "draft":
+        return replace(other, kind=kind, draft_model=None)
+    return replace(other, kind=kind, draft_model=draft_models[0] if draft_models else _recorded(measured, name))
 
 
 def _kind(cost_as: str | None, drafter: str | None, target: Architecture, has_draft_model: bool) -> str:
@@ -217,10 +229,7 @@ def _kind(cost_as: str | None, drafter: str | None, target: Architecture, has_dr
         )
     named = COSTED_AS.get(named, named)
     usual = "draft" if has_draft_model else target.own_drafter
-    kind = one_of("--cost-as", cost_as or (named if named in COST_KINDS else usual), COST_KINDS)
-    if kind == "draft" and not has_draft_model:
-        raise MtpsimError("a separate draft needs a size; give --draft-model, a preset or a config.json")
-    return kind
+    return one_of("--cost-as", cost_as or (named if named in COST_KINDS else usual), COST_KINDS)
 
 
 def _on_gpus(servers: list[Server], gpus: int | None, batches: list[int], contexts: list[int]) -> list[Server]:
@@ -241,6 +250,7 @@ def _on_gpus(servers: list[Server], gpus: int | None, batches: list[int], contex
 def _answer(projection: Projection) -> Answer:
     server = projection.server
     target = server.target
+    best_depths = projection.best_depths()
     return Answer(
         model=ModelSize(target.model.name, target.model.parameters, target.model.active_parameters),
         setup=Setup(
@@ -249,14 +259,17 @@ def _answer(projection: Projection) -> Answer:
             weights=target.weights,
             kv_cache=target.cache,
             drafter=server.kind,
+            draft_model=server.draft_model and server.draft_model.name,
             tree=projection.tree,
             weights_gb_per_gpu=server.weight_bytes() / 1e9,
             constants=target.constants,
         ),
         acceptance_source=projection.acceptance.source,
         results=projection.rows,
-        best_depths=projection.best_depths(),
+        best_depths=best_depths,
         break_even=[projection.break_even(context) for context in projection.contexts],
         schedules=[schedules_for(projection, context) for context in projection.contexts],
+        round_times=list(round_times(projection, best_depths)),
+        attention_costs=list(attention_costs(projection)),
         notes=notes_on(projection),
     )

@@ -12,8 +12,10 @@ from matplotlib.axes import Axes
 from mtpsim.api.requests import FigureChoice, PlotRequest, ReportRequest, takes
 from mtpsim.errors import MtpsimError, notice
 from mtpsim.files import require_writable
+from mtpsim.projection.figures import PROJECTED_FIGURES, read_answer
 from mtpsim.report.canvas import PLAIN_TEXT, Canvas
-from mtpsim.report.destination import write_files
+from mtpsim.report.claims import checked_margin
+from mtpsim.report.destination import in_subfolders, write_files
 from mtpsim.report.figures.catalogue import FIGURES, Material, draw_figure
 from mtpsim.report.markup import table_files
 from mtpsim.report.overlay import Overlay
@@ -23,7 +25,6 @@ from mtpsim.report.series import by_series
 from mtpsim.report.style import blaming, read_style
 from mtpsim.report.tables.breakdowns import diagnosis_tables
 from mtpsim.report.tables.catalogue import summary_tables
-from mtpsim.report.tables.damage import damage_tables
 from mtpsim.report.words import describe_depths, describe_temperatures, listed
 from mtpsim.results.folder import RUNS, new_folder
 from mtpsim.results.schema import Row
@@ -38,7 +39,8 @@ def write_report(request: ReportRequest) -> Path:
     """Draw one or more finished runs, and return the report's folder."""
     kinds = [one_of("a format in --formats", kind, FIGURE_FORMATS) for kind in names_in(request.formats)]
     asked = [one_of("a figure in --figures", name, list(FIGURES)) for name in names_in(request.figures or [])]
-    material = _material(request)
+    margin = checked_margin(request.margin)
+    material = material_of(request)
     overlay = material.overlay
     size = one_of("--size", request.size, FIGURE_SIZES)
     canvas = Canvas(size, material.drafters, None if request.style is None else read_style(request.style))
@@ -46,7 +48,7 @@ def write_report(request: ReportRequest) -> Path:
     if request.out is not None:
         folder = Path(request.out).expanduser()
     elif len(overlay.runs) == 1:
-        folder = overlay.runs[0].folder / "report"
+        folder = material.home / "report"
     require_writable(folder or RUNS)
 
     diagnoses, _, viewer = material.outputs
@@ -61,35 +63,50 @@ def write_report(request: ReportRequest) -> Path:
             files |= chart.files(kinds)
             drawings[chart.name] = files.get(f"{chart.name}.svg") or chart.render("svg")
     _notice_left_out(overlay)
-    results, *others = summary_tables(overlay)
-    tables = [results, *damage_tables(overlay), *others]
+    tables = summary_tables(overlay, margin)
     reasons = diagnosis_tables(diagnoses)
     files |= table_files([*tables, *reasons])
     if rates := _synthetic_rates(overlay):
         files[SYNTHETIC] = (json.dumps({"format": 1, "results": rates}, indent=2) + "\n").encode()
-    files[PAGE] = render_page(overlay, charts, drawings, tables, reasons, diagnoses, viewer)
+    files[PAGE] = render_page(overlay, charts, drawings, tables, reasons, diagnoses, viewer, margin)
     folder = folder or new_folder("report-")
-    write_files(folder, files)
+    write_files(folder, in_subfolders(files))
     return folder
 
 
 @takes(PlotRequest)
 def plot(request: PlotRequest) -> Any:
     """Draw in matplotlib's current settings, and return `ax`. Without one, it returns those of a new figure."""
-    name = one_of("the figure", request.name, list(FIGURES))
+    name = one_of("the figure", request.name, [*FIGURES, *PROJECTED_FIGURES])
     panels = [] if request.ax is None else list(np.ravel([request.ax]))
     if not all(isinstance(panel, Axes) for panel in panels):
         raise MtpsimError(f"ax is of type {type(request.ax).__name__}; give matplotlib's axes")
-    material = _material(request)
-    canvas = OwnAxes(panels, material.drafters, request.legend)
     with rc_context(PLAIN_TEXT):
-        draw_figure(name, canvas, material)
+        if name in PROJECTED_FIGURES:
+            canvas = _plot_projection(request, name, panels)
+        else:
+            material = material_of(request)
+            canvas = OwnAxes(panels, material.drafters, request.legend)
+            draw_figure(name, canvas, material)
     if request.ax is not None:
         return request.ax
     return canvas.panels[0] if len(canvas.panels) == 1 else canvas.panels
 
 
-def _material(request: ReportRequest | PlotRequest) -> Material:
+def _plot_projection(request: PlotRequest, name: str, panels: list[Axes]) -> OwnAxes:
+    for field in fields(FigureChoice):
+        if getattr(request, field.name) != field.default:
+            raise MtpsimError(f"the figure {name} takes no {field.name}; choose what it shows when you call project")
+    answer = read_answer(request.runs)
+    canvas = OwnAxes(panels, answer.drafters or [], request.legend)
+    if not PROJECTED_FIGURES[name](canvas, answer):
+        raise MtpsimError(f"the figure {name} needs several drafters; project with them, as in drafter='mtp,eagle'")
+    return canvas
+
+
+def material_of(request: ReportRequest | PlotRequest) -> Material:
+    if isinstance(request.runs, dict):
+        raise MtpsimError(f"this is drawn from runs; of a projection, plot draws {', '.join(PROJECTED_FIGURES)}")
     return Material(request.runs, **{field.name: getattr(request, field.name) for field in fields(FigureChoice)})
 
 

@@ -388,11 +388,12 @@ class ReportRequest(FigureChoice):
     size: str = FIGURE_SIZES[0]
     style: str | os.PathLike[str] | None = None
     formats: str | Sequence[str] = ",".join(FIGURE_FORMATS)
+    margin: float | None = None
 
 
 @dataclass(frozen=True)
 class PlotRequest(FigureChoice):
-    runs: "Run | Folder | Iterable[Run | Folder]"
+    runs: "Run | Folder | Iterable[Run | Folder] | dict[str, Any]"  # the last is what `project` returns
     name: str
     _: KW_ONLY
     ax: "Axes | Iterable[Axes] | None" = None

@@ -2,57 +2,63 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 import mtpsim
 from mtpsim.api.requests import ProjectRequest
-from mtpsim.cli import options
+from mtpsim.cli.options import OUTPUT, flag, flags_of
 from mtpsim.settings import COST_KINDS, PRESETS
-
-
-def _in(panel: str, text: str, default: str | bool = True) -> Any:
-    return Option(help=text, show_default=default, rich_help_panel=panel)
-
 
 SERVER = "Model and GPUs"
 LOAD = "Load"
 ACCEPTANCE = "Acceptance"
 
 
-@options.flags_of(
+@flags_of(
     ProjectRequest,
     run=Annotated[Path | None, Argument(help="A run folder to take acceptance from.")],
-    model=Annotated[str | None, _in(SERVER, f"{', '.join(PRESETS)}, or a config.json.", PRESETS[0])],
-    gpu=Annotated[str, _in(SERVER, "a100, h100, h200, b200, gb300, l40s, rtx4090, or a file of figures.")],
-    gpus=Annotated[int | None, _in(SERVER, "In tensor parallel.", "the fewest that do")],
-    weights=Annotated[str | None, _in(SERVER, "bf16, fp8, fp4 or int4.", "fp8 with experts, else bf16")],
-    gpu_price=Annotated[float | None, _in(SERVER, "Of one GPU for an hour, to give the cost of tokens.")],
-    calibrate=Annotated[Path | None, _in(SERVER, "Fit the overheads to this run of `mtpsim measure`.")],
-    kv_cache=Annotated[str, _in(SERVER, "bf16 or fp8.")],
+    model=Annotated[
+        str | None,
+        flag(SERVER, f"{', '.join(PRESETS)}; a name on huggingface.co; or a config.json.", default=PRESETS[0]),
+    ],
+    gpu=Annotated[str, flag(SERVER, "a100, h100, h200, b200, gb300, l40s, rtx4090, or a file of figures.")],
+    gpus=Annotated[int | None, flag(SERVER, "In tensor parallel.", default="the fewest that do")],
+    weights=Annotated[str | None, flag(SERVER, "bf16, fp8, fp4 or int4.", default="fp8 with experts, else bf16")],
+    gpu_price=Annotated[float | None, flag(SERVER, "Of one GPU for an hour, to give the cost of tokens.")],
+    calibrate=Annotated[Path | None, flag(SERVER, "Fit the overheads to this run of `mtpsim measure`.")],
+    kv_cache=Annotated[str, flag(SERVER, "bf16 or fp8.")],
     cost_as=Annotated[
-        str | None, _in(SERVER, f"The drafter's design: {', '.join(COST_KINDS)}.", "by its name, or the model's own")
+        str | None,
+        flag(SERVER, f"The drafter's design: {', '.join(COST_KINDS)}.", default="by its name, or the model's own"),
     ],
-    draft_model=Annotated[str | None, _in(SERVER, "A separate draft: a preset or a config.json.")],
-    batch=Annotated[str, _in(LOAD, "Sequences at once, separated by commas.")],
-    context=Annotated[str, _in(LOAD, "Tokens in each, such as 2048 or 8k,128k.")],
-    depths=Annotated[str, Option("--depths", "--depth", help="Such as 1-8 or 1,3,8.", rich_help_panel=LOAD)],
-    tree=Annotated[int | None, _in(LOAD, "Tokens verified a round, if acceptance was measured on a tree.")],
-    rollouts=Annotated[int | None, _in(LOAD, "Also time a draining batch of this many generations.")],
-    rollout_length=Annotated[int, _in(LOAD, "Their median length.")],
+    draft_model=Annotated[
+        str | None, flag(SERVER, "The separate draft model, named as --model is.", default="the run's")
+    ],
+    batch=Annotated[str, flag(LOAD, "Sequences at once, separated by commas.")],
+    context=Annotated[str, flag(LOAD, "Tokens in each, such as 2048 or 8k,128k.")],
+    depths=Annotated[str, flag(LOAD, "Such as 1-8 or 1,3,8.", "--depths", "--depth")],
+    tree=Annotated[int | None, flag(LOAD, "Tokens verified a round, if acceptance was measured on a tree.")],
+    rollouts=Annotated[int | None, flag(LOAD, "Also time a draining batch of this many generations.")],
+    rollout_length=Annotated[int, flag(LOAD, "Their median length.")],
     drafter=Annotated[
-        str | None, _in(ACCEPTANCE, "Which of the run's drafters; several between commas.", "mtp, or its first")
+        str | None,
+        flag(ACCEPTANCE, "Which of the run's drafters; several between commas.", default="mtp, or its first"),
     ],
-    temperature=Annotated[float | None, _in(ACCEPTANCE, "Which of the run's temperatures.", "its lowest")],
-    acceptance_length=Annotated[float | None, _in(ACCEPTANCE, "The acceptance length at one depth.")],
-    at_depth=Annotated[int | None, _in(ACCEPTANCE, "That depth.", "the only one in --depths, or 5")],
-    position_acceptance=Annotated[str | None, _in(ACCEPTANCE, "Shares of all rounds, such as 0.8,0.6,0.4.")],
+    temperature=Annotated[float | None, flag(ACCEPTANCE, "Which of the run's temperatures.", default="its lowest")],
+    acceptance_length=Annotated[float | None, flag(ACCEPTANCE, "The acceptance length at one depth.")],
+    at_depth=Annotated[int | None, flag(ACCEPTANCE, "That depth.", default="the only one in --depths, or 5")],
+    position_acceptance=Annotated[str | None, flag(ACCEPTANCE, "Shares of all rounds, such as 0.8,0.6,0.4.")],
     curve=Annotated[
         str | None,
-        _in(ACCEPTANCE, "glm-5.2, glm-5.3, deepseek-v4-pro or qwen3.5-397b.", "glm-5.2, if nothing else is given"),
+        flag(
+            ACCEPTANCE,
+            "glm-5.2, glm-5.3, deepseek-v4-pro or qwen3.5-397b.",
+            default="glm-5.2, if nothing else is given",
+        ),
     ],
-    out=Annotated[Path | None, _in(options.OUTPUT, "Also write charts and tables here.")],
+    out=Annotated[Path | None, flag(OUTPUT, "Also write charts and tables here.")],
 )
 def project(request: ProjectRequest, as_json: bool) -> None:
     """Project acceptance to a large model on real GPUs: throughput, best depth and memory."""

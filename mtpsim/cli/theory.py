@@ -4,23 +4,24 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
-
 import mtpsim
 from mtpsim.api.requests import TheoryRequest
-from mtpsim.cli.options import OUTPUT, flags_of
+from mtpsim.cli.options import OUTPUT, flag, flags_of
 from mtpsim.results.alpha import expected_speedup
+
+ACCEPTANCE = "Acceptance"
+COSTS = "Depths and costs"
 
 
 @flags_of(
     TheoryRequest,
-    alpha=Annotated[float | None, Option(help="The probability that a tested draft is accepted.")],
-    acceptance_length=Annotated[float | None, Option(help="Find the alpha that gives this length.")],
-    at_depth=Annotated[int | None, Option(help="The depth of --acceptance-length.")],
-    draft_cost=Annotated[float, Option(help="The time of one draft, relative to a pass of the target.")],
-    verify_cost=Annotated[float, Option(help="What each draft adds to the target's pass, relative to it.")],
-    depths=Annotated[str, Option("--depths", "--depth", help="Such as 1-16 or 1,3,8.")],
-    out=Annotated[Path | None, Option(help="A folder for charts.", rich_help_panel=OUTPUT)],
+    alpha=Annotated[float | None, flag(ACCEPTANCE, "The probability that a tested draft is accepted.")],
+    acceptance_length=Annotated[float | None, flag(ACCEPTANCE, "Find the alpha that gives this length.")],
+    at_depth=Annotated[int | None, flag(ACCEPTANCE, "The depth of --acceptance-length.")],
+    draft_cost=Annotated[float, flag(COSTS, "The time of one draft, relative to a pass of the target.")],
+    verify_cost=Annotated[float, flag(COSTS, "What each draft adds to the target's pass, relative to it.")],
+    depths=Annotated[str, flag(COSTS, "Such as 1-16 or 1,3,8.", "--depths", "--depth")],
+    out=Annotated[Path | None, flag(OUTPUT, "A folder for charts.")],
 )
 def theory(request: TheoryRequest, as_json: bool) -> None:
     """Work out acceptance length and speedup from a constant alpha. It needs no model."""

@@ -143,10 +143,10 @@ def from_rows(run: Run, rows: list[ResultRow], assumed_depth: int | None) -> Acc
         if not depth or length > depth + 1:
             raise MtpsimError(f"the depth of the run in {run.folder} is unknown or too small; give it with --at-depth")
         lengths |= _by_depth(row.position_acceptance or []) | {depth: length}
-    settings = words.describe_settings(run, [row.depth or assumed_depth for row in rows], [rows[0].temperature])
+    settings = words.settings_of(run, [row.depth or assumed_depth for row in rows], [rows[0].temperature])
     name = rows[0].drafter
     label = words.drafter_name(name)
-    source = f"{label} in {run.folder} ({settings})"
+    source = f"a run of {label} ({', '.join(settings)})"
     if any(row.lossy_rule for row in run.rows):
         source += ", under the lossless rule"
     if run.scoring and run.scoring.keeps_unfit and any(check.unfit for check in run.scoring.text):

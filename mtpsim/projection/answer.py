@@ -6,6 +6,7 @@ from mtpsim.projection.hardware import Gpu
 from mtpsim.projection.passes import Constants, Seconds
 
 FORMAT = 1
+TIE = 0.02  # of the best speedup. It is well within the cost model's error.
 
 
 class ProjectedRow(Struct, frozen=True, kw_only=True):
@@ -40,6 +41,22 @@ class BestDepth(Struct, frozen=True):
     speedup: float
     extrapolated: bool
     at_edge: bool  # a depth that was not asked for would do better
+    tied_depths: list[int]  # the others that are as good, to within `TIE`
+
+
+class RoundTime(Struct, frozen=True):
+    batch: int
+    depth: int  # 0 for a plain step
+    seconds: Seconds
+
+
+class AttentionCost(Struct, frozen=True):
+    attention: str
+    batch: int
+    context: int
+    milliseconds_per_token: float
+    fits: bool
+    is_the_models: bool
 
 
 class DepthLimit(Struct, frozen=True):
@@ -118,6 +135,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     weights: str
     kv_cache: str
     drafter: str  # the kind that it is costed as
+    draft_model: str | None
     tree: int | None
     weights_gb_per_gpu: float
     constants: Constants
@@ -132,6 +150,8 @@ class Answer(Struct, frozen=True, kw_only=True):
     best_depths: list[BestDepth]
     break_even: list[BreakEven]
     schedules: list[Schedules]
+    round_times: list[RoundTime]
+    attention_costs: list[AttentionCost]
     notes: list[str]
     drafters: "dict[str, Answer] | UnsetType" = UNSET  # if there are several; the fields above are the first one's
     calibration: list[CalibrationPoint] | UnsetType = UNSET

@@ -1,15 +1,18 @@
 """From a preset's name or a transformers config.json to an architecture, without transformers."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from mtpsim.errors import MtpsimError
 from mtpsim.files import read_user_object
 from mtpsim.projection.architecture import NO_EXPERTS, Architecture, Attention, Experts, Indexer, LinearAttention
+from mtpsim.report.words import short_name
 from mtpsim.settings import PRESETS
 
 FOLDER = Path(__file__).parent.parent / "data" / "architectures"
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Their feed-forward layers have two matrices, where others have a gate too.
 UNGATED = (
     *("gpt2", "gptj", "gpt_neo", "gpt_neox", "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "phi", "codegen"),
@@ -52,13 +55,15 @@ MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "
 
 
 class _Config:
-    def __init__(self, values: dict[str, Any], path: Path) -> None:
+    def __init__(self, values: dict[str, Any], source: str) -> None:
+        if isinstance(inner := values.get("text_config"), dict):
+            values = values | inner
         defaults = DEFAULTS.get(str(values.get("model_type")).removesuffix("_text"), {})
         self.values = {key: value for key, value in (defaults | values).items() if value is not None}
-        self.path = path
+        self.source = source
 
     def refusal(self, part: str) -> MtpsimError:
-        return MtpsimError(f"{self.path} has {part}, which the cost model does not cover; give another model")
+        return MtpsimError(f"{self.source} has {part}, which the cost model does not cover; give another model")
 
     def number(self, *names: str, default: int | None = None, least: int = 1) -> int:
         """The first of these fields that is there."""
@@ -68,7 +73,7 @@ class _Config:
         value = self.values.get(name or "")
         if type(value) is not int or not least <= value < 10**9:
             fault = f"has no {names[0]}" if name is None else f"has {name} {repr(value)[:40]}"
-            raise MtpsimError(f"{self.path} {fault}; give a decoder-only model's config with a whole number there")
+            raise MtpsimError(f"{self.source} {fault}; give a decoder-only model's config with a whole number there")
         return value
 
     def count(self, name: str, *kinds: object) -> int | None:
@@ -79,17 +84,26 @@ class _Config:
 
 def load_architecture(model: str | os.PathLike[str]) -> Architecture:
     path = Path(model).expanduser()
-    name = str(model).lower()
-    if name in PRESETS and not path.is_file():
-        path = FOLDER / f"{name}.json"
+    name = str(model)
+    if name.lower() in PRESETS and not path.is_file():
+        path = FOLDER / f"{name.lower()}.json"
     elif path.is_dir():
         path = path / "config.json"
+    elif not path.exists() and HUB_NAME.fullmatch(name) and path.suffix != ".json":
+        from mtpsim.targets.hub import fetch_files
+
+        return architecture_of(read_user_object(fetch_files(name, ["config.json"], "model") / "config.json"), name)
     if not path.is_file():
-        raise MtpsimError(f"unknown model {str(model)!r}; give one of {', '.join(PRESETS)}, or a config.json")
-    values = read_user_object(path)
-    inner = values.get("text_config")
-    config = _Config({**values, **inner} if isinstance(inner, dict) else values, path)
-    return _architecture(config, path.absolute().parent.name if path.name == "config.json" else path.stem)
+        raise MtpsimError(
+            f"unknown model {name!r}; give one of {', '.join(PRESETS)}, a config.json, or owner/name on huggingface.co"
+        )
+    stem = path.absolute().parent.name if path.name == "config.json" else path.stem
+    return _architecture(_Config(read_user_object(path), str(path)), stem)
+
+
+def architecture_of(config: dict[str, Any], model: str) -> Architecture:
+    """From the contents of a model's config.json."""
+    return _architecture(_Config(config, f"the config of {model}"), short_name(model))
 
 
 def _architecture(config: _Config, name: str) -> Architecture:
@@ -155,7 +169,7 @@ def _layer_kinds(config: _Config, layers: int) -> list[str]:
         )
         kinds = [FULL if layer < first or (every and (layer + 1) % every == 0) else SLIDING for layer in range(layers)]
     if len(kinds) != layers:
-        raise MtpsimError(f"{config.path} does not give the kind of each of its {layers} layers; correct that list")
+        raise MtpsimError(f"{config.source} does not give the kind of each of its {layers} layers; correct that list")
     return [FULL if kind == SLIDING and not has_window else kind for kind in kinds]
 
 
@@ -211,7 +225,7 @@ def _experts(config: _Config, layers: int, weights_a_unit: int) -> Experts:
         "moe_k",
     )
     if active > count:
-        raise MtpsimError(f"{config.path} uses {active} experts a token but has {count}; correct num_experts_per_tok")
+        raise MtpsimError(f"{config.source} uses {active} experts a token but has {count}; correct num_experts_per_tok")
     size = config.number("moe_intermediate_size", "intermediate_size")
     shared = size * config.number("n_shared_experts", "num_shared_experts", default=0, least=0)
     shared = config.number(

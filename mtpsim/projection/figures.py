@@ -1,7 +1,7 @@
 """A projection's folder: figures in the report's style, tables, and the answer as JSON."""
 
 import json
-from dataclasses import replace
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator, PercentFormatter
+from msgspec.structs import asdict
 
-from mtpsim.projection.answer import Answer, ProjectedRow
-from mtpsim.projection.architecture import Attention, Indexer
-from mtpsim.projection.results import Projection
+from mtpsim.errors import MtpsimError
+from mtpsim.files import read_versioned
+from mtpsim.projection.answer import FORMAT, TIE, Answer, ProjectedRow
+from mtpsim.projection.breakdowns import CONTEXTS
 from mtpsim.projection.schedules import schedule_files
 from mtpsim.projection.text import cost_notes, describe_setup, describe_target, tables_of
 from mtpsim.report.canvas import Canvas, Chart
@@ -24,7 +26,10 @@ from mtpsim.report.series import Series
 from mtpsim.results.schema import Row, known
 from mtpsim.settings import FIGURE_FORMATS, FIGURE_SIZES, one_of
 
-CONTEXTS = [2**power for power in range(10, 18)]
+ANSWER = "projection.json"
+RANGE = "Each band holds nine in ten of the cost model's errors on published speedups."
+RANGE_ALPHA = 0.12
+ATTENTION_COLOURS = {"full": "#999999", "grouped": "#E69F00", "latent": "#009E73", "latent and sparse": "#0072B2"}
 MARKERS = "os^DvPX<>"
 PART_LOOKS = {
     "weights": ("#0072B2", ""),
@@ -37,19 +42,30 @@ PART_LOOKS = {
 }
 
 
-def write_figures(projection: Projection, answer: Answer, folder: Path, size: str) -> None:
+def write_figures(answer: Answer, folder: Path, size: str) -> None:
     canvas = Canvas(one_of("--size", size, FIGURE_SIZES), answer.drafters or [])
     files = table_files(tables_of(answer))
     with canvas.in_style():
-        charts = [draw(canvas, projection, answer) for draw in (_speedup, _context_cost, _round_time)]
-        if answer.drafters:
-            charts.append(_drafters(canvas, projection, answer, answer.drafters))
-        for chart in charts:
-            files |= chart.files(FIGURE_FORMATS)
+        for draw in PROJECTED_FIGURES.values():
+            if chart := draw(canvas, answer):
+                files |= chart.files(FIGURE_FORMATS)
     for file in schedule_files(answer.schedules[0]):
         files[file.name] = f"{file.text}\n".encode()
-    files["projection.json"] = (json.dumps(msgspec.to_builtins(answer), indent=2) + "\n").encode()
+    files[ANSWER] = (json.dumps(msgspec.to_builtins(answer), indent=2) + "\n").encode()
     write_files(folder, files)
+
+
+def read_answer(source: object) -> Answer:
+    """From what `project` returned, or from the folder that it wrote."""
+    remedy = "give what mtpsim.project returns, or the folder that it writes with out"
+    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser() / ANSWER).is_file():
+        source = read_versioned(path, FORMAT)
+    if not isinstance(source, dict):
+        raise MtpsimError(f"this figure is drawn from a projection; {remedy}")
+    try:
+        return msgspec.convert(source, Answer)
+    except msgspec.ValidationError as error:
+        raise MtpsimError(f"the projection is damaged or from an earlier release ({error}); project again") from error
 
 
 def _settings(answer: Answer, where: str, acceptance: bool = True) -> list[str]:
@@ -66,12 +82,17 @@ def _line(axes: Axes, xs: list[int], ys: list[float], hollow: list[bool], look: 
 
 def _speedup_line(axes: Axes, rows: list[ProjectedRow], look: dict[str, Any]) -> Line2D:
     depths = [row.depth for row in rows]
+    low, high = zip(*(known(row.speedup_range) for row in rows), strict=True)
+    if len(rows) > 1:
+        axes.fill_between(depths, low, high, color=look["color"], alpha=RANGE_ALPHA, lw=0)
+    else:
+        axes.vlines(depths, low, high, color=look["color"], alpha=2 * RANGE_ALPHA, lw=6)
     return _line(axes, depths, [known(row.speedup) for row in rows], [row.extrapolated for row in rows], look)
 
 
 def _label_speedups(canvas: Canvas, axes: Axes, rows: list[ProjectedRow]) -> dict[str, Any]:
     """Set up axes of speedup against depth, and return what that adds to the legend."""
-    key = {}
+    key: dict[str, Any] = {"likely range": Patch(color="grey", alpha=2 * RANGE_ALPHA, lw=0)}
     if any(row.extrapolated for row in rows):
         key["extrapolated"] = Line2D([], [], ls="", marker="o", color="grey", mfc="white")
     key["plain"] = axes.axhline(1, **canvas.guide())
@@ -81,10 +102,10 @@ def _label_speedups(canvas: Canvas, axes: Axes, rows: list[ProjectedRow]) -> dic
     return key
 
 
-def _speedup(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
+def _speedup(canvas: Canvas, answer: Answer) -> Chart:
     (axes,) = canvas.axes()
-    context = projection.contexts[0]
-    shown = [row for row in projection.rows if row.fits and row.context == context]
+    context = answer.results[0].context
+    shown = [row for row in answer.results if row.fits and row.context == context]
     batches = list(dict.fromkeys(row.batch for row in shown))
     key = {}
     for index, batch in enumerate(batches):
@@ -93,24 +114,29 @@ def _speedup(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
             "marker": MARKERS[index % len(MARKERS)],
         }
         key[f"batch {batch}"] = _speedup_line(axes, [row for row in shown if row.batch == batch], look)
-    best = [row for row in answer.best_depths if row.depth and row.context == context]
-    key |= canvas.ring(axes, [(row.depth, row.speedup) for row in best])
+    best = {row.batch: [row.depth, *row.tied_depths] for row in answer.best_depths if row.context == context}
+    if ringed := [(row.depth, known(row.speedup)) for row in shown if row.depth in best[row.batch]]:
+        key |= canvas.ring(axes, ringed)
     key |= _label_speedups(canvas, axes, shown)
     axes.margins(y=0.1)
     title = "Projected speedup over depth and batch"
-    explanation = "Throughput relative to plain decoding at the same batch."
+    explanation = (
+        f"Throughput over plain decoding at the same batch. Depths within {TIE:.0%} of the best are ringed. {RANGE}"
+    )
     settings = _settings(answer, f"context {context:,}")
     rows = [_csv_columns(row) for row in shown]
     return canvas.finish(axes, "projected_speedup", title, explanation, settings, rows, key)
 
 
-def _drafters(canvas: Canvas, projection: Projection, answer: Answer, drafters: dict[str, Answer]) -> Chart:
+def _drafters(canvas: Canvas, answer: Answer) -> Chart | None:
+    if not answer.drafters:
+        return None
     (axes,) = canvas.axes()
-    context = projection.contexts[0]
-    batch = projection.batches[0]
+    context = answer.results[0].context
+    batch = answer.results[0].batch
     shown = {
         name: [row for row in own.results if row.context == context and row.batch == batch]
-        for name, own in drafters.items()
+        for name, own in answer.drafters.items()
     }
     key = {}
     for name, own in shown.items():
@@ -122,56 +148,20 @@ def _drafters(canvas: Canvas, projection: Projection, answer: Answer, drafters: 
     settings = [setup, *(note.rstrip(".") for note in cost_notes(answer))]
     rows = [{"drafter": name, **_csv_columns(row)} for name, own in shown.items() for row in own]
     title = "Projected speedup of each drafter"
-    return canvas.finish(axes, "drafters", title, "Each has its own acceptance and cost.", settings, rows, key)
+    return canvas.finish(axes, "drafters", title, f"Each has its own acceptance and cost. {RANGE}", settings, rows, key)
 
 
-def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
-    """The model's own attention stands for its kind. The other kinds get GLM-5's sizes, or Llama's grouping."""
-    server = projection.server
-    model = projection.server.target.model
-    built = model.attention
-    heads = model.heads
-    is_latent = built.is_latent
-    head_size = 128 if is_latent else built.cached // (2 * built.shards)
-    latent = built if is_latent else Attention.latent(heads, 512, 64)
-    grouped = (
-        built
-        if not is_latent and built.shards < heads
-        else Attention.grouped(heads, max(1, min(8, heads // 4)), head_size)
-    )
-    variants = {
-        "full": (Attention.grouped(heads, heads, head_size), None, "#999999"),
-        "grouped": (grouped, None, "#E69F00"),
-        "latent": (latent, None, "#009E73"),
-        "latent and sparse": (latent, model.indexer or Indexer(model.layers, 32, 128, 2048, 0), "#0072B2"),
-    }
-    if is_latent:
-        own = "latent and sparse" if model.indexer else "latent"
-    else:
-        own = "grouped" if built is grouped else "full"
-    batch = max(row.batch for row in projection.rows if row.fits)
+def _context_cost(canvas: Canvas, answer: Answer) -> Chart:
     (axes,) = canvas.axes()
-    rows = []
     key = {}
-    for marker, (name, (attention, indexer, colour)) in zip(MARKERS, variants.items(), strict=False):
-        changed = replace(model, attention=attention, indexer=indexer, sliding_layers=0, linear=None)
-        variant = replace(server, target=replace(server.target, model=changed), kind="lookup")
-        costs = [1000 / variant.tokens_per_second(batch, context, 0, 1) for context in CONTEXTS]
-        full = [variant.largest_batch(context) < batch for context in CONTEXTS]
-        look = {"color": colour, "marker": marker, "lw": (2.4 if name == own else 0.9) * canvas.unit}
-        key[f"{name} (this model)" if name == own else name] = _line(axes, CONTEXTS, costs, full, look)
-        rows += [
-            {
-                "attention": name,
-                "batch": batch,
-                "context": context,
-                "milliseconds_per_token": cost,
-                "fits": not is_full,
-                "is_the_models": name == own,
-            }
-            for context, cost, is_full in zip(CONTEXTS, costs, full, strict=True)
-        ]
-    if not all(row["fits"] for row in rows):
+    for marker, (name, colour) in zip(MARKERS, ATTENTION_COLOURS.items(), strict=False):
+        costs = [cost for cost in answer.attention_costs if cost.attention == name]
+        is_own = costs[0].is_the_models
+        look = {"color": colour, "marker": marker, "lw": (2.4 if is_own else 0.9) * canvas.unit}
+        milliseconds = [cost.milliseconds_per_token for cost in costs]
+        line = _line(axes, CONTEXTS, milliseconds, [not cost.fits for cost in costs], look)
+        key[f"{name} (this model)" if is_own else name] = line
+    if not all(cost.fits for cost in answer.attention_costs):
         key["would not fit"] = Line2D([], [], ls="", marker="o", color="grey", mfc="white")
     axes.set(xscale="log", yscale="log", xlabel="Tokens of context", ylabel="Projected ms per token")
     axes.set_xticks(CONTEXTS, [f"{context // 1024}k" for context in CONTEXTS])
@@ -179,27 +169,16 @@ def _context_cost(canvas: Canvas, projection: Projection, answer: Answer) -> Cha
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
-    explanation = "A plain step's time over the batch, for the same weights with each kind of attention."
-    explanation += f" The model's own kind is {own}" + (
-        ", here in every layer." if model.linear or model.sliding_layers else "."
-    )
-    if server.target.gpus > 1:
+    explanation = "A plain step's time over the batch, for the same weights with each kind of attention in every layer."
+    if answer.setup.gpus > 1:
         explanation += " GPUs split a grouped cache between them, but each reads a whole latent one."
-    settings = _settings(answer, f"batch {batch:,}", acceptance=False)
+    settings = _settings(answer, f"batch {answer.attention_costs[0].batch:,}", acceptance=False)
+    rows = list(map(asdict, answer.attention_costs))
     return canvas.finish(axes, "context_cost", "Cost per token against context", explanation, settings, rows, key)
 
 
-def _round_time(canvas: Canvas, projection: Projection, answer: Answer) -> Chart:
-    server = projection.server
-    context = projection.contexts[0]
-    rows = []
-    for best in answer.best_depths:
-        if best.context != context:
-            continue
-        batch = best.batch
-        drafting = best.depth or projection.depths[0]
-        for depth, length, tree in ((0, 1.0, None), (drafting, projection.lengths[drafting], projection.tree)):
-            rows.append({"batch": batch, "depth": depth, **server.round_seconds(batch, context, depth, length, tree)})
+def _round_time(canvas: Canvas, answer: Answer) -> Chart:
+    rows: list[Row] = [{"batch": time.batch, "depth": time.depth, **time.seconds} for time in answer.round_times]
     (axes,) = canvas.axes(height=len(rows) / (12 if canvas.size.titled else 7))
     key = {}
     ends = [0.0] * len(rows)
@@ -223,10 +202,18 @@ def _round_time(canvas: Canvas, projection: Projection, answer: Answer) -> Chart
     axes.set(xlabel="Share of the projected time", xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(False)
-    explanation = "A plain step, and a round at each batch's best depth. The data is in seconds."
-    settings = _settings(answer, f"context {context:,}")
+    explanation = "A plain step, and a round at each batch's best depth."
+    settings = _settings(answer, f"context {answer.results[0].context:,}")
     return canvas.finish(axes, "round_time", "Where a round's time goes", explanation, settings, rows, key)
 
 
 def _csv_columns(row: ProjectedRow) -> Row:
-    return {name: value for name, value in msgspec.structs.asdict(row).items() if name != "round_seconds"}
+    return {name: value for name, value in asdict(row).items() if name != "round_seconds"}
+
+
+PROJECTED_FIGURES = {
+    "projected_speedup": _speedup,
+    "context_cost": _context_cost,
+    "round_time": _round_time,
+    "drafters": _drafters,
+}

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mtpsim.policy import MAX_DEPTH
 from mtpsim.projection.acceptance import Acceptance
-from mtpsim.projection.answer import BestDepth, BreakEven, DepthLimit, ProjectedRow
+from mtpsim.projection.answer import TIE, BestDepth, BreakEven, DepthLimit, ProjectedRow
 from mtpsim.projection.passes import error_factors
 from mtpsim.projection.server import Server
 
@@ -92,7 +92,9 @@ class Projection:
             depth, speedup = self.fastest(context, batch, self.depths)
             extrapolated = depth > 0 and self.acceptance.extrapolated(depth)
             at_edge = self._unlisted_beats(speedup, context, batch)
-            best.append(BestDepth(context, batch, depth, speedup, extrapolated, at_edge))
+            others = (other for other in self.lengths if depth and other != depth)
+            ties = [other for other in others if self.speedup(context, batch, other) >= (1 - TIE) * speedup]
+            best.append(BestDepth(context, batch, depth, speedup, extrapolated, at_edge, ties))
         return best
 
     def _unlisted_beats(self, speedup: float, context: int, batch: int) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from mtpsim.projection.answer import Answer, CalibrationPoint, ProjectedRow, Rollouts
+from mtpsim.projection.answer import TIE, Answer, BestDepth, CalibrationPoint, ProjectedRow, Rollouts
 from mtpsim.projection.passes import error_factors
 from mtpsim.projection.results import Projection
 from mtpsim.projection.schedules import schedule_files
@@ -57,7 +57,7 @@ def notes_on(projection: Projection) -> list[str]:
     ]
     low, high = error_factors()["speedup"]
     notes += [
-        COSTS[server.kind].format(draft=server.draft_model and server.draft_model.name),
+        _describe_cost(server.kind, server.draft_model and server.draft_model.name),
         f"Nine in ten published speedups were {low:.2f} to {high:.2f} times what a fit without their model gives.",
     ]
     if max(projection.depths) > acceptance.most_drafts:
@@ -103,9 +103,8 @@ def conclusions(answer: Answer) -> list[str]:
         where = f"At context {limit.context:,}"
         for row in answer.best_depths:
             if row.context == limit.context:
-                best = f"the best depth is {row.depth}{'*' if row.extrapolated else ''}: {row.speedup:.2f}x"
                 edge = " A depth outside --depths does better." if row.at_edge else ""
-                sentences.append(f"{where} and batch {row.batch:,}, {best if row.depth else 'no depth pays'}.{edge}")
+                sentences.append(f"{where} and batch {row.batch:,}, {_describe_best(row)}.{edge}")
         if limit.batch:
             sentences.append(
                 f"{where}, drafting stops paying from batch {limit.batch:,}, of {limit.largest_batch:,} that fit."
@@ -114,6 +113,16 @@ def conclusions(answer: Answer) -> list[str]:
         else:
             sentences.append(f"{where}, drafting still pays at batch {limit.largest_batch:,}, the largest that fits.")
     return sentences
+
+
+def _describe_best(best: BestDepth) -> str:
+    if not best.depth:
+        return "no depth pays"
+    depth = f"{best.depth}{'*' if best.extrapolated else ''}"
+    if not best.tied_depths:
+        return f"the best depth is {depth}: {best.speedup:.2f}x"
+    tied = describe_depths([best.depth, *best.tied_depths])
+    return f"{tied} tie for the best, within {TIE:.0%} of {best.speedup:.2f}x at depth {depth}"
 
 
 def describe_schedules(answer: Answer) -> list[str]:
@@ -126,7 +135,14 @@ def describe_schedules(answer: Answer) -> list[str]:
 
 def cost_notes(answer: Answer) -> list[str]:
     """The assumptions that set several drafters apart."""
-    return [one_line(f"{name}: {COSTS[own.setup.drafter]}") for name, own in (answer.drafters or {}).items()]
+    return [
+        one_line(f"{name}: {_describe_cost(own.setup.drafter, own.setup.draft_model)}")
+        for name, own in (answer.drafters or {}).items()
+    ]
+
+
+def _describe_cost(kind: str, draft_model: str | None) -> str:
+    return COSTS[kind].format(draft=draft_model)
 
 
 def tables_of(answer: Answer) -> list[Table]:
@@ -162,12 +178,22 @@ def _throughput_table(answer: Answer, caption: str) -> Table:
 
 def _drafters_table(drafters: Mapping[str, Answer], caption: str) -> Table:
     rows = [
-        [one_line(name), own.setup.drafter, f"{row.context:,}", f"{row.batch:,}", str(row.depth), f"{row.speedup:.2f}x"]
+        {
+            "drafter": one_line(name),
+            "costed as": own.setup.drafter,
+            "context": f"{best.context:,}",
+            "batch": f"{best.batch:,}",
+            "best depth": str(best.depth),
+            "speedup": f"{best.speedup:.2f}x",
+            f"within {TIE:.0%}": ", ".join(map(str, best.tied_depths)) or "none",
+        }
         for name, own in drafters.items()
-        for row in own.best_depths
+        for best in own.best_depths
     ]
-    headings = ["drafter", "costed as", "context", "batch", "best depth", "speedup"]
-    return Table("drafters", "Each drafter at its best depth", caption, headings, rows, names=2)
+    has_other_costs = any(name != own.setup.drafter for name, own in drafters.items())
+    headings = [heading for heading in rows[0] if heading != "costed as" or has_other_costs]
+    cells = [[row[heading] for heading in headings] for row in rows]
+    return Table("drafters", "Each drafter at its best depth", caption, headings, cells, names=1 + has_other_costs)
 
 
 def _calibration_table(points: list[CalibrationPoint]) -> Table:

@@ -79,6 +79,12 @@ class Chart:
     caption: str
     rows: list[Row]  # the data that it shows
     figure: Figure
+    points: float  # the size of its type
+
+    @property
+    def ems(self) -> float:
+        """Its width, so that a page can show its type as large as the page's own."""
+        return 72 * self.figure.get_figwidth() / self.points
 
     def render(self, kind: str) -> bytes:
         """The same data gives the same bytes, so no date goes in."""
@@ -315,4 +321,4 @@ class Canvas:
         use_fonts_that_have_the_letters(figure)
         figure.set_figheight(figure.get_figheight() + spare / 72)
         caption = " ".join(filter(None, [f"{title}.", explanation, credit, *(f"{line}." for line in settings)]))
-        return Chart(name, title, caption, rows, figure)
+        return Chart(name, title, caption, rows, figure, self.size.points)

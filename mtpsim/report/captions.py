@@ -1,6 +1,6 @@
 """What a caption says of the runs behind a figure or a table."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from mtpsim.report import words
 from mtpsim.report.drafter_notes import drafter_notes
@@ -13,34 +13,66 @@ MOST_LISTED = 4  # request speedups in a caption. More are given as a range.
 
 
 def describe(results: Iterable[Result], timed: bool = False, every_load: bool = False) -> list[str]:
-    """The settings, rules, faults and copying behind some results; if `timed`, also the hardware and prefill."""
-    lines = []
-    for group in by_group(results):
-        run = group[0].run
-        label = words.one_line(group[0].series.label)
-        depths = [result.named_depth for result in group]
-        temperatures = [result.temperature for result in group]
-        batches = [result.named_batch for result in group if result.named_batch]
-        settings = words.describe_settings(run, depths, temperatures, batches, every_load)
-        copying = words.describe_copying(result.row for result in group)
-        faults = dict.fromkeys(
-            f"{result.drafter} is broken: {words.one_line(result.row.fault)}" for result in group if result.row.fault
-        )
-        drafters = {result.row.drafter: result for result in group}
-        notes = [
-            note
-            for name, result in drafters.items()
-            for note in drafter_notes(result.run, name, result.series._replace(mode="", rule="").method)
-        ]
-        loads = (load for result in group for load in (result.run.load if every_load else result.run.load[:1]))
-        queues = dict.fromkeys(map(describe_queue, loads))
-        lossy = words.describe_lossy_rules((result.run, result.row) for result in group)
-        said = [settings, lossy, *notes, *faults, *queues, copying, _describe_requests(group) if timed else ""]
+    """The settings, rules, faults and copying behind some results; if `timed`, also the hardware and prefill.
+
+    What holds for all of several runs is said once, and the rest under each run's label.
+    """
+    groups = {words.one_line(group[0].series.label): group for group in by_group(results)}
+    settings = {label: _settings(group, every_load) for label, group in groups.items()}
+    notes = {label: _notes(group, timed, every_load) for label, group in groups.items()}
+    common_settings = _common(list(settings.values()))
+    common_notes = _common(list(notes.values()))
+    lines = [f"All runs: {', '.join(common_settings)}"] if common_settings else []
+    lines += common_notes
+    for label in groups:
+        own = ", ".join(part for part in settings[label] if part not in (*common_settings, label))
+        said = [own, *(note for note in notes[label] if note not in common_notes)]
         lines += [f"{label}: {line}" if label else line for line in said if line]
-        if timed and not run.imported:
-            clocked = (result for result in group if result.row.tokens_per_second or result.row.first_token_seconds)
-            lines += dict.fromkeys(words.describe_hardware(result.run) for result in clocked)
+    if timed:
+        lines += _describe_hardware([result for group in groups.values() for result in group])
     return lines
+
+
+def _common(lists: Sequence[list[str]]) -> list[str]:
+    return [part for part in lists[0] if all(part in other for other in lists)] if len(lists) > 1 else []
+
+
+def _settings(group: Sequence[Result], every_load: bool) -> list[str]:
+    depths = [result.named_depth for result in group]
+    temperatures = [result.temperature for result in group]
+    batches = [result.named_batch for result in group if result.named_batch]
+    return words.settings_of(group[0].run, depths, temperatures, batches, every_load)
+
+
+def _notes(group: Sequence[Result], timed: bool, every_load: bool) -> list[str]:
+    notes = [words.describe_lossy_rules((result.run, result.row) for result in group)]
+    for name, result in {result.row.drafter: result for result in group}.items():
+        notes += drafter_notes(result.run, name, result.series._replace(mode="", rule="").method)
+    notes += [f"{result.drafter} is broken: {words.one_line(fault)}" for result in group if (fault := result.row.fault)]
+    notes += [describe_queue(load) for result in group for load in result.run.load[: None if every_load else 1]]
+    notes.append(words.describe_copying(result.row for result in group))
+    if timed:
+        notes.append(_describe_requests(group))
+    return list(dict.fromkeys(filter(None, notes)))
+
+
+def _describe_hardware(results: Sequence[Result]) -> Iterator[str]:
+    """A line for each machine."""
+
+    def whose(some: Sequence[Result], among: Sequence[Result]) -> str:
+        labels = dict.fromkeys(words.one_line(result.series.label) for result in some)
+        return f" for {words.listed(labels)}" if len(labels) < len(by_group(among)) else ""
+
+    machines: dict[str, list[Result]] = {}
+    for result in results:
+        if not result.run.imported and (result.row.tokens_per_second or result.row.first_token_seconds):
+            machines.setdefault(words.hardware_of(result.run), []).append(result)
+    for hardware, own in machines.items():
+        ways = dict.fromkeys("estimated from passes timed" if result.run.replayed else "measured" for result in own)
+        line = f"Speed{whose(own, results)} {' or '.join(ways)} on {hardware}"
+        if noisy := [result for result in own if result.row.speedup_noisy]:
+            line += f", while the machine was noisy{whose(noisy, own)}"
+        yield line
 
 
 def describe_queue(load: LoadRow) -> str:
@@ -75,4 +107,4 @@ def _describe_requests(results: Sequence[Result]) -> str:
     if len(speedups) > MOST_LISTED:
         values = [result.row.request_speedup for result in results if result.depth and result.row.request_speedup]
         speedups = [f"from {min(values):.2f}x to {max(values):.2f}x"]
-    return f"With the prompt pass counted, a request's {speed_word(results)} speedup is {words.listed(speedups)}"
+    return f"With the prefill counted, a request's {speed_word(results)} speedup is {words.listed(speedups)}"

@@ -1,9 +1,9 @@
 """What lossy rules gain and cost, in sentences."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from mtpsim.report.series import Result
-from mtpsim.report.words import counted, describe_depths, describe_temperatures, sentences
+from mtpsim.report.words import counted, describe_depths, describe_temperatures, ranged, sentences
 from mtpsim.results.schema import Damage, known
 
 MOST_DESCRIBED = 6  # the table of damage has all
@@ -18,12 +18,6 @@ MEANING = (
 def with_damage(results: Iterable[Result]) -> list[tuple[Result, Damage]]:
     """Those of runs with a lossy rule, which the lossless rows beside it have too."""
     return [(result, result.row.damage) for result in results if result.row.damage]
-
-
-def ranged(value: float | None, ends: Sequence[float] | None, template: str) -> str:
-    if value is None:
-        return "-"
-    return template.format(value) + (f" ({template.format(ends[0])} to {template.format(ends[1])})" if ends else "")
 
 
 def describe_damage(results: Iterable[Result]) -> list[str]:

@@ -35,7 +35,7 @@ class Diagnosis:
     def __init__(self) -> None:
         self._parts: dict[str, Parts] = defaultdict(list)
         self._rounds: dict[tuple[int, bool], Parts] = defaultdict(list)  # by context, and whether in new text
-        self.misses: Counter[tuple[str, str]] = Counter()  # (drafted, the target's)
+        self.misses = 0
         self.outside_vocabulary: int | None = None  # of those
 
     def add(self, output: Output) -> None:
@@ -43,16 +43,15 @@ class Diagnosis:
         bottoms: Counter[str] = Counter()
         at = 1
         misses = set(output.misses)
+        self.misses += len(misses)
         if output.misses_outside_vocabulary is not None:
             self.outside_vocabulary = (self.outside_vocabulary or 0) + output.misses_outside_vocabulary
-        for latest, rejected in zip(output.rounds, output.rejected, strict=True):
+        for latest in output.rounds:
             missed = at + latest.accepted in misses
             for step in range(latest.accepted + missed):
                 for group in _groups(output, at + step):
                     tops[group] += step < latest.accepted
                     bottoms[group] += 1
-            if missed and rejected is not None:
-                self.misses[rejected, _label(output, at + latest.accepted)] += 1
             at += len(latest.tokens)
         prompt = digest(output.cluster)
         for key, bottom in bottoms.items():
@@ -87,8 +86,3 @@ def _groups(output: Output, at: int) -> tuple[str, str, str]:
     stretch = "".join(output.pieces[max(0, at - 2) : at + 1]).strip()
     repeats = stretch in output.prompt or stretch in "".join(output.pieces[: max(0, at - 1)])
     return band, kind_of(piece, before), NOVELTIES[not repeats]
-
-
-def _label(output: Output, at: int) -> str:
-    is_whole = output.pieces[at] and output.pieces[at - 1]
-    return output.pieces[at] if is_whole else f"<token {output.token_ids[at]}>"

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from mtpsim.report.words import counted, one_line, short_name
+from mtpsim.report.words import counted, one_line, set_name, short_name
 from mtpsim.results.run import Run
 from mtpsim.results.schema import DecodedAbout, DrafterRecord, MemoryRecord
 
@@ -35,7 +35,7 @@ def _model_name(run: Run, name: str) -> str:
 def _remembers(memory: MemoryRecord) -> str:
     start = "from an empty memory"
     if log := memory.log:
-        start = f"after {counted(log.answers, 'answer')} of {one_line(log.source or 'a log')}"
+        start = f"after {counted(log.answers, 'answer')} of {set_name(log.source or 'a log')}"
     repeats = ", even those to the same prompt" if memory.repeats else ""
     return (
         f"remembers up to {counted(memory.memory_tokens, 'token')} of earlier answers{repeats}, so its figures are for "

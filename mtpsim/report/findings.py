@@ -6,11 +6,15 @@ from itertools import combinations, pairwise
 
 from mtpsim.report.batches import batch_curves, describe_curve
 from mtpsim.report.captions import describe_queue
+from mtpsim.report.categories import extreme_categories
+from mtpsim.report.claims import DEFAULT_MARGIN, claims_of
+from mtpsim.report.conditions import had_the_same_requests
 from mtpsim.report.damage import describe_damage
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
 from mtpsim.report.overlay import Overlay
+from mtpsim.report.precisions import describe_pairs
 from mtpsim.report.predictions import departures
-from mtpsim.report.ranking import fastest_by_series, lossless_among, ranked_by_length, within_noise_of
+from mtpsim.report.ranking import differences_of, fastest_by_series, lossless_among, ranked_by_length, within_noise_of
 from mtpsim.report.scoring import describe_text
 from mtpsim.report.series import Result, by_group, by_series
 from mtpsim.report.served import describe_diagnosis, diagnoses_of
@@ -28,7 +32,7 @@ from mtpsim.report.words import (
     span,
 )
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL, paired_interval, pooled
-from mtpsim.results.schema import CategoryRow, Difference, ServedSummary, known
+from mtpsim.results.schema import ServedSummary, known
 
 MUCH_OUTSIDE = 0.25  # of a head's misses
 FIGURE_NAMES = {  # of those that a server may not give
@@ -40,7 +44,7 @@ FIGURE_NAMES = {  # of those that a server may not give
 }
 
 
-def findings(overlay: Overlay, brief: bool = False) -> list[str]:
+def findings(overlay: Overlay, brief: bool = False, margin: float = DEFAULT_MARGIN) -> list[str]:
     """A `brief` list leaves out what a table of the results already shows."""
     sentences = []
     for results in by_group(overlay.results):
@@ -56,6 +60,7 @@ def findings(overlay: Overlay, brief: bool = False) -> list[str]:
         if ranked and not brief:
             said += [_ranking(ranked), *_categories(ranked)]
         said += _differences(lossless_among(ranked))
+        said += describe_prompts_needed(ranked, margin)
         said += describe_damage(ranked)[: 1 if brief else None]
         said += _best_depths([result for result in results if result in overlay.at_batch], brief)
         said += [describe_curve(curve, has_temperatures) for curve in batch_curves(results)]
@@ -64,6 +69,7 @@ def findings(overlay: Overlay, brief: bool = False) -> list[str]:
             said += departures(result for result in overlay.by_depth if result in results)
         label = results[0].series.label
         sentences += [f"{label}: {sentence}" if label else sentence for sentence in said]
+    sentences += describe_pairs(pair for pair in overlay.precision_pairs if pair.after in overlay.focused)
     sentences += _servers_against_other_runs(overlay)
     sentences += map(describe_diagnosis, diagnoses_of(overlay.runs))
     return [one_line(sentence) for sentence in sentences]
@@ -81,7 +87,7 @@ def reasons(diagnoses: Mapping[Result, Diagnosis]) -> list[str]:
     """For each drafter, where its misses fall."""
     sentences = []
     for result, diagnosis in diagnoses.items():
-        misses = diagnosis.misses.total()
+        misses = diagnosis.misses
         if not misses:
             continue
         missed = {
@@ -103,17 +109,6 @@ def reasons(diagnoses: Mapping[Result, Diagnosis]) -> list[str]:
             sentence += f" The kind of token missed most is {kind} ({missed[kind]:.0%})."
         sentences.append(sentence)
     return sentences
-
-
-def differences_of(results: list[Result]) -> list[tuple[Result, Difference]]:
-    """Each paired difference that these results lead. Only drafters of one run are paired."""
-    shown = {result.row.drafter for result in results}
-    return [
-        (result, lead)
-        for result in results
-        for lead in result.run.figures.differences
-        if lead.combination == result.row.combination and lead.against in shown
-    ]
 
 
 def _where(result: Result) -> str:
@@ -145,12 +140,6 @@ def _ranking(ranked: list[Result]) -> str:
     return sentence
 
 
-def extreme_categories(result: Result) -> list[CategoryRow]:
-    """Those with the lowest and the highest acceptance length. It is empty unless there are several."""
-    rows = sorted((row for row in result.row.by_category if row.rounds), key=lambda row: known(row.acceptance_length))
-    return [rows[0], rows[-1]] if len(rows) > 1 else []
-
-
 def _categories(ranked: list[Result]) -> Iterator[str]:
     for result in ranked:
         if extremes := extreme_categories(result):
@@ -175,6 +164,19 @@ def _differences(ranked: list[Result]) -> Iterator[str]:
                 f"by {lead.difference:.2f} in acceptance length (paired 95% interval {span(lead.difference_ci95)})"
                 + (": within noise." if lead.within_noise else ".")
             )
+
+
+def describe_prompts_needed(results: list[Result], margin: float) -> Iterator[str]:
+    if not (claims := list(claims_of(results, margin))):
+        return
+    needs = listed(
+        f"{claim.prompts_needed:,} for {claim.result.drafter}" + (f"'s lead over {claim.rival}" if claim.rival else "")
+        for claim in claims
+    )
+    yield (
+        f"At {where_all(results)}, the prompts needed for a 95% interval of plus or minus {margin:g} in acceptance "
+        f"length are about {needs}, if they vary as these {claims[0].result.row.prompts:,} do."
+    )
 
 
 def _best_depths(results: list[Result], brief: bool) -> Iterator[str]:
@@ -285,8 +287,8 @@ def _servers_against_other_runs(overlay: Overlay) -> Iterator[str]:
     for high, low in combinations(ranked_by_length(results), 2):
         ours = counts[high]
         theirs = counts[low]
-        is_comparable = high.depth == low.depth or high.series == low.series
-        if not (high.run.served or low.run.served) or not is_comparable or ours.keys() != theirs.keys():
+        are_rivals = (high.run.served or low.run.served) and (high.depth == low.depth or high.series == low.series)
+        if not are_rivals or ours.keys() != theirs.keys() or not had_the_same_requests(high.run, low.run):
             continue
         if ends := paired_interval(ours, theirs):
             names = [f"{result.series.name} at {describe_depths([result.depth])}" for result in (high, low)]

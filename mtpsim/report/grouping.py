@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from mtpsim.errors import MtpsimError
 from mtpsim.report import words
+from mtpsim.report.conditions import precision_of, unswept_settings
 from mtpsim.results.run import Run
 from mtpsim.results.schema import DecodedAbout, ResultRow
 
 Cell = tuple[str, int | None, str, float | None, int, str | None]  # as `cell_of` lists them
-SWEPT = ("depth", "depths", "temperature", "temperatures", "tree", "batches", "chosen")
 # The parts of a request that follow from its drafters, depths, batch sizes and rules.
 BY_METHOD = ("drafters", "cost_models", "policies", "lossy_rules", "right_answers")
 
@@ -33,7 +33,7 @@ def _one_sweep(first: Run, second: Run) -> bool:
 
     def fixed(run: Run) -> list[object]:
         request = run.about["request"]
-        settings = {name: value for name, value in request.get("settings", {}).items() if name not in SWEPT}
+        settings = unswept_settings(run)
         if run.imported:
             return [request["source"], request["model"], request.get("prompts"), settings, run.concurrency]
         return [{**request, "settings": settings, **dict.fromkeys(BY_METHOD)}, run.about["machine"]]
@@ -52,7 +52,8 @@ def labels_of(groups: list[list[Run]]) -> list[str]:
         return [""]
     labellers: list[Callable[[Run], str]] = [
         lambda run: words.model_name(run) if run.setup.request.model.name else "",
-        lambda run: run.setup.prompt_source or "",
+        precision_of,
+        lambda run: words.set_name(run.setup.prompt_source or ""),
         _verification,
         lambda run: f"concurrency {run.concurrency}" if run.served else "",
         _kind,

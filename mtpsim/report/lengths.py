@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from mtpsim.results.schema import Lengths, Row, columns
 
+LEAST_IN_A_BIN = 20  # the rounds or drafts behind a point that is shown
+
 
 class Estimate(NamedTuple):
     value: float | None
@@ -26,9 +28,6 @@ class Length(NamedTuple):
         if self == NEW_TEXT:
             return Estimate(figures.acceptance_length_new_text, figures.acceptance_length_new_text_ci95)
         return Estimate(figures.acceptance_length, figures.acceptance_length_ci95)
-
-    def rounds_of(self, figures: Lengths) -> int | None:
-        return figures.rounds_new_text if self == NEW_TEXT else figures.rounds
 
     def is_known(self, figures: Lengths) -> bool:
         return self == ALL_TEXT or figures.rounds_new_text is not None

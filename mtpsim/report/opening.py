@@ -4,10 +4,20 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from mtpsim.report.batches import batch_curves, describe_break_even
+from mtpsim.report.categories import extreme_categories
+from mtpsim.report.conditions import by_conditions, describe_unlike
 from mtpsim.report.damage import describe_damage
-from mtpsim.report.findings import caveats, differences_of, extreme_categories, where_all
+from mtpsim.report.findings import caveats, where_all
 from mtpsim.report.overlay import Overlay
-from mtpsim.report.ranking import fastest_by_series, lossless_among, overlap, ranked_by_length, within_noise_of
+from mtpsim.report.precisions import describe_pairs
+from mtpsim.report.ranking import (
+    differences_of,
+    fastest_by_series,
+    lossless_among,
+    overlap,
+    ranked_by_length,
+    within_noise_of,
+)
 from mtpsim.report.series import Result, by_group, by_series
 from mtpsim.report.words import (
     category_name,
@@ -16,22 +26,44 @@ from mtpsim.report.words import (
     listed,
     one_line,
     prefill_matters,
+    sentences,
     span,
 )
 
+MOST_FINDINGS = 5
+
 
 def key_findings(overlay: Overlay) -> list[str]:
-    ranked = ranked_by_length(lossless_among(overlay.focused))
-    if not ranked:
+    alike = by_conditions(overlay.by_depth)
+    if not alike:
         return []
     warnings = [
         f"{group[0].series.label}: {sentence}" if group[0].series.label else sentence
         for group in by_group(overlay.results)
-        for sentence in caveats([result for result in ranked if result in group], group)
+        for sentence in caveats(_ranked(overlay, group), group)
     ]
-    said = [_winner(ranked), *_fastest(overlay), *describe_damage(overlay.focused)[:1], *_break_evens(overlay)]
-    said += [*_sampling(overlay, ranked), *_ties(ranked), *_range(ranked[0])]
-    return [one_line(sentence) for sentence in ([*said[:4], " ".join(warnings)] if warnings else said[:5])]
+    room = MOST_FINDINGS - bool(warnings)
+    if len(alike) == 1:
+        ranked = _ranked(overlay, alike[0])
+        said = [*_winner(ranked), *_fastest(alike[0]), *describe_damage(overlay.focused)[:1], *_break_evens(overlay)]
+        said += [*_sampling(overlay, ranked), *_ties(ranked), *_range(ranked)]
+    else:
+        said = _of_unlike_runs(overlay, alike, room)
+    return [one_line(finding) for finding in [*said[:room], sentences(*warnings)] if finding]
+
+
+def _ranked(overlay: Overlay, results: list[Result]) -> list[Result]:
+    return ranked_by_length(lossless_among([result for result in overlay.focused if result in results]))
+
+
+def _of_unlike_runs(overlay: Overlay, alike: list[list[Result]], room: int) -> list[str]:
+    """Each set of like results gets a finding of its own, and those for which there is no room share the last."""
+    leaders = [result for results in alike for result in _ranked(overlay, results)[:1]]
+    pairs = [pair for pair in overlay.precision_pairs if pair.before in leaders]
+    said = [sentences(describe_unlike([results[0] for results in alike]), *describe_pairs(pairs))]
+    said += [sentences(*_winner(_ranked(overlay, results)), *_fastest(results)) for results in alike]
+    said = list(filter(None, said))
+    return [*said[: room - 1], *filter(None, [sentences(*said[room - 1 :])]), *_break_evens(overlay)]
 
 
 def _with_interval(value: float | None, ends: list[float] | None, unit: str = "") -> str:
@@ -47,21 +79,24 @@ def _are_tied(high: Result, low: Result) -> bool:
     return overlap(high.row.acceptance_length_ci95, low.row.acceptance_length_ci95)
 
 
-def _winner(ranked: list[Result]) -> str:
+def _winner(ranked: list[Result]) -> Iterator[str]:
+    if not ranked:
+        return
     best = ranked[0]
     length = _with_interval(best.acceptance_length, best.row.acceptance_length_ci95)
     if len(ranked) == 1:
-        return f"At {where_all(ranked)}, {best.series.name} emits {length} tokens for each pass of the target."
+        yield f"At {where_all(ranked)}, {best.series.name} emits {length} tokens for each pass of the target."
+        return
     lead = best.acceptance_length - ranked[1].acceptance_length
-    return (
+    yield (
         f"At {where_all(ranked)}, {best.series.name} has the most drafts accepted: "
         f"{length} tokens for each pass of the target, {lead:.2f} more than {ranked[1].series.name}"
         + (", which is within noise." if _are_tied(best, ranked[1]) else ".")
     )
 
 
-def _fastest(overlay: Overlay) -> Iterator[str]:
-    ranked = sorted(fastest_by_series(lossless_among(overlay.by_depth)), key=lambda pair: -pair[0].speedup)
+def _fastest(results: list[Result]) -> Iterator[str]:
+    ranked = sorted(fastest_by_series(lossless_among(results)), key=lambda pair: -pair[0].speedup)
     if not ranked:
         return
     best, group = ranked[0]
@@ -75,7 +110,7 @@ def _fastest(overlay: Overlay) -> Iterator[str]:
     )
     if prefill_matters(row):
         of_a_request = _with_interval(row.request_speedup, row.request_speedup_ci95, "x")
-        sentence += f" With the prompt pass counted, a request gets {of_a_request}."
+        sentence += f" With the prefill counted, a request gets {of_a_request}."
     if ties := [other.depth for other in within_noise_of(best, group)]:
         sentence += f" Its speed at {describe_depths(ties)} is within noise of that."
     if len(ranked) > 1:
@@ -116,7 +151,7 @@ def _ties(ranked: list[Result]) -> Iterator[str]:
     yield f"By acceptance length, the order is {order}. {noise}"
 
 
-def _range(result: Result) -> Iterator[str]:
-    if extremes := extreme_categories(result):
+def _range(ranked: list[Result]) -> Iterator[str]:
+    if ranked and (extremes := extreme_categories(ranked[0])):
         low, high = (f"{row.acceptance_length:.2f} on {category_name(row.category)}" for row in extremes)
-        yield f"By kind of prompt, {result.series.name} ranges from {low} to {high}."
+        yield f"By kind of prompt, {ranked[0].series.name} ranges from {low} to {high}."

@@ -4,12 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 from mtpsim.errors import MtpsimError
 from mtpsim.policy import DEFAULT_DEPTH
 from mtpsim.report import words
 from mtpsim.report.grouping import Cell, cell_of, grouped, labels_of
+from mtpsim.report.precisions import PrecisionPair, pair_precisions
 from mtpsim.report.series import (
     Result,
     Series,
@@ -68,6 +70,11 @@ class Overlay:
         self.plain = [
             result for result in self.at_batch if result.row.drafter == PLAIN and result.temperature == self.temperature
         ]
+
+    @cached_property
+    def precision_pairs(self) -> list[PrecisionPair]:
+        """They take a pass over the large files of the runs that are paired."""
+        return pair_precisions(self.runs, self.results)
 
     def _at_depth(self, result: Result) -> bool:
         return result.own_depth or result.depth == self.depth

@@ -66,4 +66,4 @@ class OwnAxes(Canvas):
             use_fonts_that_have_the_letters(panel)
         figure = axes.get_figure(root=True)
         assert figure is not None
-        return Chart(name, title, explanation, rows, figure)
+        return Chart(name, title, explanation, rows, figure, self.size.points)

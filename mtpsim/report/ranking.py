@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from mtpsim.report.series import Result, Series
+from mtpsim.results.schema import Difference
 
 
 def lossless_among(results: Sequence[Result]) -> list[Result]:
@@ -21,6 +22,17 @@ def fastest_by_series(results: Iterable[Result]) -> list[tuple[Result, list[Resu
         if result.depth and result.is_timed:
             groups.setdefault((result.temperature, result.row.batch, result.series), []).append(result)
     return [(max(group, key=lambda result: result.speedup), group) for group in groups.values()]
+
+
+def differences_of(results: list[Result]) -> list[tuple[Result, Difference]]:
+    """Each paired difference that these results lead. Only drafters of one run are paired."""
+    shown = {result.row.drafter for result in results}
+    return [
+        (result, lead)
+        for result in results
+        for lead in result.run.figures.differences
+        if lead.combination == result.row.combination and lead.against in shown
+    ]
 
 
 def overlap(higher: list[float] | None, lower: list[float] | None) -> bool:

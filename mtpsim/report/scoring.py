@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
+from mtpsim.report.lengths import LEAST_IN_A_BIN
 from mtpsim.report.series import Result
 from mtpsim.report.words import counted, describe_cuts, describe_temperatures, model_name, one_line
 from mtpsim.results.run import Run
 from mtpsim.results.schema import Breakdown, Stretch, TextCheck
 
 MOST_CHECKS = 4  # that are described
-LEAST_ROUNDS = 20  # in a stretch that is shown
 
 
 def breakdowns_of(results: Iterable[Result]) -> dict[Result, Breakdown]:
@@ -22,7 +22,7 @@ def breakdowns_of(results: Iterable[Result]) -> dict[Result, Breakdown]:
 
 
 def large_stretches(stretches: Iterable[Stretch]) -> list[Stretch]:
-    return [stretch for stretch in stretches if stretch.rounds >= LEAST_ROUNDS]
+    return [stretch for stretch in stretches if stretch.rounds >= LEAST_IN_A_BIN]
 
 
 def _claimed(check: TextCheck) -> str:

@@ -20,6 +20,7 @@ from mtpsim.results.schema import (
 from mtpsim.settings import DEFAULT_VERIFIER, HYBRID
 
 NOISY = "The machine stayed too noisy while this was timed, so speeds may be off. Measure again when it is idle."
+FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|txt|md|csv|tsv|parquet|log|gz|gguf)\b", re.IGNORECASE)
 TENTH = 0.1  # a copied share, or a gap between two speedups, that a reader must be told of
 
 
@@ -29,6 +30,13 @@ def figure(value: float | None, template: str = "{:.2f}") -> str:
 
 def span(ends: Sequence[float] | None) -> str:
     return "-" if ends is None else f"{ends[0]:.2f} to {ends[1]:.2f}"
+
+
+def ranged(value: float | None, ends: Sequence[float] | None, template: str = "{:.2f}") -> str:
+    """A value with its interval in brackets."""
+    if value is None:
+        return "-"
+    return template.format(value) + (f" ({template.format(ends[0])} to {template.format(ends[1])})" if ends else "")
 
 
 def plural(noun: str, count: int) -> str:
@@ -103,9 +111,14 @@ def describe_batches(batches: Iterable[int]) -> str:
     return f"{'batch' if len(ascending) == 1 else 'batches'} {listed(map(str, ascending))}"
 
 
+def set_name(source: str) -> str:
+    """A caption names prompts or a model that came from a file by that file's stem."""
+    return one_line(FILE_ENDING.sub("", source) or source)
+
+
 def short_name(model: str) -> str:
     """Without its owner or its parent folders."""
-    return one_line(model.replace("\\", "/").rstrip("/").split("/")[-1])
+    return set_name(model.replace("\\", "/").rstrip("/").split("/")[-1])
 
 
 def model_name(run: Run) -> str:
@@ -117,7 +130,7 @@ def _describe_prompts(run: Run, setup: DecodedAbout | ServedAbout, temperatures:
     if run.scoring:  # each temperature has its own
         counts = {row.temperature: row.prompts or 0 for row in run.rows if row.temperature in temperatures}
         prompts = counted(sum(counts.values()), "saved answer")
-    return f"{prompts} of {one_line(setup.prompt_source)}" if setup.prompt_source else prompts
+    return f"{prompts} of {set_name(setup.prompt_source)}" if setup.prompt_source else prompts
 
 
 def percent_range(shares: Sequence[float]) -> str:
@@ -151,28 +164,26 @@ def prefill_matters(row: ResultRow) -> bool:
 
 def describe_speedups(runs: Iterable[Run]) -> str:
     served = {run.served for run in runs}
-    ours = "Speedup is in tokens per second after the prompt pass, over plain decoding in the same run."
-    theirs = "A server's speedup is in total tokens per second, prompt passes included, over its baseline server."
+    ours = "Speedup is in tokens per second after the prefill, over plain decoding in the same run."
+    theirs = "A server's speedup is in total tokens per second, prefills included, over its baseline server."
     return sentences(ours if False in served else "", theirs if True in served else "")
 
 
-def describe_settings(
+def settings_of(
     run: Run,
     depths: Iterable[int | str | None],
     temperatures: Sequence[float | None],
     batches: Sequence[int] = (),
     every_load: bool = False,
-) -> str:
+) -> list[str]:
     """A figure may show only some of a run's depths, temperatures and batch sizes, so those are given.
 
     A served run's figures are those of its lowest concurrency, unless `every_load` is shown.
     """
     setup = run.setup
     if isinstance(setup, ImportedAbout):
-        source = f"imported from the {setup.request.source} {setup.prompt_source}"
-        return one_line(
-            ", ".join([model_name(run), source, describe_temperatures(temperatures), describe_depths(depths)])
-        )
+        source = one_line(f"imported from the {setup.request.source}")
+        return [model_name(run), source, describe_temperatures(temperatures), describe_depths(depths)]
     settings = setup.request.settings
     is_sampled = any(temperatures)
     parts = [model_name(run), setup.request.model.dtype, _describe_prompts(run, setup, temperatures)]
@@ -207,7 +218,7 @@ def describe_settings(
         if not every_load:
             parts.append(f"concurrency {run.concurrency}")
         parts.append(f"served by {setup.request.source} {setup.request.version or ''}")
-    return one_line(", ".join(filter(None, parts)))
+    return [one_line(part) for part in parts if part]
 
 
 def describe_lossy_rules(rows: Iterable[tuple[Run, ResultRow]]) -> str:
@@ -231,7 +242,7 @@ def describe_lossy_rules(rows: Iterable[tuple[Run, ResultRow]]) -> str:
     return one_line(f"What is marked lossy is verified by {listed(named)}, and its text is not the target's own")
 
 
-def describe_hardware(run: Run) -> str:
+def hardware_of(run: Run) -> str:
     """Of a run that mtpsim timed itself."""
     assert isinstance(run.setup, DecodedAbout)
     machine = run.setup.machine
@@ -240,6 +251,4 @@ def describe_hardware(run: Run) -> str:
     processor = re.sub(r" \(family .*\)|\((R|TM)\)", "", machine.processor)
     hardware = machine.accelerator or f"{processor} ({', '.join(filter(None, details))})"
     code = "mtpsim's CPU kernels" if is_tuned else "transformers"
-    noisy = ", while the machine was noisy" if any(row.speedup_noisy for row in run.rows) else ""
-    how = "estimated from passes timed on" if run.replayed else "measured on"
-    return one_line(f"Speed {how} {hardware} with {code}{noisy}")
+    return one_line(f"{hardware} with {code}")

@@ -1,6 +1,7 @@
 """95% intervals over prompts, for a pooled ratio and for the paired difference of two. Most are bootstrapped."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from statistics import NormalDist
@@ -84,7 +85,18 @@ def _draws(count: int) -> list[np.ndarray]:
 
 def ends_of(estimates: np.ndarray, count: int) -> list[float]:
     """The expanded percentile interval. Plain 2.5% tails are too narrow for a few dozen prompts."""
-    freedom = count - 1
-    student = Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2)  # Cornish-Fisher
-    tail = NormalDist().cdf(-student * math.sqrt(count / freedom))
+    tail = NormalDist().cdf(-_student(count) * math.sqrt(count / (count - 1)))
     return [float(end) for end in np.quantile(estimates, [tail, 1 - tail])]
+
+
+def prompts_needed(ends: Sequence[float], count: int, margin: float) -> int:
+    """For an interval of plus or minus `margin`, from prompts that vary as do the `count` behind these `ends`."""
+    deviation = (ends[1] - ends[0]) / 2 * math.sqrt(count) / _student(count)
+    counts = range(LEAST_PROMPTS_TO_TELL, 10**15)
+    return counts[bisect_left(counts, True, key=lambda more: _student(more) * deviation <= margin * math.sqrt(more))]
+
+
+def _student(count: int) -> float:
+    """The 97.5% point of Student's t for a mean of so many, by the Cornish-Fisher expansion."""
+    freedom = count - 1
+    return Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from mtpsim.errors import MtpsimError, first_line
+from mtpsim.errors import MtpsimError, checks_keywords, first_line
 from mtpsim.files import read_versioned
 from mtpsim.results import schema
 from mtpsim.results.intervals import Sums, by_prompt
@@ -111,6 +111,7 @@ class Run:
         """run.json and summary.json may be shared without the large files."""
         return not self.imported and any((self._absolute / name).exists() for name in (OUTPUTS, ROUNDS))
 
+    @checks_keywords
     def to_pandas(self, what: str = "summary") -> "pandas.DataFrame":
         """The summary, or its "categories", "outputs" or "rounds", with one number or text in each cell."""
         from mtpsim.results.frames import frame_of
@@ -175,6 +176,7 @@ class Run:
             raise damaged(self.folder, error) from error
 
 
+@checks_keywords
 def load_run(folder: str | os.PathLike[str]) -> Run:
     """The finished run in a folder that `compare`, `sweep` or `generate` wrote."""
     path = Path(folder).expanduser()

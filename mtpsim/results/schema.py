@@ -399,6 +399,7 @@ class ServedSummary(Summary, frozen=True, kw_only=True):
 class ModelRecord(Struct, frozen=True):
     name: str | None
     dtype: str | None = None
+    config: Row | None = None  # its config.json
 
 
 class LogRecord(Struct, frozen=True):

@@ -10,9 +10,10 @@ from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 from msgspec.structs import asdict
 
 from mtpsim.report.canvas import Canvas, Chart
+from mtpsim.report.categories import MOST_CATEGORIES, categories_of, large_categories
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, Diagnosis
 from mtpsim.report.figures.depth import WHISKERS, length_columns, lines_with_whiskers
-from mtpsim.report.lengths import NEW_TEXT, Length
+from mtpsim.report.lengths import LEAST_IN_A_BIN, NEW_TEXT, Length
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.scoring import breakdowns_of, large_stretches
 from mtpsim.report.series import Result, by_series, drawing, drawn_length
@@ -21,8 +22,6 @@ from mtpsim.results.intervals import Sums, interval, pooled
 from mtpsim.results.schema import ResultRow, Row, known
 from mtpsim.results.spreadsheet import with_interval_ends
 
-MOST_CATEGORIES = 30
-LEAST_IN_A_BIN = 20  # rounds or drafts
 SMALL_BINS = f"A point of fewer than {LEAST_IN_A_BIN} rounds or drafts is not drawn."
 
 
@@ -122,43 +121,33 @@ def round_lengths(canvas: Canvas, overlay: Overlay) -> Chart | None:
 
 def categories(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None:
     length, results = drawing(length, [result for result in overlay.focused if result.row.by_category])
-    sizes = {row.category: known(row.prompts) for result in results for row in result.row.by_category}
-    if not sizes:
+    shown, left_out = categories_of(results, MOST_CATEGORIES)
+    if not shown:
         return None
-    largest = sorted(sizes, key=lambda category: -sizes[category])[:MOST_CATEGORIES]
-    shown = [category for category in sizes if category in largest]
-    (axes,) = canvas.axes(height=len(shown) / (14 if canvas.size.titled else 9))
+    (axes,) = canvas.axes(height=len(shown) * max(1, len(results) / 4) / (14 if canvas.size.titled else 9))
     step = 0.7 / len(results)
     for index, result in enumerate(results):
         look = canvas.line_style(result.series)
-        for row in result.row.by_category:
-            if row.category in shown and (result.drawn.rounds_of(row) or 0) >= LEAST_IN_A_BIN:
+        for row in large_categories(result):
+            if row.category in shown:
                 y = shown.index(row.category) + (index + 0.5) * step - 0.35
                 value, ends = result.drawn.of(row)
                 axes.plot(known(value), y, **look, clip_on=False, zorder=3)
-                if ends:
-                    axes.hlines(y, ends[0], ends[1], color=look["color"], lw=0.6 * canvas.unit)
-    if not axes.lines:
-        _say_it_is_empty(axes)
+                axes.hlines(y, *known(ends), color=look["color"], lw=0.6 * canvas.unit)
     for index in range(0, len(shown), 2):
         axes.axhspan(index - 0.5, index + 0.5, color="grey", alpha=0.1, lw=0, zorder=0)
     axes.set_yticks(range(len(shown)), [one_line(category_name(category), 22) for category in shown], parse_math=False)
-    axes.set(
-        xlabel=canvas.wrapped(length.label, 0.6), ylim=(len(shown) - 0.5, -0.5), xlim=(1, None if axes.lines else 2)
-    )
+    axes.set(xlabel=canvas.wrapped(length.label, 0.6), ylim=(len(shown) - 0.5, -0.5), xlim=(1, None))
     canvas.grid(axes, "x")
     rows = [
         {**result.key, "category": row.category, **result.drawn.csv_columns(row)}
         for result in results
         for row in result.row.by_category
     ]
-    explanation = f"Lines are 95% intervals over prompts; a category of one prompt has none. {SMALL_BINS}"
-    if len(shown) < len(sizes):
-        explanation += f" Of {len(sizes)} categories, the {len(shown)} largest are drawn."
     copied = describe_copied_categories(
         row for result in results for row in result.row.by_category if row.category in shown
     )
-    explanation = sentences(explanation, length.meaning, copied)
+    explanation = sentences("Lines are 95% intervals over prompts.", left_out, length.meaning, copied)
     return canvas.chart(axes, "categories", f"{length.label} by category", explanation, results, rows)
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from mtpsim.errors import MtpsimError, notice
@@ -13,12 +14,14 @@ from mtpsim.report.figures.damage import gain_against_damage
 from mtpsim.report.figures.load import speedup_against_batch, throughput
 from mtpsim.report.figures.memory import memory
 from mtpsim.report.figures.rounds import rounds_picture
+from mtpsim.report.figures.training import along_training
 from mtpsim.report.lengths import ALL_TEXT, LENGTHS, NEW_TEXT, Length
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.page import Viewer
 from mtpsim.report.series import Result
 from mtpsim.results.records import Output
-from mtpsim.results.run import OUTPUTS, ROUNDS, Run, damaged, load_run
+from mtpsim.results.run import OUTPUTS, ROUNDS, Run, damaged
+from mtpsim.results.steps import load_runs
 from mtpsim.settings import names_in, one_of, whole_number
 
 Source = Run | str | os.PathLike[str]
@@ -49,9 +52,13 @@ class Material:
         rounds: int,
     ) -> None:
         sources = [runs] if isinstance(runs, Run | str | os.PathLike) else list(runs)
-        loaded = [source if isinstance(source, Run) else load_run(source) for source in sources]
-        if not loaded:
+        if not sources:
             raise MtpsimError("there are no runs; give at least one run folder")
+        by_source = [load_runs(source) for source in sources]
+        loaded = [steps[-1] for steps in by_source]  # a training's last step stands for it
+        self.every_step = [run for steps in by_source for run in steps]
+        given = sources[0].folder if isinstance(sources[0], Run) else Path(sources[0]).expanduser()
+        self.home = given if given.is_dir() else given.parent  # where the report of one source goes
         present = {row.drafter for run in loaded for row in run.rows}
         drafters = None if drafters is None else names_in(drafters, is_whole=lambda name: name in present)
         labels = None if labels is None else names_in(labels)
@@ -115,6 +122,10 @@ def _of_length(draw: Callable[[Canvas, Overlay, Length], Chart | None], needs: s
 TIMED = "a drafter with plain decoding beside it"
 ROUND_FILES = f"a drafter, {OUTPUTS} and {ROUNDS}"
 FIGURES = {
+    "training": Figure(
+        lambda canvas, given: along_training(canvas, given.overlay, given.every_step, given.length),
+        "the folder of an AcceptanceCallback, or runs of several checkpoints such as checkpoint-100",
+    ),
     "headline": _of_length(depth.headline, TIMED),
     "damage": _of_overlay(gain_against_damage, "a lossy rule, with the lossless one beside it"),
     "rounds": Figure(lambda canvas, given: rounds_picture(canvas, given.outputs.examples, given.rounds), ROUND_FILES),
@@ -129,7 +140,7 @@ FIGURES = {
     "throughput": _of_overlay(throughput, "a server measured at several concurrencies"),
     "position_acceptance": _of_overlay(breakdowns.position_acceptance, "rates by position"),
     "round_lengths": _of_overlay(breakdowns.round_lengths, "counts of rounds by length"),
-    "categories": _of_length(breakdowns.categories, "prompts with categories"),
+    "categories": _of_length(breakdowns.categories, "a category of several prompts"),
     "temperature": _of_length(breakdowns.temperature, "several temperatures"),
     "context_length": Figure(
         lambda canvas, given: breakdowns.context_length(canvas, given.outputs.diagnoses, given.length),

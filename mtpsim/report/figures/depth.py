@@ -20,7 +20,7 @@ from mtpsim.report.words import describe_speedups, describe_temperatures, one_li
 from mtpsim.results.alpha import expected_length
 from mtpsim.results.schema import Row, columns, known
 
-MEANING = "The tokens that a round emits, the target's own included."
+MEANING = "The tokens that a round emits, the bonus token included."
 WHISKERS = "Whiskers are 95% intervals over prompts."
 REQUEST_SPEEDUP = ("request_speedup", "request_speedup_ci95")
 
@@ -65,37 +65,50 @@ def acceptance_length(
         (axes,) = canvas.axes(height=_room_for_bars(canvas, results) / 7)
         _bars(canvas, axes, results, drawn_length, "{:.2f}", length.label)
         return canvas.chart(axes, "acceptance_length", length.label, explanation, results, rows, {})
-    (axes,) = canvas.axes(height=1.15 if published else 1)
-    key = canvas.key(result.series for result in results)
+    predictions = constant_alpha(results) if theory else []
+    # Both backdrops in one panel would be too many lines to follow.
+    count = 2 if published and predictions else 1
+    panels = canvas.axes(count, height=1 if canvas.size.titled else 1 + 0.15 * published + 0.65 * (count - 1))
+    key, *_ = [_draw_lengths(canvas, axes, results) for axes in panels]
     credit = ""
-    lines_with_whiskers(canvas, axes, [result for result in results if not result.own_depth], _depth, drawn_length)
-    for result in results:
-        if result.own_depth and (level := drawn_length(result).value):
-            look: dict[str, Any] = {**canvas.line_style(result.series), "marker": ""}
-            key.pop(result.series.name, None)
-            name = f"{result.series.name}, depth not given" if result.depth is None else result.series.name
-            key[name] = axes.axhline(level, **look)
-    if theory and (predictions := constant_alpha(results)):
-        rows += [row for prediction in predictions for row in _draw_prediction(canvas, axes, prediction)]
+    if predictions:
+        rows += [row for prediction in predictions for row in _draw_prediction(canvas, panels[-1], prediction)]
         key["constant alpha"] = Line2D([], [], color=canvas.ink, ls=":", lw=0.9 * canvas.unit)
         explanation += " Dotted lines are what each drafter's alpha at its shallowest depth predicts."
     if published:
-        backdrop = draw_published(canvas, axes)
+        backdrop = draw_published(canvas, panels[0])
         rows += backdrop.rows
         key |= backdrop.key
         explanation = sentences(explanation, backdrop.caption)
         if not all(NEW_TEXT.is_known(result.row) for result in results):
             explanation += " A run that does not keep its rounds is drawn over all text, copied or not."
         credit = "Grey and stars: large models, over all text of other prompts."
-    top = max(axes.get_ylim()[1], 2.1)
     depths = [row["depth"] for row in rows if row["depth"]]
-    ideal = [min(depths) - 0.2, max(depths) + 0.2]
-    (key["ideal"],) = axes.plot(ideal, [depth + 1 for depth in ideal], color=canvas.ink, lw=0.6 * canvas.unit)
-    axes.set_ylim(1, max(top, min(depths) + 1.2))
-    _over_depth(axes, length.label)
+    for axes in panels:
+        top = max(axes.get_ylim()[1], 2.1, min(depths) + 1.2)
+        ideal = [min(depths) - 0.2, max(depths) + 0.2]
+        (key["ideal"],) = axes.plot(ideal, [depth + 1 for depth in ideal], **canvas.guide())
+        axes.set_ylim(1, top)
+        _over_depth(axes, length.label if canvas.size.titled or len(panels) == 1 else length.short_label)
+    if len(panels) > 1:
+        panels[0].set_title("Beside large models")
+        panels[1].set_title("Beside a constant alpha")
     explanation += " The ideal line, depth + 1, accepts every draft."
     title = f"{length.label} against depth"
-    return canvas.chart(axes, "acceptance_length", title, explanation, results, rows, key, credit=credit)
+    return canvas.chart(panels[0], "acceptance_length", title, explanation, results, rows, key, credit=credit)
+
+
+def _draw_lengths(canvas: Canvas, axes: Axes, results: Sequence[Result]) -> dict[str, Any]:
+    """A curve for each series, or a level line if its depth is its own. Returns the legend's entries."""
+    curves = [result for result in results if not result.own_depth]
+    lines_with_whiskers(canvas, axes, curves, _depth, drawn_length)
+    key = canvas.key(result.series for result in curves)
+    for result in results:
+        if result.own_depth and (level := drawn_length(result).value):
+            look: dict[str, Any] = {**canvas.line_style(result.series), "marker": ""}
+            name = f"{result.series.name}, depth not given" if result.depth is None else result.series.name
+            key[name] = axes.axhline(level, **look)
+    return key
 
 
 def _draw_prediction(canvas: Canvas, axes: Axes, prediction: Prediction) -> list[Row]:

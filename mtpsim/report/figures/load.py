@@ -61,7 +61,7 @@ def speedup_against_batch(canvas: Canvas, overlay: Overlay) -> Chart | None:
         for result in curve.best
     ]
     explanation = sentences(
-        "Speedup is in tokens per second after the prompt pass, over plain decoding at the same batch size.",
+        "Speedup is in tokens per second after the prefill, over plain decoding at the same batch size.",
         f"Each point is the best at that size of {describe_depths([result.named_depth for result in tried])}.",
         "Whiskers are 95% intervals.",
         *(describe_break_even(curve, curve.series.name) for curve in curves),
@@ -113,5 +113,5 @@ def throughput(canvas: Canvas, overlay: Overlay) -> Chart | None:
     rows = [result.key | asdict(row) for result in results for row in result.run.load]
     settings = describe(results, every_load=True)
     return canvas.finish(
-        axes, "throughput", "Throughput against concurrency", "Prompt passes are included.", settings, rows, key
+        axes, "throughput", "Throughput against concurrency", "Prefills are included.", settings, rows, key
     )

@@ -6,7 +6,8 @@ from matplotlib.ticker import MaxNLocator
 from msgspec.structs import asdict
 
 from mtpsim.report.canvas import Canvas, Chart
-from mtpsim.report.figures.breakdowns import LEAST_IN_A_BIN, SMALL_BINS
+from mtpsim.report.figures.breakdowns import SMALL_BINS
+from mtpsim.report.lengths import LEAST_IN_A_BIN
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.series import Result, by_series
 from mtpsim.results.intervals import LEAST_PROMPTS_TO_TELL

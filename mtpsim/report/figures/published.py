@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from mtpsim.published import PublishedLength, published
-from mtpsim.report.canvas import DASHES, FAINT, Canvas
+from mtpsim.report.canvas import FAINT, Canvas
 from mtpsim.report.words import listed
 from mtpsim.results.schema import Row
 
@@ -43,12 +43,12 @@ def draw_published(canvas: Canvas, axes: Axes) -> Backdrop:
 
 
 def _draw_curves(canvas: Canvas, axes: Axes, curves: dict[str, list[float]], source: str) -> list[Row]:
-    """Each is named at its end."""
+    """They are pale and solid, as no drafter, prediction or guide is, and each is named at its end."""
     rows: list[Row] = []
     height = 0.0
-    for index, (name, lengths) in enumerate(sorted(curves.items(), key=lambda curve: curve[1][-1])):
+    for name, lengths in sorted(curves.items(), key=lambda curve: curve[1][-1]):
         depths = range(1, len(lengths) + 1)
-        axes.plot(depths, lengths, color=FAINT, lw=0.8 * canvas.unit, ls=DASHES[index % len(DASHES)], zorder=2)
+        axes.plot(depths, lengths, color=FAINT, alpha=0.4, lw=1.5 * canvas.unit, ls="-", zorder=1.5)
         height = max(lengths[-1], height + LABEL_GAP)
         label = name.partition(" (")[0]
         axes.text(depths[-1] + 0.4, height, label, color=FAINT, fontsize=0.8 * canvas.size.points, va="center")

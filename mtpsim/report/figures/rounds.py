@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.patches import Patch
 
-from mtpsim.report.canvas import INK, Canvas, Chart
+from mtpsim.report.canvas import FAINT, INK, Canvas, Chart
 from mtpsim.report.series import Result
 from mtpsim.report.words import one_line
 from mtpsim.results.records import Output
@@ -31,12 +31,13 @@ LONGEST = 12  # letters
 
 class Token(NamedTuple):
     kind: str
-    text: str
+    text: str | None  # None for discarded drafts whose text the run does not have
+    count: int = 1
 
     @property
     def shown(self) -> str:
-        if self.kind == UNTESTED:
-            return " "
+        if self.text is None:
+            return f"{self.count} more"
         if re.fullmatch(r"(<token \d+>)?", self.text):  # part of a character
             return "\u2026"
         return one_line(self.text.replace("\n", "\u21b5"), LONGEST) or "\u2423"
@@ -48,12 +49,14 @@ class Token(NamedTuple):
 
 def tokens_by_round(output: Output) -> Iterator[list[Token]]:
     at = 1
-    for round_, rejected in zip(output.rounds, output.rejected, strict=True):
+    texts = output.discarded or [[] for _ in output.rounds]
+    for round_, rejected, discarded in zip(output.rounds, output.rejected, texts, strict=True):
         *accepted, bonus = output.pieces[at : at + len(round_.tokens)]
         at += len(round_.tokens)
         lost = [] if rejected is None else [Token(REJECTED, rejected)]
-        if not output.tree:
-            lost += [Token(UNTESTED, "")] * (round_.proposed - round_.accepted - len(lost))
+        lost += [Token(UNTESTED, text) for text in discarded]
+        if not output.tree and (unknown := round_.proposed - round_.accepted - len(lost)) > 0:
+            lost.append(Token(UNTESTED, None, unknown))
         kept = [
             Token(FORGIVEN if place in round_.forgiven else ACCEPTED, piece) for place, piece in enumerate(accepted)
         ]
@@ -85,8 +88,10 @@ def rounds_picture(canvas: Canvas, outputs: Mapping[Result, Output], count: int)
             for token in tokens:
                 box = {"boxstyle": "square,pad=0.22", "lw": 0.6 * canvas.unit, **BOXES[token.kind]}
                 look: dict[str, Any] = {"size": points, "family": "monospace", "color": INK, "bbox": box}
+                if token.text is None:
+                    look |= {"color": FAINT, "style": "italic"}
                 axes.annotate(token.shown, where, (ems * points, 0), **place, **look).set_in_layout(False)
-                rows.append({**result.key, "round": number, "kind": token.kind, "token": token.text})
+                rows += [{**result.key, "round": number, "kind": token.kind, "token": token.text}] * token.count
                 ems += token.ems
     axes.set(xlim=(0, 1), ylim=(blocks * tall - 0.7, -0.6))
     axes.set_axis_off()
@@ -95,7 +100,9 @@ def rounds_picture(canvas: Canvas, outputs: Mapping[Result, Output], count: int)
     explanation = (
         f"Each line is one pass of the target, with the number of tokens that it emitted. The prompt is number "
         f"{first.prompt_index + 1}, \u201c{one_line(first.prompt, 120)}\u201d, and the answer opens with "
-        f"\u201c{one_line(first.pieces[0])}\u201d, from the prompt's own pass."
+        f"\u201c{one_line(first.pieces[0])}\u201d, from the prefill."
     )
+    if any(token.text is None for tokens in every for token in tokens):
+        explanation += " Where the run does not have the text of discarded drafts, their number is given."
     key = {kind: Patch(**look, lw=0.6 * canvas.unit) for kind, look in BOXES.items() if kind in kinds}
     return canvas.chart(axes, "rounds", "The first rounds of an answer", explanation, list(shown), rows, key)

@@ -66,6 +66,7 @@ def render_page(
     diagnosis_tables: Sequence[Table],
     diagnoses: Mapping[Result, Diagnosis],
     viewer: Viewer,
+    margin: float,
 ) -> bytes:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -76,7 +77,7 @@ def render_page(
         settings=describe(overlay.results, timed=True),
         key_findings=key_findings(overlay),
         drafters=drafter_lines(overlay),
-        findings=findings(overlay),
+        findings=findings(overlay, margin=margin),
         has_lossy_rule=any(result.row.lossy_rule for result in overlay.results),
         charts=charts,
         rates={result.series.name: result.rounded_positions for result in overlay.focused if result.rounded_positions},

@@ -20,7 +20,7 @@ function drawAnswer(parent, pieces, confidence, lengths, rejected, forgiven) {
     span.dataset.tip = `${story}\n${author} ${JSON.stringify(pieces[at])}\nIts confidence: ${confidence[at]}%`;
     at += 1;
   }
-  token("own", "From the prompt pass");
+  token("own", "From the prefill");
   lengths.forEach((length, round) => {
     for (let draft = 1; draft < length; draft += 1) {
       if (forgiven.includes(at)) token("forgiven", `Draft ${draft} was refused by the lossless rule, and forgiven`);

@@ -1,13 +1,15 @@
 """Acceptance at one depth, broken down by category, by position and by what the target was writing."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 
+from mtpsim.report.categories import categories_of, large_categories
 from mtpsim.report.diagnosis import CONFIDENCE_BANDS, KINDS, NOVELTIES, Diagnosis
-from mtpsim.report.lengths import NEW_TEXT, Length
+from mtpsim.report.lengths import LEAST_IN_A_BIN, NEW_TEXT, Length
 from mtpsim.report.markup import Table
 from mtpsim.report.overlay import Overlay
-from mtpsim.report.scoring import LEAST_ROUNDS, breakdowns_of, large_stretches
+from mtpsim.report.scoring import breakdowns_of, large_stretches
 from mtpsim.report.series import Result
 from mtpsim.report.tables.columns import (
     caption,
@@ -17,40 +19,34 @@ from mtpsim.report.words import (
     category_name,
     describe_copied_categories,
     figure,
-    one_line,
+    ranged,
     sentences,
     span,
 )
 from mtpsim.results.intervals import pooled
-from mtpsim.results.schema import Breakdown, CategoryRow, Stretch
+from mtpsim.results.schema import Breakdown, Stretch
 
-COMMONEST = 10
 StretchesOf = Callable[[Breakdown], list[Stretch]]
 
 
-def categories_table(overlay: Overlay, length: Length) -> Table:
-    results = [result for result in overlay.focused if length.is_known(result.row)]
-    cells = [{row.category: row for row in result.row.by_category} for result in results]
-
-    def cell(row: CategoryRow | None) -> str:
-        if row is None:
-            return figure(None)
-        value, ends = length.of(row)
-        return figure(value) + (f" ({span(ends)})" if ends else "")
-
+def categories_table(overlay: Overlay, length: Length, most: int | None = None) -> Table:
+    results = [replace(result, drawn=length) for result in overlay.focused if length.is_known(result.row)]
+    cells = [{row.category: row for row in large_categories(result)} for result in results]
+    shown, left_out = categories_of(results, most)
     rows = []
-    for category in dict.fromkeys(category for group in cells for category in group):
+    for category in shown:
         counts = "/".join(dict.fromkeys(str(group[category].prompts) for group in cells if category in group))
-        rows.append([category_name(category), counts, *(cell(group.get(category)) for group in cells)])
+        lengths = (ranged(*length.of(group[category])) if category in group else "-" for group in cells)
+        rows.append([category_name(category), counts, *lengths])
     note = sentences(
-        f"{length.label} by category, with a 95% interval where there are several prompts.",
+        f"{length.label} by category, with 95% intervals.",
+        left_out,
         length.meaning,
         describe_copied_categories(row for group in cells for row in group.values()),
     )
     headings = ["category", "prompts", *(result.series.name for result in results)]
-    if length == NEW_TEXT:
-        return Table("categories_new_text", "By category, on new text", caption(note, results), headings, rows)
-    return Table("categories", "By category", caption(note, results), headings, rows)
+    name = "categories_new_text" if length == NEW_TEXT else "categories"
+    return Table(name, f"{length.label} by category", caption(note, results), headings, rows)
 
 
 def positions_table(overlay: Overlay) -> Table:
@@ -74,7 +70,7 @@ def along_the_text(overlay: Overlay) -> list[Table]:
     breakdowns = breakdowns_of(overlay.focused)
     results = list(breakdowns)
     naming = naming_columns(results, always_depth=False)
-    rest = f"Stretches of under {LEAST_ROUNDS} rounds are left out. Intervals are over prompts."
+    rest = f"Stretches of under {LEAST_IN_A_BIN} rounds are left out. Intervals are over prompts."
 
     def table(name: str, title: str, heading: str, like: str, stretches_of: StretchesOf) -> Table:
         rows = [
@@ -120,17 +116,6 @@ def diagnosis_tables(diagnoses: Mapping[Result, Diagnosis]) -> list[Table]:
         note = caption(f"The share of tested drafts that were accepted, by {note}", results)
         return Table(name, title, note, [heading, *(result.series.name for result in results)], rows)
 
-    misses = [
-        [
-            result.series.name,
-            one_line(_quoted(drafted)),
-            one_line(_quoted(wanted)),
-            str(count),
-            f"{count / diagnosis.misses.total():.1%}",
-        ]
-        for result, diagnosis in diagnoses.items()
-        for (drafted, wanted), count in diagnosis.misses.most_common(COMMONEST)
-    ]
     tables = [
         shares(
             "confidence",
@@ -146,19 +131,5 @@ def diagnosis_tables(diagnoses: Mapping[Result, Diagnosis]) -> list[Table]:
             "token",
             (*KINDS, *NOVELTIES),
         ),
-        Table(
-            "misses",
-            "The commonest misses",
-            caption("The rejected drafts that came most often, with their share of that drafter's misses.", results),
-            ["drafter", "drafted", "the target wrote", "times", "share"],
-            misses,
-            names=3,
-        ),
     ]
     return [table for table in tables if table.rows]
-
-
-def _quoted(piece: str) -> str:
-    """With its white space made visible."""
-    shown = repr(piece)
-    return shown.replace("  ", "\\x20\\x20") if "  " in shown else shown

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from mtpsim.report.damage import MEANING, ranged, with_damage
+from mtpsim.report.damage import MEANING, with_damage
 from mtpsim.report.markup import Table
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.series import Result
 from mtpsim.report.tables.columns import Column, caption, naming_columns, table_of
-from mtpsim.report.words import figure
+from mtpsim.report.words import figure, ranged
 from mtpsim.results.schema import Damage
 
 GRADING = (

@@ -1,13 +1,12 @@
-"""The tables of whole runs: their rows, best depths, break-evens and differences."""
+"""The tables of whole runs: their rows, best depths, break-evens and loads."""
 
-from itertools import zip_longest
+from collections.abc import Sequence
 
 from mtpsim.report.batches import batch_curves
-from mtpsim.report.findings import differences_of
 from mtpsim.report.markup import Table
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.ranking import fastest_by_series, within_noise_of
-from mtpsim.report.served import diagnoses_of, reading_name
+from mtpsim.report.series import Result
 from mtpsim.report.tables.columns import (
     caption,
     depth_cell,
@@ -20,7 +19,6 @@ from mtpsim.report.tables.columns import (
 from mtpsim.report.words import (
     describe_speedups,
     figure,
-    one_line,
     sentences,
     span,
 )
@@ -39,21 +37,35 @@ def results_table(overlay: Overlay) -> Table:
         "alpha": number_column(lambda row: row.alpha),
         **speed_columns(results),
     }
-    if not any(result.row.looping_outputs for result in results):
+    if _repeats(results, "acceptance_length_new_text", "acceptance_length"):
+        del columns["on new text"], columns["new text 95%"]
+    if _repeats(results, "acceptance_length_without_loops", "acceptance_length", "acceptance_length_new_text"):
         del columns["without loops"]
+    if _repeats(results, "alpha", "acceptance_rate"):
+        del columns["alpha"]
     if "depth" not in columns:
         columns["first token"] = number_column(lambda row: row.first_token_seconds, "{:.2f} s")
     note = (
-        "Acceptance length is the tokens that a round emits, the target's own included. The rate is the share of all "
-        "drafts that were accepted, and alpha that of the tested ones, which no miss came before. "
-        "Intervals are over prompts."
+        "Acceptance length is the tokens that a round emits, the bonus token included. The rate is the share of all "
+        "drafts that were accepted. Intervals are over prompts."
     )
-    if any(result.row.acceptance_length_new_text for result in results):
+    if "alpha" in columns:
+        note += " Alpha is the share accepted of the tested drafts, which no miss came before."
+    if "on new text" in columns:
         note += " The length on new text leaves out the rounds that start in the midst of copying."
     note = sentences(note, describe_speedups(result.run for result in results if result.row.speedup))
     if any(result.named_batch for result in results):
         note += " Each speedup is over plain decoding at the same batch size."
     return table_of("results", "Results", caption(note, results, timed=True), results, columns)
+
+
+def _repeats(results: Sequence[Result], field: str, *shown: str) -> bool:
+    """Whether a column would only say again, to the digits printed, what one of those `shown` says."""
+
+    def cells(name: str) -> list[str]:
+        return [figure(getattr(result.row, name)) for result in results if getattr(result.row, field) is not None]
+
+    return cells(field) in map(cells, shown)
 
 
 def best_depths_table(overlay: Overlay) -> Table:
@@ -95,25 +107,6 @@ def break_even_table(overlay: Overlay) -> Table:
     return Table("break_even", "Break-even", note, headings, rows, names=2, keys=3)
 
 
-def differences_table(overlay: Overlay) -> Table:
-    pairs = sorted(differences_of(overlay.drafting), key=lambda pair: (pair[1].temperature, pair[1].depth))
-    rows = [
-        [
-            result.series.name,
-            result.series._replace(drafter=lead.against).method,
-            f"{lead.temperature:g}",
-            depth_cell(result),
-            figure(lead.difference),
-            span(lead.difference_ci95),
-            "yes" if lead.within_noise else "no",
-        ]
-        for result, lead in pairs
-    ]
-    note = caption("The lead in acceptance length. Intervals are paired over prompts.", overlay.drafting)
-    headings = ["drafter", "against", "temp", "depth", "lead", "95% interval", "within noise"]
-    return Table("differences", "Differences between drafters", note, headings, rows, names=2, keys=4)
-
-
 def load_table(overlay: Overlay) -> Table:
     results = [result for result in overlay.results if result.run.served]
     rows = [
@@ -133,32 +126,6 @@ def load_table(overlay: Overlay) -> Table:
     ]
     headings = ["drafter", "depth", "at once", "accept. length", "total tokens/s", "request tokens/s", "first token"]
     note = caption(
-        "The total includes prompt passes, and a request's speed counts from its first token.", results, every_load=True
+        "The total includes prefills, and a request's speed counts from its first token.", results, every_load=True
     )
     return Table("concurrency", "By concurrency", note, [*headings, "speedup", "speedup 95%"], rows, keys=3)
-
-
-def against_the_server(overlay: Overlay) -> Table:
-    """Of scored runs of `measure`: each reading of a head that matters, beside the server."""
-    rows = []
-    for diagnosis in diagnoses_of(overlay.runs):
-        served = [diagnosis.acceptance_length, *(diagnosis.position_acceptance or [])]
-        for reading in diagnosis.readings:
-            ours = [reading.acceptance_length, *reading.position_acceptance]
-            intervals = [reading.difference_ci95, *(reading.position_difference_ci95 or [])]
-            for position, (own, theirs, ends) in enumerate(zip_longest(ours, served, intervals)):
-                names = ["", "", f"position {position}"]
-                if not position:
-                    names = [one_line(diagnosis.drafter), one_line(reading_name(reading)), "accept. length"]
-                difference = None if theirs is None else own - theirs
-                reproduced = "" if position else figure(reading.reproduced_share, "{:.0%}")
-                rows.append(
-                    [*names, figure(own), figure(theirs), figure(difference, "{:+.2f}"), span(ends), reproduced]
-                )
-    headings = ["drafter", "read", "figure", "here", "served", "difference", "difference 95%", "reproduced"]
-    note = (
-        "The head on the server's own answers, at the server's depth. A position's figure is the share of rounds that "
-        "got past it. Reproduced is the share of the server's rounds or counts that the head repeats, of those in "
-        "which either accepted a draft. Intervals are over prompts."
-    )
-    return Table("server", "Beside the server", note, headings, rows, names=3, keys=3)
