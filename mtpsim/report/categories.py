@@ -16,7 +16,7 @@ class Categories(NamedTuple):
 
 def large_categories(result: Result) -> list[CategoryRow]:
     """One prompt says nothing of its kind, and has no interval."""
-    return [row for row in result.row.by_category if result.drawn.of(row).interval]
+    return [row for row in result.row.by_category if all(result.drawn.of(row))]
 
 
 def categories_of(results: Sequence[Result], most: int | None = None) -> Categories:
