@@ -31,6 +31,7 @@ def changed(run, machine=MACHINE, **parts):
         ({"prompts": {"digest": "other"}}, "prompts"),
         ({"model": {"weights": "other"}}, "model"),
         ({"model": {"dtype": "int8"}}, "precision"),
+        ({"model": {"config": {"rope_theta": 5}}}, "config"),
         ({"settings": {"max_new_tokens": 400}}, "settings"),
         ({"settings": {"system": "Be brief."}}, "settings"),
         ({"machine": MACHINE | {"threads": 64}}, "hardware"),
@@ -106,6 +107,22 @@ def test_precisions_are_not_paired_across_prompts_or_models_nor_speeds_across_ma
         assert Overlay([exact, changed(narrow, **change)]).precision_pairs == []
     pairs = Overlay([exact, changed(narrow, machine=MACHINE | {"threads": 64})]).precision_pairs
     assert [(pair.length.value, pair.speedup) for pair in pairs] == [(0, None)] * 2
+
+
+@pytest.mark.parametrize(
+    ("model", "is_paired"),
+    [
+        ({"name": "files/Tiny-Q4_K_M.gguf"}, True),
+        ({"name": "files/model.gguf", "original_weights": "w"}, True),
+        ({"name": "files/tiny-tuned-Q4_K_M.gguf"}, False),
+        ({"weights": "w"}, False),  # the same weights, under an edited config
+    ],
+)
+def test_a_gguf_file_is_paired_with_the_model_that_it_was_made_from(model, is_paired):
+    exact = changed(make_run("exact", depths=(2,), prompts=2), model={"weights": "w"})
+    narrow = changed(exact, model={"dtype": "Q4_K_M in int8", "weights": "rounded", "config": {"a": 1}} | model)
+    names = {pair.name for pair in Overlay([exact, narrow], ["float32", "mine"]).precision_pairs}
+    assert names == ({"float32 to Q4_K_M in int8 (mine)"} if is_paired else set())
 
 
 def test_a_caption_says_what_runs_share_once_and_names_no_file():

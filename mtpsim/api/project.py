@@ -259,7 +259,7 @@ def _answer(projection: Projection) -> Answer:
             weights=target.weights,
             kv_cache=target.cache,
             drafter=server.kind,
-            draft_model=server.draft_model and server.draft_model.name,
+            draft_model=server.draft_model_name,
             tree=projection.tree,
             weights_gb_per_gpu=server.weight_bytes() / 1e9,
             constants=target.constants,

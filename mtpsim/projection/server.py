@@ -33,6 +33,10 @@ class Server:
         weights = "bf16" if self.target.weights in ("fp4", "int4") else self.target.weights
         return replace(self.target, model=self.draft_model or _head(self.target.model, self.kind), weights=weights)
 
+    @property
+    def draft_model_name(self) -> str | None:
+        return self.draft_model.name if self.draft_model else None
+
     def round_seconds(self, batch: int, context: float, depth: int, length: float, rows: int | None = None) -> Seconds:
         """Depth 0 is a plain step. A tree verifies `rows` tokens where a chain verifies depth + 1."""
         rows = rows or depth + 1

@@ -57,7 +57,7 @@ def notes_on(projection: Projection) -> list[str]:
     ]
     low, high = error_factors()["speedup"]
     notes += [
-        _describe_cost(server.kind, server.draft_model and server.draft_model.name),
+        _describe_cost(server.kind, server.draft_model_name),
         f"Nine in ten published speedups were {low:.2f} to {high:.2f} times what a fit without their model gives.",
     ]
     if max(projection.depths) > acceptance.most_drafts:

@@ -1,5 +1,6 @@
 """What two results must have in common before one is ranked or paired against the other."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from mtpsim.results.schema import Row
 
 # The settings that differ between the rows of one run.
 SWEPT = ("depth", "depths", "temperature", "temperatures", "tree", "batches", "chosen")
-# The parts of a model's record that its precision leaves alone.
-OF_THE_CHECKPOINT = ("weights", "template", "end_tokens", "generation", "config")
+CONFIG = ("template", "end_tokens", "generation", "config")  # the parts of a model's record beside its weights
+GGUF_TYPE = re.compile(r"[-._](i?q\d\w*|b?f16|f32)$", re.IGNORECASE)  # as in Qwen3-0.6B-Q4_K_M
 SENT_TO_A_SERVER = ("max_new_tokens", "top_p", "top_k", "raw", "system", "template_kwargs")
 
 
@@ -23,6 +24,7 @@ class Conditions(NamedTuple):
     engine: str
     model: str
     precision: str
+    config: str
     prompts: str
     settings: str
     hardware: str
@@ -42,11 +44,13 @@ def conditions_of(result: Result) -> Conditions:
     run = result.run
     request = run.about["request"]
     model = request["model"]
-    checkpoint = {name: model[name] for name in OF_THE_CHECKPOINT if name in model}
     return Conditions(
         engine=request.get("source", "mtpsim"),
-        model=digest(checkpoint or [model["name"], model.get("fingerprint")]),
+        model=model.get("original_weights")
+        or model.get("weights")
+        or digest([model["name"], model.get("fingerprint")]),
         precision=precision_of(run),
+        config=digest([model.get(name) for name in CONFIG]),
         prompts=digest(request.get("prompts") or request.get("digest")),  # an import's are known only to its own file
         settings=digest([unswept_settings(run), result.row.batch, run.concurrency]),
         hardware=digest([repr(run.setup.machine), request.get("runner")]),
@@ -68,6 +72,15 @@ def describe_unlike(results: Sequence[Result]) -> str:
     if first == "prompts" and results[0].run.imported and not results[0].run.served:
         cause = "An imported run does not record its prompts"
     return f"{cause}, so drafters are not ranked across runs."
+
+
+def have_one_model(first: Result, second: Result) -> bool:
+    """In any precision. A GGUF file has its own config, and may say only by its name which model it is."""
+    ours, theirs = map(conditions_of, (first, second))
+    if not any((result.run.setup.request.model.name or "").lower().endswith(".gguf") for result in (first, second)):
+        return (ours.model, ours.config) == (theirs.model, theirs.config)
+    names = {GGUF_TYPE.sub("", model_name(result.run)).casefold() for result in (first, second)}
+    return ours.model == theirs.model or len(names) == 1
 
 
 def had_the_same_requests(first: Run, second: Run) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from mtpsim.report.conditions import conditions_of, precision_of
+from mtpsim.report.conditions import conditions_of, have_one_model, precision_of
 from mtpsim.report.drafter_notes import drafter_record
 from mtpsim.report.series import Result
-from mtpsim.report.words import counted, describe_depths, describe_temperatures, ranged
+from mtpsim.report.words import counted, describe_depths, describe_temperatures, one_line, ranged
 from mtpsim.results.changes import Answers, Change, length_change, speedup_change
 from mtpsim.results.metrics import Tallies, plain_for, tally_by_method
 from mtpsim.results.run import Run
@@ -19,6 +19,16 @@ class PrecisionPair(NamedTuple):
     length: Change
     speedup: Change | None
     same_answers: int | None  # of the greedy ones
+
+    @property
+    def name(self) -> str:
+        return f"{_precision_name(self.before)} to {_precision_name(self.after)}"
+
+
+def _precision_name(result: Result) -> str:
+    precision = precision_of(result.run)
+    label = result.series.label
+    return one_line(precision if label == precision else f"{precision} ({label})")
 
 
 def pair_precisions(runs: Sequence[Run], results: Iterable[Result]) -> list[PrecisionPair]:
@@ -37,22 +47,27 @@ def pair_precisions(runs: Sequence[Run], results: Iterable[Result]) -> list[Prec
     alike: dict[object, list[Result]] = {}
     for result in results:
         if result.is_drafting and result.run.has_outputs:
-            alike.setdefault(_all_but_precision(result), []).append(result)
+            alike.setdefault(_all_but_the_target(result), []).append(result)
     pairs = []
     for group in alike.values():
-        before = min(group, key=lambda result: places[id(result.run)])
-        for after in group:
+        in_order = sorted(group, key=lambda result: places[id(result.run)])
+        for after in in_order:
+            before = next(result for result in in_order if have_one_model(result, after))
             if precision_of(after.run) != precision_of(before.run):
                 pairs.append(_pair(before, after, answers_of(before), answers_of(after)))
     return pairs
 
 
-def _all_but_precision(result: Result) -> object:
+def _all_but_the_target(result: Result) -> object:
     """A precision may come with its own runner, and a draft model may follow the target's precision."""
     drafter = drafter_record(result.run, result.row.drafter)
     draft_model = drafter.model and drafter.model.name
     weights = repr([drafter.head, drafter.published, drafter.memory, draft_model])
-    return conditions_of(result)._replace(precision="", hardware=""), result.row.combination, weights
+    return (
+        conditions_of(result)._replace(model="", precision="", config="", hardware=""),
+        result.row.combination,
+        weights,
+    )
 
 
 def _pair(before: Result, after: Result, first: Answers, second: Answers) -> PrecisionPair:
@@ -73,11 +88,11 @@ def _pair(before: Result, after: Result, first: Answers, second: Answers) -> Pre
 
 
 def describe_pairs(pairs: Iterable[PrecisionPair]) -> Iterator[str]:
-    for before, after, length, speedup, same_answers in pairs:
+    for pair in pairs:
+        _, after, length, speedup, same_answers = pair
         where = f"{describe_depths([after.named_depth])}, {describe_temperatures([after.temperature])}{after.at_batch}"
         sentence = (
-            f"From {precision_of(before.run)} to {precision_of(after.run)}, the acceptance length of {after.drafter} "
-            f"({where}) changes by {_described(length)}"
+            f"From {pair.name}, the acceptance length of {after.drafter} ({where}) changes by {_described(length)}"
         )
         if speedup:
             kind = "estimated" if after.row.speedup_estimated else "measured"

@@ -133,7 +133,8 @@ def categories(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None
                 y = shown.index(row.category) + (index + 0.5) * step - 0.35
                 value, ends = result.drawn.of(row)
                 axes.plot(known(value), y, **look, clip_on=False, zorder=3)
-                axes.hlines(y, *known(ends), color=look["color"], lw=0.6 * canvas.unit)
+                low, high = known(ends)
+                axes.hlines(y, low, high, color=look["color"], lw=0.6 * canvas.unit)
     for index in range(0, len(shown), 2):
         axes.axhspan(index - 0.5, index + 0.5, color="grey", alpha=0.1, lw=0, zorder=0)
     axes.set_yticks(range(len(shown)), [one_line(category_name(category), 22) for category in shown], parse_math=False)

@@ -32,12 +32,12 @@ LONGEST = 12  # letters
 class Token(NamedTuple):
     kind: str
     text: str | None  # None for discarded drafts whose text the run does not have
-    count: int = 1
+    drafts: int = 1  # that it stands for
 
     @property
     def shown(self) -> str:
         if self.text is None:
-            return f"{self.count} more"
+            return f"{self.drafts} more"
         if re.fullmatch(r"(<token \d+>)?", self.text):  # part of a character
             return "\u2026"
         return one_line(self.text.replace("\n", "\u21b5"), LONGEST) or "\u2423"
@@ -91,7 +91,7 @@ def rounds_picture(canvas: Canvas, outputs: Mapping[Result, Output], count: int)
                 if token.text is None:
                     look |= {"color": FAINT, "style": "italic"}
                 axes.annotate(token.shown, where, (ems * points, 0), **place, **look).set_in_layout(False)
-                rows += [{**result.key, "round": number, "kind": token.kind, "token": token.text}] * token.count
+                rows += [{**result.key, "round": number, "kind": token.kind, "token": token.text}] * token.drafts
                 ems += token.ems
     axes.set(xlim=(0, 1), ylim=(blocks * tall - 0.7, -0.6))
     axes.set_axis_off()

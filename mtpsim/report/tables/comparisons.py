@@ -3,7 +3,6 @@
 from itertools import zip_longest
 
 from mtpsim.report.claims import claims_of
-from mtpsim.report.conditions import precision_of
 from mtpsim.report.markup import Table
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.ranking import differences_of
@@ -42,13 +41,13 @@ def precisions_table(overlay: Overlay) -> Table:
 
     rows = [
         [
-            f"{precision_of(before.run)} to {precision_of(after.run)}",
-            *(column(after) for column in naming.values()),
-            cell(length),
-            cell(speedup),
-            figure(same_answers, f"{{}} of {after.row.prompts}"),
+            pair.name,
+            *(column(pair.after) for column in naming.values()),
+            cell(pair.length),
+            cell(pair.speedup),
+            figure(pair.same_answers, f"{{}} of {pair.after.row.prompts}"),
         ]
-        for before, after, length, speedup, same_answers in pairs
+        for pair in pairs
     ]
     note = (
         "The change from one precision of the target to another, with its 95% interval, paired over prompts. "
