@@ -59,8 +59,8 @@ def running(command: list[object], log: Path) -> Iterator[str]:
             server.terminate()
 
 
-def serving(program: Path, flags: list[object], log: Path) -> AbstractContextManager[str]:
-    return running([program, *flags, "--host", "127.0.0.1", "--port", "{port}", "-np", 1], log)
+def serving(program: Path, flags: list[object], log: Path, slots: int = 1) -> AbstractContextManager[str]:
+    return running([program, *flags, "--host", "127.0.0.1", "--port", "{port}", "-np", slots], log)
 
 
 def beside_mtpsim(program: Path, target: Path, drafter: Path, kind: str, folder: Path, **ours: Any) -> dict[str, Any]:

@@ -1,205 +1,211 @@
-"""Time greedy decoding beside llama-server, on the same weights, prompts and threads.
+"""Race greedy decoding against llama-server and OpenVINO GenAI, on the same weights, prompts and threads.
 
-    python -m experiments.speed.peers FOLDER LLAMA_SERVER LLAMA_CPP_SOURCE > experiments/speed/results/peers.json
+    python -m experiments.speed.peers FOLDER HEAD LLAMA_SERVER LLAMA_CPP_SOURCE OPENVINO_PYTHON \\
+        > experiments/speed/results/race.json
 
-Compile the server for this machine. The source is needed for its convert_hf_to_gguf.py, which imports sentencepiece.
-The engines take turns, a few prompts at a time, so keep the machine idle. After a kill, the same command goes on. Each
-peer's mode runs at the settings that were fastest on six built-in prompts.
+HEAD is a folder from `mtpsim train --drafter eagle3`, which every engine is given. Compile llama-server and
+llama-quantize for this machine. The source is needed for its convert_hf_to_gguf.py, which imports sentencepiece.
+OPENVINO_PYTHON is the Python of another environment, with openvino-genai and optimum-intel.
+
+There is one heat for each precision and batch size, in which 16, 8 and 4 bits each meet their like. Every mode of a
+rival runs at the settings that were fastest on some built-in prompts. The engines take turns, a few prompts at a time,
+so keep the machine idle. After a kill, the same command goes on.
 """
 
 import json
-import subprocess
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
-import torch
 import typer
 
 import mtpsim
 from experiments.resumable import once
-from experiments.speed.peers_answer import Answer, Engine, speed
-from experiments.speed.peers_llama_server import SETTINGS, Flags, LlamaServer
-from experiments.speed.peers_transformers import stock_generate
-from mtpsim.drafters.choice import choose_drafters
-from mtpsim.engine.answer import Prefill
-from mtpsim.engine.drafter import BaseDrafter
+from experiments.speed import peers_llama_server, peers_mtpsim, peers_openvino, peers_transformers
+from experiments.speed.peers_answer import Answer, Engine, Prompts, Start, speed
+from mtpsim.drafters.choice import choose_drafters, stored_head
 from mtpsim.files import digest
-from mtpsim.machine import describe_machine
-from mtpsim.policy import NO_DRAFTS
+from mtpsim.machine import describe_machine, keep_freed_memory
 from mtpsim.progress import progress_bar
 from mtpsim.prompts.encoding import encode_text
 from mtpsim.prompts.sources import describe_source, gather_prompts
 from mtpsim.results.intervals import ends_of, resampled
-from mtpsim.running.fastest import Tuner
-from mtpsim.running.plan import Method
-from mtpsim.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, Settings
-from mtpsim.targets.hf.modules import load_module
+from mtpsim.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, batch_list, names_in
 
-Start = Callable[[], AbstractContextManager[Engine]]
-Chooser = Callable[[str, dict[str, Start]], str]  # the fastest of some ways to run a mode
-OURS = ("mtp", "mtp+lookup", "eagle+lookup", "draft-int8+lookup")
-OUR_PLAIN = "mtpsim, plain"
+OURS = peers_mtpsim.NAME
+SAME_HEAD = "eagle3"
+BITS = {"float32": 16, "bfloat16": 16, "int8": 8, "int4": 4}  # of the rivals that each --dtype meets
 TRIAL_PROMPTS = 6
 TRIAL_TOKENS = 64
+WARM_UP_TOKENS = 8
 PROMPTS_A_TURN = 4
-ROUNDED = "q8_0"  # a target in it is another model, so it is outside the ratios of note
 
 
-def in_process(target: mtpsim.Model, decode: Callable[[list[int], int], Answer]) -> Start:
-    def answers(prompts: Sequence[str], limit: int) -> list[Answer]:
-        decode(encode_text(target, "Count to ten."), 8)  # `measure` warms a server up too
-        return [decode(encode_text(target, prompt), limit) for prompt in prompts]
-
-    return lambda: nullcontext(answers)
+class Entrant(NamedTuple):
+    engine: str
+    mode: str
+    settings: str
 
 
-def ours(target: mtpsim.Model, drafters: list[BaseDrafter]) -> Iterator[tuple[str, Start]]:
-    def decode(drafter: BaseDrafter | None, settings: Settings, prompt: list[int], limit: int) -> Answer:
-        done = Prefill(target, prompt, limit).decode(drafter, replace(settings, max_new_tokens=limit))
-        text = target.tokenizer.decode(done.token_ids)
-        seconds = sum(latest.seconds for latest in done.rounds)
-        return Answer(text, len(done.token_ids) - 1, seconds, done.first_token_seconds or 0.0)
-
-    plain = Settings(max_new_tokens=1, policy=NO_DRAFTS)
-    yield OUR_PLAIN, in_process(target, partial(decode, None, plain))
-    for drafter in drafters:
-        best = Tuner(target).fastest(Method(drafter, plain)).settings
-        name = f"mtpsim, {drafter.name} ({best.policy.mode}, depth {best.policy.depth})"
-        yield name, in_process(target, partial(decode, drafter, best))
+def in_batches(prompts: Prompts, size: int) -> list[Prompts]:
+    return [prompts[first : first + size] for first in range(0, len(prompts), size)]
 
 
-def transformers(target: mtpsim.Model, small: mtpsim.Model, choose: Chooser) -> Iterator[tuple[str, Start]]:
-    """Each mode gets its own dtype, since bf16 can be the faster for one row and far the slower for several."""
-    modes: dict[str, dict[str, Start]] = {"plain": {}, "assisted": {}, "lookup": {}}
-    for dtype in ("float32", "bfloat16"):
-        module, assistant = (load_module(each.checkpoint, dtype=getattr(torch, dtype)) for each in (target, small))
-        generate = partial(stock_generate, module, target)
-        modes["plain"][dtype] = in_process(target, generate)
-        modes["assisted"][dtype] = in_process(target, partial(generate, assistant_model=assistant))
-        for depth in (3, 10):
-            looking_up = partial(generate, prompt_lookup_num_tokens=depth)
-            modes["lookup"][f"{dtype}, {depth} tokens"] = in_process(target, looking_up)
-    for mode, ways in modes.items():
-        way = choose(name := f"transformers, {mode}", ways)
-        yield f"{name} ({way})", ways[way]
+@dataclass(frozen=True)
+class Heat:
+    """One precision at one batch size. All that it measures is kept in its folder."""
 
+    folder: Path
+    batch: int
+    warm_up: list[int]
+    trials: Prompts
+    tuning: bool
 
-def llama_server(
-    server: LlamaServer, target: mtpsim.Model, small: mtpsim.Model, choose: Chooser
-) -> Iterator[tuple[str, Start]]:
-    """A mode's own settings are chosen first, and then its precision and attention. Its draft model may be rounded."""
+    def _answers(self, engine: Engine, prompts: Prompts, limit: int) -> list[Answer]:
+        engine([self.warm_up] * self.batch, WARM_UP_TOKENS)
+        return [Answer.of(engine(some, limit)) for some in in_batches(prompts, self.batch)]
 
-    def fastest(name: str, candidates: list[Flags]) -> Flags:
-        ways = {_in_words(flags): flags for flags in candidates}
-        return ways[choose(name, {way: partial(server.engine, flags) for way, flags in ways.items()})]
-
-    def bases(*precisions: str) -> list[Flags]:
-        return [["-m", server.file(target, each), "-fa", flash] for each in precisions for flash in ("on", "off")]
-
-    modes = {"plain": fastest("llama-server, plain", bases("f16", "bf16"))}
-    for kind, settings in SETTINGS.items():
-        models: list[Flags] = [["-md", server.file(small, each)] for each in ("f16", ROUNDED)]
-        own = [
-            ["--spec-type", kind, *each, *model] for each in settings for model in (models if "draft" in kind else [[]])
-        ]
-        best = fastest(f"{kind}, settings", [[*modes["plain"], *each] for each in own])[len(modes["plain"]) :]
-        modes[kind] = fastest(f"{kind}, precision", [[*base, *best] for base in bases("f16", "bf16")])
-    modes[f"{ROUNDED} target"] = fastest(f"llama-server, {ROUNDED}", bases(ROUNDED))
-    for mode, flags in modes.items():
-        yield f"llama-server, {mode} ({_in_words(flags)})", partial(server.engine, flags)
-
-
-def _in_words(flags: Flags) -> str:
-    return " ".join(flag.stem.rpartition("-")[2] if isinstance(flag, Path) else str(flag) for flag in flags)
-
-
-def over(answers: list[Answer], others: list[Answer]) -> dict[str, Any]:
-    """The ratio of two speeds, with its interval over prompts."""
-    pairs = zip(answers, others, strict=True)
-    tokens, seconds, their_tokens, their_seconds = resampled(
-        [(a.timed, a.seconds, b.timed, b.seconds) for a, b in pairs]
-    )
-    ends = ends_of(tokens / seconds / (their_tokens / their_seconds), len(answers))
-    return {"ratio": speed(answers) / speed(others), "ci95": ends}
-
-
-def summary(answers: dict[str, list[Answer]], prompt_tokens: int) -> dict[str, Any]:
-    def best(start: str) -> list[Answer]:
-        return max(
-            (each for name, each in answers.items() if name.startswith(start) and f"{ROUNDED} target" not in name),
-            key=speed,
-        )
-
-    plain = answers[OUR_PLAIN]
-    rows = {
-        name: {
-            "tokens_per_second": speed(each),
-            "over_our_plain": over(each, plain),
-            "prompt_tokens_per_second": prompt_tokens / sum(answer.prompt_seconds for answer in each),
-            "same_as_our_plain": sum(one.text == other.text for one, other in zip(each, plain, strict=True)),
-        }
-        for name, each in answers.items()
-    }
-    ratios = {
-        "plain_over_llama_server": over(plain, best("llama-server, plain")),
-        "our_best_over_llama_server_best": over(best("mtpsim"), best("llama-server")),
-    }
-    if any(name.startswith("transformers") for name in answers):
-        ratios["our_best_over_transformers_best"] = over(best("mtpsim"), best("transformers"))
-    return {"engines": rows, **ratios}
-
-
-def main(
-    folder: Path,
-    server: Path,
-    source: Path,
-    prompts: str = "spec-bench",
-    every: int = 10,
-    max_new_tokens: int = 128,
-    with_transformers: bool = False,
-) -> None:
-    """`--with-transformers` adds its `generate`, plain, assisted and with prompt lookup."""
-    target, small = (mtpsim.Model(name, device="cpu") for name in (DEFAULT_MODEL, DEFAULT_DRAFT_MODEL))
-    drafters = choose_drafters(OURS, target)[1]
-    texts = [prompt.text for prompt in gather_prompts(prompts, every=every)]
-    trials = [prompt.text for prompt in gather_prompts(None, TRIAL_PROMPTS)]
-    version = subprocess.run([server, "--version"], check=True, capture_output=True, text=True).stderr.strip()
-    setup = {"format": 2, "model": target.identity, "machine": describe_machine(target.device), "llama_server": version}
-    setup |= {"max_new_tokens": max_new_tokens, "drafters": digest([drafter.identity for drafter in drafters])}
-    (work := folder / digest(setup)).mkdir(parents=True, exist_ok=True)
-
-    def choose(name: str, ways: dict[str, Start]) -> str:
+    def choose(self, mode: str, ways: dict[str, Start]) -> str:
         def timed(start: Start) -> float:
             with start() as engine:
-                return speed(engine(trials, TRIAL_TOKENS))
+                return speed(self._answers(engine, self.trials, TRIAL_TOKENS))
 
         def trial(way: str, lap: int) -> float:
-            return float(once(work / f"{digest([name, way, lap])}.json", partial(timed, ways[way])))
+            return float(once(self.folder / f"{digest([mode, way, lap])}.json", partial(timed, ways[way])))
 
+        if len(ways) == 1 or not self.tuning:
+            return next(iter(ways))
         # A shared machine's speed drifts, so the two leaders are timed again.
         leaders = sorted(ways, key=lambda way: trial(way, 0))[-2:]
         return max(leaders, key=lambda way: trial(way, 0) + trial(way, 1))
 
-    starts = dict(ours(target, drafters)) | dict(
-        llama_server(LlamaServer(server, source, folder), target, small, choose)
+    def run(self, starts: dict[Entrant, Start], prompts: Prompts, limit: int) -> dict[Entrant, list[Answer]]:
+        def turn(some: Prompts) -> list[list[Answer]]:
+            if not engines:
+                engines.extend(running.enter_context(start()) for start in starts.values())
+            return [self._answers(engine, some, limit) for engine in engines]
+
+        engines: list[Engine] = []
+        answers = {entrant: list[Answer]() for entrant in starts}
+        with ExitStack() as running, progress_bar(self.folder.name, len(prompts), "prompts", True) as bar:
+            for some in in_batches(prompts, self.batch * max(1, PROMPTS_A_TURN // self.batch)):
+                found = once(self.folder / f"{digest([list(starts), some, limit])}.json", partial(turn, some))
+                for entrant, own in zip(starts, found, strict=True):
+                    answers[entrant] += [Answer(*answer) for answer in own]
+                bar.update(len(some))
+        return answers
+
+
+def over(answers: list[Answer], others: list[Answer]) -> dict[str, Any]:
+    """The ratio of two speeds of decoding, with its interval over batches; and that ratio with the prompts' passes."""
+    pairs = zip(answers, others, strict=True)
+    tokens, seconds, their_tokens, their_seconds = resampled(
+        [(ours.timed, ours.seconds, theirs.timed, theirs.seconds) for ours, theirs in pairs]
     )
-    if with_transformers:
-        starts |= dict(transformers(target, small, choose))
-    answers = {name: list[Answer]() for name in starts}
-    with ExitStack() as running, progress_bar("Decoding", len(texts), "prompts", True) as bar:
-        engines = {name: running.enter_context(start()) for name, start in starts.items()}
-        for first in range(0, len(texts), PROMPTS_A_TURN):
-            some = texts[first : first + PROMPTS_A_TURN]
-            turn = partial(lambda some: {name: engine(some, max_new_tokens) for name, engine in engines.items()}, some)
-            for name, found in once(work / f"{digest([list(engines), some])}.json", turn).items():
-                answers[name] += [Answer(*answer) for answer in found]
-            bar.update(len(some))
-    about = setup | {"prompt_source": describe_source(prompts), "prompts": len(texts)}
-    print(json.dumps(about | summary(answers, sum(len(encode_text(target, text)) for text in texts)), indent=2))
+    ends = ends_of(tokens / seconds / (their_tokens / their_seconds), len(answers)) if len(answers) > 1 else None
+    with_prompts = _speed_with_prompts(answers) / _speed_with_prompts(others)
+    return {"ratio": speed(answers) / speed(others), "ci95": ends, "ratio_with_prompts": with_prompts}
+
+
+def _speed_with_prompts(answers: Sequence[Answer]) -> float:
+    return sum(answer.tokens for answer in answers) / sum(answer.prompt_seconds + answer.seconds for answer in answers)
+
+
+def _texts(answers: Sequence[Answer]) -> list[str]:
+    return [text for answer in answers for text in answer.texts]
+
+
+def summary(answers: dict[Entrant, list[Answer]], prompts: Prompts) -> dict[str, Any]:
+    def best(engines: Sequence[str], mode: str | None = None) -> Entrant | None:
+        fitting = [entrant for entrant in answers if entrant.engine in engines and mode in (None, entrant.mode)]
+        return max(fitting, key=lambda entrant: speed(answers[entrant]), default=None)
+
+    def ratios(rivals: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        for name, mode in {"plain": "plain", "same_head": SAME_HEAD, "best": None}.items():
+            if (ours := best([OURS], mode)) and (theirs := best(rivals, mode)):
+                named = {"ours": ours.mode, "theirs": f"{theirs.engine}, {theirs.mode}"}
+                yield name, named | over(answers[ours], answers[theirs])
+
+    plain = answers[Entrant(OURS, "plain", "")]
+    rows = [
+        {
+            **entrant._asdict(),
+            "tokens_per_second": speed(own),
+            "over_our_plain": over(own, plain),
+            "acceptance_length": sum(each.tokens - len(each.texts) for each in own) / sum(each.rounds for each in own),
+            "prompt_tokens_per_second": sum(map(len, prompts)) / sum(each.prompt_seconds for each in own),
+            "same_as_our_plain": sum(one == other for one, other in zip(_texts(own), _texts(plain), strict=True)),
+        }
+        for entrant, own in answers.items()
+    ]
+    rivals = list(dict.fromkeys(entrant.engine for entrant in answers if entrant.engine != OURS))
+    by_rival = {rival: dict(ratios([rival])) for rival in rivals}
+    return {"engines": rows, "ours_over": by_rival | {"any rival": dict(ratios(rivals))}}
+
+
+def main(
+    folder: Path,
+    head: Path,
+    server: Path,
+    source: Path,
+    openvino_python: Path,
+    dtypes: str = "bfloat16,int8,int4",
+    batches: str = "1,8",
+    model: str = DEFAULT_MODEL,
+    draft_model: str = DEFAULT_DRAFT_MODEL,
+    drafters: str = "mtp,mtp+lookup,eagle+lookup,draft-int8+lookup",
+    prompts: str = "spec-bench",
+    every: int = 10,
+    max_new_tokens: int = 128,
+    with_transformers: bool = False,
+    tuning: bool = True,
+) -> None:
+    """`--with-transformers` adds its `generate`. `--no-tuning` takes each rival's first settings, for a dry run."""
+    keep_freed_memory()
+    folder = folder.absolute()
+    stored, small = (mtpsim.Model(name, device="cpu") for name in (model, draft_model))
+    exported = folder / f"head-{stored_head(head).record['sha256'][:16]}"
+    if not exported.exists():
+        mtpsim.export(head, exported, format="sglang", model=stored)
+    ours = {
+        SAME_HEAD: str(head),
+        f"{SAME_HEAD}+lookup": f"{head}+lookup",
+        **{name: name for name in names_in(drafters)},
+    }
+    llama_server = peers_llama_server.LlamaServer(server, source, folder)
+    openvino = peers_openvino.OpenVino(openvino_python, folder)
+    rivals = {peers_llama_server.NAME: llama_server.modes, peers_openvino.NAME: openvino.modes}
+    setup = {
+        "format": 3,
+        "model": stored.identity,
+        "machine": describe_machine(stored.device),
+        "versions": {peers_llama_server.NAME: llama_server.version, peers_openvino.NAME: openvino.version},
+        "drafters": digest([each.identity for each in choose_drafters(list(ours.values()), stored, small)[1]]),
+        "rivals_are_tuned": tuning,
+    }
+    encoded = [encode_text(stored, prompt.text) for prompt in gather_prompts(prompts, every=every)]
+    context = fmean(map(len, encoded)) + max_new_tokens / 2
+
+    def heat_of(dtype: str, batch: int) -> dict[str, Any]:
+        trials = [encode_text(stored, prompt.text) for prompt in gather_prompts(None, max(TRIAL_PROMPTS, batch))]
+        work = folder / digest(setup) / f"{dtype}, batch {batch}"
+        work.mkdir(parents=True, exist_ok=True)
+        heat = Heat(work, batch, encode_text(stored, "Count to ten."), trials, tuning)
+        target = mtpsim.Model(model, runner="tuned", dtype=dtype)
+        modes = {OURS: peers_mtpsim.modes(target, draft_model, ours, batch, context)}
+        modes |= {name: own(stored, small, exported, BITS[dtype], batch, heat.choose) for name, own in rivals.items()}
+        if with_transformers and BITS[dtype] == 16 and batch == 1:
+            modes[peers_transformers.NAME] = peers_transformers.modes(stored, small, heat.choose)
+        starts = {Entrant(name, mode, words): start for name, own in modes.items() for mode, words, start in own}
+        return {"dtype": dtype, "batch": batch, **summary(heat.run(starts, encoded, max_new_tokens), encoded)}
+
+    heats = [heat_of(dtype, batch) for dtype in names_in(dtypes) for batch in batch_list(batches)]
+    about = {"prompt_source": describe_source(prompts), "prompts": len(encoded), "max_new_tokens": max_new_tokens}
+    print(json.dumps(setup | about | {"heats": heats}, indent=2))
 
 
 if __name__ == "__main__":

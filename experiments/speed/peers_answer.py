@@ -1,17 +1,43 @@
-"""What each engine of peers.py takes and gives back."""
+"""What each engine of peers.py takes and gives back, and the one way in which all of them are timed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
+
+Prompts = Sequence[list[int]]
+
+
+class Stream(NamedTuple):
+    """One answer as it came."""
+
+    text: str
+    arrivals: list[tuple[float, int]]  # the seconds since its batch was sent, and how many tokens it had by then
+    rounds: int  # the target's passes after the prompt's
 
 
 class Answer(NamedTuple):
-    text: str
-    timed: int  # tokens after those of the prompt's own pass
+    """Of one batch. Its prompts are sent together, and decoding is timed from when each has its first token."""
+
+    texts: list[str]
+    tokens: int
+    rounds: int
+    timed: int  # the tokens that came after that
     seconds: float  # that they took
     prompt_seconds: float
 
+    @classmethod
+    def of(cls, streams: Sequence[Stream]) -> "Answer":
+        start = max(stream.arrivals[0][0] for stream in streams)
+        end = max(stream.arrivals[-1][0] for stream in streams)
+        tokens = sum(stream.arrivals[-1][1] for stream in streams)
+        early = sum(max(count for at, count in stream.arrivals if at <= start) for stream in streams)
+        rounds = sum(stream.rounds for stream in streams)
+        return cls([stream.text for stream in streams], tokens, rounds, tokens - early, end - start, start)
 
-Engine = Callable[[Sequence[str], int], list[Answer]]  # given prompts, and the most new tokens
+
+Engine = Callable[[Prompts, int], list[Stream]]  # given a batch of prompts, and the most new tokens
+Start = Callable[[], AbstractContextManager[Engine]]
+Chooser = Callable[[str, dict[str, Start]], str]  # the name of the fastest of some ways to run a mode
 
 
 def speed(answers: Sequence[Answer]) -> float:
