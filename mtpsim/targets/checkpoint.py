@@ -1,37 +1,29 @@
-"""A model's files: its config at once, and its weights one tensor at a time when they are needed."""
+"""A model, wherever it is stored: its config at once, and its weights one tensor at a time when they are needed."""
 
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import xxhash
-from safetensors import safe_open
 
 from mtpsim.cache import cache_folder
 from mtpsim.errors import MtpsimError
-from mtpsim.files import digest
 from mtpsim.kernels.decode.blocks import Blocks
-from mtpsim.targets.blame import blaming
-from mtpsim.targets.digests import Digests, read_tensor, weight_digests
-from mtpsim.targets.hub import fetch_description, fetch_weights, name_unread, require_every_shard, weight_files
+from mtpsim.targets.digests import Digests, digests_of
 from mtpsim.targets.rotary import scaled_window
 from mtpsim.targets.support import (
     LINEAR,
     UNQUANTISED,
-    auto_class,
-    require_readable,
     require_supported,
     size_of,
 )
 
 WINDOW_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "n_positions", "seq_length")
-SAME_LAYOUT = {"mimo": "qwen2"}  # models that come with code of their own, which adds only an MTP layer
-TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "tekken.json")
 # Keys of a config that change nothing in a forward pass, and that a trainer or a converter may rewrite.
 IDLE_KEYS = re.compile("dtype|use_cache|_token_id|architectures|initializer_range|_name_or_path|_version")
 FLOATS = {"BF16", "F16", "F32"}
@@ -41,46 +33,54 @@ KNOWN_EXTRAS = re.compile(
 )
 
 
-class _Stored(NamedTuple):
-    file: Path
-    dtype: str
-
-
 def as_stated(text: str | bytes) -> dict[str, Any]:
     """One of a model's JSON files, without what says who saved it."""
     stated = json.loads(text, parse_constant=str)
     return {key: value for key, value in stated.items() if key not in ("transformers_version", "_name_or_path")}
 
 
-class Checkpoint:
+class Checkpoint(ABC):
+    name: str
+    folder: Path  # or the file, for GGUF
     is_lasting = True  # whether its weights will be met again, so that what is made from them is worth keeping
     is_in_blocks = False  # whether `blocks` gives every matrix
 
-    def __init__(self, name: str) -> None:
-        from transformers import CONFIG_MAPPING, AutoConfig
+    @abstractmethod
+    def read_json(self, file: str) -> dict[str, Any]:
+        """One of transformers' small files, such as config.json. It is empty if the model has none."""
 
-        self.name = name
-        self._is_local = bool(name) and Path(name).expanduser().is_dir()
-        self.folder = Path(name).expanduser() if self._is_local else fetch_description(name)
-        require_readable(name, self.folder)
-        with blaming(name, "config"):
-            alias = SAME_LAYOUT.get(self.stated.get("model_type", ""))
-            if not alias and self.stated.get("model_type") not in CONFIG_MAPPING:
-                cause = (
-                    "needs code of its own, and none is run"
-                    if "auto_map" in self.stated
-                    else "has an unknown model_type"
-                )
-                raise MtpsimError(
-                    f"{name} {cause}; give a model that transformers has built in, or upgrade transformers"
-                )
-            self._describe(
-                CONFIG_MAPPING[alias].from_dict(
-                    {key: value for key, value in self.stated.items() if key not in ("model_type", "auto_map")}
-                )
-                if alias
-                else AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-            )
+    @cached_property
+    @abstractmethod
+    def dtypes(self) -> dict[str, str]:
+        """Of each tensor, as safetensors spells them."""
+
+    @abstractmethod
+    def tensor(self, key: str) -> torch.Tensor: ...
+
+    @abstractmethod
+    def load_tokenizer(self) -> Any: ...
+
+    @cached_property
+    @abstractmethod
+    def tokenizer_digest(self) -> str: ...
+
+    @abstractmethod
+    def for_transformers(self) -> tuple[Any, dict[str, Any]]:
+        """The class that loads it, and the arguments of that class's `from_pretrained`."""
+
+    @cached_property
+    def digests(self) -> Digests:
+        return digests_of(self.dtypes, self.tensor)
+
+    @cached_property
+    def whole_folder(self) -> Path:
+        """The folder that has its weights in safetensors."""
+        raise MtpsimError(f"this needs {self.name} as a folder of safetensors files; give such a folder as the model")
+
+    @property
+    def revision(self) -> str | None:
+        """The hub commit, for a model that came from there."""
+        return None
 
     def _describe(self, whole_config: Any) -> None:
         self.whole_config = whole_config
@@ -91,11 +91,6 @@ class Checkpoint:
     @cached_property
     def stated(self) -> dict[str, Any]:
         return self.read_json("config.json")
-
-    def read_json(self, file: str) -> dict[str, Any]:
-        """Empty if the model has no such file."""
-        path = self.folder / file
-        return as_stated(path.read_bytes()) if path.is_file() else {}
 
     def changes_since(self, stated: Mapping[str, Any]) -> list[str]:
         """The keys in which its config differs from an earlier one, however each of the two is spelt."""
@@ -128,65 +123,10 @@ class Checkpoint:
         """For all that is keyed on its weights."""
         return cache_folder()
 
-    def for_transformers(self) -> tuple[Any, dict[str, Any]]:
-        """The class that loads it, and the arguments of that class's `from_pretrained`."""
-        self._stored  # noqa: B018 - it names a damaged file, or weights that are quantised without a word
-        arguments = {"pretrained_model_name_or_path": self.whole_folder, "use_safetensors": True}
-        config = {"config": self.whole_config} if self.stated["model_type"] in SAME_LAYOUT else {}
-        return auto_class(self.name, self.whole_config), arguments | config
-
-    def load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(self.folder, config=self.whole_config, trust_remote_code=False)
-        if not tokenizer.chat_template:  # a multimodal model may keep it with its processor
-            tokenizer.chat_template = self.read_json("chat_template.json").get("chat_template")
-        return tokenizer
-
-    @cached_property
-    def tokenizer_digest(self) -> str:
-        files = [path for pattern in TOKENIZER_FILES for path in sorted(self.folder.glob(pattern))]
-        return digest([xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in files])
-
-    @cached_property
-    def whole_folder(self) -> Path:
-        """`folder`, once the weights are in it."""
-        with blaming(self.name, "weights"):
-            if self.revision and not self._is_local:
-                fetch_weights(self.name, self.folder)
-            require_every_shard(self.name, self.folder)
-            if not weight_files(self.folder):
-                raise MtpsimError(f"{self.name} lacks safetensors weights, and no pickle is loaded; convert them")
-            name_unread(self.name, weight_files(self.folder), list(self.folder.glob("*.safetensors")))
-        return self.folder
-
-    @cached_property
-    def _stored(self) -> dict[str, _Stored]:
-        stored: dict[str, _Stored] = {}
-        for path in weight_files(self.whole_folder):
-            with blaming(self.name, f"file {path.name}"), safe_open(path, "pt") as weights:
-                stored |= {key: _Stored(path, weights.get_slice(key).get_dtype()) for key in weights.offset_keys()}
-        if not self.quantisation:
-            for key, (_, dtype) in stored.items():
-                if key.endswith("weight") and dtype not in (*FLOATS, "F64") and not self.is_known_extra(key):
-                    raise MtpsimError(
-                        f"{self.name} is quantised ({key} is {dtype}), and its config does not say how; {UNQUANTISED}"
-                    )
-        return stored
-
     @property
     def quantisation(self) -> dict[str, Any]:
         """The config's account of it, which is empty for plain weights."""
         return dict(getattr(self.whole_config, "quantization_config", None) or {})
-
-    @cached_property
-    def dtypes(self) -> dict[str, str]:
-        return {key: stored.dtype for key, stored in self._stored.items()}
-
-    @property
-    def revision(self) -> str | None:
-        """The hub commit, for a model that came from there."""
-        return self.folder.name if self.folder.parent.name == "snapshots" else None
 
     @property
     def window(self) -> int:
@@ -242,18 +182,9 @@ class Checkpoint:
         each = 2 * self.kv_shape[1] + 2 * (getattr(self.config, "index_topk", None) or 0)
         return int((1 + hidden) * self.config.hidden_size + kv_heads * each)
 
-    def tensor(self, key: str) -> torch.Tensor:
-        return read_tensor(self._stored[key].file, key)
-
     def blocks(self, key: str) -> Blocks | None:
         """A matrix as it is stored, if that is in blocks that the tuned runner multiplies by."""
         return None
-
-    @cached_property
-    def digests(self) -> Digests:
-        self._stored  # noqa: B018 - it names a damaged file
-        with blaming(self.name, "weights"):
-            return weight_digests(weight_files(self.whole_folder))
 
     def require_all_used(self, unused: Iterable[str]) -> None:
         """A tensor that no layer takes, such as a quantisation scale, means that the model would not be itself."""

@@ -18,7 +18,6 @@ from torch import Tensor
 from mtpsim.errors import MtpsimError, first_line
 from mtpsim.files import digest
 from mtpsim.targets.checkpoint import as_stated
-from mtpsim.targets.digests import digests_of
 from mtpsim.targets.support import UNQUANTISED
 from mtpsim.targets.tensor_checkpoint import TensorCheckpoint
 
@@ -134,7 +133,6 @@ class LoadedCheckpoint(TensorCheckpoint):
         }
         self._describe(type(module.config).from_dict(config))
         self._tokenizer = deepcopy(loaded.tokenizer)  # encoding resets a tokenizer's padding and truncation
-        self.digests = digests_of(self._weights, self.tensor)
         places = [weight.data_ptr() for weight in module.parameters()]
         self.state = self.digests, places, self._files, self.tokenizer_digest, self._tokenizer.chat_template
 

@@ -16,6 +16,7 @@ from mtpsim.targets.base import Precision, Runner
 from mtpsim.targets.blame import blaming
 from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.digests import Digests
+from mtpsim.targets.folder import FolderCheckpoint
 from mtpsim.targets.generation import Generation
 from mtpsim.targets.loaded import Loaded, LoadedCheckpoint
 from mtpsim.targets.output_layer import OutputLayer
@@ -156,7 +157,7 @@ class Model:
             with blaming(self.name, "weights"):
                 return LoadedCheckpoint(self._loaded)
         if not self.name.lower().endswith(".gguf") or Path(self.name).expanduser().is_dir():
-            return Checkpoint(self.name)
+            return FolderCheckpoint(self.name)
         if self._dtype == "int4":
             raise MtpsimError(
                 f"--dtype int4 does not round a GGUF file such as {self.name}; leave it out, or give int8"

@@ -1,25 +1,17 @@
 """A checkpoint that has no folder in transformers' format."""
 
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from mtpsim.errors import MtpsimError
 from mtpsim.targets.checkpoint import Checkpoint
 
 
 class TensorCheckpoint(Checkpoint):
     """A subclass gives what the JSON files would hold, the tensors under transformers' names, and the tokenizer."""
 
-    revision = None
     _files: dict[str, dict[str, Any]]
 
     def read_json(self, file: str) -> dict[str, Any]:
         return self._files.get(file, {})
-
-    @cached_property
-    def whole_folder(self) -> Path:
-        raise MtpsimError(f"this needs {self.name} as a folder of safetensors files; give such a folder as the model")
 
     def for_transformers(self) -> tuple[Any, dict[str, Any]]:
         import transformers

@@ -76,7 +76,7 @@ class LayerwiseModel(Model):
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        checkpoint = Checkpoint(self.name)
+        checkpoint = self.open_checkpoint()
         require_layerwise_format(checkpoint)
         return checkpoint
 
