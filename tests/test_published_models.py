@@ -89,8 +89,8 @@ def test_a_built_in_mtp_head_is_left_aside(model, tmp_path, runner):
 )
 def test_the_config_alone_shows_that_a_model_cannot_run(tmp_path, monkeypatch, config, message):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    monkeypatch.setattr("mtpsim.targets.checkpoint.fetch_description", lambda name: tmp_path)
-    monkeypatch.setattr("mtpsim.targets.checkpoint.weight_files", lambda _: pytest.fail("it looked for weights"))
+    monkeypatch.setattr("mtpsim.targets.folder.fetch_description", lambda name: tmp_path)
+    monkeypatch.setattr("mtpsim.targets.folder.weight_files", lambda _: pytest.fail("it looked for weights"))
     with pytest.raises(MtpsimError, match=message):
         compare(["lookup"], ["a"], model="org/large")
 
