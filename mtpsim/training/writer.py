@@ -30,7 +30,7 @@ GoOn = Callable[[int], bool]
 
 class Writer:
     def __init__(self, model: Model, kept: Needs, seed: int) -> None:
-        self._model = model.in_precision("int8 products") if model.is_tuned else model
+        self._model = model.in_precision("int8 products") if model.is_tuned and model.precision == "exact" else model
         self._model.hidden_layers.update(kept.hidden_layers)
         self._kept = kept
         self._seed = seed
