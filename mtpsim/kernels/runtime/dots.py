@@ -23,6 +23,7 @@ from mtpsim.kernels.runtime.tile import (
 )
 
 IS_X86 = INSTRUCTION_SET in ("AVX2", "AVX-512")
+FITS_REGISTER = LANES == 8 or INSTRUCTION_SET == "AVX-512"  # on x86, a vector does
 PAIR_PRODUCTS = "llvm.x86.avx512bf16.dpbf16ps.512" if "avx512bf16" in FEATURES and LANES == 16 else None
 BYTES = ir.VectorType(I8, 4 * LANES)
 SHORTS = ir.VectorType(I16, 2 * LANES)
@@ -41,7 +42,7 @@ def pick(b: Any, first: Any, second: Any, places: list[int]) -> Any:
 
 def _x86_pairs(b: Any, narrow: str, wide: str, result: Any, first: Any, second: Any) -> Any:
     """LLVM does not split an x86 instruction as it does its own, so MTPSIM_LANES=16 on AVX2 needs that done here."""
-    if LANES == 8 or INSTRUCTION_SET == "AVX-512":
+    if FITS_REGISTER:
         return call(b, narrow if LANES == 8 else wide, result, first, second)
     count = first.type.count // 2
     half = ir.VectorType(result.element, result.count // 2)
@@ -62,6 +63,13 @@ def short_pairs(b: Any, first: Any, second: Any) -> Any:
     return _x86_pairs(b, *names, WORDS, b.bitcast(first, SHORTS), b.bitcast(second, SHORTS))
 
 
+def settled(b: Any, sums: Any) -> Any:
+    """Otherwise LLVM regroups the sums of several steps, and runs out of registers."""
+    if not FITS_REGISTER:
+        return sums
+    return b.asm(ir.FunctionType(sums.type, [sums.type]), "", "=x,0" if LANES == 8 else "=v,0", [sums], True)
+
+
 def float_products(b: Any, sums: Any, weights: Any, x: Any) -> Any:
     return call(b, f"llvm.fma.v{LANES}f32", FLOATS, b.bitcast(x, FLOATS), b.bitcast(weights, FLOATS), sums)
 
@@ -74,12 +82,20 @@ def _bfloat_products(b: Any, sums: Any, weights: Any, x: Any) -> Any:
     return float_products(b, sums, b.shl(weights, WORDS([16] * LANES)), b.shl(x, WORDS([16] * LANES)))
 
 
+def _byte_products(b: Any, sums: Any, weights: Any, x: Any) -> Any:
+    return settled(b, b.add(sums, byte_pairs(b, weights, x)))
+
+
+def _short_products(b: Any, sums: Any, weights: Any, x: Any) -> Any:
+    return settled(b, b.add(sums, short_pairs(b, weights, x)))
+
+
 # Where the CPU lacks their instruction, these two run slowly on a stand-in, so that any CPU can test all around it.
 VNNI = Dot("vnni", 8, WORDS, quad_products)
 BFLOAT_PAIRS = Dot("bfloat_pairs", 16, FLOATS, _bfloat_products)
 # For 4-bit weights only. A block's sum is at most 32 x 8 x 127, which 16 bits hold.
-BYTE_PAIRS = Dot("byte_pairs", 8, SHORTS, lambda b, sums, weights, x: b.add(sums, byte_pairs(b, weights, x)))
-SHORT_PAIRS = Dot("short_pairs", 16, WORDS, lambda b, sums, weights, x: b.add(sums, short_pairs(b, weights, x)))
+BYTE_PAIRS = Dot("byte_pairs", 8, SHORTS, _byte_products)
+SHORT_PAIRS = Dot("short_pairs", 16, WORDS, _short_products)
 # For any CPU. A block's sums of integers stay below 2^24, so float32 holds them exactly.
 PORTABLE = Dot("portable", 32, FLOATS, float_products)
 

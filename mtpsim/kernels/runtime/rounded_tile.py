@@ -12,6 +12,8 @@ unsigned, with half of their range added. A row's step holds its operands, and t
 sums start from, which takes that addition out again.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,9 +57,20 @@ def _forget_memory(b: Any) -> None:
     b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
 
-def _unknown(b: Any, number: int) -> Any:
-    """A loop of this length is not unrolled. Unrolled, its sums would be regrouped, and run out of registers."""
-    return b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [I64(number)], False)
+def _on_stack(b: Any, kind: Any, count: int = 1) -> Any:
+    """Room that LLVM may not turn into registers."""
+    room = cgutils.alloca_once(b, kind, count)
+    b.asm(ir.FunctionType(ir.VoidType(), [room.type]), "", "r", [room], True)
+    return room
+
+
+@contextmanager
+def _rolled_loop(b: Any, count: int) -> Iterator[Any]:
+    """LLVM is not told its length. Unrolled, its sums would be regrouped, and run out of registers."""
+    end = b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [I64(count)], False)
+    call(b, "llvm.assume", ir.VoidType(), b.icmp_signed(">", end, I64(0)))
+    with cgutils.for_range(b, end) as loop:
+        yield loop.index
 
 
 @dataclass(frozen=True)
@@ -176,8 +189,7 @@ class Arithmetic:
         sums = [[cgutils.alloca_once_value(b, self.dot.sums(None)) for _ in vectors] for _ in range(rows)]
         totals = sums
         if self.is_scaled:  # the registers hold a step's sums, and the stack the totals
-            stack = cgutils.alloca_once(b, FLOATS, rows * len(vectors))
-            b.asm(ir.FunctionType(ir.VoidType(), [stack.type]), "", "r", [stack], True)
+            stack = _on_stack(b, FLOATS, rows * len(vectors))
             totals = [
                 [b.gep(stack, [I32(row * len(vectors) + at)]) for at in range(len(vectors))] for row in range(rows)
             ]
@@ -196,15 +208,15 @@ class Arithmetic:
                     for running in own:
                         b.store(b.bitcast(start, self.dot.sums), running)
 
-            with cgutils.for_range(b, _unknown(b, self.words)) as word:
-                at = b.add(b.mul(word.index, I64(4 * PANEL)), I64(self.scale_bytes))
+            with _rolled_loop(b, self.words) as word:
+                at = b.add(b.mul(word, I64(4 * PANEL)), I64(self.scale_bytes))
                 fetcher.fetch(b.add(ahead, at), 4 * PANEL)
                 for part in reversed(range(self.parts)):  # vdpbf16ps, too, takes the upper half first
                     words = [
                         load_at(b, WORDS, weights[panel], b.add(at, I64(4 * LANES * half))) for panel, half in vectors
                     ]
                     operands = [self._unpacked(b, own, part) for own in words]
-                    place = b.add(b.mul(word.index, I64(4 * self.parts)), I64(4 * part))
+                    place = b.add(b.mul(word, I64(4 * self.parts)), I64(4 * part))
                     for x, own in zip(inputs, sums, strict=True):
                         spread = broadcast(b, load_at(b, I32, x, place))
                         for operand, running in zip(operands, own, strict=True):

@@ -17,6 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mtpsim.kernels.runtime.cpu import BLOCK, INSTRUCTION_SET, LANES, ONE_SWEEP_ROWS, PANEL, TILE_ROWS
+from mtpsim.kernels.runtime.dots import BYTES, SHORTS, byte_pairs, pick, settled, short_pairs
 from mtpsim.kernels.runtime.tile import (
     FLOATS,
     I8,
@@ -37,18 +38,6 @@ LARGEST, OFFSET = (90, 90) if NO_VNNI else (127, 128)
 STEPS_A_FETCH = 4  # they are written out in full, between two fetches of the next block
 RUN_STEPS = 16
 LONGEST = 178  # rounding lengthens the 32 values by less than 3, and 181 x 181 fits
-BYTES = ir.VectorType(I8, 4 * LANES)
-SHORTS = ir.VectorType(I16, PANEL)
-WIDEN = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
-
-
-def _pairs(b: Any, unsigned: Any, signed: Any) -> Any:
-    name = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}[signed.type.count]
-    return call(b, name, ir.VectorType(I16, signed.type.count // 2), unsigned, signed)
-
-
-def _pick(b: Any, first: Any, second: Any, places: list[int]) -> Any:
-    return b.shuffle_vector(first, second, ir.VectorType(I32, len(places))(places))
 
 
 @intrinsic
@@ -60,10 +49,10 @@ def store_starts(_typing, x, into):  # type: ignore[no-untyped-def]
             return
         offsets = BYTES([OFFSET] * BYTES.count)
         vectors = RUN_STEPS * TILE_ROWS // LANES
-        added = [_pairs(b, offsets, load_at(b, BYTES, args[0], I64(4 * LANES * index))) for index in range(vectors)]
+        added = [byte_pairs(b, offsets, load_at(b, BYTES, args[0], I64(4 * LANES * index))) for index in range(vectors)]
         low, middle, high = (reduce(b.add, added[index::3]) for index in range(3))  # three vectors hold whole steps
-        halves = _pick(b, low, middle, [*range(2 * PANEL)]), _pick(b, high, high, [*range(2 * PANEL)])
-        steps = [_pick(b, *halves, [*range(at, at + 2 * TILE_ROWS)]) for at in range(0, 3 * PANEL, 2 * TILE_ROWS)]
+        halves = pick(b, low, middle, [*range(2 * PANEL)]), pick(b, high, high, [*range(2 * PANEL)])
+        steps = [pick(b, *halves, [*range(at, at + 2 * TILE_ROWS)]) for at in range(0, 3 * PANEL, 2 * TILE_ROWS)]
         words = b.neg(reduce(b.add, steps))
         b.store(words, pointer_to(b, words.type, args[1], I64(0)), align=4)
 
@@ -73,11 +62,6 @@ def store_starts(_typing, x, into):  # type: ignore[no-untyped-def]
 def _spread(b: Any, base: Any, offset: Any, kind: Any) -> Any:
     """The word at an address, in every lane."""
     return b.bitcast(broadcast(b, load_at(b, I32, base, offset)), kind)
-
-
-def _settled(b: Any, total: Any) -> Any:
-    """Otherwise LLVM regroups the sums of several steps, and runs out of registers."""
-    return b.asm(ir.FunctionType(SHORTS, [SHORTS]), "", "=x,0" if LANES == 8 else "=v,0", [total], True)
 
 
 def _run(b: Any, o: Operands, panels: list[int], first: Any, starts: Any) -> None:
@@ -98,10 +82,10 @@ def _run(b: Any, o: Operands, panels: list[int], first: Any, starts: Any) -> Non
             for row, row_sums in enumerate(sums):
                 values = _spread(b, o.x, b.add(b.mul(step, I64(4 * TILE_ROWS)), I64(4 * row)), BYTES)
                 for weight, total in zip(weights, row_sums, strict=True):
-                    b.store(_settled(b, b.add(b.load(total), _pairs(b, weight, values))), total)
+                    b.store(settled(b, b.add(b.load(total), byte_pairs(b, weight, values))), total)
     for row, row_sums in enumerate(sums):
         for vector, total in enumerate(row_sums, start=2 * panels[0]):
-            widened = call(b, WIDEN, WORDS, b.load(total), SHORTS([I16(1)] * PANEL))
+            widened = short_pairs(b, b.load(total), SHORTS([I16(1)] * PANEL))
             into = _result(b, o, row, vector)
             b.store(b.add(b.load(into, align=1), widened), into, align=1)
 

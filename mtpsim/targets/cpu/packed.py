@@ -15,7 +15,7 @@ from mtpsim.kernels.runtime.cpu import LANES
 from mtpsim.targets.base import Precision
 from mtpsim.targets.checkpoint import Checkpoint
 
-FORMAT = 2  # the panels of each matrix, in the order that they were asked for
+FORMAT = 3  # the panels of each matrix, in the order that they were asked for. It also stands for their rounding.
 LEAST_WEIGHTS = 2**26  # a smaller model packs at once
 MOST_BYTES = 2**32  # a larger one would crowd the disk
 
