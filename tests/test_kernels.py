@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -165,50 +166,58 @@ def test_the_other_vector_width_passes_too(request, monkeypatch):
         monkeypatch.setenv("NUMBA_CPU_NAME", "haswell")
         monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c")
     files = [str(request.path), str(request.path.with_name("test_runners.py"))]
+    files.append(f"{request.path.with_name('test_rounded.py')}::test_the_runner_agrees_with_transformers[int4]")
     command = [sys.executable, "-m", "pytest", "-q", "-k", "not machine_code and not other_process", *files]
     done = subprocess.run(command, env={**os.environ, "MTPSIM_LANES": str(24 - LANES)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
 
 CROSS_COMPILE = """
-import sys
+import json, sys
 import llvmlite.binding as llvm
 from llvmlite import ir
 from mtpsim.kernels.runtime import cpu
-cpu.INSTRUCTION_SET, triple, processor = sys.argv[1:]
-from mtpsim.kernels.runtime import tile
+cpu.INSTRUCTION_SET, triple, processor, *features = sys.argv[1:]
+cpu.FEATURES = set(features)
+from mtpsim.kernels.runtime import dots, rounded_tile, tile
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
-module = ir.Module()
-module.triple = triple
-b = ir.IRBuilder(ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * 9), "tile").append_basic_block())
-tile._sweep(b, tile.BF16, 6, [0, 1] if cpu.LANES == 16 else [0], tile.Operands(*b.function.args))
-b.ret_void()
 try:
     machine = llvm.Target.from_triple(triple).create_target_machine(processor, opt=3)
 except RuntimeError:
     sys.exit(0)
-parsed, passes = llvm.parse_assembly(str(module)), llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(3))
-passes.getModulePassManager().run(parsed, passes)
-print(machine.emit_assembly(parsed))
+rounded = [(rounded_tile.Arithmetic(bits, dots.fastest_dot(bits)).sweep, tile.ROUNDED) for bits in (16, 8, 4)]
+for sweep, kind in [(tile._sweep, tile.BF16), *rounded]:
+    module = ir.Module()
+    module.triple = triple
+    b = ir.IRBuilder(ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * 9), "tile").append_basic_block())
+    sweep(b, kind, 6, [0, 1] if cpu.LANES == 16 else [0], tile.Operands(*b.function.args))
+    b.ret_void()
+    parsed, passes = llvm.parse_assembly(str(module)), llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(3))
+    passes.getModulePassManager().run(parsed, passes)
+    print(json.dumps(machine.emit_assembly(parsed)))
 """
+X86 = "x86_64-linux-gnu"
+FMA = r"vfmadd\w+ps"
 
 
 @pytest.mark.parametrize(
-    ("target", "lanes", "pattern", "least"),
+    ("target", "register", "least", "instructions"),  # for float32, bfloat16, int8 and int4
     [
-        (["AVX-512", "x86_64-linux-gnu", "icelake-server"], 16, r"vfmadd\w+ps.*zmm", 24),
-        (["AVX2", "x86_64-linux-gnu", "haswell"], 8, r"vfmadd\w+ps.*ymm", 12),
-        (["NEON", "aarch64-linux-gnu", "neoverse-n1"], 8, r"fmla.*\.4s", 24),
+        (["AVX-512", X86, "znver4", "avx512vnni", "avx512bf16"], "zmm", 24, [FMA, "vdpbf16ps", "vpdpbusd", "vpdpbusd"]),
+        (["AVX2", X86, "alderlake", "avxvnni"], "ymm", 12, [FMA, FMA, "vpdpbusd", "vpdpbusd"]),
+        (["NEON", "aarch64-linux-gnu", "neoverse-n1"], r"\.4s", 24, ["fmla"] * 4),
     ],
 )
-def test_machine_code_for_each_cpu_uses_its_full_vectors(target, lanes, pattern, least):
-    command, environment = [sys.executable, "-c", CROSS_COMPILE, *target], {**os.environ, "MTPSIM_LANES": str(lanes)}
-    assembly = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
-    if not assembly:
+def test_machine_code_for_each_cpu_uses_its_full_vectors(target, register, least, instructions):
+    command = [sys.executable, "-c", CROSS_COMPILE, *target]
+    environment = {**os.environ, "MTPSIM_LANES": "16" if register == "zmm" else "8"}
+    printed = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    if not printed:
         pytest.skip(f"this LLVM cannot compile for {target[1]}")
-    assert len(re.findall(pattern, assembly)) >= least
+    for assembly, instruction in zip(map(json.loads, printed.splitlines()), instructions, strict=True):
+        assert len(re.findall(f"{instruction}.*{register}", assembly)) >= least
 
 
 @pytest.mark.parametrize("turned", [False, True])

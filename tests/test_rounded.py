@@ -11,7 +11,7 @@ from tiny import stock
 from mtpsim import Model
 from mtpsim.kernels.decode.blocks import Blocks
 from mtpsim.kernels.decode.rounded import RoundedMatrix
-from mtpsim.kernels.decode.scales import round_to_blocks
+from mtpsim.kernels.decode.scales import EMPHASES, round_to_blocks
 from mtpsim.kernels.runtime import dots
 from mtpsim.kernels.runtime.rounded_tile import Arithmetic
 from mtpsim.targets.base import Feed
@@ -102,7 +102,10 @@ def test_ggufs_own_blocks_run_unchanged_and_ours_lose_less(bits, kind):
     ours = round_to_blocks(weight, bits).data
     for data in (theirs, ours):
         assert np.array_equal(RoundedMatrix.of(8, Blocks(bits, data)).rows(range(70)), gguf.dequantize(data, kind))
-    our_error, their_error = (np.square(gguf.dequantize(data, kind) - weight).sum() for data in (ours, theirs))
+    sizes = abs(in_blocks(weight))
+    cares = 1 + EMPHASES[bits] * sizes / (sizes.max(2, keepdims=True) + 1e-30)
+    errors = (in_blocks(gguf.dequantize(data, kind) - weight) for data in (ours, theirs))
+    our_error, their_error = ((cares * error**2).sum() for error in errors)
     assert our_error < 0.95 * their_error
     for broken in (np.nan, np.inf):
         weight[5, 5] = broken
@@ -141,7 +144,8 @@ def test_logits_are_the_same_bits_in_any_grouping_batch_or_tree(rounded_model, s
     assert np.array_equal(tree[::2], whole[total:])
 
 
-def test_the_runner_agrees_with_transformers_on_the_same_rounded_weights(rounded_model):
+def test_the_runner_agrees_with_transformers(rounded_model):
+    """Both have the same rounded weights."""
     bits = WEIGHT_BITS[rounded_model.precision]
     module = stock(rounded_model)
     for name, weight in module.named_parameters():

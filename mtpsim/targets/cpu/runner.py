@@ -10,6 +10,7 @@ import torch
 from mtpsim.errors import MtpsimError
 from mtpsim.kernels.decode.attention import EVERYTHING
 from mtpsim.kernels.decode.block import Block
+from mtpsim.kernels.decode.blocks import Blocks
 from mtpsim.kernels.decode.kv_cache import PanelCache, Visibility, places_in
 from mtpsim.kernels.decode.linear import Matrix, lay_together
 from mtpsim.kernels.decode.rotary import Rotary, cos_sin_in
@@ -65,6 +66,12 @@ def _packing(packer: Packer, precision: Precision) -> tuple[Callable[..., Matrix
     """What packs the layers' matrices, and what packs the embedding and output matrices."""
     if bits := WEIGHT_BITS.get(precision):
         return partial(packer.rounded, bits), partial(packer.rounded, max(bits, LEAST_TABLE_BITS))
+    if precision == "stored blocks":
+
+        def as_stored(*parts: Any) -> Matrix:
+            return packer.rounded(8, *parts) if isinstance(parts[0], Blocks) else packer.exact(*parts)
+
+        return as_stored, as_stored
     if precision == "int8 weights":
         return _with_row_scales, packer.exact
     return Int8Matrix if precision == "int8 products" and INT8_PAYS else packer.exact, packer.exact
@@ -141,7 +148,7 @@ class TunedRunner(Runner):
         unused = set(checkpoint.dtypes)
         packer = Packer(checkpoint, precision)
         pack, pack_table = _packing(packer, precision)
-        takes_blocks = precision in ("int8", "int4")
+        takes_blocks = precision in ("int8", "int4", "stored blocks")
         width = config.hidden_size
         ffn = config.intermediate_size
         queries = heads * self._head_size
@@ -153,13 +160,14 @@ class TunedRunner(Runner):
             if missing := set(keys) - checkpoint.dtypes.keys():
                 raise MtpsimError(f"{checkpoint.name} lacks the weight {min(missing)}; give a whole causal model")
             unused.difference_update(keys)
-            parts: list[Any] = [(takes_blocks and checkpoint.blocks(key)) or checkpoint.tensor(key) for key in keys]
+            blocks = [checkpoint.blocks(key) for key in keys] if takes_blocks else []
+            parts: list[Any] = blocks if blocks and all(blocks) else [checkpoint.tensor(key) for key in keys]
             if {(sum(map(len, parts)), *tensor.shape[1:]) for tensor in parts} != {shape}:
                 raise ValueError(f"{names[0]} does not have the shape that config.json gives it")
             return parts
 
         def gains(name: str) -> np.ndarray:
-            return stacked((width,), name)[0].float().numpy().copy()
+            return np.array(stacked((width,), name)[0].float().numpy())
 
         def extras(index: int, at: str) -> dict[str, Any]:
             """What Qwen2, Qwen3 and Mistral add to Llama's block."""
