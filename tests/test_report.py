@@ -19,6 +19,7 @@ from mtpsim.report.diagnosis import Diagnosis
 from mtpsim.report.figures.depth import acceptance_length
 from mtpsim.report.findings import findings
 from mtpsim.report.overlay import Overlay
+from mtpsim.report.series import Series
 
 FIGURES = [
     *("acceptance_length", "speedup", "position_acceptance", "round_lengths", "categories", "temperature"),
@@ -299,3 +300,22 @@ def test_bad_input_gets_one_line(cli, arguments, damage, cause):
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert cause in err
     assert not Path("run/report").exists()
+
+
+@pytest.mark.parametrize("size", ["column", "slide"])
+@pytest.mark.parametrize(
+    "names", [["mtp", "eagle", "lookup", "greedy", "temperature 1"], [f"WWW {n} " * 4 for n in range(15)]]
+)
+def test_a_legend_stays_inside_the_figure_and_clear_of_its_texts(size, names):
+    canvas = Canvas(size, names)
+    with canvas.in_style():
+        (axes,) = canvas.axes()
+        key = canvas.key(Series(name, 0, "") for name in names)
+        figure = canvas.finish(axes, "name", "Title", "", ["Some long settings " * 6] * 4, [], key).figure
+        figure.draw_without_rendering()
+        box = figure.legends[0].get_window_extent()
+        assert all(figure.bbox.contains(*corner) for corner in box.corners())
+        assert not any(box.overlaps(other.get_window_extent()) for other in (axes, *figure.texts))
+    assert len({(line.get_color(), line.get_marker()) for line in key.values()}) == len(names)
+    if size == "slide" and len(names) == 5:
+        assert figure.get_figwidth() / figure.get_figheight() == 16 / 9

@@ -133,7 +133,7 @@ def test_a_caption_says_what_runs_share_once_and_names_no_file():
         "All runs: 8 prompts of questions, up to 40 new tokens, greedy, depth 2",
         "S: tiny",
         "B: big",
-        "Speed estimated from passes timed or measured on Abacus (AVX2, 2 threads) with mtpsim's CPU kernels",
+        "Speed measured or estimated from passes timed on Abacus (AVX2, 2 threads) with mtpsim's CPU kernels",
     ]
     elsewhere = changed(big, machine=MACHINE | {"processor": "Slide rule"})
     assert [line.partition(" (")[0] for line in describe(Overlay([small, elsewhere]).results, timed=True)[1:]] == [

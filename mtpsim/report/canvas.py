@@ -1,6 +1,7 @@
 """How figures look: sizes, each drafter's colour and marker, and the marks that all figures are made of."""
 
 import io
+import math
 import textwrap
 import warnings
 import zlib
@@ -12,8 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rcParamsDefault, style
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.path import Path
 from matplotlib.transforms import ScaledTranslation, Transform
@@ -21,6 +25,7 @@ from matplotlib.transforms import ScaledTranslation, Transform
 from mtpsim.report.captions import describe
 from mtpsim.report.series import Result, Series
 from mtpsim.report.style import use_fonts_that_have_the_letters
+from mtpsim.report.words import sentences
 from mtpsim.results.schema import Row
 from mtpsim.results.spreadsheet import as_csv
 from mtpsim.settings import HYBRID, PLAIN
@@ -30,6 +35,8 @@ FAINT = "#777777"
 PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False}
 SIDESTEP = 1.6  # points between the marks of series that share an x
 LINE = 1.3  # the height of a line of text, in ems
+FREE_LEGEND = 3  # ems of a legend above the axes, which is two rows. The figure grows by any more.
+FREE_FOOTER = 5  # lines, likewise
 LEGEND_SCALES = (0.9, 0.75, 0.6)  # of the figure's type
 
 
@@ -98,14 +105,33 @@ class Chart:
         return images | {f"{self.name}.csv": as_csv(self.rows), f"{self.name}.txt": f"{self.caption}\n".encode()}
 
 
-def _add_legend(figure: Figure, key: dict[str, Any], labels: list[str], **options: Any) -> None:
+def _add_legend(figure: Figure, key: dict[str, Any], labels: list[str], **options: Any) -> Legend:
     legend = figure.legend(list(key.values()), ["?"] * len(key), frameon=False, handlelength=1.8, **options)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)  # matplotlib would drop a label that starts with an underscore
+    use_fonts_that_have_the_letters(legend)
+    return legend
 
 
-def _lines_in(labels: list[str]) -> int:
-    return sum(label.count("\n") + 1 for label in labels)
+def _points_of(artist: Artist) -> tuple[float, float]:
+    """Its width and height."""
+    box = artist.get_window_extent()
+    assert artist.figure is not None
+    return 72 * box.width / artist.figure.dpi, 72 * box.height / artist.figure.dpi
+
+
+def _spare_looks(names: Iterable[str]) -> dict[str, Look]:
+    """A name picks its own, so that it looks the same in other reports. Colours are shared only once all are taken."""
+    spare = [Look(colour, *shape) for colour, shape in zip(SPARE_COLOURS * len(SPARE_SHAPES), cycle(SPARE_SHAPES))]
+    looks: dict[str, Look] = {}
+    for name in sorted(names):
+        first = zlib.crc32(name.encode(errors="replace")) % len(spare)
+        taken = list(looks.values())
+        looks[name] = min(
+            spare[first:] + spare[:first],
+            key=lambda look: (taken.count(look), sum(other.colour == look.colour for other in taken)),
+        )
+    return looks
 
 
 class Canvas:
@@ -117,15 +143,8 @@ class Canvas:
         self.size = usual._replace(width=width, height=height, points=self._style.get("font.size", usual.points))
         self.ink = self._style.get("text.color", INK)
         drafters = list(dict.fromkeys(drafters))
-        self._looks = dict(LOOKS)
-        taken = set[int]()
+        self._looks = LOOKS | _spare_looks(set(drafters) - LOOKS.keys())
         self.unit = self.size.points / 8  # of line widths and markers
-        for name in sorted(set(drafters) - LOOKS.keys()):  # by its name, so that it looks the same in other reports
-            first = zlib.crc32(name.encode(errors="replace"))
-            turns = range(first, first + len(SPARE_COLOURS))
-            turn = next((turn for turn in turns if turn % len(SPARE_COLOURS) not in taken), first)
-            taken.add(turn % len(SPARE_COLOURS))
-            self._looks[name] = Look(SPARE_COLOURS[turn % len(SPARE_COLOURS)], *SPARE_SHAPES[turn % len(SPARE_SHAPES)])
         if (own := self._style.get("axes.prop_cycle")) and own != rcParamsDefault["axes.prop_cycle"]:
             for name, colour in zip((name for name in drafters if name != PLAIN), cycle(own.by_key().get("color", []))):
                 self._looks[name] = self._looks[name]._replace(colour=colour)
@@ -167,6 +186,7 @@ class Canvas:
         stacked = panels > 1 and not self.size.titled
         shape = (size.width, size.height * max(height, 1.5 if stacked else 1))
         figure = Figure(figsize=shape, dpi=size.dpi, layout="constrained")
+        FigureCanvasAgg(figure)  # which measures its text
         grid = figure.subplots(*((panels, 1) if stacked else (1, panels)), squeeze=False, sharex=shared)
         for axes in grid.flat:
             self.grid(axes, "y")
@@ -181,7 +201,7 @@ class Canvas:
 
     def width_of(self, axes: Axes) -> float:
         """In points, for axes without ticks."""
-        return 72 * self.size.width * (0.76 if self.size.titled else 0.96)
+        return 72 * self.size.width * (0.7 if self.size.titled else 0.96)
 
     def line_style(self, series: Series) -> dict[str, Any]:
         look = self._looks[series.drafter]
@@ -220,7 +240,7 @@ class Canvas:
         line.set_transform(aside)  # only now, so that the axes' limits have taken the data in
         if any(ends):
             low, high = np.array([pair or (None, None) for pair in ends], float).T
-            axes.vlines(xs, low, high, color=look["color"], lw=0.7 * self.unit).set_transform(aside)
+            axes.vlines(xs, low, high, color=look["color"], lw=0.7 * self.unit, alpha=0.6).set_transform(aside)
 
     def aside(self, axes: Axes, series: Series, among: Sequence[Series]) -> Transform:
         if len(among := list(dict.fromkeys(among))) < 2:
@@ -245,31 +265,28 @@ class Canvas:
         """To fit a share of the figure's width, at a scale of its font."""
         return textwrap.fill(text, max(8, int(share * self.size.width * 72 / (0.56 * scale * self.size.points))))
 
-    def _columns_for(self, labels: list[str]) -> int:
-        """The most that a legend can have within the figure's width."""
-        ems = np.array([0.47 * max(map(len, label.splitlines() or [""])) + 2.6 for label in labels])
-        widths = {count: sum(map(max, np.array_split(ems, count))) for count in range(2, len(labels) + 1)}
-        fitting = (count for count, width in widths.items() if width * self.size.points <= 72 * self.size.width)
-        return max(fitting, default=1)
-
     def _legend_above(self, figure: Figure, key: dict[str, Any]) -> float:
-        """Returns the points by which the figure has to grow."""
-        labels = [self.wrapped(label, 0.38, 0.9) for label in key]
-        columns = self._columns_for(labels)
-        _add_legend(
-            figure, key, labels, loc="outside upper center", ncols=columns, columnspacing=0.8, handletextpad=0.4
-        )
-        return max(0, _lines_in(labels) / columns - 2) * LINE * self.size.points
+        """In the fewest rows that fit the figure's width. Returns the points by which the figure has to grow."""
+        labels = [self.wrapped(label, 0.45, 0.9) for label in key]
+        tight: dict[str, Any] = {"loc": "outside upper center", "columnspacing": 0.8, "handletextpad": 0.4}
+        for columns in dict.fromkeys(math.ceil(len(key) / rows) for rows in range(1, len(key) + 1)):
+            legend = _add_legend(figure, key, labels, ncols=columns, **tight)
+            width, height = _points_of(legend)
+            if columns == 1 or width <= 72 * self.size.width:
+                break
+            legend.remove()
+        return max(0.0, height - FREE_LEGEND * self.size.points)
 
     def _legend_beside(self, figure: Figure, key: dict[str, Any], room: float) -> float:
         """In the largest type that fits into so many points. Returns those that it lacks even in the smallest."""
         for scale in LEGEND_SCALES:
             labels = [self.wrapped(label, 0.26, scale) for label in key]
-            height = scale * self.size.points * (1.2 * _lines_in(labels) + 0.35 * len(labels))
-            if height <= room:
+            smaller = {"fontsize": scale * self.size.points} if scale < LEGEND_SCALES[0] else {}
+            legend = _add_legend(figure, key, labels, loc="outside right center", **smaller)
+            _, height = _points_of(legend)
+            if scale == LEGEND_SCALES[-1] or height <= room:
                 break
-        smaller = {"fontsize": scale * self.size.points} if scale < LEGEND_SCALES[0] else {}
-        _add_legend(figure, key, labels, loc="outside right center", **smaller)
+            legend.remove()
         return max(0.0, height - room)
 
     def chart(
@@ -302,9 +319,9 @@ class Canvas:
         """Give a figure its legend, its caption, and its title and settings where the size has those."""
         figure = axes.get_figure(root=True)
         assert figure is not None
-        notes = [*(settings if self.size.titled else []), *([credit] if credit else [])]
-        footer = "\n".join(self.wrapped(note, 1, 0.72) for note in notes)
-        spare = max(0, footer.count("\n") - 3) * LINE * self.size.points  # that the axes would otherwise pay for
+        stated = [f"{line}." for line in settings]
+        footer = self.wrapped(sentences(*(stated if self.size.titled else []), credit), 1, 0.72)
+        spare = max(0, len(footer.splitlines()) - FREE_FOOTER) * LINE * 0.72 * self.size.points
         if key and self.size.titled:
             # The legend is centred on the whole figure, so it needs the footer's room both above and below.
             margin = LINE * self.size.points * max(2, 0.72 * (footer.count("\n") + 2))
@@ -313,12 +330,12 @@ class Canvas:
             spare += self._legend_above(figure, key)
         if self.size.titled:
             figure.suptitle(title, fontweight="bold", fontsize=1.2 * self.size.points)
-        if notes:
+        if footer:
             figure.supxlabel(footer, fontsize=0.72 * self.size.points, color=FAINT)
         for upper, lower in pairwise([] if self.size.titled else figure.axes):
             if upper.get_xlabel() == lower.get_xlabel():
                 upper.set_xlabel("")
         use_fonts_that_have_the_letters(figure)
         figure.set_figheight(figure.get_figheight() + spare / 72)
-        caption = " ".join(filter(None, [f"{title}.", explanation, credit, *(f"{line}." for line in settings)]))
+        caption = sentences(f"{title}.", explanation, credit, *stated)
         return Chart(name, title, caption, rows, figure, self.size.points)

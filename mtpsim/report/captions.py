@@ -9,6 +9,7 @@ from mtpsim.report.series import Result, by_group, speed_word
 from mtpsim.results.records import falls_short
 from mtpsim.results.schema import LoadRow
 
+WAYS = {"measured": False, "estimated from passes timed": True}  # of finding a speed, and whether that is a replay's
 MOST_LISTED = 4  # request speedups in a caption. More are given as a range.
 
 
@@ -27,7 +28,10 @@ def describe(results: Iterable[Result], timed: bool = False, every_load: bool = 
     for label in groups:
         own = ", ".join(part for part in settings[label] if part not in (*common_settings, label))
         said = [own, *(note for note in notes[label] if note not in common_notes)]
-        lines += [f"{label}: {line}" if label else line for line in said if line]
+        if not label:
+            lines += said
+        elif any(said):
+            lines.append(f"{label}: {'. '.join(filter(None, said))}")
     if timed:
         lines += _describe_hardware([result for group in groups.values() for result in group])
     return lines
@@ -68,7 +72,7 @@ def _describe_hardware(results: Sequence[Result]) -> Iterator[str]:
         if not result.run.imported and (result.row.tokens_per_second or result.row.first_token_seconds):
             machines.setdefault(words.hardware_of(result.run), []).append(result)
     for hardware, own in machines.items():
-        ways = dict.fromkeys("estimated from passes timed" if result.run.replayed else "measured" for result in own)
+        ways = [way for way, replayed in WAYS.items() if any(result.run.replayed == replayed for result in own)]
         line = f"Speed{whose(own, results)} {' or '.join(ways)} on {hardware}"
         if noisy := [result for result in own if result.row.speedup_noisy]:
             line += f", while the machine was noisy{whose(noisy, own)}"
@@ -91,10 +95,11 @@ def describe_queue(load: LoadRow) -> str:
 def _describe_requests(results: Sequence[Result]) -> str:
     """For each series, at the fastest of the depths at which the prefill matters."""
     has_temperatures = len({result.temperature for result in results}) > 1
+    has_depths = len({result.depth for result in results} - {0}) > 1
     speedups = []
     for result, _ in fastest_by_series(result for result in results if words.prefill_matters(result.row)):
         where = []
-        if not result.own_depth:
+        if has_depths and not result.own_depth:
             where.append(f"depth {result.depth}")
         if has_temperatures:
             where.append(words.describe_temperatures([result.temperature]))

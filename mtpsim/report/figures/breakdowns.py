@@ -124,9 +124,10 @@ def categories(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None
     shown, left_out = categories_of(results, MOST_CATEGORIES)
     if not shown:
         return None
-    (axes,) = canvas.axes(height=len(shown) * max(1, len(results) / 4) / (14 if canvas.size.titled else 9))
-    step = 0.7 / len(results)
-    for index, result in enumerate(results):
+    drawn = [result for result in results if large_categories(result)]
+    (axes,) = canvas.axes(height=len(shown) * max(1, len(drawn) / 4) / (14 if canvas.size.titled else 9))
+    step = 0.7 / len(drawn)
+    for index, result in enumerate(drawn):
         look = canvas.line_style(result.series)
         for row in large_categories(result):
             if row.category in shown:
@@ -146,10 +147,10 @@ def categories(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None
         for row in result.row.by_category
     ]
     copied = describe_copied_categories(
-        row for result in results for row in result.row.by_category if row.category in shown
+        row for result in drawn for row in result.row.by_category if row.category in shown
     )
     explanation = sentences("Lines are 95% intervals over prompts.", left_out, length.meaning, copied)
-    return canvas.chart(axes, "categories", f"{length.label} by category", explanation, results, rows)
+    return canvas.chart(axes, "categories", f"{length.label} by category", explanation, drawn, rows)
 
 
 def temperature(canvas: Canvas, overlay: Overlay, length: Length) -> Chart | None:

@@ -58,7 +58,7 @@ def gain_against_damage(canvas: Canvas, overlay: Overlay) -> Chart | None:
         axes.xaxis.set_major_locator(MaxNLocator(3 if canvas.size.titled else 5, steps=[1, 2, 5, 10]))
         if measure.is_share:
             axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%".replace("-", "\u2212"))
-        axes.margins(0.08)
+        axes.margins(0.08, 0.18)
         if axes is panels[0] or not canvas.size.titled:
             axes.set_ylabel("Accept. length gained")
         else:

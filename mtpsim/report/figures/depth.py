@@ -93,6 +93,8 @@ def acceptance_length(
     if len(panels) > 1:
         panels[0].set_title("Beside large models")
         panels[1].set_title("Beside a constant alpha")
+        if canvas.size.titled:
+            panels[1].set_ylabel("")
     explanation += " The ideal line, depth + 1, accepts every draft."
     title = f"{length.label} against depth"
     return canvas.chart(panels[0], "acceptance_length", title, explanation, results, rows, key, credit=credit)
@@ -213,8 +215,8 @@ def speedup(canvas: Canvas, overlay: Overlay) -> Chart | None:
             if ends := result.row.speedup_ci95:
                 axes.axhspan(ends[0], ends[1], color=canvas.line_style(result.series)["color"], alpha=0.08, lw=0)
     key = _speed_key(canvas, results)
-    for result in best:
-        if result in curves:
+    for result, depths in fastest_by_series(curves):
+        if len(depths) > 1:
             key |= canvas.ring(axes, [(result.policy.depth, result.speedup)])
             key["best depth"].set_transform(canvas.aside(axes, result.series, list(by_series(curves))))
     key["plain"] = axes.axhline(1, **canvas.guide())
@@ -290,14 +292,13 @@ def _bars(canvas: Canvas, axes: Axes, results: Sequence[Result], quantity: Quant
         axes.barh(index, value or 0, height=0.62, **canvas.bar_style(result.series))
         if ends:
             axes.plot(ends, [index] * 2, color=canvas.ink, marker="|", lw=0.8 * canvas.unit)
-        tip = max(value or 0, *(ends or [0]))
-        backed = {"facecolor": axes.get_facecolor(), "edgecolor": "none", "pad": 1}
         missing = "not given" if result.run.imported else "no rounds"
         text = template.format(value) if value else missing
-        axes.annotate(text, (tip, index), (4 * canvas.unit, 0), textcoords="offset points", va="center", bbox=backed)
-        reach = max(reach, tip)
+        # In a column of their own, since a value at a whisker's end would be read as that end's.
+        axes.annotate(text, (1.02, index), xycoords=axes.get_yaxis_transform(), va="center")
+        reach = max(reach, value or 0, *(ends or []))
     names = [_speed_name(result, results) if quantity is speedup_of else result.series.name for result in results]
     axes.axvline(1, **canvas.guide())
     axes.set_yticks(range(len(results)), [_bar_label(canvas, name) for name in names], parse_math=False)
-    axes.set(xlim=(0, 1.22 * reach), ylim=(len(results) - 0.4, -0.6), xlabel=canvas.wrapped(label, 0.72))
+    axes.set(xlim=(0, 1.03 * reach), ylim=(len(results) - 0.4, -0.6), xlabel=canvas.wrapped(label, 0.72))
     canvas.grid(axes, None)

@@ -25,7 +25,7 @@ FIGURE_COLUMNS = (
     "request_speedup",
     "request_speedup_ci95",
 )
-MOST_NAMED = 7  # curves whose depths stand beside their points. The labels of more would pile up beyond the axes.
+MOST_NAMED = 7  # curves with depths beside their points and break-evens in the legend. More would crowd the axes.
 
 
 def speedup_against_batch(canvas: Canvas, overlay: Overlay) -> Chart | None:
@@ -38,7 +38,9 @@ def speedup_against_batch(canvas: Canvas, overlay: Overlay) -> Chart | None:
         speedups = [result.speedup for result in curve.best]
         intervals = [result.row.speedup_ci95 for result in curve.best]
         canvas.line(axes, curve.series, curve.break_even.batches, speedups, intervals, [own.series for own in curves])
-        label = f"{curve.series.name}: break-even {curve.break_even.verdict}"
+        label = curve.series.name
+        if len(curves) <= MOST_NAMED:
+            label += f": break-even {curve.break_even.verdict}"
         key[label] = Line2D([], [], **canvas.line_style(curve.series))
     key["plain"] = axes.axhline(1, **canvas.guide())
     tried = [result for curve in curves for result in curve.tried]

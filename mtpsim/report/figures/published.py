@@ -10,7 +10,7 @@ from mtpsim.report.canvas import FAINT, Canvas
 from mtpsim.report.words import listed
 from mtpsim.results.schema import Row
 
-LABEL_GAP = 0.26  # in acceptance length
+LABEL_GAP = 0.34  # in acceptance length
 
 
 class Backdrop(NamedTuple):

@@ -68,7 +68,7 @@ def rounds_picture(canvas: Canvas, outputs: Mapping[Result, Output], count: int)
     if not shown:
         return None
     every = [tokens for rounds in shown.values() for tokens in rounds]
-    columns = 2 if canvas.size.titled and len(shown) > 3 else 1
+    columns = 2 if canvas.size.titled and len(shown) > 2 else 1
     blocks = -(-len(shown) // columns)
     tall = max(map(len, shown.values())) + 1.3
     (axes,) = canvas.axes(height=(blocks * tall + 3) / (16 if canvas.size.titled else 13))
