@@ -88,6 +88,14 @@ def test_two_precisions_are_paired_prompt_by_prompt():
     assert "From float32 to int4, the acceptance length of mtp" in key_findings(Overlay([exact, narrow]))[0]
 
 
+def test_the_opening_has_the_best_paired_drafter_and_says_a_shared_warning_once():
+    exact = make_run("exact", {"draft": 0.9, "mtp": 0.6, "lookup": 0.2}, depths=(2,), loops=True)
+    narrow = changed(make_run("narrow", depths=(2,), loops=True), model={"dtype": "int8"})
+    opening = key_findings(Overlay([exact, narrow]))
+    assert ("length of mtp" in opening[0], "length of lookup" in opening[0]) == (True, False)
+    assert opening[-1].count("8 of 8 outputs loop") == 1
+
+
 def test_the_scatter_of_each_runs_timings_widens_the_change_in_speedup():
     def scattered(name, reach):
         run = make_run(name, {"mtp": 0.0}, depths=(2,))  # all prompts are alike, so the interval is the timings'

@@ -21,8 +21,8 @@ def describe(results: Iterable[Result], timed: bool = False, every_load: bool = 
     groups = {words.one_line(group[0].series.label): group for group in by_group(results)}
     settings = {label: _settings(group, every_load) for label, group in groups.items()}
     notes = {label: _notes(group, timed, every_load) for label, group in groups.items()}
-    common_settings = _common(list(settings.values()))
-    common_notes = _common(list(notes.values()))
+    common_settings = common_to(list(settings.values()))
+    common_notes = common_to(list(notes.values()))
     lines = [f"All runs: {', '.join(common_settings)}"] if common_settings else []
     lines += common_notes
     for label in groups:
@@ -37,7 +37,8 @@ def describe(results: Iterable[Result], timed: bool = False, every_load: bool = 
     return lines
 
 
-def _common(lists: Sequence[list[str]]) -> list[str]:
+def common_to(lists: Sequence[list[str]]) -> list[str]:
+    """What each of several lists has."""
     return [part for part in lists[0] if all(part in other for other in lists)] if len(lists) > 1 else []
 
 

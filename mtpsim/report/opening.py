@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from mtpsim.report.batches import batch_curves, describe_break_even
+from mtpsim.report.captions import common_to
 from mtpsim.report.categories import extreme_categories
 from mtpsim.report.conditions import by_conditions, describe_unlike
 from mtpsim.report.damage import describe_damage
@@ -37,11 +38,12 @@ def key_findings(overlay: Overlay) -> list[str]:
     alike = by_conditions(overlay.by_depth)
     if not alike:
         return []
-    warnings = [
-        f"{group[0].series.label}: {sentence}" if group[0].series.label else sentence
-        for group in by_group(overlay.results)
-        for sentence in caveats(_ranked(overlay, group), group)
-    ]
+    groups = {group[0].series.label: group for group in by_group(overlay.results)}
+    warned = {label: caveats(_ranked(overlay, group), group) for label, group in groups.items()}
+    warnings = common_to(list(warned.values()))
+    for label, own in warned.items():
+        if rest := sentences(*(warning for warning in own if warning not in warnings)):
+            warnings.append(f"{label}: {rest}" if label else rest)
     room = MOST_FINDINGS - bool(warnings)
     if len(alike) == 1:
         ranked = _ranked(overlay, alike[0])
@@ -58,7 +60,8 @@ def _ranked(overlay: Overlay, results: list[Result]) -> list[Result]:
 
 def _of_unlike_runs(overlay: Overlay, alike: list[list[Result]], room: int) -> list[str]:
     """Each set of like results gets a finding of its own, and those for which there is no room share the last."""
-    leaders = [result for results in alike for result in _ranked(overlay, results)[:1]]
+    paired = [pair.before for pair in overlay.precision_pairs]
+    leaders = [best for results in alike for best in _ranked(overlay, [one for one in results if one in paired])[:1]]
     pairs = [pair for pair in overlay.precision_pairs if pair.before in leaders]
     said = [sentences(describe_unlike([results[0] for results in alike]), *describe_pairs(pairs))]
     said += [sentences(*_winner(_ranked(overlay, results)), *_fastest(results)) for results in alike]
