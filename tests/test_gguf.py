@@ -45,13 +45,13 @@ def test_a_file_is_dequantised_exactly_and_says_so(source, kind, options, name, 
     assert ("--dtype int8 is faster" in caplog.text) == (kind == "Q5_0")
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
-def test_blocks_run_as_they_are_stored(source, kind):
-    model = Model(convert(source, "model.gguf", kind))
-    module = as_rounded(source, kind)
-    assert (model.identity["dtype"], model.precision) == (kind, "int8")
+@pytest.mark.parametrize(("kind", "others"), [("Q8_0", []), ("Q4_0", []), ("Q4_0", ["embed_tokens", "1.self_attn.v"])])
+def test_blocks_run_as_they_are_stored(source, kind, others):
+    model = Model(convert(source, "model.gguf", kind, others))
+    module = as_rounded(source, kind, others)
+    assert (model.identity["dtype"], model.precision) == (kind, "stored blocks")
     assert torch.equal(model.runner.embed(TOKENS), module.get_input_embeddings().weight[TOKENS])
-    assert error_of(model, module) < 0.05  # each product's input is rounded to 8 bits, as in llama.cpp
+    assert 1e-4 < error_of(model, module) < 0.05  # each product's input is rounded to 8 bits, as in llama.cpp
 
 
 @pytest.mark.parametrize("layout", ["qwen2", "qwen3"])

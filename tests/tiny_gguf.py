@@ -28,21 +28,27 @@ def make_source(folder, **config):
     return str(folder)
 
 
+def kind_of(key, weight, kind, others):
+    """llama-quantize gives some matrices a wider type. Here those that `others` names are in Q5_1."""
+    return "F32" if weight.ndim == 1 else "Q5_1" if any(name in key for name in others) else kind
+
+
 def rounded(weight, kind):
     kind = gguf.GGMLQuantizationType[kind]
     return torch.tensor(gguf.dequantize(gguf.quantize(weight.detach().numpy(), kind), kind))
 
 
-def as_rounded(source, kind):
+def as_rounded(source, kind, others=()):
     """The source in transformers, with the matrices that a file of this type holds."""
     module = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
-    for weight in module.parameters():
-        if weight.ndim == 2:
-            weight.copy_(rounded(weight, kind))
+    for key, weight in module.named_parameters():
+        weight.copy_(rounded(weight, kind_of(key, weight, kind, others)))
     return module
 
 
-def convert(source, path, kind="F32", change=lambda writer: None, family=None, splitter="smollm", **splitting):
+def convert(
+    source, path, kind="F32", others=(), change=lambda writer: None, family=None, splitter="smollm", **splitting
+):
     config = AutoConfig.from_pretrained(source)
     writer = gguf.GGUFWriter(Path(path), family or config.model_type, **splitting)
     writer.add_block_count(config.num_hidden_layers)
@@ -66,7 +72,7 @@ def convert(source, path, kind="F32", change=lambda writer: None, family=None, s
     for key, weight in AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).named_parameters():
         if config.model_type == "llama" and ("q_proj" in key or "k_proj" in key):
             weight = weight.view(-1, 2, config.head_dim // 2, config.hidden_size).transpose(1, 2).reshape(weight.shape)
-        own_kind = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
+        own_kind = gguf.GGMLQuantizationType[kind_of(key, weight, kind, others)]
         data = gguf.quantize(weight.detach().numpy(), own_kind)
         writer.add_tensor(names.get_name(key, try_suffixes=(".weight", ".bias")), data, raw_dtype=own_kind)
     writer.write_header_to_file()

@@ -10,7 +10,7 @@ from mtpsim.targets.model import Model
 
 NAME = "its precision keeps it near the unrounded model"
 # The largest error of the logits, as a share of their spread. Logits that are unrelated to the model's give 1 or more.
-MOST_ERROR = {"bfloat16": 0.1, "int8": 0.2, "int4": 0.8}
+MOST_ERROR = {"bfloat16": 0.1, "int8": 0.2, "stored blocks": 0.2, "int4": 0.8}
 
 
 def _centred(logits: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,7 @@ class Checkpoint(ABC):
     name: str
     folder: Path  # or the file, for GGUF
     is_lasting = True  # whether its weights will be met again, so that what is made from them is worth keeping
-    is_in_blocks = False  # whether `blocks` gives every matrix
+    is_in_blocks = False  # whether `blocks` gives most of its matrices
 
     @abstractmethod
     def read_json(self, file: str) -> dict[str, Any]:

@@ -24,8 +24,8 @@ from mtpsim.targets.rotary import Rotation
 from mtpsim.targets.support import has_bfloat16, require_memory
 from mtpsim.targets.tokenizer import Tokenizer
 
-# The bits of a weight, with its share of a scale, in each --dtype that the tuned runner rounds to.
-ROUNDED_BITS: dict[Precision, float] = {"bfloat16": 16, "int8": 8.5, "int4": 4.5}
+# The bits of a weight, with its share of a scale, in each precision in which the tuned runner rounds its inputs.
+ROUNDED_BITS: dict[Precision, float] = {"bfloat16": 16, "int8": 8.5, "int4": 4.5, "stored blocks": 8.5}
 
 
 def _usable(name: str) -> torch.device:
@@ -83,8 +83,8 @@ def _checked_name(name: object, tokenizer: object) -> str:
 def _notice_dequantising(checkpoint: Checkpoint) -> None:
     if checkpoint.file_type not in (None, "F32", "F16", "BF16"):
         notice(
-            f"{checkpoint.name} has matrices in other types than Q8_0 and Q4_0, so it runs exactly in float32, at that "
-            "speed. --dtype int8 is faster, and rounds those matrices to 8 bits."
+            f"{checkpoint.name} is in {checkpoint.file_type}, so it is dequantised exactly and runs at the speed of "
+            "float32. --dtype int8 is faster, and rounds its weights again, to 8 bits."
         )
 
 
@@ -195,8 +195,7 @@ class Model:
         return asked if asked == "exact" or self.is_tuned else "exact"
 
     def _precision_for(self, checkpoint: Checkpoint) -> Precision:
-        """In int8, the runner takes a file's own blocks of either size as they are."""
-        return self._rounding or ("int8" if self._dtype == "auto" and checkpoint.is_in_blocks else "exact")
+        return self._rounding or ("stored blocks" if self._dtype == "auto" and checkpoint.is_in_blocks else "exact")
 
     @property
     def dtype(self) -> torch.dtype:
@@ -210,8 +209,7 @@ class Model:
         computed = self.precision if self.precision in ROUNDED_BITS else str(self.dtype).removeprefix("torch.")
         if checkpoint.file_type is None:
             return computed
-        is_as_stored = checkpoint.is_in_blocks and computed == "int8"
-        return checkpoint.file_type if is_as_stored else f"{checkpoint.file_type} in {computed}"
+        return checkpoint.file_type if computed == "stored blocks" else f"{checkpoint.file_type} in {computed}"
 
     def _dtype_for(self, checkpoint: Checkpoint) -> torch.dtype:
         """On the transformers runner."""

@@ -57,7 +57,7 @@ class GgufCheckpoint(TensorCheckpoint):
         self._types = Counter(tensor.tensor_type.name for tensor in self._tensors.values() if len(tensor.shape) > 1)
         self._matrix_type = next(iter(self._types)) if len(self._types) == 1 else None
         config.dtype = HALVES.get(self._matrix_type or "", torch.float32)
-        self.is_in_blocks = self._types.keys() <= BLOCK_BITS.keys()
+        self.is_in_blocks = self._types.most_common(1)[0][0] in BLOCK_BITS
         self._files = {
             "config.json": as_stated(config.to_json_string()),
             "generation_config.json": {"eos_token_id": end_tokens_of(self._gguf.metadata)},
