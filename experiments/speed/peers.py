@@ -5,7 +5,7 @@
 
 HEAD is a folder from `mtpsim train --drafter eagle3`, which every engine is given. Compile llama-server and
 llama-quantize for this machine. The source is needed for its convert_hf_to_gguf.py, which imports sentencepiece.
-OPENVINO_PYTHON is the Python of another environment, with openvino-genai and optimum-intel.
+OPENVINO_PYTHON is the Python of another environment, with openvino-genai, optimum-intel, diffusers and einops.
 
 There is one heat for each precision and batch size, in which 16, 8 and 4 bits each meet their like. Every mode of a
 rival runs at the settings that were fastest on some built-in prompts. The engines take turns, a few prompts at a time,

@@ -2,9 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import NamedTuple
 
+from mtpsim import Model
+
 Prompts = Sequence[list[int]]
+
+
+class Weights(NamedTuple):
+    """A model or a head in one of a rival's formats. It is converted when it is first run."""
+
+    name: str  # which changes with its values
+    files: Path
+    kind: str
+    target: Path | None = None  # the files of a head's model
+
+    @classmethod
+    def of(cls, model: Model, kind: str) -> "Weights":
+        return cls(model.digests.whole, model.checkpoint.whole_folder, kind)
 
 
 class Stream(NamedTuple):

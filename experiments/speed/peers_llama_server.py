@@ -14,7 +14,7 @@ import torch
 from httpx_sse import connect_sse
 
 from experiments.engines.llama_server import converted, serving
-from experiments.speed.peers_answer import Chooser, Engine, Prompts, Start, Stream
+from experiments.speed.peers_answer import Chooser, Engine, Prompts, Start, Stream, Weights
 from mtpsim import Model
 
 NAME = "llama-server"
@@ -46,7 +46,7 @@ DRAFT_LENGTHS: list[Flags] = [
 
 
 def _in_words(flags: Flags) -> str:
-    return " ".join(flag.stem.rpartition("-")[2] if isinstance(flag, Path) else str(flag) for flag in flags)
+    return " ".join(flag.kind if isinstance(flag, Weights) else str(flag) for flag in flags)
 
 
 def _stream(client: httpx.Client, limit: int, started: float, prompt: list[int]) -> Stream:
@@ -72,30 +72,28 @@ class LlamaServer:
     def version(self) -> str:
         return subprocess.run([self._program, "--version"], check=True, capture_output=True, text=True).stderr.strip()
 
-    def _file(self, name: str, files: Path, kind: str, target: Path | None = None) -> Path:
+    def _file(self, weights: Weights) -> Path:
         """The converter writes every type but Q4_0."""
-        out = self._folder / f"{name}-{kind}.gguf"
-        if kind != "q4_0":
-            return converted(self._source, files, out, target, kind)
+        out = self._folder / f"{weights.name}-{weights.kind}.gguf"
+        if weights.kind != "q4_0":
+            return converted(self._source, weights.files, out, weights.target, weights.kind)
         if not out.exists():
             unfinished = out.with_suffix(".partial")
-            wide = self._file(name, files, "f16", target)
+            wide = self._file(weights._replace(kind="f16"))
             quantise = self._program.with_name("llama-quantize")
             subprocess.run([quantise, wide, unfinished, "Q4_0"], check=True, stdout=sys.stderr)
             unfinished.rename(out)
         return out
-
-    def _model_file(self, model: Model, kind: str) -> Path:
-        return self._file(model.digests.whole, model.checkpoint.whole_folder, kind)
 
     @contextmanager
     def _engine(self, batch: int, flags: Flags) -> Iterator[Engine]:
         def answers(prompts: Prompts, limit: int) -> list[Stream]:
             return list(threads.map(partial(_stream, client, limit, perf_counter()), prompts))
 
+        own = [self._file(flag) if isinstance(flag, Weights) else flag for flag in flags]
         usual: Flags = ["-t", torch.get_num_threads(), "-c", batch * POSITIONS, "--cache-ram", 0]
         with (
-            serving(self._program, [*flags, *usual], self._folder / "server.log", slots=batch) as address,
+            serving(self._program, [*own, *usual], self._folder / "server.log", slots=batch) as address,
             httpx.Client(base_url=address, timeout=600, trust_env=False) as client,
             ThreadPoolExecutor(batch) as threads,
         ):
@@ -113,16 +111,16 @@ class LlamaServer:
             }
             return by_words[choose(f"{NAME}, {name}", ways)]
 
-        files = [self._model_file(target, kind) for kind in FILE_TYPES[bits]]
+        files = [Weights.of(target, kind) for kind in FILE_TYPES[bits]]
         caches = ["-kvu", "-no-kvu"] if batch > 1 else ["-kvu"]
         bases: list[Flags] = [
             ["-m", file, "-fa", flash, cache] for file in files for flash in ("on", "off") for cache in caches
         ]
         plain = fastest("plain", [], bases)
         own: dict[str, Flags] = {"plain": [], "lookup": fastest("lookup", plain, LOOKUPS)}
-        heads = [self._file(head.name, head, kind, target.checkpoint.whole_folder) for kind in DRAFT_TYPES]
+        heads = [Weights(head.name, head, kind, target.checkpoint.whole_folder) for kind in DRAFT_TYPES]
         drafters = {
-            "draft model": ("draft-simple", [self._model_file(small, kind) for kind in DRAFT_TYPES]),
+            "draft model": ("draft-simple", [Weights.of(small, kind) for kind in DRAFT_TYPES]),
             "eagle3": ("draft-eagle3", heads),
         }
         for mode, (kind, drafts) in drafters.items():

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from experiments.speed.peers_answer import Chooser, Engine, Prompts, Start, Stream
+from experiments.speed.peers_answer import Chooser, Engine, Prompts, Start, Stream, Weights
 from mtpsim import Model
 
 NAME = "OpenVINO"
@@ -45,7 +45,7 @@ TREES = [
 
 
 def _in_words(way: Way) -> str:
-    weights = [f"{part} {Path(way[part]).name.rpartition('-')[2]}" for part in ("model", "draft") if part in way]
+    weights = [f"{part} {way[part].kind}" for part in ("model", "draft") if part in way]
     settings = [f"{key}={value}" for part in ("properties", "generation") for key, value in way.get(part, {}).items()]
     return " ".join([*weights, *settings])
 
@@ -61,19 +61,18 @@ class OpenVino:
         command = [str(self._python), "-c", "import openvino_genai; print(openvino_genai.get_version())"]
         return subprocess.run(command, check=True, capture_output=True, text=True, env=self._environment).stdout.strip()
 
-    def _exported(self, name: str, files: Path, weights: str, *flags: str) -> str:
-        out = self._folder / f"{name}-{weights}"
+    def _exported(self, weights: Weights) -> str:
+        out = self._folder / f"{weights.name}-{weights.kind}"
         if not out.exists():
             unfinished = out.with_suffix(".partial")
             shutil.rmtree(unfinished, ignore_errors=True)
-            command = [str(self._python.with_name("optimum-cli")), "export", "openvino", "--model", str(files)]
-            command += ["--task", "text-generation-with-past", *WEIGHTS[weights], *flags, str(unfinished)]
+            command = [str(self._python.with_name("optimum-cli")), "export", "openvino", str(unfinished)]
+            command += ["--model", str(weights.files), "--task", "text-generation-with-past", *WEIGHTS[weights.kind]]
+            if weights.target:
+                command.append("--trust-remote-code")  # which is optimum-intel's own class for the head
             subprocess.run(command, check=True, stdout=sys.stderr, env=self._environment)
             unfinished.rename(out)
         return str(out)
-
-    def _model(self, model: Model, weights: str) -> str:
-        return self._exported(model.digests.whole, model.checkpoint.whole_folder, weights)
 
     @contextmanager
     def _engine(self, target: Model, way: Way) -> Iterator[Engine]:
@@ -85,7 +84,8 @@ class OpenVino:
                 raise RuntimeError(f"OpenVINO stopped with {_in_words(way)}")
             return [Stream(target.tokenizer.decode(tokens), *others) for tokens, *others in json.loads(reply)]
 
-        command = [str(self._python), "-I", str(WORKER), json.dumps(way | {"threads": torch.get_num_threads()})]
+        own = {key: self._exported(value) if isinstance(value, Weights) else value for key, value in way.items()}
+        command = [str(self._python), "-I", str(WORKER), json.dumps(own | {"threads": torch.get_num_threads()})]
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=self._environment) as worker:
             yield answers
@@ -100,17 +100,16 @@ class OpenVino:
             ways: dict[str, Start] = {words: partial(self._engine, target, each) for words, each in by_words.items()}
             return by_words[choose(f"{NAME}, {mode}", ways)]
 
-        models = [self._model(target, weights) for weights in FORMATS[bits]]
+        models = [Weights.of(target, weights) for weights in FORMATS[bits]]
         bases = [{"model": model, "properties": properties} for model in models for properties in PROPERTIES]
         paged = fastest("plain", {}, bases)
         unpaged = [{"properties": properties | {"ATTENTION_BACKEND": "SDPA"}} for properties in PROPERTIES]
         best = {"plain": fastest("plain", paged, [{}, *(unpaged if batch == 1 else [])])}
         lookup = fastest("lookup", paged, [{"generation": each} for each in LOOKUPS])
         best["lookup"] = fastest("lookup", lookup, bases)
-        # The code that this trusts is optimum-intel's own class for the head.
-        heads = [self._exported(head.name, head, weights, "--trust-remote-code") for weights in DRAFT_FORMATS]
+        heads = [Weights(head.name, head, weights, target.checkpoint.whole_folder) for weights in DRAFT_FORMATS]
         drafters = {
-            "draft model": ([self._model(small, weights) for weights in DRAFT_FORMATS], [*CHAINS, *THRESHOLDS]),
+            "draft model": ([Weights.of(small, weights) for weights in DRAFT_FORMATS], [*CHAINS, *THRESHOLDS]),
             "eagle3": (heads, [*CHAINS, *TREES]),
         }
         for mode, (drafts, settings) in drafters.items():
