@@ -30,6 +30,7 @@ from .results.records import Output as Output
 from .results.records import Round as Round
 from .results.run import Run as Run
 from .results.run import load_run as load_run
+from .rl.callback import AcceptanceCallback as AcceptanceCallback
 from .targets.model import Model as Model
 
 __version__: str

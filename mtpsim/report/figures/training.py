@@ -56,7 +56,7 @@ def along_training(canvas: Canvas, overlay: Overlay, runs: Sequence[Run], length
     if has_entropy:
         _draw_entropy(canvas, panels[-1], list(trainings.values()))
     for axes in panels:
-        axes.set_xlabel("Training step")
+        axes.set(xlabel="Training step", xmargin=0.1)
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
 
     explanation = "Each point is of the target's answers at that step. Whiskers are 95% intervals over the prompts."
@@ -76,8 +76,8 @@ def _curves(overlay: Overlay, points: Sequence[Point], group: int, label: str) -
     looks: dict[Series, int] = {}
     for method, result in shown.items():
         series = result.series._replace(group=group, label=label, look=0)
-        if result.row.drafter + ONLINE in names and result.row.drafter not in dict(series.renamed):
-            series = series.qualified("frozen")
+        if series.drafter + ONLINE in names:  # the author's own name for it comes later, and so prevails
+            series = series._replace(renamed=((series.drafter, f"{series.drafter} frozen"), *series.renamed))
         earlier = Counter(other.drafter for other in looks)[series.drafter]
         series = series._replace(look=looks.setdefault(series, group + earlier))
         curve = {
@@ -110,5 +110,7 @@ def _draw_entropy(canvas: Canvas, axes: Axes, trainings: Sequence[Sequence[Point
         axes.plot(list(known), nats, color=canvas.ink, ls=DASHES[group % len(DASHES)], marker=".")
         for step, entropy in known.items():
             if entropy.nats_ci95:
-                axes.vlines(step, *entropy.nats_ci95, color=canvas.ink, lw=0.7 * canvas.unit)
-    axes.set(title="The target's entropy", ylabel=f"Nats a token, {describe_temperatures([highest])}", ylim=(0, None))
+                low, high = entropy.nats_ci95
+                axes.vlines(step, low, high, color=canvas.ink, lw=0.7 * canvas.unit)
+    axes.set(title=describe_temperatures([highest]).capitalize(), ylabel="Target's entropy (nats)")
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])

@@ -1,0 +1,1 @@
+"""Following a policy through its training, from inside transformers' Trainer. docs/rl.md describes it."""
