@@ -101,7 +101,7 @@ KINDS = {
         _is_list,
     ),
     "sentences": Kind(
-        "Describe {topic} in {size} sentences.",
+        "Write {size} short sentences about {topic}.",
         lambda task: " ".join(_facts(task, task.size)),
         _has_sentences,
     ),
