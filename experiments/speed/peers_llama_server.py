@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -18,7 +18,7 @@ from experiments.speed.peers_answer import Chooser, Engine, Prompts, Start, Stre
 from mtpsim import Model
 
 NAME = "llama-server"
-Flags = list[object]
+Flags = Sequence[object]
 FILE_TYPES = {16: ("f16", "bf16"), 8: ("q8_0",), 4: ("q4_0",)}  # of the target, by its bits
 DRAFT_TYPES = ("q8_0", "q4_0", "f16")  # a drafter may be rounded in any race, as ours are
 POSITIONS = 4096  # of each sequence
@@ -91,7 +91,7 @@ class LlamaServer:
             return list(threads.map(partial(_stream, client, limit, perf_counter()), prompts))
 
         own = [self._file(flag) if isinstance(flag, Weights) else flag for flag in flags]
-        usual: Flags = ["-t", torch.get_num_threads(), "-c", batch * POSITIONS, "--cache-ram", 0]
+        usual = ["-t", torch.get_num_threads(), "-c", batch * POSITIONS, "--cache-ram", 0]
         with (
             serving(self._program, [*own, *usual], self._folder / "server.log", slots=batch) as address,
             httpx.Client(base_url=address, timeout=600, trust_env=False) as client,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from gguf import GGUFReader, GGUFValueType
-from transformers.integrations.gguf import read_gguf_metadata
+from transformers.integrations.gguf.reader import read_gguf_metadata
 
 from mtpsim.errors import MtpsimError, first_line
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
-from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
+from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_tokenizer, get_gguf_tokenizer
 
 from mtpsim.errors import MtpsimError
 from mtpsim.targets.gguf.config import ORIGINAL
