@@ -10,7 +10,7 @@ import mtpsim
 from mtpsim.cli.main import JOBS, app
 
 COMMANDS = typer.main.get_command(app).commands
-FUNCTIONS = [name for name in mtpsim.__all__ if name.islower() and name != "load_run"]
+FUNCTIONS = [name for name in mtpsim.__all__ if name.islower() or name == "Model"]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -36,4 +36,4 @@ def test_every_flag_has_help_and_a_long_list_of_flags_is_grouped(name):
     flags = [flag for flag in COMMANDS[name].params if flag.param_type_name == "option"]
     assert all(flag.help for flag in flags)
     ungrouped = [flag.name for flag in flags if not flag.rich_help_panel]
-    assert len(ungrouped) <= 6 or name in ("report", "train")
+    assert len(ungrouped) <= 6

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The runs behind the first section of docs/performance.md, and the README's picture of rounds. Keep the machine idle.
+# The runs behind the first section of docs/performance.md. Keep the machine idle.
 #
 #     experiments/acceptance/figures.sh FOLDER [SPEC_BENCH_FILE HUMANEVAL_FILE]
 #
@@ -18,8 +18,4 @@ for name in spec-bench humaneval; do
   cp "$work/$name"/{run,summary}.json "$results/$name"
 done
 python -m experiments.acceptance.new_text "$work/spec-bench" "$work/humaneval" > "$results/new_text.json"
-cp "$work/spec-bench"/{acceptance_length,speedup}.png "$results/spec-bench"
-
-mtpsim sweep --drafters mtp,draft --depths 5 --limit 1 --out "$work/first"
-mtpsim report "$work/first" --figures rounds --formats png
-cp "$work/first/report/rounds.png" "$results"
+cp "$work/spec-bench"/acceptance_length.png "$results/spec-bench"

@@ -18,7 +18,7 @@ def main(folder: Path, out: Path) -> None:
     run = mtpsim.load_run(folder)
     summary = run.to_pandas()
     names = {drafter: name for drafter, name in NAMES.items() if drafter in set(summary.drafter)}
-    mtpsim.write_report(run, out, names=names, figures=[])  # table_results.tex, among others
+    mtpsim.write_report(run, out, names=names, figures=[])  # tables/table_results.tex, among others
     plt.rcParams.update({"font.family": "serif", "font.size": 9, "pdf.fonttype": 42, "lines.markersize": 4})
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(6.5, 2.8), layout="constrained")

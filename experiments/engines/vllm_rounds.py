@@ -5,6 +5,8 @@
 
 The models are tiny and seeded. vLLM's answers are kept in FOLDER, and a case that has them there starts no server.
 mtpsim also decodes each case with a planted fault, which must change its rounds.
+For the results on record, vLLM had torch in place of its compiled kernels, and ran Qwen3.5 without its demand for
+bfloat16.
 """
 
 import json

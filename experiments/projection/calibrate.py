@@ -3,7 +3,12 @@
     python -m experiments.projection.calibrate            # prints the errors
     python -m experiments.projection.calibrate --write    # also replaces the shipped constants, results and chart
 
-published_throughput.csv restates figures from the sources in SETUPS.
+published_throughput.csv restates figures from the sources in SETUPS. Three of them state neither context nor
+precision, so context 2,048 is assumed, with fp8 for GLM and bf16 for the others.
+
+The errors are optimistic: the first guesses and three terms (each row's own gather, sampling by the logit, and counting
+kernels) were chosen with these points in view. Most of the worst points are on GSM8K, where Llama-3.3-70B's published
+plain throughput is 20% below that of its other tasks. A model of decoding alone cannot explain that.
 """
 
 import csv

@@ -5,6 +5,9 @@
 
 The first writes 25 GB. The second scores 10,000 tokens within 12 GB, and extrapolates the time to all 78 layers.
 Random weights wrote no text, so the tokens are random too. The test of the text runs, and its refusal is overruled.
+The extrapolation is 3 dense layers, 75 expert layers, and 8 times all the rest, since a random head's rounds end at
+their first step and a trained one's may take all eight. Both measured layers have an indexer, which only 21 of the 78
+do. Longer texts cost more for each token, since transformers computes all of sparse attention and then masks it.
 Keep the machine idle.
 """
 

@@ -1,4 +1,4 @@
-"""How far `score` agrees with decoding, what it refuses, and how its memory grows. docs/score.md has the results.
+"""How far `score` agrees with decoding, what it refuses, and how its memory grows.
 
     python -m experiments.scoring.score_accuracy FOLDER > experiments/scoring/results/score_accuracy.json
 

@@ -1,4 +1,4 @@
-"""How far off `score` is on a closely related model's text, which may pass its test. docs/score.md has the results.
+"""How far off `score` is on a closely related model's text, which may pass its test.
 
     python -m experiments.scoring.score_related FOLDER > experiments/scoring/results/score_related.json
 

@@ -1,6 +1,6 @@
 """Decoding at batch 1 beside another checkout of mtpsim, such as the last release: its rounds, and its speed.
 
-    python -m experiments.speed.against_release CHECKOUT > experiments/speed/results/against_release.json
+    python -m experiments.speed.against_release CHECKOUT
 
 Each checkout runs in a process of its own, and they take turns at every answer. Both draft with this checkout's heads.
 A process keeps a speed of its own, since its weights lie in other pages of memory, so both are launched several times.

@@ -3,7 +3,8 @@
     python -m experiments.speed.cheaper_drafts FOLDER > experiments/speed/results/cheaper_drafts.json
 
 No kernel here reads 4-bit weights. So their acceptance is measured, and their speed is a bound: the drafter's time is
-taken to fall as its bytes do. The prompts are built-in ones.
+taken to fall as its bytes do. It would fall less, since 4-bit weights take more work to widen. The prompts are built-in
+ones. Both ideas gained little for a head, so neither is in the product.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The README's chart of measured speedups, from what `mtpsim bench --json` printed.
+"""The chart of measured speedups, from what `mtpsim bench --json` printed.
 
 python -m experiments.speed.speed_figure experiments/speed/results/bench.json \\
     experiments/speed/results/measured_speedup.png

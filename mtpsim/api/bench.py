@@ -61,7 +61,7 @@ class OverFloor(msgspec.Struct, frozen=True):
 
 
 class Benchmark(msgspec.Struct, frozen=True, kw_only=True):
-    """docs/speed.md defines each field."""
+    """What `bench --json` prints. docs/commands.md says what is timed."""
 
     format: int = FORMAT
     model: Row

@@ -2,7 +2,7 @@
 
 Every reading that differs from the head's config in one point is replayed along a sample of the server's answers.
 The search goes on from the closest one and from the best one. Those that matter are then replayed along all the
-answers. docs/diagnosis.md has the method.
+answers. docs/score.md has the thresholds.
 """
 
 from collections import defaultdict
