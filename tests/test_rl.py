@@ -47,7 +47,9 @@ def head(tmp_path_factory, policy):
 
 
 def callback_for(head, out="out", prompts=PROMPTS, **options):
-    usual = {"every": 2, "online": True, "online_every": 1, "max_new_tokens": 12, "depth": 3}
+    usual = {"every": 2, "max_new_tokens": 12, "depth": 3}
+    if options.get("online", True):
+        usual |= {"online": True, "online_every": 1}
     return AcceptanceCallback(head, prompts, out=out, **usual | options)
 
 
@@ -245,6 +247,17 @@ def test_online_heads_learn_from_the_rollouts_and_never_from_a_measured_prompt(p
     assert "trains on some of the measured prompts" in caplog.text
 
 
+@pytest.mark.parametrize(("own", "top_p"), [({}, 0.8), ({"top_p": 1}, 1)])
+def test_the_policy_is_sampled_as_in_its_rollouts(policy, caplog, own, top_p):
+    sampling = {"top_p": 0.8, "top_k": 7, "min_p": 0.01, "generation_kwargs": {"temperature": 0.5}}
+    callback = callback_for("lookup", online=False, **own)
+    grpo(policy, [callback], max_steps=1, chat_template_kwargs={"enable_thinking": False}, **sampling).train()
+    settings = load_run("out/step-1").about["request"]["settings"]
+    assert (settings["temperatures"], settings["top_p"], settings["top_k"]) == ([0, 0.5], top_p, 7)
+    assert settings["template_kwargs"] == {"enable_thinking": False}
+    assert "measures without the rollouts' min_p." in caplog.text
+
+
 def test_padded_and_packed_rows_come_apart():
     ids = torch.tensor([[END, 5, 6, 7, 8, END]])
     labels = torch.tensor([[-100, -100, -100, 7, 8, -100]])
@@ -277,6 +290,8 @@ def test_an_online_head_overtakes_the_frozen_one_and_export_takes_it(learnable):
         ({"prompts": []}, "has no prompts"),
         ({"temperatures": -1}, "positive number"),
         ({"learning_rate": 2}, "between 0 and 1"),
+        ({"online": False, "online_every": 2}, "add online=True"),
+        ({"top_p": 2}, "top-p is 2"),
         ({"out": "."}, "holds other files"),
     ],
 )
@@ -336,6 +351,16 @@ def test_saved_checkpoints_draw_as_the_callbacks_folder_does(unbroken, swept, po
     followed = drawn(write_report(unbroken[0] / "out", "followed", drafters="mtp:head", **only))
     assert len(followed) == 8
     assert saved == [row for row in followed if row[0] in (0, 5)]
+    caption = Path("saved/captions/training.txt").read_text(encoding="utf-8")
+    assert f"{Path(policy).name}, 3 prompts" in caption  # the model that it set out from, and no one checkpoint
+
+
+def test_the_key_tells_the_entropies_of_two_trainings_apart(unbroken):
+    folders = [shutil.copytree(unbroken[0] / "out", name) for name in ("first", "second")]
+    report = write_report(folders, "both", labels="a,b", figures="training", formats="svg")
+    key = re.findall(r">([^<>]+ \([ab]\))<", (report / "figures" / "training.svg").read_text(encoding="utf-8"))
+    heads = [f"mtp:head {kind} ({label})" for label in "ab" for kind in ("frozen", "online")]
+    assert key == [*heads, "entropy (a)", "entropy (b)"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +36,20 @@ from mtpsim.rl.series import Lineage, SeriesFolder, move_over, whole_folder
 from mtpsim.rl.texts import RecentText
 from mtpsim.rl.trainer import CallingTrainer
 from mtpsim.running.plan import Plan, methods_for
-from mtpsim.settings import COMPARE_TOKENS, PLAIN, Settings, names_in, temperature_list, template_options, whole_number
+from mtpsim.settings import COMPARE_TOKENS, PLAIN, Settings, names_in, temperature_list, whole_number
 from mtpsim.targets.model import Model
 
 KEY = "mtpsim"  # in the trainer's state, and the name of the online heads' folder in a checkpoint
+ONLINE_EVERY = 5
 
 
 class AcceptanceCallback(TrainerCallback):
     """Measure acceptance on the policy's current weights at the start, every `every` steps and at the end.
 
     Each measurement goes to the trainer's logger, and becomes a run in `out`. With `online`, a copy of each head trains
-    on the text of one step in `online_every`, and is saved in each checkpoint. `temperatures` default to 0 and that of
-    the rollouts. The other keywords are `sweep`'s, and `learning_rate` is `train`'s.
+    on the text of one step in `online_every` (5), and is saved in each checkpoint. `temperatures` default to 0 and that
+    of the rollouts, and `top_p`, `top_k` and `template_kwargs` to theirs. The other keywords are `sweep`'s, and
+    `learning_rate` is `train`'s.
     """
 
     @checks_keywords
@@ -58,7 +61,7 @@ class AcceptanceCallback(TrainerCallback):
         out: Folder,
         every: int = 50,
         online: bool = False,
-        online_every: int = 5,
+        online_every: int | None = None,
         learning_rate: float | None = None,
         depth: int = DEFAULT_DEPTH,
         temperatures: str | float | Iterable[float] | None = None,
@@ -66,8 +69,8 @@ class AcceptanceCallback(TrainerCallback):
         prompt_field: str | None = None,
         drafter_options: DrafterOptions | None = None,
         max_new_tokens: int = COMPARE_TOKENS,
-        top_p: float = 1.0,
-        top_k: int = 0,
+        top_p: float | None = None,
+        top_k: int | None = None,
         greedy_drafts: bool = False,
         seed: int = 0,
         raw: bool = False,
@@ -75,19 +78,23 @@ class AcceptanceCallback(TrainerCallback):
         template_kwargs: str | Mapping[str, Any] | None = None,
     ) -> None:
         self._every = whole_number("every", every, 1)
+        if not online and (online_every, learning_rate) != (None, None):
+            raise MtpsimError("online_every and learning_rate are for online heads; add online=True, or leave them out")
+        if online_every is None:
+            online_every = ONLINE_EVERY
         self._online_every = whole_number("online_every", online_every, 1) if online else None
         self._options = Options(learning_rate=learning_rate)
         self._policies = [DraftPolicy(whole_number("depth", depth, 1, MAX_DEPTH))]
         self._temperatures = None if temperatures is None else temperature_list(temperatures)
+        own: dict[str, Any] = {"top_p": top_p, "top_k": top_k, "template_kwargs": template_kwargs}
+        self._own_settings = {name: value for name, value in own.items() if value is not None}  # over the rollouts'
         self._settings = Settings(
             max_new_tokens=max_new_tokens,
-            top_p=top_p,
-            top_k=top_k,
             greedy_drafts=greedy_drafts,
             seed=seed,
             raw=raw,
             system=system,
-            template_kwargs=template_options(template_kwargs),
+            **self._own_settings,
         )
         self._named = _listed(drafters)
         self._drafter_options = parse_options(drafter_options)
@@ -151,7 +158,10 @@ class AcceptanceCallback(TrainerCallback):
     # Setting out
 
     def _start(self, policy: Model) -> None:
-        self._settings = fit_to_template(self._settings, policy)
+        settings = replace(self._settings, **self._trainer.rollout_settings | self._own_settings)
+        self._settings = fit_to_template(settings, policy)
+        if unapplied := self._trainer.unapplied_sampling:
+            notice(f"AcceptanceCallback measures without the rollouts' {' and '.join(unapplied)}.")
         drafters = self._frozen(policy)
         self._heads: list[OnlineHead] = self._online_heads(drafters, policy) if self._online_every else []
         request = self._request(self._plan(policy, drafters))

@@ -16,6 +16,8 @@ from transformers import Trainer
 from mtpsim.errors import MtpsimError
 from mtpsim.targets.model import Model
 
+UNAPPLIED = {"min_p": 0, "repetition_penalty": 1}  # with the values at which they do nothing
+
 
 class CallingTrainer:
     def __init__(self) -> None:
@@ -55,9 +57,31 @@ class CallingTrainer:
         return hasattr(self.inner.args, "num_generations")
 
     @property
+    def _sampling(self) -> dict[str, Any]:
+        """That of its rollouts. In TRL, `generation_kwargs` prevails over the config's own fields."""
+        if not self.has_rollouts:
+            return {}
+        args = self.inner.args
+        return {**vars(args), **(getattr(args, "generation_kwargs", None) or {})}
+
+    @property
     def temperature(self) -> float:
-        """That of its rollouts."""
-        return float(self.inner.args.temperature) if self.has_rollouts else 1.0
+        return float(self._sampling.get("temperature", 1.0))
+
+    @property
+    def rollout_settings(self) -> dict[str, Any]:
+        """As fields of `Settings`."""
+        sampling = self._sampling
+        return {
+            "top_p": sampling.get("top_p") or 1.0,
+            "top_k": max(0, sampling.get("top_k") or 0),  # vLLM also takes -1 for none
+            "template_kwargs": sampling.get("chat_template_kwargs"),
+        }
+
+    @property
+    def unapplied_sampling(self) -> list[str]:
+        """What shapes its rollouts and no measurement."""
+        return [name for name, neutral in UNAPPLIED.items() if self._sampling.get(name) not in (None, neutral)]
 
     @contextmanager
     def policy(self) -> Iterator[Model]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from mtpsim.heads.records import OTHER_WEIGHTS_MARK
@@ -13,7 +14,7 @@ from mtpsim.report.grouping import cell_of
 from mtpsim.report.lengths import Length
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.series import Result, Series, by_series
-from mtpsim.report.words import describe_temperatures, sentences
+from mtpsim.report.words import describe_temperatures, one_line, sentences
 from mtpsim.results.run import Run
 from mtpsim.results.schema import ResultRow, Row
 from mtpsim.results.spreadsheet import with_interval_ends
@@ -33,7 +34,8 @@ def along_training(canvas: Canvas, overlay: Overlay, runs: Sequence[Run], length
     if not curves:
         return None
     latest = [curve[max(curve)] for curve in curves]
-    length = length.among(result.row for result in latest)
+    drawn = [result for curve in curves for result in curve.values()]
+    length = length.among(result.row for result in drawn)
     temperatures = list(dict.fromkeys(result.temperature for result in latest))
     has_entropy = any(point.entropy for points in trainings.values() for point in points)
     count = len(temperatures) + has_entropy
@@ -53,8 +55,11 @@ def along_training(canvas: Canvas, overlay: Overlay, runs: Sequence[Run], length
         axes.set(title=describe_temperatures([temperature]).capitalize(), ylim=(1, highest))
         if axes is panels[0] or not canvas.size.titled:
             axes.set_ylabel(length.label)
+    key = canvas.key(result.series for result in latest)
     if has_entropy:
-        _draw_entropy(canvas, panels[-1], list(trainings.values()))
+        lines = _draw_entropy(canvas, panels[-1], list(trainings.values()))
+        labels = {result.series.group: one_line(result.series.label) for result in latest}
+        key |= {f"entropy ({label})": lines[group] for group, label in labels.items() if label and group in lines}
     for axes in panels:
         axes.set(xlabel="Training step", xmargin=0.1)
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
@@ -63,18 +68,23 @@ def along_training(canvas: Canvas, overlay: Overlay, runs: Sequence[Run], length
     if any(result.row.drafter.endswith(ONLINE) for result in latest):
         explanation += " An online head goes on training beside the target, and a frozen one does not."
     caption = sentences(explanation, length.meaning)
-    return canvas.chart(panels[0], "training", "Acceptance along training", caption, latest, rows)
+    return canvas.chart(panels[0], "training", "Acceptance along training", caption, drawn, rows, key)
 
 
 def _curves(overlay: Overlay, points: Sequence[Point], group: int, label: str) -> Iterator[Curve]:
-    """One for each method of a training that the overlay shows, if it has two steps or more."""
+    """One for each method of a training that the overlay shows, if it has two steps or more.
+
+    An online head comes straight after its frozen one.
+    """
     own = [result for result in overlay.drafting if any(result.run is point.run for point in points)]
     shown = {_method(result.row): result for result in own if result.own_depth or result.depth == overlay.depth}
     if label and len(labels := {result.series.label for result in own}) == 1:  # it may be the author's own
         label = labels.pop()
-    names = {result.row.drafter for result in shown.values()}
+    names = [result.row.drafter for result in shown.values()]
+    heads = [name.removesuffix(ONLINE) for name in names]
     looks: dict[Series, int] = {}
-    for method, result in shown.items():
+    for method in sorted(shown, key=lambda method: heads.index(shown[method].row.drafter.removesuffix(ONLINE))):
+        result = shown[method]
         series = result.series._replace(group=group, label=label, look=0)
         if series.drafter + ONLINE in names:  # the author's own name for it comes later, and so prevails
             series = series._replace(renamed=((series.drafter, f"{series.drafter} frozen"), *series.renamed))
@@ -101,16 +111,19 @@ def _entropy_at(points: Sequence[Point], step: int, temperature: float | None) -
     return {"entropy": found and found.nats, "entropy_ci95": found and found.nats_ci95}
 
 
-def _draw_entropy(canvas: Canvas, axes: Axes, trainings: Sequence[Sequence[Point]]) -> None:
-    """At the highest temperature that has one."""
+def _draw_entropy(canvas: Canvas, axes: Axes, trainings: Sequence[Sequence[Point]]) -> dict[int, Line2D]:
+    """At the highest temperature that has one. Returns the line of each training that has any, by its place."""
+    lines = {}
     highest = max(entropy.temperature for points in trainings for point in points for entropy in point.entropy)
     for group, points in enumerate(trainings):
         known = {point.step: entropy for point in points for entropy in point.entropy if entropy.temperature == highest}
         nats = [entropy.nats for entropy in known.values()]
-        axes.plot(list(known), nats, color=canvas.ink, ls=DASHES[group % len(DASHES)], marker=".")
+        if nats:
+            (lines[group],) = axes.plot(list(known), nats, color=canvas.ink, ls=DASHES[group % len(DASHES)], marker=".")
         for step, entropy in known.items():
             if entropy.nats_ci95:
                 low, high = entropy.nats_ci95
                 axes.vlines(step, low, high, color=canvas.ink, lw=0.7 * canvas.unit)
     axes.set(title=describe_temperatures([highest]).capitalize(), ylabel="Target's entropy (nats)")
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    return lines
