@@ -1,20 +1,11 @@
-"""Post-train SmolLM2-135M-Instruct by GRPO, with a frozen and an online head measured beside it.
+"""Post-training by GRPO, with a frozen and an online head measured beside it."""
 
-    pip install -e ".[rl]"
-    mtpsim train --drafter mtp --model HuggingFaceTB/SmolLM2-135M-Instruct --tokens 2000000 --out runs/rl/head
-    python -m experiments.rl.grpo runs/rl/head runs/rl/seed-0 --seed 0
-    python -m experiments.rl.grpo runs/rl/head runs/rl/seed-1 --seed 1
-    mtpsim report runs/rl/seed-0/acceptance runs/rl/seed-1/acceptance --labels "seed 0,seed 1" --figures training
-
-The same command goes on after a kill. analyse.py then answers the questions.
-"""
-
-import argparse
 import json
+import sys
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from datasets import Dataset
 from huggingface_hub import constants
@@ -26,12 +17,24 @@ from experiments.rl.tasks import failed_checks, make_tasks
 from mtpsim import AcceptanceCallback, Model, Prompt
 from mtpsim.files import write_json
 from mtpsim.prompts.sources import gather_prompts
-from mtpsim.settings import DEFAULT_DRAFT_MODEL
 
-NEW_TOKENS = 96
 GROUP = 8  # rollouts of one prompt
+AT_ONCE = 2  # rollouts in a backward pass. A whole group takes over 6 GB.
 SETTINGS = "settings.json"
 SECONDS = "seconds.json"
+ACCEPTANCE = "acceptance"
+
+
+class Training(NamedTuple):
+    """What must stay the same when a training goes on."""
+
+    model: str
+    head: str
+    seed: int
+    learning_rate: float
+    groups: int
+    new_tokens: int
+    followed_prompts: int
 
 
 def prompt_sets(count: int) -> dict[str, list[Prompt]]:
@@ -61,58 +64,48 @@ class Clock(TrainerCallback):
         write_json(self._path, self._steps)
 
 
-def last_whole_checkpoint(folder: Path) -> str | None:
-    """The trainer writes its state last, so a checkpoint without it was cut short."""
-    whole = [path.parent for path in folder.glob("checkpoint-*/trainer_state.json")]
-    return str(max(whole, key=lambda path: int(path.name.rpartition("-")[2]))) if whole else None
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("head")
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--model", default=DEFAULT_DRAFT_MODEL)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--learning-rate", type=float, default=2e-5)
-    parser.add_argument("--groups", type=int, default=2, help=f"of {GROUP} rollouts, in a step")
-    parser.add_argument("--prompts", type=int, default=24, help="of each set, for the callback")
-    parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
-    given = parser.parse_args(arguments)
+def last_whole_checkpoint(folder: Path) -> Path | None:
+    """The online head is moved in last, so a checkpoint without it was cut short."""
+    return max((heads.parent for heads in folder.glob("policy/checkpoint-*/mtpsim")), key=step_of, default=None)
+
+
+def post_train(training: Training, steps: int, folder: Path) -> None:
+    """It goes on from the folder's last checkpoint, unless that has had so many steps."""
     constants.HF_HUB_DISABLE_TELEMETRY = True
-
-    tasks = make_tasks(held_out=False, seed=given.seed)
+    tasks = make_tasks(held_out=False, seed=training.seed)
     for task in [*tasks, *make_tasks(held_out=True)]:
         if failed := failed_checks(task):
-            parser.error(f"the verifier of {task.prompt!r} fails these checks: {', '.join(failed)}")
-    settings = {name: value for name, value in vars(given).items() if name not in ("out", "steps")}
-    given.out.mkdir(parents=True, exist_ok=True)
-    if once(given.out / SETTINGS, lambda: settings) != settings:
-        parser.error(f"{given.out} was begun with other settings, which are in its {SETTINGS}")
-    checkpoint = last_whole_checkpoint(given.out / "policy")
-    if checkpoint and int(checkpoint.rpartition("-")[2]) >= given.steps:
-        print(f"{given.out} is finished.")
+            sys.exit(f"error: the verifier of {task.prompt!r} fails these checks: {', '.join(failed)}")
+    folder.mkdir(parents=True, exist_ok=True)
+    if once(folder / SETTINGS, training._asdict) != training._asdict():
+        sys.exit(f"error: {folder} was begun with other settings; give those in its {SETTINGS}, or another folder")
+    checkpoint = last_whole_checkpoint(folder)
+    if checkpoint and step_of(checkpoint) >= steps:
         return
-    end_tokens = Model(given.model).generation.end_tokens
+    end_tokens = Model(training.model).generation.end_tokens
 
     def verified(completions: list[Any], completion_ids: list[list[int]], index: list[int], **_: Any) -> list[float]:
         answers = zip(index, completions, completion_ids, strict=True)
         return [tasks[at].reward(turn["content"], tokens[-1] in end_tokens) for at, (turn,), tokens in answers]
 
-    prompts = [prompt for part in prompt_sets(given.prompts).values() for prompt in part]
+    prompts = [prompt for part in prompt_sets(training.followed_prompts).values() for prompt in part]
     callback = AcceptanceCallback(
-        given.head, prompts, out=given.out / "acceptance", online=True, max_new_tokens=given.new_tokens
+        training.head, prompts, out=folder / ACCEPTANCE, online=True, max_new_tokens=training.new_tokens
     )
     config = GRPOConfig(
-        str(given.out / "policy"),
-        seed=given.seed,
-        max_steps=given.steps,
-        learning_rate=given.learning_rate,
+        str(folder / "policy"),
+        seed=training.seed,
+        max_steps=steps,
+        learning_rate=training.learning_rate,
         lr_scheduler_type="constant",
         num_generations=GROUP,
-        per_device_train_batch_size=GROUP,
-        gradient_accumulation_steps=given.groups,
-        max_completion_length=given.new_tokens,
+        per_device_train_batch_size=AT_ONCE,
+        gradient_accumulation_steps=training.groups * GROUP // AT_ONCE,
+        max_completion_length=training.new_tokens,
         model_init_kwargs={"dtype": "float32"},
         bf16=False,
         activation_checkpointing=False,
@@ -123,9 +116,6 @@ def main(arguments: list[str] | None = None) -> None:
         report_to="none",
     )
     rows = [{"prompt": [{"role": "user", "content": task.prompt}], "index": at} for at, task in enumerate(tasks)]
-    callbacks = [callback, Clock(callback, given.out / SECONDS)]
-    GRPOTrainer(given.model, verified, config, Dataset.from_list(rows), callbacks=callbacks).train(checkpoint)
-
-
-if __name__ == "__main__":
-    main()
+    callbacks = [callback, Clock(callback, folder / SECONDS)]
+    trainer = GRPOTrainer(training.model, verified, config, Dataset.from_list(rows), callbacks=callbacks)
+    trainer.train(str(checkpoint) if checkpoint else None)
