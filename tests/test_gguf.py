@@ -1,5 +1,7 @@
 """A GGUF file as the model, against the model that it was converted from."""
 
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from tiny_gguf import as_rounded, convert, make_source
 
 from mtpsim import Model, MtpsimError
 from mtpsim.prompts.encoding import encode_text
+from mtpsim.targets.cpu import packed
 from mtpsim.targets.digests import digests_of
 from mtpsim.targets.gguf import checkpoint
 
@@ -21,9 +24,13 @@ def source(tmp_path_factory):
     return make_source(tmp_path_factory.mktemp("source"), tie_word_embeddings=True)
 
 
+def logits_of(model):
+    return model.runner.forward(TOKENS, model.runner.new_cache(len(TOKENS)), len(TOKENS)).logits
+
+
 def error_of(model, module):
     """Of its logits, as a share of their size."""
-    ours = model.runner.forward(TOKENS, model.runner.new_cache(len(TOKENS)), len(TOKENS)).logits
+    ours = logits_of(model)
     theirs = module(torch.tensor([TOKENS])).logits[0].numpy()
     return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
 
@@ -45,13 +52,89 @@ def test_a_file_is_dequantised_exactly_and_says_so(source, kind, options, name, 
     assert ("--dtype int8 is faster" in caplog.text) == (kind == "Q5_0")
 
 
-@pytest.mark.parametrize(("kind", "others"), [("Q8_0", []), ("Q4_0", []), ("Q4_0", ["embed_tokens", "1.self_attn.v"])])
-def test_blocks_run_as_they_are_stored(source, kind, others):
-    model = Model(convert(source, "model.gguf", kind, others))
-    module = as_rounded(source, kind, others)
-    assert (model.identity["dtype"], model.precision) == (kind, "stored blocks")
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_blocks_run_as_they_are_stored(source, kind):
+    model = Model(convert(source, "model.gguf", kind))
+    module = as_rounded(source, kind)
+    assert model.identity["dtype"] == kind
+    assert model.identity == Model("model.gguf", dtype="int8").identity
     assert torch.equal(model.runner.embed(TOKENS), module.get_input_embeddings().weight[TOKENS])
     assert 1e-4 < error_of(model, module) < 0.05  # each product's input is rounded to 8 bits, as in llama.cpp
+    assert model.weight_bytes == model.checkpoint.parameters * {"Q8_0": 34, "Q4_0": 18}[kind] // 32
+
+
+def test_a_matrix_of_another_type_takes_8_bits_and_its_neighbours_stay_as_stored(source):
+    others = ["embed_tokens", "1.self_attn.v"]
+    model = Model(convert(source, "model.gguf", "Q4_0", others))
+    module = as_rounded(source, "Q4_0", others)
+    assert model.identity["dtype"] == "Q4_0"
+    assert [matrix.arithmetic.bits for matrix in model.runner.matrices] == [4, 4, 4, 4, 8, 4, 4, 4, 8]
+    assert np.array_equal(
+        model.runner.blocks[1].attention_in.rows(range(64)), module.model.layers[1].self_attn.q_proj.weight
+    )
+    table = module.get_input_embeddings().weight[TOKENS]
+    assert (model.runner.embed(TOKENS) - table).abs().max() < table.abs().max() / 127  # a step of 8 bits
+    assert error_of(model, module) < 0.05
+
+
+def test_int4_rounds_a_file_as_it_does_a_folder(source):
+    whole = Model(convert(source, "whole.gguf"), dtype="int4")
+    assert np.array_equal(logits_of(whole), logits_of(Model(source, dtype="int4")))
+    narrowed = Model(convert(source, "blocks.gguf", "Q8_0"), dtype="int4")
+    assert narrowed.dtype_name == "Q8_0 in int4"
+    assert [matrix.arithmetic.bits for matrix in narrowed.runner.matrices] == [4] * 8 + [8]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "draft_kind", "expected"),
+    [
+        ("Q4_0", "auto", None, "int4"),
+        ("Q8_0", "auto", None, "int8"),
+        ("Q5_0", "auto", None, "float32"),
+        ("Q4_0", "float32", None, "float32"),
+        ("Q5_0", "int8", "Q5_0", "Q5_0 in int8"),
+        ("Q8_0", "auto", "F16", "F16 in int8"),
+        ("F16", "bfloat16", "Q4_0", "Q4_0"),
+    ],
+)
+def test_a_draft_model_is_rounded_as_the_target_is(source, kind, dtype, draft_kind, expected):
+    target = Model(convert(source, "target.gguf", kind), dtype=dtype)
+    draft = convert(source, "draft.gguf", draft_kind) if draft_kind else source
+    assert target.beside(draft).dtype_name == expected
+
+
+def test_the_unrounded_twin_that_check_runs_gives_no_notice_of_its_speed(source, caplog):
+    logits_of(Model(convert(source, "model.gguf", "Q4_0")).in_precision("exact"))
+    assert not caplog.text
+
+
+def test_a_file_replaced_by_the_same_values_in_another_type_is_packed_anew(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(packed, "LEAST_WEIGHTS", 0)
+    shutil.copytree(source, tmp_path / "rounded")
+    as_rounded(source, "Q4_0").save_pretrained(tmp_path / "rounded")
+    expected = logits_of(Model(convert(source, "fresh.gguf", "Q4_0")))
+    before = Model(convert(tmp_path / "rounded", "model.gguf"), dtype="int8")
+    logits_of(before)
+    after = Model(convert(source, "model.gguf", "Q4_0"))
+    assert after.digests == before.digests
+    assert np.array_equal(logits_of(after), expected)
+
+
+def test_a_file_is_known_by_its_contents_and_a_wrong_path_is_told_the_right_one(source, tmp_path):
+    assert Model(convert(source, "sha256-0123abcd", "Q4_0")).dtype_name == "Q4_0"
+    with pytest.raises(MtpsimError, match="for a model in safetensors, give its folder"):
+        Model(Path(source, "model.safetensors")).checkpoint  # noqa: B018
+    path = convert(source, tmp_path / "model.gguf")
+    with pytest.raises(MtpsimError, match=re.escape(f"such as {path}")):
+        Model(tmp_path).checkpoint  # noqa: B018
+
+
+def test_a_download_that_left_zeros_is_refused(source):
+    path = Path(convert(source, "model.gguf", "Q4_0"))
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.raises(MtpsimError, match="as an unfinished download has"):
+        Model(path).checkpoint  # noqa: B018
 
 
 @pytest.mark.parametrize("layout", ["qwen2", "qwen3"])

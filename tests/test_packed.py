@@ -47,6 +47,20 @@ def test_each_precision_keeps_a_file_of_its_own(model_folder, monkeypatch):
         assert np.array_equal(logits(model_folder, precision), expected)
 
 
+def test_the_file_that_was_used_longest_ago_makes_room(tmp_path, monkeypatch):
+    first, second, third = (make_model(tmp_path / str(seed), seed=seed) for seed in range(3))
+    logits(first)
+    used_again = kept_file()
+    monkeypatch.setattr(packed, "MOST_BYTES_IN_ALL", 2.5 * used_again.stat().st_size)
+    logits(second)
+    (unused,) = set(cache_folder().glob("weights/*.bin")) - {used_again}
+    os.utime(used_again, (1, 1))
+    os.utime(unused, (2, 2))
+    logits(first)
+    logits(third)
+    assert (used_again.exists(), unused.exists()) == (True, False)
+
+
 def test_one_edited_weight_is_noticed_even_with_the_files_date_put_back(tmp_path):
     before, path = logits(folder := make_model(tmp_path / "model")), Path(folder, "model.safetensors")
     stat, weights = path.stat(), load_file(path)

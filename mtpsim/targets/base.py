@@ -12,9 +12,8 @@ from mtpsim.targets.rotary import Rotation
 
 EVERY_HEAD = slice(None)
 KVHead = tuple[int, int]  # a layer, and one of its KV heads
-# Of the tuned runner: float32 sums of the stored weights; a --dtype; a GGUF file's blocks, with its other matrices
-# exact; or the int8 of draft-int8 or of a corpus.
-Precision = Literal["exact", "bfloat16", "int8", "int4", "stored blocks", "int8 weights", "int8 products"]
+# Of the tuned runner: float32 sums of the stored weights; a --dtype; or the int8 of draft-int8 or of a corpus.
+Precision = Literal["exact", "bfloat16", "int8", "int4", "int8 weights", "int8 products"]
 
 
 class Cache(Protocol):

@@ -43,7 +43,7 @@ class Checkpoint(ABC):
     name: str
     folder: Path  # or the file, for GGUF
     is_lasting = True  # whether its weights will be met again, so that what is made from them is worth keeping
-    is_in_blocks = False  # whether `blocks` gives most of its matrices
+    block_bits: int | None = None  # of its commonest type of matrix, if `blocks` gives that type
 
     @abstractmethod
     def read_json(self, file: str) -> dict[str, Any]:
@@ -182,9 +182,14 @@ class Checkpoint(ABC):
         each = 2 * self.kv_shape[1] + 2 * (getattr(self.config, "index_topk", None) or 0)
         return int((1 + hidden) * self.config.hidden_size + kv_heads * each)
 
-    def blocks(self, key: str) -> Blocks | None:
-        """A matrix as it is stored, if that is in blocks that the tuned runner multiplies by."""
+    def blocks(self, key: str, most_bits: int) -> Blocks | None:
+        """A matrix as it is stored, if the tuned runner multiplies by such blocks and they have no more bits."""
         return None
+
+    @property
+    def weights_in_blocks(self) -> dict[int, int]:
+        """How many weights `blocks` gives, by their bits."""
+        return {}
 
     def require_all_used(self, unused: Iterable[str]) -> None:
         """A tensor that no layer takes, such as a quantisation scale, means that the model would not be itself."""

@@ -3,7 +3,6 @@
 import gc
 import os
 from functools import cached_property
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -25,7 +24,8 @@ from mtpsim.targets.support import has_bfloat16, require_memory
 from mtpsim.targets.tokenizer import Tokenizer
 
 # The bits of a weight, with its share of a scale, in each precision in which the tuned runner rounds its inputs.
-ROUNDED_BITS: dict[Precision, float] = {"bfloat16": 16, "int8": 8.5, "int4": 4.5, "stored blocks": 8.5}
+ROUNDED_BITS: dict[Precision, float] = {"bfloat16": 16, "int8": 8.5, "int4": 4.5}
+IN_BLOCKS: dict[int | None, Precision] = {8: "int8", 4: "int4"}  # by the bits of a GGUF file's blocks
 
 
 def _usable(name: str) -> torch.device:
@@ -78,6 +78,12 @@ def _checked_name(name: object, tokenizer: object) -> str:
     if tokenizer is not None:
         raise MtpsimError(f"{name} is read with its own tokenizer; give a tokenizer only with a loaded model")
     return str(name)
+
+
+def names_a_file(name: str) -> bool:
+    """Whether a model is to be read as GGUF. Ollama keeps such files without their ending."""
+    path = os.path.expanduser(name)
+    return os.path.isfile(path) or (name.lower().endswith(".gguf") and not os.path.isdir(path))
 
 
 def _notice_dequantising(checkpoint: Checkpoint) -> None:
@@ -138,11 +144,12 @@ class Model:
         return rounded
 
     def beside(self, name: str) -> "Model":
-        """A draft model for it: on its device, and in its --dtype if the tuned runner rounds both to that."""
+        """A draft model for it: on its device, and rounded as it is, unless that model comes in blocks of its own."""
         stored = Model(name, device=str(self.device))
-        if self._rounding and self.is_tuned and not stored.checkpoint.file_type and not stored.tuned_obstacle:
-            return Model(name, runner="tuned", dtype=self._dtype)
-        return stored
+        if self.precision not in ROUNDED_BITS:
+            return stored
+        rounded = Model(name, runner="tuned", dtype=self._rounding or IN_BLOCKS[self.checkpoint.block_bits])
+        return stored if rounded.tuned_obstacle or rounded.checkpoint.block_bits else rounded
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -156,12 +163,8 @@ class Model:
             gc.collect()  # so that the runners of earlier weights, which reference cycles hold, do not pile up
             with blaming(self.name, "weights"):
                 return LoadedCheckpoint(self._loaded)
-        if not self.name.lower().endswith(".gguf") or Path(self.name).expanduser().is_dir():
+        if not names_a_file(self.name):
             return FolderCheckpoint(self.name)
-        if self._dtype == "int4":
-            raise MtpsimError(
-                f"--dtype int4 does not round a GGUF file such as {self.name}; leave it out, or give int8"
-            )
         from mtpsim.targets.gguf.checkpoint import GgufCheckpoint
 
         return GgufCheckpoint(self.name)
@@ -195,7 +198,8 @@ class Model:
         return asked if asked == "exact" or self.is_tuned else "exact"
 
     def _precision_for(self, checkpoint: Checkpoint) -> Precision:
-        return self._rounding or ("stored blocks" if self._dtype == "auto" and checkpoint.is_in_blocks else "exact")
+        """In int8, blocks of 8 bits or of 4 stay as they are stored."""
+        return self._rounding or ("int8" if self._dtype == "auto" and checkpoint.block_bits else "exact")
 
     @property
     def dtype(self) -> torch.dtype:
@@ -209,7 +213,8 @@ class Model:
         computed = self.precision if self.precision in ROUNDED_BITS else str(self.dtype).removeprefix("torch.")
         if checkpoint.file_type is None:
             return computed
-        return checkpoint.file_type if computed == "stored blocks" else f"{checkpoint.file_type} in {computed}"
+        is_as_stored = computed == "int8" and checkpoint.block_bits
+        return checkpoint.file_type if is_as_stored else f"{checkpoint.file_type} in {computed}"
 
     def _dtype_for(self, checkpoint: Checkpoint) -> torch.dtype:
         """On the transformers runner."""
@@ -277,8 +282,12 @@ class Model:
         """In memory, by the config alone. Unless it rounds them, the tuned runner keeps the stored dtype."""
         if not self._is_tuned_by_config(checkpoint):
             return checkpoint.parameters * self._dtype_for(checkpoint).itemsize
+        precision = self._precision_for(checkpoint)
         stored_bits = 8 * (checkpoint.config.dtype or torch.float32).itemsize
-        return round(checkpoint.parameters * ROUNDED_BITS.get(self._precision_for(checkpoint), stored_bits) / 8)
+        bits = checkpoint.parameters * ROUNDED_BITS.get(precision, stored_bits)
+        if precision == "int8":
+            bits -= sum((8 - own) * count for own, count in checkpoint.weights_in_blocks.items())
+        return round(bits / 8)
 
     def cache_bytes(self, positions: int) -> int:
         """Of one sequence's keys and values."""
@@ -340,7 +349,7 @@ class Model:
             if self.is_tuned:
                 from mtpsim.targets.cpu.runner import TunedRunner
 
-                if self._dtype == "auto" and self.precision == "exact":
+                if self._dtype == "auto" and self._rounding is None and self.precision == "exact":
                     _notice_dequantising(self.checkpoint)
                 return TunedRunner(self.checkpoint, self.hidden_layers, self.precision)
             from mtpsim.targets.hf.runner import TransformersRunner

@@ -26,8 +26,8 @@ def require_readable(name: str, folder: Path) -> None:
     if (folder / "hf_quant_config.json").is_file():
         raise MtpsimError(f"{name} is quantised, by scales that transformers does not apply; {UNQUANTISED}")
     if not (folder / "config.json").is_file():
-        if any(folder.glob("*.gguf")):
-            raise gguf_refusal(name)
+        if files := sorted(folder.glob("*.gguf")):
+            raise MtpsimError(f"{name} is a folder; give the path of one .gguf file in it, such as {files[0]}")
         raise MtpsimError(f"{name} has no config.json; give a model in transformers' format")
 
 

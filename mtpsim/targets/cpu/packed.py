@@ -1,12 +1,13 @@
 """A model's packed matrices, kept in the cache folder so that later launches only map them."""
 
+import os
 import shutil
 from contextlib import suppress
 
 import numpy as np
 import torch
 
-from mtpsim.cache import cache_folder, files_of, is_entry, is_sound, write_entry
+from mtpsim.cache import cache_folder, evict, files_of, is_entry, is_sound, write_entry
 from mtpsim.errors import MtpsimError
 from mtpsim.files import digest
 from mtpsim.kernels.decode.linear import Matrix
@@ -18,6 +19,7 @@ from mtpsim.targets.checkpoint import Checkpoint
 FORMAT = 3  # the panels of each matrix, in the order that they were asked for. It also stands for their rounding.
 LEAST_WEIGHTS = 2**26  # a smaller model packs at once
 MOST_BYTES = 2**32  # a larger one would crowd the disk
+MOST_BYTES_IN_ALL = 2**33  # of every model and precision
 
 
 class Packer:
@@ -31,12 +33,14 @@ class Packer:
         if not checkpoint.is_lasting or precision in ("int8 weights", "int8 products"):
             return
         version = FORMAT, LANES, checkpoint.digests.whole, checkpoint.dtypes, checkpoint.stated
+        storage = list(checkpoint.weights_in_blocks.values())  # the same values pack otherwise from other blocks
         place = str(checkpoint.folder.resolve())
         self._model = digest(place if precision == "exact" else [place, precision])
-        self._path = cache_folder() / "weights" / f"{self._model}-{digest(version)}.bin"
+        self._path = cache_folder() / "weights" / f"{self._model}-{digest([version, storage])}.bin"
         with suppress(OSError, ValueError):
             if is_sound((mapped := np.asarray(np.memmap(self._path, np.uint8, "c"))).data):
                 self._unread = mapped
+                os.utime(self._path)  # so that it is evicted last
 
     def exact(self, *parts: torch.Tensor) -> Matrix:
         found = Matrix.already_packed(self._unread, *parts)
@@ -64,5 +68,6 @@ class Packer:
             for earlier in files_of("weights"):
                 if earlier.name.startswith(self._model) and is_entry(earlier):
                     earlier.unlink()
+            evict("weights", MOST_BYTES_IN_ALL - size)
             if shutil.disk_usage(folder).free > 10 * size:
                 write_entry(self._path, (matrix.panels.data for matrix in self._matrices))

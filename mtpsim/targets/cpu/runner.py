@@ -10,7 +10,6 @@ import torch
 from mtpsim.errors import MtpsimError
 from mtpsim.kernels.decode.attention import EVERYTHING
 from mtpsim.kernels.decode.block import Block
-from mtpsim.kernels.decode.blocks import Blocks
 from mtpsim.kernels.decode.kv_cache import PanelCache, Visibility, places_in
 from mtpsim.kernels.decode.linear import Matrix, lay_together
 from mtpsim.kernels.decode.rotary import Rotary, cos_sin_in
@@ -25,7 +24,8 @@ from mtpsim.targets.rotary import Rotation, rotary_frequencies
 from mtpsim.targets.support import TUNED_LAYOUTS
 
 ROWS_AT_ONCE = 384  # bounds the memory of a long prompt's pass
-WEIGHT_BITS = {"bfloat16": 16, "int8": 8, "int4": 4}
+BLOCK_BITS = {"int8": 8, "int4": 4}
+WEIGHT_BITS = {"bfloat16": 16, **BLOCK_BITS}
 LEAST_TABLE_BITS = 8  # of the embedding and output matrices
 
 
@@ -66,12 +66,6 @@ def _packing(packer: Packer, precision: Precision) -> tuple[Callable[..., Matrix
     """What packs the layers' matrices, and what packs the embedding and output matrices."""
     if bits := WEIGHT_BITS.get(precision):
         return partial(packer.rounded, bits), partial(packer.rounded, max(bits, LEAST_TABLE_BITS))
-    if precision == "stored blocks":
-
-        def as_stored(*parts: Any) -> Matrix:
-            return packer.rounded(8, *parts) if isinstance(parts[0], Blocks) else packer.exact(*parts)
-
-        return as_stored, as_stored
     if precision == "int8 weights":
         return _with_row_scales, packer.exact
     return Int8Matrix if precision == "int8 products" and INT8_PAYS else packer.exact, packer.exact
@@ -127,8 +121,9 @@ class TunedRunner(Runner):
     """A row's result does not depend on the other rows, in any precision.
 
     In the exact one, weights stay as stored and sums are float32. The others keep the cache in float16. bfloat16, int8
-    and int4 round the weights and the inputs of every product. "int8 weights" serve a draft model, and "int8 products"
-    (on x86) the large batches in which a corpus is written.
+    and int4 round the weights and the inputs of every product; the last two leave a GGUF file's blocks as they are,
+    unless those have more bits. "int8 weights" serve a draft model, and "int8 products" (on x86) the large batches in
+    which a corpus is written.
     """
 
     device = torch.device("cpu")
@@ -148,20 +143,20 @@ class TunedRunner(Runner):
         unused = set(checkpoint.dtypes)
         packer = Packer(checkpoint, precision)
         pack, pack_table = _packing(packer, precision)
-        takes_blocks = precision in ("int8", "int4", "stored blocks")
+        layer_bits = BLOCK_BITS.get(precision, 0)
+        table_bits = LEAST_TABLE_BITS if layer_bits else 0
         width = config.hidden_size
         ffn = config.intermediate_size
         queries = heads * self._head_size
         keys = self._kv_heads * self._head_size
 
-        def stacked(shape: tuple[int, ...], *names: str, part: str = "weight") -> list[Any]:
-            """Tensors, or the blocks of a GGUF file, that have `shape` between them. The kernels check no bounds."""
+        def stacked(shape: tuple[int, ...], *names: str, part: str = "weight", bits: int = layer_bits) -> list[Any]:
+            """Tensors, or a GGUF file's blocks of up to `bits`, with `shape` between them. Kernels check no bounds."""
             keys = [f"{name}.{part}" for name in names]
             if missing := set(keys) - checkpoint.dtypes.keys():
                 raise MtpsimError(f"{checkpoint.name} lacks the weight {min(missing)}; give a whole causal model")
             unused.difference_update(keys)
-            blocks = [checkpoint.blocks(key) for key in keys] if takes_blocks else []
-            parts: list[Any] = blocks if blocks and all(blocks) else [checkpoint.tensor(key) for key in keys]
+            parts: list[Any] = [checkpoint.blocks(key, bits) or checkpoint.tensor(key) for key in keys]
             if {(sum(map(len, parts)), *tensor.shape[1:]) for tensor in parts} != {shape}:
                 raise ValueError(f"{names[0]} does not have the shape that config.json gives it")
             return parts
@@ -200,10 +195,10 @@ class TunedRunner(Runner):
             for index, at in enumerate(layers)
         ]
         table = (config.vocab_size, width)
-        self.embedding = pack_table(*stacked(table, "model.embed_tokens"))
+        self.embedding = pack_table(*stacked(table, "model.embed_tokens", bits=table_bits))
         # As in transformers, a stored output matrix wins over a config that ties it.
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.dtypes
-        self._output = self.embedding if tied else pack_table(*stacked(table, "lm_head"))
+        self._output = self.embedding if tied else pack_table(*stacked(table, "lm_head", bits=table_bits))
         self._scorer = self._output
         if precision == "int8 products":
             self._scorer = pack(*stacked(table, "model.embed_tokens" if tied else "lm_head"))

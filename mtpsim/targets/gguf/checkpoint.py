@@ -57,7 +57,7 @@ class GgufCheckpoint(TensorCheckpoint):
         self._types = Counter(tensor.tensor_type.name for tensor in self._tensors.values() if len(tensor.shape) > 1)
         self._matrix_type = next(iter(self._types)) if len(self._types) == 1 else None
         config.dtype = HALVES.get(self._matrix_type or "", torch.float32)
-        self.is_in_blocks = self._types.most_common(1)[0][0] in BLOCK_BITS
+        self.block_bits = BLOCK_BITS.get(self._types.most_common(1)[0][0])
         self._files = {
             "config.json": as_stated(config.to_json_string()),
             "generation_config.json": {"eos_token_id": end_tokens_of(self._gguf.metadata)},
@@ -100,9 +100,16 @@ class GgufCheckpoint(TensorCheckpoint):
         except NotImplementedError as error:
             raise MtpsimError(f"{self.name} has weights in {kind.name}, which is not read; {ORIGINAL}") from error
 
-    def blocks(self, key: str) -> Blocks | None:
+    def blocks(self, key: str, most_bits: int) -> Blocks | None:
         bits = BLOCK_BITS.get(self._tensors[key].tensor_type.name)
-        return Blocks(bits, self._rows(key)) if bits else None
+        return Blocks(bits, self._rows(key)) if bits and bits <= most_bits else None
+
+    @property
+    def weights_in_blocks(self) -> dict[int, int]:
+        return {
+            bits: sum(int(tensor.n_elements) for tensor in self._tensors.values() if tensor.tensor_type.name == kind)
+            for kind, bits in BLOCK_BITS.items()
+        }
 
     @cached_property
     def digests(self) -> Digests:

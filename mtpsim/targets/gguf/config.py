@@ -23,6 +23,8 @@ def _decimal(value: float) -> float:
 def config_of(name: str, files: GgufFiles) -> Any:
     from transformers import AutoConfig
 
+    if "token_embd.weight" not in files.tensors:
+        raise MtpsimError(f"{name} has no token embeddings, so it is no whole model; give the model's own file")
     family = files.metadata["general.architecture"]
     own = {key.removeprefix(f"{family}."): value for key, value in files.metadata.items()}
     if family not in CLASSES or own.get("expert_count"):
@@ -30,8 +32,6 @@ def config_of(name: str, files: GgufFiles) -> Any:
             f"{name} has the architecture {family}{' with experts' if own.get('expert_count') else ''}, and only dense "
             f"{', '.join(CLASSES)} models are read from GGUF; {ORIGINAL}"
         )
-    if "token_embd.weight" not in files.tensors:
-        raise MtpsimError(f"{name} has no token embeddings, so it is no whole model; give the model's own file")
     try:
         heads = own["attention.head_count"]
         head_size = own.get("attention.key_length", own["embedding_length"] // heads)

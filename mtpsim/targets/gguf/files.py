@@ -40,7 +40,8 @@ def _reading(path: Path) -> Iterator[None]:
         raise MtpsimError(f"there is no file {path}; give the path of a GGUF file, with all its parts if it is split")
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
-            raise MtpsimError(f"{path} does not begin as a GGUF file does; {AGAIN}")
+            remedy = AGAIN if path.suffix.lower() == ".gguf" else "for a model in safetensors, give its folder"
+            raise MtpsimError(f"{path} does not begin as a GGUF file does; {remedy}")
     try:
         yield
     except (struct.error, ValueError, IndexError, KeyError, OverflowError) as error:
@@ -48,7 +49,14 @@ def _reading(path: Path) -> Iterator[None]:
             raise MtpsimError(
                 f"{path} is of a kind that is not read ({first_line(error)}); upgrade gguf, or give another file"
             ) from error
-        raise MtpsimError(f"{path} is cut short or damaged ({first_line(error)}); {AGAIN}") from error
+        raise MtpsimError(f"{path} is cut short or damaged; {AGAIN}") from error
+
+
+def _require_filled(path: Path, reader: GGUFReader) -> None:
+    """A download that sets its space aside first, and then stops, leaves zeros. No model has a norm of zeros."""
+    for tensor in reader.tensors:
+        if tensor.name.endswith("_norm.weight") and not tensor.data.any():
+            raise MtpsimError(f"{path} has only zeros for {tensor.name}, as an unfinished download has; {AGAIN}")
 
 
 def _parts_of(path: Path) -> list[Path]:
@@ -67,6 +75,7 @@ class GgufFiles:
             with _reading(part):
                 reader = _TensorReader(part)
                 self.tensors |= {tensor.name: tensor for tensor in reader.tensors}
+            _require_filled(part, reader)
             if (count := reader.get_field("split.count")) and count.contents() > len(self.paths):
                 raise MtpsimError(
                     f"{part} is one of {count.contents()} parts; give it the name that llama-gguf-split gave it, "
