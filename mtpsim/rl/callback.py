@@ -116,6 +116,7 @@ class AcceptanceCallback(TrainerCallback):
             return
         self._work("starting", self._start)
         self._staged_at: int | None = None
+        self._saved_at: int | None = None
         self._stop_watching()
         if self._heads:
             self._recent = RecentText(trainer.inner.model, self._prompts, trainer.has_rollouts)
@@ -144,16 +145,24 @@ class AcceptanceCallback(TrainerCallback):
         if not state.is_world_process_zero:
             return
         self._folder.keep()
+        if control.should_training_stop:  # early stopping may decide that after the epoch has ended
+            self._measure_once()
         self._stage()
         if (staged := _staging_for(self._trainer.checkpoint)).is_dir():
             move_over(staged, self._trainer.checkpoint / KEY)
         self._staged_at = None
+        self._saved_at = self._trainer.step
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if state.is_world_process_zero:
-            self._stop_watching()
-            self._folder.keep()
-            self._folder.release()
+        if not state.is_world_process_zero:
+            return
+        self._stop_watching()
+        if self._trainer.has_last_weights:
+            self._measure_once()
+            if self._heads and self._saved_at != self._trainer.step:
+                self._attempt("saving", self._save_last_heads)
+        self._folder.keep()
+        self._folder.release()
 
     # Setting out
 
@@ -168,7 +177,7 @@ class AcceptanceCallback(TrainerCallback):
         saved = msgspec.convert(self._kept_state.get(KEY), Lineage | None, str_keys=True)
         self._lineage: Lineage = self._folder.claim(request, saved)
         self._has_started = self._lineage is saved
-        if self._has_started and self._trainer.resumed_from:
+        if self._trainer.resumed_from:
             self._restore(self._trainer.resumed_from, policy)
 
     def _frozen(self, policy: Model) -> list[BaseDrafter]:
@@ -219,9 +228,14 @@ class AcceptanceCallback(TrainerCallback):
         return kept
 
     def _restore(self, checkpoint: Path, policy: Model) -> None:
-        """The heads are still where they were staged if a kill came just after the trainer had saved."""
+        """The heads are still where they were staged if a kill came just after the trainer had saved.
+
+        In a new series, a head that the checkpoint lacks starts from its parent.
+        """
         staged = _staging_for(checkpoint)
-        if staged in {head.restore([checkpoint / KEY, staged], policy) for head in self._heads}:
+        folders = [checkpoint / KEY, staged]
+        heads = [head for head in self._heads if self._has_started or any(map(head.is_saved_in, folders))]
+        if staged in {head.restore(folders, policy) for head in heads}:
             move_over(staged, checkpoint / KEY)
 
     def _stop_watching(self) -> None:
@@ -249,10 +263,14 @@ class AcceptanceCallback(TrainerCallback):
             notice(f"AcceptanceCallback gave up {kind} at step {self._trainer.step}: {first_line(error)}.")
 
     def _before_any_save(self, control: TrainerControl, is_due: bool) -> None:
-        if (is_due or control.should_training_stop) and self._trainer.step not in self._lineage.weights:
-            self._attempt("measuring", self._measure)
+        if is_due or control.should_training_stop:
+            self._measure_once()
         if control.should_save:
             self._stage()
+
+    def _measure_once(self) -> None:
+        if self._trainer.step not in self._lineage.weights:
+            self._attempt("measuring", self._measure)
 
     def _measure(self, policy: Model) -> None:
         step = self._trainer.step
@@ -276,9 +294,11 @@ class AcceptanceCallback(TrainerCallback):
         kv_heads = sorted({kv_head for head in self._heads for kv_head in head.needs.kv_heads})
         seed = self._settings.seed + self._trainer.step
         conversations = self._recent.conversations(policy, Needs(layers, kv_heads), self._trainer.temperature, seed)
-        if conversations:
-            for head in self._heads:
-                head.train_on(conversations, policy)
+        if not conversations:
+            notice(f"Step {self._trainer.step} has no text that the online heads can train on.")
+            return
+        for head in self._heads:
+            head.train_on(conversations, policy)
 
     def _stage(self) -> None:
         """The heads are written before the trainer saves, so that no kill leaves a checkpoint without them."""
@@ -288,9 +308,17 @@ class AcceptanceCallback(TrainerCallback):
 
     def _save_heads(self, policy: Model) -> None:
         checkpoint = self._trainer.checkpoint
-        with whole_folder(_staging_for(checkpoint)) as folder:
+        self._write_heads(policy, _staging_for(checkpoint), checkpoint)
+
+    def _save_last_heads(self, policy: Model) -> None:
+        """No checkpoint has them, so they go where `Trainer.save_model` puts the policy."""
+        output_dir = self._trainer.checkpoint.parent
+        self._write_heads(policy, output_dir / f"{KEY}-step-{self._trainer.step}", output_dir)
+
+    def _write_heads(self, policy: Model, path: Path, target: Path) -> None:
+        with whole_folder(path) as folder:
             for head in self._heads:
-                head.save(folder, policy, checkpoint)
+                head.save(folder, policy, target)
 
 
 def _staging_for(checkpoint: Path) -> Path:

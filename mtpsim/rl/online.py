@@ -18,9 +18,9 @@ from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.trained_head import TrainedHead
 from mtpsim.engine.drafter import Needs
 from mtpsim.errors import MtpsimError, first_line
-from mtpsim.files import write_bytes
+from mtpsim.files import read_versioned, write_bytes
 from mtpsim.heads.options import Options
-from mtpsim.heads.store import StoredHead, save_head
+from mtpsim.heads.store import FORMAT, RECORD, StoredHead, save_head
 from mtpsim.results.steps import ONLINE, read_record, write_record
 from mtpsim.targets.model import Model
 from mtpsim.training.budget import LEAST_TOKENS, Budget
@@ -100,6 +100,14 @@ class OnlineHead:
         write_bytes(folder / f"{place.name}.safetensors", save(self._tensors | {"counts": self._counts}))
         self._progress.policy = policy.digests.whole
         write_record(folder / f"{place.name}.json", self._progress)
+
+    def is_saved_in(self, folder: Path) -> bool:
+        """Whether the folder has a copy of the same parent."""
+        place = folder / self._file_name
+        if not place.is_dir():
+            return False
+        saved = read_versioned(place / RECORD, FORMAT)
+        return bool(saved["continued_from"]["sha256"] == self._parent.record["sha256"])
 
     def restore(self, folders: Sequence[Path], policy: Model) -> Path:
         """From the first of the folders that was saved with these very weights, which it returns."""

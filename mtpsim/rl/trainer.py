@@ -52,6 +52,12 @@ class CallingTrainer:
         return Path(self.inner.args.output_dir, f"checkpoint-{self.step}").absolute()
 
     @property
+    def has_last_weights(self) -> bool:
+        """At the end of a training, it may have gone back to an earlier checkpoint's."""
+        best = self.inner.state.best_model_checkpoint
+        return not (self.inner.args.load_best_model_at_end and best) or Path(best).name == self.checkpoint.name
+
+    @property
     def has_rollouts(self) -> bool:
         """Whether its batches are the policy's own text, as in TRL's GRPO and RLOO."""
         return hasattr(self.inner.args, "num_generations")
