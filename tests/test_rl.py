@@ -17,8 +17,9 @@ from tiny import END, Killed, make_head, make_model, snapshot
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 from trl import GRPOConfig, GRPOTrainer
 
-from mtpsim import AcceptanceCallback, Model, MtpsimError, export, load_run, sweep, train, write_report
-from mtpsim.results.steps import STEP, load_runs, step_folders, trainings_among
+from mtpsim import AcceptanceCallback, Model, MtpsimError, export, load_run, plot, sweep, train, write_report
+from mtpsim.heads.store import StoredHead
+from mtpsim.results.steps import STEP, step_folders, trainings_among
 from mtpsim.rl.online import OnlineHead
 from mtpsim.rl.texts import _sequences_in
 from mtpsim.training.conversation import ANSWERED, GIVEN
@@ -68,10 +69,12 @@ def plain(policy, callbacks, folder="policy", **options):
     tokenizer = AutoTokenizer.from_pretrained(policy, pad_token="</s>")
     rows = [tokenizer.encode(f"{task} and some text to learn"[:24]) for task in TASKS]
     sizes = {"max_steps": 3, "save_steps": 3, "per_device_train_batch_size": 4}
+    examples = [{"input_ids": row, "labels": row} for row in rows]
     return Trainer(
         AutoModelForCausalLM.from_pretrained(policy, dtype=torch.float32),
         TrainingArguments(str(folder), **QUIET | sizes | options),
-        train_dataset=[{"input_ids": row, "labels": row} for row in rows],
+        train_dataset=examples,
+        eval_dataset=examples[:2],
         processing_class=tokenizer,
         callbacks=callbacks,
     )
@@ -230,6 +233,51 @@ def test_another_training_cannot_use_the_folder_but_one_killed_before_any_checkp
     assert snapshot(Path("taken")) == before
 
 
+@pytest.mark.parametrize(("parent", "steps"), [("mtp", 5), ("frozen", 2)])
+def test_a_resumed_training_with_another_out_keeps_the_copies_of_the_same_heads(unbroken, policy, parent, steps):
+    shutil.copytree(unbroken[0] / "policy" / "checkpoint-3", "policy/checkpoint-3")
+    head = make_head(Path("head"), parent, Model(policy))
+    grpo(policy, [callback_for(head)]).train(resume_from_checkpoint=True)
+    saved = Path("policy/checkpoint-5/mtpsim/mtp-head-online")
+    assert json.loads((saved / "head.json").read_text())["training"]["steps"] == steps
+    is_unbroken = (saved / "head.safetensors").read_bytes() == (unbroken[0] / saved / "head.safetensors").read_bytes()
+    assert is_unbroken == (parent == "mtp")
+
+
+def test_online_heads_are_kept_if_the_trainer_saves_no_checkpoint(unbroken, policy, head):
+    trainer = grpo(policy, [callback_for(head)], save_strategy="no")
+    trainer.train()
+    trainer.save_model()
+    file = "mtp-head-online/head.safetensors"
+    expected = (unbroken[0] / "policy/checkpoint-5/mtpsim" / file).read_bytes()
+    assert Path("policy/mtpsim-step-5", file).read_bytes() == expected
+    stored = StoredHead(Path("policy/mtpsim-step-5", file).parent)
+    stored.require_fit(Model(stored.target["name"]))
+
+
+@pytest.mark.parametrize(
+    "saving", [{"save_strategy": "no"}, {"save_strategy": "epoch", "load_best_model_at_end": True}]
+)
+def test_the_last_step_is_measured_if_an_evaluation_stops_the_training(policy, saving):
+    class Stopper(TrainerCallback):
+        def on_evaluate(self, args, state, control, **_):
+            control.should_training_stop = state.epoch == 2
+            self.weights = Model(trainer.model, trainer.processing_class).digests.whole
+
+    stopper = Stopper()
+    options = {"max_steps": 9, "per_device_train_batch_size": 12, "greater_is_better": True}
+    callbacks = [callback_for("lookup", online=False, every=50), stopper]
+    trainer = plain(policy, callbacks, eval_strategy="epoch", **options | saving)
+    trainer.train()
+    assert list(series("out")) == [0, 4]
+    assert load_run("out/step-4").about["request"]["model"]["weights"] == stopper.weights
+
+
+def test_a_step_with_no_text_for_the_online_heads_is_reported(policy, head, caplog):
+    plain(policy, [callback_for(head, prompts=["task"])], max_steps=1).train()
+    assert "Step 1 has no text that the online heads can train on" in caplog.text
+
+
 def test_online_heads_learn_from_the_rollouts_and_never_from_a_measured_prompt(policy, head, monkeypatch, caplog):
     seen = []
     rollouts = []
@@ -344,6 +392,17 @@ def drawn(report):
     return sorted((int(row["step"]), float(row["temperature"]), float(row["acceptance_length"])) for row in rows)
 
 
+def run_of(unbroken, model, folder, dtype=None, **settings):
+    """A copy of one step, as if it were a sweep of a saved model."""
+    folder = Path(shutil.copytree(unbroken[0] / "out" / "step-0", folder))
+    (folder / STEP).unlink()
+    about = json.loads((folder / "run.json").read_text())
+    about["request"]["model"] |= {"name": model, "dtype": dtype}
+    about["request"]["settings"] |= settings
+    (folder / "run.json").write_text(json.dumps(about))
+    return load_run(folder)
+
+
 def test_saved_checkpoints_draw_as_the_callbacks_folder_does(unbroken, swept, policy, head):
     sweep([head], PROMPTS, model=policy, out="step-0", **SWEPT)
     only = {"figures": "training", "formats": "svg"}
@@ -374,15 +433,38 @@ def test_the_key_tells_the_entropies_of_two_trainings_apart(unbroken):
     ],
 )
 def test_checkpoints_are_known_by_their_paths(unbroken, models, expected):
-    runs = []
-    for index, name in enumerate(models):
-        folder = Path(shutil.copytree(unbroken[0] / "out" / "step-0", f"run{index}"))
-        (folder / STEP).unlink()
-        about = json.loads((folder / "run.json").read_text())
-        about["request"]["model"]["name"] = name
-        (folder / "run.json").write_text(json.dumps(about))
-        runs += load_runs(folder)
+    runs = [run_of(unbroken, name, f"run{index}") for index, name in enumerate(models)]
     assert [[point.step for point in points] for points in trainings_among(runs).values()] == expected
+
+
+@pytest.mark.parametrize(
+    ("models", "expected"),
+    [
+        ({"step-0": "sft/checkpoint-500", "1": "rl/checkpoint-1"}, [["step-0", "1"]]),
+        (
+            {"a/step-0": "small", "a/1": "one/checkpoint-1", "b/step-0": "large", "b/1": "two/checkpoint-1"},
+            [["a/step-0", "a/1"], ["b/step-0", "b/1"]],
+        ),
+        ({"a-step-0": "small", "b-step-0": "large", "1": "rl/checkpoint-1", "2": "rl/checkpoint-2"}, [["1", "2"]]),
+    ],
+)
+def test_a_training_sets_out_from_its_own_model(unbroken, models, expected):
+    trainings = trainings_among(run_of(unbroken, model, folder) for folder, model in models.items())
+    folders = [[point.run.folder.resolve().relative_to(Path.cwd()) for point in line] for line in trainings.values()]
+    assert folders == [list(map(Path, line)) for line in expected]
+
+
+@pytest.mark.parametrize("change", [{"template_kwargs": {"enable_thinking": False}}, {"seed": 1}, {"dtype": "int4"}])
+def test_a_step_that_ran_in_another_way_is_left_out_with_a_warning(unbroken, caplog, change):
+    runs = [run_of(unbroken, f"checkpoint-{step}", f"run{step}") for step in (1, 2)]
+    runs.append(run_of(unbroken, "checkpoint-3", "odd", **change))
+    assert {row[0] for row in drawn(write_report(runs, "report", figures="training", formats="svg"))} == {1, 2}
+    assert re.search(r"leaves out \S*odd\.", caplog.text)
+
+
+def test_a_step_of_few_rounds_is_not_drawn(policy):
+    plain(policy, [callback_for("lookup", online=False, max_new_tokens=4, temperatures=0)], max_steps=1).train()
+    assert np.isnan(plot("out", "training").lines[0].get_ydata()).tolist() == [True, True]
 
 
 def test_the_example_in_the_docs(policy, head):

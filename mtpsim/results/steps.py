@@ -6,14 +6,14 @@ The callback's folder holds series.json and an ordinary run for each step, with 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from mtpsim.errors import MtpsimError
-from mtpsim.files import read_versioned, write_json
+from mtpsim.files import digest, read_versioned, write_json
 from mtpsim.results.run import Run, damaged, load_run
 from mtpsim.results.schema import DecodedAbout, Interval, Number
 
@@ -83,15 +83,16 @@ def trainings_among(runs: Iterable[Run]) -> dict[str, list[Point]]:
     """Those that have runs of two steps or more, each under a name that tells it from the others.
 
     Saved checkpoints belong together if their paths differ only in the step, and they ran in the same way. The model
-    that they all set out from has no step in its path, so its run's folder is named as step 0.
+    that they all set out from has no step in its path, or one of an earlier training, so its run's folder is named as
+    step 0.
     """
-    found = defaultdict[tuple[str, object], list[Point]](list)
+    found = defaultdict[tuple[str, str], list[Point]](list)
     starts = []
     for run in runs:
         if (run.folder / STEP).is_file():
             record = read_record(run.folder / STEP, Step)
             found[str(run.folder.parent), record.series].append(Point(record.step, run, record.entropy))
-        elif numbered := _numbered(run.setup.request.model.name or "") or _numbered(str(run.folder)):
+        elif numbered := _step_of(run):
             name, step = numbered
             if step:
                 found[name, _way_of(run)].append(Point(step, run, []))
@@ -101,12 +102,29 @@ def trainings_among(runs: Iterable[Run]) -> dict[str, list[Point]]:
     trainings: dict[str, list[Point]] = {}
     for (name, way), points in found.items():
         alike = [(own, run) for own, run in starts if _way_of(run) == way]
-        first = [run for own, run in alike if own == name] or [run for _, run in alike]
+        first = [run for own, run in alike if own == name] or _nearest([run for _, run in alike], points)
         points += [Point(0, run, []) for run in first]
         points.sort(key=lambda point: point.step)
         if points[0].step != points[-1].step:
             trainings[f"{name}, to {points[-1].run.folder}" if name in trainings else name] = points
     return trainings
+
+
+def _step_of(run: Run) -> tuple[str, int] | None:
+    by_folder = _numbered(str(run.folder))
+    if by_folder and by_folder[1] == 0 and NUMBERED.search(run.folder.name):
+        return by_folder
+    return _numbered(run.setup.request.model.name or "") or by_folder
+
+
+def _nearest(starts: Sequence[Run], points: Sequence[Point]) -> list[Run]:
+    """The runs of the model that these steps set out from. Of several, it is the one whose run lies beside theirs."""
+    parents = {point.run.folder.absolute().parent for point in points}
+    beside = [run for run in starts if run.folder.absolute().parent in parents]
+    for runs in (starts, beside):
+        if len({run.setup.request.model.name for run in runs}) == 1:
+            return list(runs)
+    return []
 
 
 def _numbered(path: str) -> tuple[str, int] | None:
@@ -117,12 +135,12 @@ def _numbered(path: str) -> tuple[str, int] | None:
     return f"{path[:start]}N{path[end:]}".rstrip("/"), int(path[start:end])
 
 
-def _way_of(run: Run) -> object:
+def _way_of(run: Run) -> str:
     """What two steps must share to stand on one line. Scored rollouts have other prompts at each step."""
     request = run.about["request"]
     settings = request.get("settings", {})
-    sampling = [settings.get(name) for name in ("top_p", "top_k", "raw", "system")]
+    sampling = [settings.get(name) for name in ("top_p", "top_k", "seed", "raw", "system", "template_kwargs")]
     if isinstance(run.setup, DecodedAbout):
         sampling += [settings["greedy_drafts"], run.setup.request.settings.verify]
     prompts = None if run.scoring else (request.get("prompts", {}).get("digest"), settings.get("max_new_tokens"))
-    return prompts, *sampling
+    return digest([prompts, sampling, run.setup.request.model.dtype])

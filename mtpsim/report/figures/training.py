@@ -1,20 +1,22 @@
 """Acceptance against the step of the target's own training."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from mtpsim.errors import notice
 from mtpsim.heads.records import OTHER_WEIGHTS_MARK
 from mtpsim.report.canvas import DASHES, Canvas, Chart
+from mtpsim.report.figures.breakdowns import SMALL_BINS
 from mtpsim.report.grouping import cell_of
-from mtpsim.report.lengths import Length
+from mtpsim.report.lengths import LEAST_IN_A_BIN, Length
 from mtpsim.report.overlay import Overlay
 from mtpsim.report.series import Result, Series, by_series
-from mtpsim.report.words import describe_temperatures, one_line, sentences
+from mtpsim.report.words import describe_temperatures, listed, one_line, sentences
 from mtpsim.results.run import Run
 from mtpsim.results.schema import ResultRow, Row
 from mtpsim.results.spreadsheet import with_interval_ends
@@ -33,6 +35,7 @@ def along_training(canvas: Canvas, overlay: Overlay, runs: Sequence[Run], length
     ]
     if not curves:
         return None
+    _warn_of_left_out(runs, trainings.values())
     latest = [curve[max(curve)] for curve in curves]
     drawn = [result for curve in curves for result in curve.values()]
     length = length.among(result.row for result in drawn)
@@ -43,7 +46,8 @@ def along_training(canvas: Canvas, overlay: Overlay, runs: Sequence[Run], length
 
     rows: list[Row] = []
     for curve, last in zip(curves, latest, strict=True):
-        values, intervals = zip(*(length.of(result.row) for result in curve.values()), strict=True)
+        estimates = ((None, None) if _is_too_small(result) else length.of(result.row) for result in curve.values())
+        values, intervals = zip(*estimates, strict=True)
         axes = panels[temperatures.index(last.temperature)]
         canvas.line(axes, last.series, list(curve), values, intervals, list(by_series(latest)))
         points = list(trainings.values())[last.series.group]
@@ -67,8 +71,25 @@ def along_training(canvas: Canvas, overlay: Overlay, runs: Sequence[Run], length
     explanation = "Each point is of the target's answers at that step. Whiskers are 95% intervals over the prompts."
     if any(result.row.drafter.endswith(ONLINE) for result in latest):
         explanation += " An online head goes on training beside the target, and a frozen one does not."
+    if any(map(_is_too_small, drawn)):
+        explanation += f" {SMALL_BINS}"
+    if has_entropy:
+        explanation += " The entropy is of the whole distribution at that temperature, before top-k and top-p."
     caption = sentences(explanation, length.meaning)
     return canvas.chart(panels[0], "training", "Acceptance along training", caption, drawn, rows, key)
+
+
+def _is_too_small(result: Result) -> bool:
+    return result.row.rounds is not None and result.row.rounds < LEAST_IN_A_BIN
+
+
+def _warn_of_left_out(runs: Sequence[Run], trainings: Iterable[Sequence[Point]]) -> None:
+    placed = {point.run.folder for points in trainings for point in points}
+    if folders := [str(run.folder) for run in runs if run.folder not in placed]:
+        notice(
+            f"The training figure leaves out {listed(folders)}. A line's runs need a step in their paths, and the same "
+            "prompts, settings and precision. Keep its step-0 in one folder with the others."
+        )
 
 
 def _curves(overlay: Overlay, points: Sequence[Point], group: int, label: str) -> Iterator[Curve]:
