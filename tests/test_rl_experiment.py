@@ -25,10 +25,10 @@ TOY = {"head_tokens": 2000, "steps": 6, "learning_rate": 3e-3, "new_tokens": 12,
 @patch.object(Task, "reward", lambda self, answer, has_ended: float(sum(map(answer.count, "aeiou")) > 2))
 def test_one_command_answers_the_questions_and_does_nothing_twice():
     model = make_model(Path("model"), dtype=torch.float32, ends=True, max_position_embeddings=4096)
-    options = TOY | {"model": model, "seeds": 1, "results": Path("results")}
+    options = TOY | {"model": model, "seeds": "0", "results": Path("results")}
     run.main(Path("work"), **options)
-    written = Path("results/rl.json").read_bytes()
-    (seed,) = json.loads(written)["seeds"]
+    written = Path("results/seed-0.json").read_bytes()
+    seed = json.loads(written)
     assert seed["reward"]["after"] > seed["reward"]["before"] + 0.4
     assert seed["online_tokens"] > 0
     assert Path("results/training.png").is_file()
@@ -40,7 +40,7 @@ def test_one_command_answers_the_questions_and_does_nothing_twice():
 
     with patch("experiments.rl.subject.measure", None), patch("experiments.rl.grpo.GRPOTrainer", None):
         run.main(Path("work"), **options)
-    assert Path("results/rl.json").read_bytes() == written
+    assert Path("results/seed-0.json").read_bytes() == written
     with pytest.raises(SystemExit, match="begun with other settings"):
         run.main(Path("work"), **options | {"learning_rate": 1e-3})
 
