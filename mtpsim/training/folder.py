@@ -96,7 +96,7 @@ class TrainingFolder:
         if not place.exists():
             with replacing(place) as partial:
                 shutil.copyfile(self.path / TEXT, partial)
-        (self.path / TEXT).unlink()
+        (self.path / TEXT).unlink(missing_ok=True)
         notice(f"The corpus holds your own text, so its tokens are kept outside the head's folder, in {place}.")
 
 
