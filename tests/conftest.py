@@ -115,3 +115,9 @@ def parts(tmp_path_factory):
 @pytest.fixture
 def no_long_work(monkeypatch):
     monkeypatch.setattr(Model, "load_runner", lambda *_, **__: pytest.fail("weights were loaded"))
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """On a tiny model, a run's charts take longer than the run. Tests that make no new shape of result skip them."""
+    monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda _: None)

@@ -22,6 +22,8 @@ from mtpsim.heads.rounds import TorchStepper
 from mtpsim.policy import CostModel, DraftPolicy
 from mtpsim.settings import Settings
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 def request_after(drafter, model, text, depth):
     cache = model.runner.new_cache(99)

@@ -20,7 +20,7 @@ from mtpsim import Model, check, export, generate, load_run, score, sweep, train
 from mtpsim.timing.costs import Costs, Timing
 from mtpsim.training.learner import Learner
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = pytest.mark.usefixtures("gpu", "no_charts")
 
 PROMPTS = ["the cat sat on the mat", "abc abc abc, 0123456789?", "z"]
 TOKENS = 8

@@ -14,6 +14,8 @@ from mtpsim.engine.sampling import Sampler, confidence, distribution
 from mtpsim.settings import Settings
 from mtpsim.targets import logits as logits_module
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPTS = ["the cat sat on the mat", "abc abc abc, 0123456789?"]
 
 

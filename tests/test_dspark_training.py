@@ -28,6 +28,8 @@ from mtpsim.training.learner import Learner
 from mtpsim.training.objective import Objective
 from mtpsim.training.recipe import Recipe
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, learnable):  # noqa: F811

@@ -22,6 +22,8 @@ from mtpsim.replay.store import TraceStore
 from mtpsim.settings import Settings
 from mtpsim.training.recipe import Recipe
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory, learnable):  # noqa: F811

@@ -11,6 +11,8 @@ from tiny import Killed, kill_at
 from mtpsim import MtpsimError, Prompt, compare, load_run, sweep
 from mtpsim.running.plan import Plan
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPTS = ["the cat sat on the cat", "1, 2, 1, 2", "the cat sat on the cat", "abc abc"]
 COUNTED = "drafter", "depth", "temperature", "prompts", "rounds", "accepted", "alpha", "acceptance_length_ci95"
 

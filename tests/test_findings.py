@@ -2,10 +2,12 @@
 
 import csv
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
-from experiments.findings import claims_figures, claims_variants, training_curve_figure
+from experiments.findings import claims_blocks, claims_figures, claims_variants, training_curve_figure
 
 RESULTS = claims_figures.MEASURED.parent
 MEASURED = json.loads((RESULTS / "measured.json").read_bytes())
@@ -18,10 +20,17 @@ def rows(path):
 @pytest.mark.parametrize("figures", [claims_figures, training_curve_figure], ids=["claims", "training_curve"])
 def test_the_figures_redraw_without_training(tmp_path, figures):
     figures.draw(folder=tmp_path)
-    committed = figures.MEASURED.parent
-    assert {path.name for path in committed.iterdir()} == {path.name for path in tmp_path.iterdir()} | {"measured.json"}
-    for path in committed.glob("*.csv"):
-        assert rows(tmp_path / path.name) == rows(path)
+    committed = [path for path in figures.MEASURED.parent.iterdir() if path.stem != claims_blocks.RESULTS.stem]
+    assert {path.name for path in committed} == {path.name for path in tmp_path.iterdir()} | {"measured.json"}
+    for path in committed:
+        assert path.suffix != ".csv" or rows(tmp_path / path.name) == rows(path)
+
+
+def test_the_figure_of_block_drafters_redraws_without_training(monkeypatch):
+    committed = claims_blocks.RESULTS
+    monkeypatch.setattr(claims_blocks, "RESULTS", Path(shutil.copy(committed, ".")))
+    claims_blocks.main()
+    assert rows(Path("blocks.csv")) == rows(committed.with_suffix(".csv"))
 
 
 def test_a_figure_pools_tokens_over_rounds():

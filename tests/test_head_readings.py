@@ -24,6 +24,8 @@ from mtpsim.heads.llama import Layer, Rotary, Sizes
 from mtpsim.report.drafter_notes import drafter_notes
 from mtpsim.targets.hf.runner import TransformersRunner
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 @pytest.fixture
 def untried(monkeypatch):

@@ -20,6 +20,8 @@ from mtpsim.drafters.user import UserDrafter
 from mtpsim.results.folder import RunFolder
 from mtpsim.targets import digests
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 OPTIONS = {"prompts": ["the cat", "abc abc"], "max_new_tokens": 6, "out": "run"}
 
 

@@ -42,11 +42,6 @@ def rows(text, **options):
     return import_log("log", **options).results
 
 
-@pytest.fixture
-def no_charts(monkeypatch):
-    monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda run: None)
-
-
 @pytest.mark.parametrize(
     "text",
     [

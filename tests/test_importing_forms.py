@@ -4,7 +4,7 @@ import gzip
 import json
 
 import pytest
-from test_importing import no_charts, rows, scrape, sglang_line, vllm  # noqa: F401
+from test_importing import rows, scrape, sglang_line, vllm
 
 from mtpsim import MtpsimError
 

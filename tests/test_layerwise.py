@@ -30,6 +30,8 @@ from mtpsim.targets.layerwise.stack import Stack
 from mtpsim.targets.layerwise.tensors import StoredTensors
 from mtpsim.targets.logits import on_host
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 TEXTS = [np.random.default_rng(length).integers(3, 45, length).tolist() for length in (37, 1, 17, 16)]
 QWEN = HYBRID | {"num_hidden_layers": 4, "rope_parameters": MROPE}
 QWEN_EXPERTS = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}

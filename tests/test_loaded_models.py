@@ -14,6 +14,8 @@ from mtpsim import Model, MtpsimError
 from mtpsim.cache import cache_folder
 from mtpsim.prompts.encoding import encode_text
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPT = "why is it so?"
 RUNNERS = ["tuned", "transformers"]
 

@@ -73,11 +73,6 @@ def follow(cli, model, small_folder, monkeypatch):
     return follow_page
 
 
-@pytest.fixture
-def no_charts(monkeypatch):
-    monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda _: None)
-
-
 def test_every_how_to_page_has_a_test_here():
     assert HOW_TO == ["your-batch-size.md", "your-logs.md", "your-model.md", "your-server.md"]
 

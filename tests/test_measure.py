@@ -21,11 +21,6 @@ def impatient(monkeypatch):
     monkeypatch.setattr("mtpsim.servers.load.MOST_LAG_SECONDS", 30)  # no test depends on how busy the machine is
 
 
-@pytest.fixture
-def no_charts(monkeypatch):
-    monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda _: None)
-
-
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("engine", ["vllm", "vllm-rust", "vllm-counters", "sglang", "sglang-earlier", "llamacpp"])
 def test_every_engine_gives_the_same_figures_for_the_same_rounds(no_charts, engine, raw):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from stand_ins import StandIn, stand_in
-from test_measure import PROMPTS, impatient, no_charts  # noqa: F401
+from test_measure import PROMPTS, impatient  # noqa: F401
 
 from mtpsim import MtpsimError, load_run, measure
 from mtpsim.servers.identity import Identity, require_same_target

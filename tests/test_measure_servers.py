@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from stand_ins import prompt_of, stand_in
-from test_measure import PROMPTS, impatient, no_charts  # noqa: F401
+from test_measure import PROMPTS, impatient  # noqa: F401
 
 from mtpsim import MtpsimError, Prompt, load_run, measure
 from mtpsim.prompts.prompt import Message, ToolCall

@@ -17,6 +17,8 @@ from mtpsim.heads.store import StoredHead
 from mtpsim.heads.vocabulary import DraftVocabulary
 from mtpsim.targets.base import Feed, read_heads
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPT = "the cat sat on the mat"
 LATENT = {
     **{"num_key_value_heads": 6, "q_lora_rank": 20, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6},
@@ -64,7 +66,8 @@ def test_both_heads_train_for_it_and_replay_as_they_decode(models, monkeypatch, 
     options = {"model": models[layout], "depths": 3, "max_new_tokens": 16}
     for kind in ("mtp", "eagle"):
         assert train(kind, f"{kind}-head", model=models[layout], tokens=160, epochs=2)["training"]["steps"] > 0
-    replayed, live = (sweep(["mtp-head", "eagle-head"], [PROMPT], live=live, **options) for live in (False, True))
+    replayed = sweep(["mtp-head", "eagle-head"], [PROMPT], timing=False, **options)
+    live = sweep(["mtp-head", "eagle-head"], [PROMPT], live=True, **options)
     assert list(map(rounds_of, replayed.outputs)) == list(map(rounds_of, live.outputs))
 
 

@@ -22,6 +22,8 @@ from mtpsim.drafters.choice import choose_drafters
 from mtpsim.heads.caches import SequenceCache
 from mtpsim.heads.formats.native import NativeLoader
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 HYBRID = {
     **{"layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"], "head_dim": 16},

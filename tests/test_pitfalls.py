@@ -25,8 +25,8 @@ from mtpsim.heads.caches import Group
 from mtpsim.heads.mtp.model import MtpHead
 from mtpsim.heads.store import StoredHead
 from mtpsim.results.tally import Tally
-from mtpsim.targets.checkpoint import Checkpoint
 from mtpsim.targets.cpu.runner import TunedCache, TunedRunner
+from mtpsim.targets.folder import FolderCheckpoint
 from mtpsim.targets.generation import Generation
 from mtpsim.targets.hf.kv_cache import TransformersCache
 from mtpsim.targets.tokenizer import Tokenizer
@@ -85,7 +85,7 @@ class KnowsOneEndToken(Generation):
         self.end_tokens = frozenset([tokenizer.end_token])
 
 
-class Windowless(Checkpoint):
+class Windowless(FolderCheckpoint):
     window = 512
 
 
@@ -180,7 +180,7 @@ PITFALLS = {
         {"limit": 2},
     ),
     "context overflow": (
-        MODEL + "Checkpoint",
+        MODEL + "FolderCheckpoint",
         Windowless,
         test_decoding.test_depth_shrinks_at_the_edge_of_the_window,
         {"layout": "llama"},

@@ -10,6 +10,8 @@ from mtpsim import Model, MtpsimError
 from mtpsim.checking import precision
 from mtpsim.targets.cpu.runner import TunedRunner
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPTS = ["why is it so?", "count to 9."]
 ROUNDED = ("bfloat16", "int8", "int4")
 

@@ -29,6 +29,8 @@ from mtpsim import Model, check, compare, generate
 from mtpsim.drafters.choice import choose_drafters
 from mtpsim.heads.rounds import Rounds, TorchStepper
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPT = "the cat sat on the mat"
 TOKENS = torch.randint(3, 45, (24,), generator=torch.Generator().manual_seed(0)).tolist()
 LENGTHS = (9, 10, 14, 24)

@@ -20,6 +20,8 @@ from mtpsim.training import spec
 from mtpsim.training.layers import copying_heads
 from mtpsim.training.recipe import Recipe
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPT = "the cat sat on the mat"
 
 

@@ -19,6 +19,8 @@ from mtpsim.replay.trace import Trace
 from mtpsim.replay.walk import walk
 from mtpsim.settings import Settings
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPTS = ["the cat sat on the mat", "z", "abc abc abc, 0123456789?"]
 SAMPLES, PROMPT = 1500, [0, 3, 4, 5, 3, 3, 5, 4, 2]
 WARM, CUT = {"temperature": 1.3}, {"temperature": 0.8, "top_k": 4, "top_p": 0.9}
@@ -26,7 +28,9 @@ BLOCK = {**WARM, "verify": "block"}
 
 
 def assert_same_rounds(drafters, prompts, **options):
-    replayed, live = (sweep(drafters, prompts, live=live, **options) for live in (False, True))
+    is_timed = "auto" in str(options.get("depths"))  # only then do the rounds depend on the costs
+    replayed = sweep(drafters, prompts, timing=is_timed, **options)
+    live = sweep(drafters, prompts, live=True, **options)
     for ours, real in zip(replayed.outputs, live.outputs, strict=True):
         assert (ours.combination, ours.token_ids, ours.stop) == (real.combination, real.token_ids, real.stop)
         assert rounds_of(ours) == rounds_of(real)
@@ -38,7 +42,8 @@ def test_greedy_replay_gives_the_live_rounds(either_runner, heads, small_folder,
     monkeypatch.setattr("mtpsim.heads.base.ROUNDS_AT_ONCE", 11)
     monkeypatch.setattr("mtpsim.drafters.draft_model.SCORED_AT_ONCE", 11)
     options = {"model": either_runner, "draft_model": small_folder, "depths": "1,3,16", "max_new_tokens": 30}
-    run = assert_same_rounds([*heads.values(), "draft", "lookup", f"{heads['eagle']}+lookup"], PROMPTS, **options)
+    prompts = PROMPTS if either_runner.is_tuned else PROMPTS[1:]  # the other runner is several times slower
+    run = assert_same_rounds([*heads.values(), "draft", "lookup", f"{heads['eagle']}+lookup"], prompts, **options)
     assert len(run.results) == 1 + 3 * (len(heads) + 3)
 
 

@@ -30,14 +30,11 @@ from mtpsim.settings import Settings
 from mtpsim.targets.cpu.runner import TunedRunner
 from mtpsim.targets.layerwise.model import BESIDE_WEIGHTS, LayerwiseModel
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPTS = [f"{word} {number}" for word in ("the cat sat", "abc abc", "why, then") for number in range(4)]
 MANY = [f"{word} {number}" for word in ("the cat sat", "abc abc", "why, then") for number in range(16)]
 TOKENS = 40
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda _: None)
 
 
 @pytest.fixture(scope="module")

@@ -24,14 +24,11 @@ from mtpsim.results.metrics import summarise
 from mtpsim.results.records import Round
 from mtpsim.settings import Settings
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPTS = [f"{word} {number}" for word in ("the cat sat", "abc abc", "why, then") for number in range(3)]
 TOKENS = 24
 TEXT = st.lists(st.integers(0, 2), min_size=1, max_size=25)
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda _: None)
 
 
 def drafts_after(earlier, prompt, answer, depth, **options):

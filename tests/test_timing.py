@@ -23,6 +23,8 @@ from mtpsim.timing import load
 from mtpsim.timing.costs import Costs, Timing, mean_costs
 from mtpsim.timing.load import LoadMeter
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPTS = ["abab", "the cat", "1, 2", "zzz"]
 SETTINGS = Settings(max_new_tokens=9)
 REAL_CONTENTION = LoadMeter.contention

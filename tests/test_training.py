@@ -28,6 +28,8 @@ from mtpsim.training.learner import Learner
 from mtpsim.training.pool import Pool
 from mtpsim.training.recipe import Recipe
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):

@@ -10,7 +10,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-from test_measure import no_charts  # noqa: F401
 
 from experiments.engines.llama_server import running
 from mtpsim import MtpsimError, Prompt, measure
