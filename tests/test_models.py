@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tiny import make_head, make_model, naive_greedy, propose, rounds_of
+from test_replay import assert_same_rounds
+from tiny import make_head, make_model, naive_greedy, propose
 
-from mtpsim import Context, Model, MtpsimError, compare, generate, sweep, train
+from mtpsim import Context, Model, MtpsimError, compare, generate, train
 from mtpsim.drafters.head import HeadDrafter
 from mtpsim.drafters.trained_head import TrainedHead
 from mtpsim.heads.base import Sequences
@@ -66,9 +67,7 @@ def test_both_heads_train_for_it_and_replay_as_they_decode(models, monkeypatch, 
     options = {"model": models[layout], "depths": 3, "max_new_tokens": 16}
     for kind in ("mtp", "eagle"):
         assert train(kind, f"{kind}-head", model=models[layout], tokens=160, epochs=2)["training"]["steps"] > 0
-    replayed = sweep(["mtp-head", "eagle-head"], [PROMPT], timing=False, **options)
-    live = sweep(["mtp-head", "eagle-head"], [PROMPT], live=True, **options)
-    assert list(map(rounds_of, replayed.outputs)) == list(map(rounds_of, live.outputs))
+    assert_same_rounds(["mtp-head", "eagle-head"], [PROMPT], **options)
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "gpt2"])

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -28,9 +29,8 @@ BLOCK = {**WARM, "verify": "block"}
 
 
 def assert_same_rounds(drafters, prompts, **options):
-    is_timed = "auto" in str(options.get("depths"))  # only then do the rounds depend on the costs
-    replayed = sweep(drafters, prompts, timing=is_timed, **options)
-    live = sweep(drafters, prompts, live=True, **options)
+    with patch.multiple("mtpsim.timing.cost_timer", LEAST_LAPS=2, MOST_LAPS=2):  # no speed is looked at
+        replayed, live = (sweep(drafters, prompts, live=live, **options) for live in (False, True))
     for ours, real in zip(replayed.outputs, live.outputs, strict=True):
         assert (ours.combination, ours.token_ids, ours.stop) == (real.combination, real.token_ids, real.stop)
         assert rounds_of(ours) == rounds_of(real)
