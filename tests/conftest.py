@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -25,6 +26,10 @@ def pytest_configure(config):
     """The other tests are of the CPU's runners, and `auto` would take a GPU."""
     if not config.getoption("--cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk the objects of torch and transformers
 
 
 @pytest.fixture(autouse=True)

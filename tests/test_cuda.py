@@ -50,11 +50,9 @@ class MadeUpTimer:
 
 @pytest.fixture(autouse=True)
 def no_needless_work(monkeypatch):
-    monkeypatch.setattr("mtpsim.report.quick.draw_quick_charts", lambda _: None)
     monkeypatch.setattr("mtpsim.training.folder.curve_files", lambda *_: {})
     monkeypatch.setattr("mtpsim.training.held_out.NEW_TOKENS", TOKENS)
     monkeypatch.setattr("mtpsim.training.loop.CHECKS", 1)
-    monkeypatch.setattr("mtpsim.drafters.conventions.TRIAL_PROMPTS", PROMPTS[:2])
 
 
 @pytest.fixture

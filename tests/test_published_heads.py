@@ -41,6 +41,8 @@ def as_stated(monkeypatch):
     """Random heads are at chance in every reading, so luck would choose one."""
     monkeypatch.setattr("mtpsim.drafters.trial.Trial.beats", lambda *_: False)
     monkeypatch.setattr("mtpsim.drafters.conventions.TRIAL_TOKENS", 4)
+    for prompts in ("TRIAL_PROMPTS", "MANY_TRIAL_PROMPTS"):
+        monkeypatch.setattr(f"mtpsim.drafters.conventions.{prompts}", ["the cat sat"])
 
 
 def runs_in_torch(drafter):
