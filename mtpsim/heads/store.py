@@ -138,7 +138,8 @@ class StoredHead:
             f"this {kind} head was trained for {self.target['name']}, "
             f"and {target.name} has other {'weights' if is_alike else 'shapes'}; "
             f"make one with `mtpsim train --drafter {shlex.quote(drafter)} --model {shlex.quote(target.name)} "
-            f"--out heads/{kind}` and give that folder as the drafter"
+            f"--out heads/{kind}` and give that folder as the drafter "
+            "(the default budget gives a far weaker head than the shipped ones; docs/training.md says what more buys)"
             + (f", or try this one with --head-option {OTHER_WEIGHTS}=true" if is_alike else "")
         )
 
